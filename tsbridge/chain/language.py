@@ -199,13 +199,13 @@ class _Reader:
 
     def step(self) -> int:
         name = self.match(rf'{_NAME}|"[^"]*"', "a step's name")[0].strip('"')
-        if name.isascii() and name.upper() in self.index:
-            return self.index[name.upper()]
-        from difflib import get_close_matches  # slow to import, and only a mistake needs it
+        if name.upper() not in self.index:
+            from difflib import get_close_matches  # slow to import, and only a mistake needs it
 
-        near = get_close_matches(name[:MAX_NAME].upper(), self.index, n=1)
-        hint = f'; did you mean "{self.steps[self.index[near[0]]]}"?' if near else ""
-        self.fail(f"unknown step {_quote(name)}{hint}", back=1)
+            near = get_close_matches(name[:MAX_NAME].upper(), self.index, n=1)
+            hint = f'; did you mean "{self.steps[self.index[near[0]]]}"?' if near else ""
+            self.fail(f"unknown step {_quote(name)}{hint}", back=1)
+        return self.index[name.upper()]
 
     def comparison(self) -> tuple[bool, bool, bool]:
         return _COMPARISONS[self.expect(*_COMPARISONS, wanted="a comparison")]
