@@ -92,3 +92,17 @@ def assume(condition: Condition, known: Mapping[int, int]) -> Condition:
 def codes(mask: int) -> list[int]:
     """The exit codes in a mask."""
     return [code for code in range(256) if mask & SUCCESS << code]
+
+
+def narrow(condition: Condition, known: Mapping[int, int]) -> Condition:
+    """Tighten each part of an AND by the tests beside it, so that a guarded NOT reads as the plain test that it is."""
+    if isinstance(condition, Test):
+        return assume(condition, known)
+    beside = [part for part in condition.parts if condition.every and isinstance(part, Test)]
+    inner = {**known, **{step: mask & known.get(step, ANYTHING) for step, mask in beside}} if beside else known
+    return join(condition.every, (narrow(part, known if isinstance(part, Test) else inner) for part in condition.parts))
+
+
+def monotone(condition: Condition) -> bool:
+    """Whether it tests only for ways to finish. Once true it then stays true, whatever the order of events."""
+    return not any(test.mask & UNFINISHED for test in tests(condition))
