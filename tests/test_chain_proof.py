@@ -178,19 +178,37 @@ def large(shape, style, forgotten=None):
     return rules + endings[style]
 
 
-HARD = {("tangle", "timer"), ("tangle", "fail_fast"), ("lanes", "timer"), ("lanes", "fail_fast")}
-LARGE = [pair for pair in itertools.product(SHAPES, STYLES) if pair not in HARD]
+LARGE = [
+    *itertools.product(["line", "fan", "layers"], STYLES),
+    *itertools.product(["tangle", "lanes"], ["each", "wait_all", "clean_up", "watchdog"]),
+]
 
 
 @pytest.mark.parametrize(("shape", "style"), LARGE)
 def test_large_chains_are_decided(shape, style):
     found = findings(large(SHAPES[shape], style))
-    assert set(found) <= {"success_after_failure"}
-    assert not found or style in ("completed", "watchdog", "timer")
+    assert set(found) == ({"success_after_failure"} if style == "completed" else set())
     stall = findings(large(SHAPES[shape], style, forgotten="s57"))["can_stall"]
     assert "s57 fails" in stall.message
     assert len(stall.message) < 300
     assert "s57 FAILED" in stall.rule[0]
+
+
+@pytest.mark.parametrize("parallel", [True, False])
+def test_many_steps_with_a_fallback_each_are_decided(parallel):
+    done = [f"(a{n} SUCCEEDED OR b{n} SUCCEEDED)" for n in range(60)]
+    rules = [(" AND ".join(done), "END 0")]
+    for n in range(60):
+        rules += [("TRUE" if parallel or not n else done[n - 1], f"START a{n}")]
+        rules += [(f"a{n} FAILED", f"START b{n}"), (f"b{n} FAILED", "END 1")]
+    assert set(findings(rules)) == {"success_after_failure"}
+    assert "a59 fails, b59 fails" in findings(rules[:-1])["can_stall"].message
+
+
+@pytest.mark.parametrize("shape", ["line", "fan", "layers"])
+def test_a_large_chain_with_no_failure_rule_is_offered_one_for_all_steps(shape):
+    rules = [rule for rule in large(SHAPES[shape], "each") if rule[1] != "END 1"]
+    assert findings(rules)["can_stall"].rule == (" OR ".join(f"{step} FAILED" for step in SHAPES[shape]), "END 1")
 
 
 def test_a_large_chain_still_gets_its_warnings():
@@ -320,3 +338,35 @@ def check_against_brute_force(seed):
 def test_the_prover_agrees_with_brute_force():
     verdicts = [check_against_brute_force(seed) for seed in range(500)]
     assert 100 < sum(verdicts) < 400
+
+
+def final_states(chain):
+    level, finals = beginnings(chain), []
+    while level:
+        going = {tuple(now.values()): now for now, end in level if end is None}.values()
+        finals += [now for now in going if not active(now)]
+        moves = [now | {name: completed(code)} for now in going for name in active(now) for code in (0, 1)]
+        level = [after for now in moves for after in settle(chain, now)]
+    return finals
+
+
+def check_a_rare_stall(seed):
+    """Most random chains stall in many ways, which would hide a lost order. This one ends in all but a few."""
+    rng = random.Random(seed)
+    steps, rules, _ = random_chain(rng)
+    rules = [(when, do) for when, do in rules if not do.startswith("END") and "ERROR_CODE" not in when]
+    finals = final_states(parse(steps, rules))
+    rarest = sorted(finals, key=lambda now: (list(now.values()).count(STOPPED_STEP), rng.random()))
+    target = rarest[rng.choice([0, -1])]
+    for name, step in target.items():
+        other = f"{name} COMPLETED" + ("" if step.state == NOT_STARTED else f" AND {name} NOT {step.state}")
+        rules.append((f"{other} AND {rng.choice(steps)} COMPLETED" if rng.random() < 0.3 else other, "END 1"))
+    chain = parse(steps, rules)
+    finding = examine(chain)[0]
+    assert finding.kind == "can_stall", rules
+    assert len(re.findall("succeeds|fails", finding.message)) == fewest_exits_to_stall(chain, ()), rules
+
+
+def test_a_stall_that_needs_one_order_is_found():
+    for seed in range(200):
+        check_a_rare_stall(seed)

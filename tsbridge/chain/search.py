@@ -1,7 +1,8 @@
 """Walks through the runs that a chain can have, without visiting runs that the rules cannot tell apart.
 
 - Exit codes that no condition separates are one outcome.
-- A finished step is folded into the conditions and forgotten, so pasts that leave the same conditions meet again.
+- A step that has finished, or can no longer start, is folded into the conditions and forgotten. Pasts that leave the
+  same conditions then meet again.
 - Of running steps that the rules treat alike, only one is tried as the next to finish.
 """
 
@@ -66,6 +67,7 @@ class Search:
         self.restless: set[int] = set()  # rules that can take effect although nothing that they read has finished
         self.timed: set[int] = set()  # steps whose delay a condition can see
         self.passed_on: set[int] = set()  # steps whose code an END uses
+        self.starts = {index for index, rule in enumerate(chain.rules) if rule.action.verb == "START"}
         self.sizes = []
         for index, rule in enumerate(chain.rules):
             tests = list(c.tests(rule.condition))
@@ -156,10 +158,35 @@ class Search:
                 open_to_it = c.WAITING if verb == "START" else c.UNFINISHED
                 if not any(values[step] & open_to_it for step in reversed(steps)):
                     conditions[index] = c.FALSE
+        if decision.end is None and not decision.stalled:
+            self._forget_stranded(values, conditions, affected)
         copied = len(values) + len(rules) + len(self.restless) + len(aimed)
         self.budget.spend(100 + copied // 2 + sum(self.sizes[index] for index in affected.union(due)))
         moment = Moment(before, events, fired, decision, tuple(values), tuple(conditions))
         return moment._replace(mark=self.mark(moment))
+
+    def _forget_stranded(self, values: list[int], conditions: list[c.Condition], changed: set[int]) -> None:
+        """Fold in the steps that the changed rules have left with no rule to start them."""
+        stranded: dict[int, int] = {}
+        todo = list(changed & self.starts)
+        while todo:
+            index = todo.pop()
+            for step in self.chain.rules[index].action.steps if conditions[index] == c.FALSE else ():
+                if values[step] != c.WAITING or step in stranded:
+                    continue
+                self.budget.spend(20 + len(self.aimed_at[step]))
+                if all(conditions[other] == c.FALSE for other in self.aimed_at[step] & self.starts):
+                    stranded[step] = c.WAITING
+                    for other in self.readers[step] & self.starts:
+                        if conditions[other] != c.FALSE:
+                            self.budget.spend(self.sizes[other])
+                            conditions[other] = c.assume(conditions[other], stranded)
+                            todo.append(other)
+        for index in {index for step in stranded for index in self.readers[step]} - self.starts:
+            self.budget.spend(self.sizes[index])
+            conditions[index] = c.assume(conditions[index], stranded)
+        for step in stranded.keys() - self.passed_on:
+            values[step] = FORGOTTEN
 
     def reach(self, conditions: Sequence[c.Condition], values: Sequence[int], held: int | None = None) -> list[int]:
         """At least every value that each step can yet have, as long as the step `held` does not finish."""
@@ -170,9 +197,8 @@ class Search:
         while todo:
             index = todo.pop()
             self.budget.spend(self.sizes[index])
-            verb, steps, _, _ = self.chain.rules[index].action
-            if verb == "START" and c.holds(conditions[index], possible):
-                for step in steps:
+            if index in self.starts and c.holds(conditions[index], possible):
+                for step in self.chain.rules[index].action.steps:
                     if possible[step] == c.WAITING:
                         possible[step] = c.ANYTHING
                         todo |= self.readers[step]
