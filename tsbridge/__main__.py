@@ -1,0 +1,86 @@
+"""The entry point. The tick and the background processes go round typer, which is slow to load."""
+
+import io
+import os
+import signal
+import sys
+from collections.abc import Callable
+
+from tsbridge.errors import Error, InvalidInput, Unavailable
+from tsbridge.spool import wake
+from tsbridge.spool.home import Home
+
+
+def main() -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, no child's exit status can be read
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    arguments, code = sys.argv[1:], 0
+    try:
+        try:
+            if arguments == ["tick"]:
+                tick()
+            elif len(arguments) == 2 and arguments[0] == "background":
+                _background(arguments[1])
+            else:
+                from tsbridge.cli import app
+
+                app.run(arguments)
+        finally:
+            sys.stdout.flush()
+    except SystemExit as stop:
+        code = int(stop.code or 0)
+    except Error as error:
+        from tsbridge.core.text import printable
+
+        print("tsbridge:", printable(str(error), keep="\n"), file=sys.stderr)
+        code = 2 if isinstance(error, InvalidInput) else 1
+    except BrokenPipeError:
+        code = 128 + signal.SIGPIPE
+    except KeyboardInterrupt:
+        code = 128 + signal.SIGINT
+    except OSError as error:
+        print("tsbridge:", error, file=sys.stderr)
+        code = 1
+    if database := sys.modules.get("tsbridge.store.database"):
+        database.close()
+    os._exit(code)  # taking the interpreter apart would add a tenth to an idle tick
+
+
+def tick() -> None:
+    """Make due runs, recover from what has died, and retry alerts. Cron calls this once a minute.
+
+    It is silent when all is well.
+
+    Example: tsbridge tick
+    """
+    from tsbridge.engine import tick
+
+    _guarded(home := Home(), lambda: tick.tick(home, lambda text: print(text, flush=True)))
+
+
+def _background(name: str) -> None:
+    os.closerange(wake.INHERITED + 1, os.sysconf("SC_OPEN_MAX"))  # a hook's connection to ts, or a web server's sockets
+    os.set_inheritable(wake.INHERITED, False)
+    from tsbridge.engine import advance, delivery
+
+    home = Home(create=False)
+    _guarded(
+        home, lambda: advance.serve(home) if name == wake.ADVANCE else delivery.serve(home, name.partition(".")[2])
+    )
+
+
+def _guarded(home: Home, work: Callable[[], None]) -> None:
+    """Nobody watches these processes, so their failure is sent as an alert."""
+    try:
+        work()
+    except Exception as error:
+        from tsbridge.engine import delivery, tick
+
+        if not isinstance(error, tick.QueueTrouble | InvalidInput):
+            delivery.emergency(home, str(error) if isinstance(error, Unavailable) else repr(error))
+        raise
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+"""Commands that set tsbridge up and look after it."""
+
+import textwrap
+import time
+from typing import Annotated
+
+from typer import Exit, Option
+
+from tsbridge.__main__ import tick as tick
+from tsbridge.cli import common as c
+from tsbridge.cli import screen
+from tsbridge.cli.common import bridge, option, say
+from tsbridge.core import spec
+from tsbridge.core.text import counted, printable, seconds
+from tsbridge.engine import control, crontab, upkeep
+from tsbridge.engine.round import spooler_of
+from tsbridge.engine.session import session, settle
+from tsbridge.errors import InvalidInput
+from tsbridge.spool import ts
+from tsbridge.spool.home import quote
+
+
+def init(
+    db: Annotated[
+        str | None, option("The database. TSBRIDGE_DB keeps a password out of the process list.", "URL")
+    ] = None,
+    host: Annotated[str | None, option("This host's name in a shared database.", "NAME")] = None,
+    no_crontab: Annotated[bool, Option("--no-crontab", help="Something else will call the tick.")] = False,
+    remove: Annotated[bool, Option("--remove", help="Take the tick out of your crontab.")] = False,
+) -> None:
+    """Put the tick in your crontab, and save the settings that it needs.
+
+    Example: tsbridge init
+    """
+    home = bridge.home
+    if remove:
+        say("The tick is out of your crontab." if crontab.set_tick(home, False) else "Your crontab has no tick.")
+        return
+    settle(home, db, host)
+    with session(home):
+        ts.find(home, afresh=True)
+    if not no_crontab:
+        added = crontab.set_tick(home, True)
+        say(f"Your crontab {'now has' if added else 'already has'} the line:\n  {crontab.tick_line(home)}")
+    say(f"State is kept in {home.path}. `tsbridge doctor` checks the set-up.")
+
+
+def env(queue: c.Queue = None) -> None:
+    """Print shell exports that point plain ts at a queue and at the hook.
+
+    Example: eval "$(tsbridge env)"
+    """
+    with session(home := bridge.home) as host:
+        home.install()
+        spooler = spooler_of(home, control.find_queue(host.name, queue or "default"))
+        if not isinstance(spooler, ts.Ts):
+            raise InvalidInput(f"the queue {queue} does not run on ts")
+        for name, value in spooler.exports().items():
+            print(f"export {name}={quote(value)}")
+
+
+def doctor(json: c.Json = False) -> None:
+    """Check all that a run depends on, and say how to mend what is wrong.
+
+    Example: tsbridge doctor
+    """
+    from tsbridge.engine.doctor import examine
+
+    findings = []
+    for finding in examine(bridge.home):
+        findings.append(finding)
+        if not json:
+            mark = screen.paint(("ok  ", "green") if finding.ok else ("FAIL", "red")).coloured
+            text = textwrap.wrap(
+                printable(f"{finding.subject}: {finding.message}"),
+                screen.size().columns - 6,
+                break_long_words=False,
+                break_on_hyphens=False,
+            )
+            print(f"{mark}  " + "\n      ".join(text), flush=True)
+    if json:
+        screen.print_json(findings)
+    raise Exit(int(not all(finding.ok for finding in findings)))
+
+
+def prune(
+    older_than: Annotated[
+        str | None, option("Remove runs that ended longer ago. Default: keep_history.", "DURATION")
+    ] = None,
+    logs: Annotated[str | None, option("Remove older log files. Default: keep_logs.", "DURATION")] = None,
+) -> None:
+    """Remove old runs and log files. Each job's latest run and latest failure stay.
+
+    Example: tsbridge prune --older-than 90d
+    """
+    with session(home := bridge.home) as host:
+        history, now = older_than or host.settings.get("keep_history"), time.time()
+        logs_before = now - seconds(logs or spec.get(host.settings, "keep_logs"))
+        files, runs = upkeep.prune(home, host, logs_before, now - seconds(history) if history else None)
+    say(
+        f"Removed {counted(runs, 'run')} and {counted(files, 'log file')}."
+        + ("" if history else " --older-than removes runs.")
+    )

@@ -1,0 +1,1 @@
+"""The record: peewee models, the connection and its migrations."""
