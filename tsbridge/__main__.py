@@ -4,9 +4,8 @@ import io
 import os
 import signal
 import sys
-from collections.abc import Callable
 
-from tsbridge.errors import Error, InvalidInput, Unavailable
+from tsbridge.errors import Error, InvalidInput
 from tsbridge.spool import wake
 from tsbridge.spool.home import Home
 
@@ -19,7 +18,9 @@ def main() -> None:
     try:
         try:
             if arguments == ["tick"]:
-                tick()
+                from tsbridge.engine.tick import tick
+
+                tick(Home())
             elif len(arguments) == 2 and arguments[0] == "background":
                 _background(arguments[1])
             else:
@@ -47,39 +48,16 @@ def main() -> None:
     os._exit(code)  # taking the interpreter apart would add a tenth to an idle tick
 
 
-def tick() -> None:
-    """Make due runs, recover from what has died, and retry alerts. Cron calls this once a minute.
-
-    It is silent when all is well.
-
-    Example: tsbridge tick
-    """
-    from tsbridge.engine import tick
-
-    _guarded(home := Home(), lambda: tick.tick(home, lambda text: print(text, flush=True)))
-
-
 def _background(name: str) -> None:
     os.closerange(wake.INHERITED + 1, os.sysconf("SC_OPEN_MAX"))  # a hook's connection to ts, or a web server's sockets
     os.set_inheritable(wake.INHERITED, False)
     from tsbridge.engine import advance, delivery
 
-    home = Home(create=False)
-    _guarded(
-        home, lambda: advance.serve(home) if name == wake.ADVANCE else delivery.serve(home, name.partition(".")[2])
-    )
-
-
-def _guarded(home: Home, work: Callable[[], None]) -> None:
-    """Nobody watches these processes, so their failure is sent as an alert."""
-    try:
-        work()
-    except Exception as error:
-        from tsbridge.engine import delivery, tick
-
-        if not isinstance(error, tick.QueueTrouble | InvalidInput):
-            delivery.emergency(home, str(error) if isinstance(error, Unavailable) else repr(error))
-        raise
+    with delivery.unwatched(home := Home(create=False)):
+        if name == wake.ADVANCE:
+            advance.serve(home)
+        else:
+            delivery.serve(home, name.partition(".")[2])
 
 
 if __name__ == "__main__":

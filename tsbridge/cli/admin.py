@@ -6,13 +6,13 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from tsbridge.__main__ import tick as tick
 from tsbridge.cli import common as c
 from tsbridge.cli import screen
 from tsbridge.cli.common import bridge, option, say
 from tsbridge.core import spec
 from tsbridge.core.text import counted, printable, seconds
 from tsbridge.engine import control, crontab, upkeep
+from tsbridge.engine import tick as ticking
 from tsbridge.engine.round import spooler_of
 from tsbridge.engine.session import session, settle
 from tsbridge.errors import InvalidInput
@@ -43,6 +43,14 @@ def init(
         added = crontab.set_tick(home, True)
         say(f"Your crontab {'now has' if added else 'already has'} the line:\n  {crontab.tick_line(home)}")
     say(f"State is kept in {home.path}. `tsbridge doctor` checks the set-up.")
+
+
+def tick() -> None:
+    """Make due runs, recover from what has died, and retry alerts. Cron calls this; it is silent when all is well.
+
+    Example: tsbridge tick
+    """
+    ticking.tick(bridge.home)
 
 
 def env(queue: c.Queue = None) -> None:

@@ -2,14 +2,14 @@
 
 import os
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from tsbridge.core.policies import HOUR
 from tsbridge.core.spec import Spec
 from tsbridge.engine import alerts
 from tsbridge.engine.session import session
-from tsbridge.errors import Error, Unavailable
+from tsbridge.errors import Error, InvalidInput, Unavailable
 from tsbridge.spool import frames, wake
 from tsbridge.spool.home import Home
 from tsbridge.store.models import Alert, Host
@@ -45,22 +45,33 @@ def _send(home: Home, channel: Spec, alert: Alert) -> None:
         alert.change(tries=alert.tries + 1, **outcome)
 
 
-def retry(home: Home, host: Host, now: float, show: Callable[[str], object]) -> None:
+def retry(home: Home, host: Host, now: float) -> None:
     """For the tick. It prints what has no channel, and once what its channel refuses, so that cron mails it."""
     waiting = _due(host, now)
     for alert in waiting:
         text = f"{alert.payload['title']}\n{alert.payload['body'].rstrip()}\n"
         if alert.channel not in host.channels:
-            show(text)
+            print(text, flush=True)
             alert.change(next_try=None, delivered_at=now, printed=True)
         elif alert.error and not alert.printed:
-            show(f"The channel {alert.channel} has not taken this alert yet: {alert.error}\n{text}")
+            print(f"The channel {alert.channel} has not taken this alert yet: {alert.error}\n{text}", flush=True)
             alert.change(printed=True)
     for channel in {alert.channel for alert in waiting} & host.channels.keys():
         wake.wake(home.path, f"deliver.{channel}")
 
 
-def emergency(home: Home, cause: str) -> None:
+@contextmanager
+def unwatched(home: Home) -> Iterator[None]:
+    """For the tick and the background processes: nobody sees them fail, so that is sent as an alert."""
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, InvalidInput):
+            _emergency(home, str(error) if isinstance(error, Unavailable) else repr(error))
+        raise
+
+
+def _emergency(home: Home, cause: str) -> None:
     """Alert without the database, once an hour until a tick succeeds."""
     from tsbridge.engine import channels
 

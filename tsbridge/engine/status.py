@@ -40,7 +40,7 @@ def gather(home: Home, host: Host, now: float) -> Spec:
     waiting = [run for run in active if run.state == "queued"]
     for waits in ("slot", "turn", "retry", "time"):
         if len(waiting) < min(SHOWN, backlog.total() + later):
-            waiting += Run.select().where(Run.waits == waits, Run.host == host.name).limit(SHOWN)
+            waiting.extend(Run.select().where(Run.waits == waits, Run.host == host.name).limit(SHOWN))
     paused = {job["name"] for job in jobs if job["paused"]}
     one_offs = Run.select().where(Run.job.is_null(), Run.waits.is_null(), Run.host == host.name).order_by(Run.id.desc())
     ended = [run for run in one_offs.limit(RECENT + len(active)) if run.ended_at][:RECENT]

@@ -2,7 +2,6 @@
 
 import os
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
 
 from tsbridge.core import policies
@@ -20,9 +19,9 @@ FIRST_BATCH, BATCH = 50, 2000  # due jobs in a round; the first is small, so tha
 STUCK_AFTER = 110
 
 
-def tick(home: Home, show: Callable[[str], object]) -> None:
+def tick(home: Home) -> None:
     """Raises Unavailable, after doing all that it can, unless all is well."""
-    with file_errors(home), ExitStack() as stack:
+    with delivery.unwatched(home), file_errors(home), ExitStack() as stack:
         home.open()
         home.check_machine()
         try:
@@ -32,16 +31,12 @@ def tick(home: Home, show: Callable[[str], object]) -> None:
                 raise
             return
         os.utime(f"{home.path}/locks/tick")
-        errors, heartbeat = _Tick(home).run(show)
+        errors, heartbeat = _Tick(home).run()
         delivery.all_clear(home)
     if errors:
-        raise QueueTrouble("\n".join(f"the queue {name} cannot be served: {error}" for name, error in errors.items()))
+        raise Unavailable("\n".join(f"the queue {name} cannot be served: {error}" for name, error in errors.items()))
     if heartbeat:
         _beat(home, heartbeat)
-
-
-class QueueTrouble(Unavailable):
-    """An alert has told of it already."""
 
 
 class _Tick:
@@ -50,7 +45,7 @@ class _Tick:
         self.more = False
         self.broken: set[int] = set()
 
-    def run(self, show: Callable[[str], object]) -> tuple[dict[str, str], str | None]:
+    def run(self) -> tuple[dict[str, str], str | None]:
         engine = Engine(self.home)
         outlook = engine.advance(thorough=True, also=self._first)
         while self.more:
@@ -59,7 +54,7 @@ class _Tick:
             wake.wake(self.home.path)
         with session(self.home) as host:
             now = time.time()
-            delivery.retry(self.home, host, now, show)
+            delivery.retry(self.home, host, now)
             if abs(now - host.tidied_at) > policies.HOUR:
                 from tsbridge.engine import upkeep
 

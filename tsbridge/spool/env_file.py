@@ -4,9 +4,9 @@ import re
 
 LIMIT = 1 << 20
 ASSIGNMENT = re.compile(
-    r"""[ \t]*(?:(?:export[ \t]+)?(?P<name>[A-Za-z_][A-Za-z0-9_]*)[ \t]*=[ \t]*
-        (?:'(?P<single>[^'\0]*)'|"(?P<double>(?:[^"\\\0]|\\[^\0])*)"|(?P<bare>(?!['"])(?:[^\s\0]|[ \t]++(?!\#))*)))?
-        [ \t]*(?:\#[^\n]*)?(?:\n|\Z)""",
+    r"""[ \t]*+(?:(?:export[ \t]+)?(?P<name>[A-Za-z_][A-Za-z0-9_]*)[ \t]*=(?:[ \t]++(?!\#))?+
+        (?:'(?P<single>[^'\0]*)'|"(?P<double>(?:[^"\\\0]|\\[^\0])*)"|(?P<bare>(?!['"])(?:[^\s\0]|[ \t]++(?!\#))*+)))?
+        [ \t]*+(?:\#[^\n]*)?(?:\n|\Z)""",
     re.VERBOSE | re.ASCII,
 )
 TRIVIAL = {"true", "false", "none", "null"}

@@ -30,7 +30,8 @@ class Slurm(Spooler):
         for token, label in labels.items():
             # These come last, and so win. A requeued job would only find its ticket gone.
             ours = ["--parsable", "--no-requeue", f"--job-name={label}", f"--comment={token}", "--chdir=."]
-            ours += ["--open-mode=append", "--output=output/slurm-%j", "--error=output/slurm-%j"]
+            output = f"{self.home.path.replace('%', '%%')}/output/{token}.out"
+            ours += ["--open-mode=append", f"--output={output}", f"--error={output}"]
             script = f"#!/bin/sh\nexec {tickets.WORKER} {token}\n"
             said = self._call("sbatch", *self.options, *ours, stdin=script.encode()).partition(";")[0].strip()
             if not said.isdecimal():

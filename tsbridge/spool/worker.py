@@ -33,7 +33,7 @@ def main(home: str, token: str) -> int:
     try:
         fd, order, end = _take(home, token, status)
     except (FileNotFoundError, BlockingIOError, TimeoutError):  # taken back, taken by another, or too late
-        if output != token:
+        if not tickets.look(home, token):  # a requeued job has the same file as its first worker
             frames.remove(f"{home}/output/{output}")
         return 0
     except frames.Damaged as error:

@@ -1,0 +1,24 @@
+"""Sends a mailing at a set time, or not at all if the host is down until long after it.
+
+python examples/timed_mailing.py 09:00 readers@example.org
+"""
+
+import sys
+from email.message import EmailMessage
+
+import tsbridge
+
+
+def schedule_mailing(when: str, to: str) -> int:
+    """No retries: an attempt that died half-way may have sent the mail already."""
+    message = EmailMessage()
+    message["To"], message["Subject"] = to, "This week's news"
+    message.set_content("Hello!")
+    return tsbridge.submit(
+        ["sendmail", "-oi", "-t"], stdin=message.as_string(), at=when, deadline="2h", key=f"news {to}"
+    )
+
+
+if __name__ == "__main__":
+    run = tsbridge.get(schedule_mailing(*sys.argv[1:]))
+    print(f"Run {run.id} will send it at {run.due_at:%H:%M}; `tsbridge cancel {run.id}` calls it off.")

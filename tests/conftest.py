@@ -1,0 +1,85 @@
+import os
+
+import pytest
+import servers
+from harness import Site
+from hypothesis import settings
+
+from tsbridge.store import database
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+SERVERS = {"postgresql": servers.Postgres, "mariadb": servers.MariaDB}
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--need-all", action="store_true", help="fail, rather than skip, where a server or tool is missing"
+    )
+
+
+@pytest.fixture(autouse=True)
+def no_real_home(monkeypatch, tmp_path):
+    for name in [name for name in os.environ if name.startswith(("TS_", "TSBRIDGE_")) and name != "TSBRIDGE_TS"]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("TSBRIDGE_HOME", str(tmp_path / "default-home"))
+
+
+@pytest.fixture(scope="session")
+def need(request):
+    def check(present, what):
+        if not present:
+            (pytest.fail if request.config.getoption("--need-all") else pytest.skip)(f"needs {what}")
+
+    return check
+
+
+@pytest.fixture(scope="session")
+def server_of(need):
+    running = {}
+
+    def get(kind):
+        need(SERVERS[kind].present(), f"a {kind} server and the extra [{kind}]")
+        running[kind] = running.get(kind) or SERVERS[kind]()
+        return running[kind]
+
+    yield get
+    for server in running.values():
+        server.close()
+
+
+@pytest.fixture
+def make_site(tmp_path):
+    sites = []
+
+    def make(name="site", **options):
+        sites.append(Site(tmp_path / name, **options))
+        return sites[-1]
+
+    yield make
+    database.close()
+    for site in sites:
+        site.close()
+
+
+@pytest.fixture(params=["sqlite", *SERVERS])
+def url(request, server_of):
+    return None if request.param == "sqlite" else server_of(request.param).new_url()
+
+
+@pytest.fixture(params=SERVERS)
+def server(request, server_of):
+    return server_of(request.param)
+
+
+@pytest.fixture
+def site(make_site, url):
+    """A home on each of the three databases."""
+    return make_site(db=url).open()
+
+
+@pytest.fixture
+def lite(make_site):
+    """A home on SQLite, for what does not depend on the database."""
+    return make_site().open()

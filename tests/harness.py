@@ -1,0 +1,204 @@
+"""A throw-away home, and the ways in which tests drive and watch it."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+import tsbridge
+from tsbridge.engine.session import session
+from tsbridge.spool import ts
+from tsbridge.spool.home import Home
+
+ROOT = Path(__file__).parent.parent
+COMMAND = Path(sys.executable).with_name("tsbridge")
+# Stands in for crontab(1) in every test, so that none can reach the user's own.
+CRONTAB = """
+[ "$1" = -l ] || exec cat > "{file}"
+cat "{file}" 2>/dev/null || {{ echo "no crontab for tester" >&2; exit 1; }}
+"""
+SHIFTED = """
+import sys, time
+now, shift = time.time, float(sys.argv.pop(1))
+time.time = lambda: now() + shift
+from tsbridge.__main__ import main
+main()
+"""
+
+
+def until(condition, timeout=40):
+    """Poll until the condition is true, and return its value."""
+    give_up = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < give_up, "the condition did not come true"
+        time.sleep(0.02)
+    return value
+
+
+def alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def kill(processes):
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+
+
+class Site:
+    def __init__(self, folder, db=None, home=None, host=None):
+        self.dir = Path(folder)
+        self.home = Path(home or self.dir / "home")
+        (self.dir / "bin").mkdir(parents=True, exist_ok=True)
+        self.crontab = self.dir / "crontab.txt"
+        self.program("crontab", CRONTAB.format(file=self.crontab))
+        self.env = {name: value for name, value in os.environ.items() if not name.startswith(("TS_", "TSBRIDGE_"))}
+        self.env |= {"TSBRIDGE_HOME": str(self.home), "PATH": f"{self.dir}/bin:{COMMAND.parent}:{os.environ['PATH']}"}
+        given = {"TSBRIDGE_DB": db, "TSBRIDGE_HOST": host, "TSBRIDGE_TS": os.environ.get("TSBRIDGE_TS")}
+        self.env |= {name: value for name, value in given.items() if value}
+        self.api = tsbridge.Bridge(self.home)
+
+    def open(self):
+        """Make the home with this site's environment, which the API in this process does not have."""
+        self.cli("init", "--no-crontab")
+        return self
+
+    def program(self, name, script):
+        path = self.dir / "bin" / name
+        path.write_text(f"#!/bin/sh\n{script}\n")
+        path.chmod(0o755)
+        return path
+
+    def cli(self, *arguments, code=0, shift=None, env=None, **options):
+        command = [COMMAND] if shift is None else [sys.executable, "-c", SHIFTED, str(shift)]
+        options = {"text": True, "cwd": self.dir, "timeout": 120} | options
+        done = subprocess.run(
+            [*command, *map(str, arguments)], env=self.env | (env or {}), capture_output=True, **options
+        )
+        assert code is None or done.returncode == code, (done.returncode, done.stdout, done.stderr)
+        assert "Traceback" not in str(done.stderr)
+        return done
+
+    def start(self, *arguments, **options):
+        return subprocess.Popen([COMMAND, *map(str, arguments)], env=self.env, cwd=self.dir, **options)
+
+    def json(self, *arguments, **options):
+        return json.loads(self.cli(*arguments, "--json", **options).stdout)
+
+    def tick(self, at=None, **options):
+        return self.cli("tick", shift=at and at - time.time(), **options)
+
+    def apply(self, text, *arguments, **options):
+        (self.dir / "jobs.toml").write_text(text)
+        return self.cli("apply", "jobs.toml", *arguments, **options)
+
+    def submit(self, command, **options):
+        return self.api.submit(command, cwd=self.dir, **options)
+
+    def define(self, name, command=None, **options):
+        return self.api.define(name, command, cwd=self.dir, **options)
+
+    def wait(self, run):
+        return self.api.wait(run, timeout=60)
+
+    def drain(self):
+        self.api.wait_all(self.api.ids(), timeout=120)
+
+    def state(self, run):
+        return self.api.get(run).state
+
+    def reach(self, run, state):
+        until(lambda: self.state(run) == state)
+
+    def runs(self, job=None):
+        return list(self.api.history(job, limit=0))[::-1]
+
+    def session(self):
+        return session(Home(str(self.home)))
+
+    def lines(self, name):
+        path = self.dir / name
+        return path.read_text().splitlines() if path.exists() else []
+
+    def gate(self, name="gate"):
+        """A command that notes its start, and runs until the gate is opened."""
+        return f'echo $$ >> "{self.dir}/{name}.pids"; until [ -e "{self.dir}/{name}" ]; do sleep 0.05; done'
+
+    def block(self, name="gate", **options):
+        run = self.submit(self.gate(name), **options)
+        self.reach(run, "running")
+        return run
+
+    def release(self, name="gate"):
+        (self.dir / name).touch()
+
+    def listen(self):
+        self.apply(f"[channels.file]\ncommand = 'cat >> \"{self.dir}/alerts\"'\n")
+
+    def alerts(self):
+        """Those that the channel of `listen` has had, once all that were raised are out."""
+        from tsbridge.store.models import Alert
+
+        def delivered():
+            with self.session():
+                return not Alert.select().where(Alert.channel == "file", Alert.delivered_at.is_null()).exists()
+
+        until(delivered)
+        return [json.loads(line) for line in self.lines("alerts")]
+
+    def ts(self, *arguments, queue="default"):
+        with self.session():
+            home = Home(str(self.home))
+            home.open()
+        env = self.env | ts.Ts(home, queue, 1, ()).exports() | {"TMPDIR": str(self.dir)}
+        return subprocess.run(
+            [ts.find(home)[0], *arguments], env=env, capture_output=True, text=True, check=True
+        ).stdout
+
+    def processes(self, kind=None):
+        """Those that were started for this home: "server", "waiter", "worker", "hook", "background" or "other"."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                mine = process.pid != os.getpid() and process.environ().get("TSBRIDGE_HOME") == str(self.home)
+                if mine and kind in (None, _kind(process)):
+                    found.append(process)
+        return found
+
+    def reboot(self):
+        """End every process of this home at once."""
+        while found := self.processes():
+            for process in found:
+                with suppress(psutil.Error):
+                    process.suspend()
+            if {process.pid for process in self.processes()} <= {process.pid for process in found}:
+                kill(found)
+
+    def quiet(self):
+        """Wait until only ts servers are left, and return the files that should have gone."""
+        until(lambda: len(self.processes()) == len(self.processes("server")))
+        return [path for folder in ("tickets", "receipts", "output") for path in (self.home / folder).iterdir()]
+
+    def close(self):
+        self.reboot()
+        with suppress(OSError, ValueError):
+            for link in Path("/tmp").glob(f"tsbridge-{json.loads((self.home / 'settings.json').read_text())['id']}-*"):
+                link.unlink()
+        shutil.rmtree(self.home, ignore_errors=True)
+
+
+def _kind(process):
+    argv = process.cmdline()
+    if process.name() in ("ts", "tsp"):
+        return "server" if process.cwd().endswith("/sockets") else "waiter"
+    marks = {"worker": "spool.worker", "hook": "on_finish.py", "background": " background "}
+    return next((kind for kind, mark in marks.items() if mark in " ".join(argv) and "python" in argv[0]), "other")

@@ -1,0 +1,104 @@
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+
+import peewee
+import pytest
+from harness import ROOT, until
+
+import tsbridge
+
+
+def python(site, *arguments):
+    return subprocess.run(
+        [sys.executable, *arguments], env=site.env, cwd=site.dir, capture_output=True, text=True, check=True, timeout=90
+    )
+
+
+def test_the_functions_at_the_top(site, monkeypatch):
+    monkeypatch.setenv("TSBRIDGE_HOME", str(site.home))
+    assert tsbridge.define("greet", "echo hello $WHO", cron="@yearly") == []
+    run = tsbridge.wait(tsbridge.run("greet", env={"WHO": "you"}), timeout=60)
+    assert (run.state, tsbridge.output("greet"), run.ended_at.tzinfo is not None) == ("succeeded", b"hello you\n", True)
+    later = tsbridge.submit(["true"], at=(when := datetime(2999, 1, 1, tzinfo=UTC)))
+    assert tsbridge.get(later).due_at == when
+    with pytest.raises(tsbridge.WaitTimeout):
+        tsbridge.wait(later, timeout=0.05)
+    assert tsbridge.wait(tsbridge.cancel(later), timeout=60).state == "cancelled"
+    tsbridge.remove("greet")
+    assert [found.id for found in tsbridge.history()] == [later, run.id]
+    with pytest.raises(tsbridge.NotFound):
+        tsbridge.run("greet")
+    with pytest.raises(tsbridge.InvalidInput, match="command 2"):
+        tsbridge.submit_many(["true", ""])
+    with pytest.raises(tsbridge.InvalidInput, match='did you mean "timeout"'):
+        tsbridge.submit("true", timout="1s")
+    assert len(site.runs()) == 2
+
+
+def test_threads_and_an_applications_own_database(site):
+    own = peewee.SqliteDatabase(":memory:")
+
+    class Run(peewee.Model):
+        class Meta:
+            database = own
+
+    own.create_tables([Run])
+    with own.atomic() as transaction, ThreadPoolExecutor(8) as pool:
+        Run.create()
+        batches = list(pool.map(lambda n: site.api.submit_many([f"echo {n} {m}" for m in range(3)]), range(16)))
+        transaction.rollback()
+    assert [site.api.output(site.wait(run).id) for batch in batches for run in batch] == [
+        b"%d %d\n" % (n, m) for n in range(16) for m in range(3)
+    ]
+    assert (Run.select().count(), own.get_tables()) == (0, ["run"])
+
+
+def test_forks_each_have_their_own_connection_and_get_no_zombies(site):
+    script = """if True:
+        import os, tsbridge
+        tsbridge.submit("true")
+        for child in range(4):
+            if os.fork() == 0:
+                os._exit(any(tsbridge.wait(tsbridge.submit("true")).exit_status for _ in range(3)))
+            tsbridge.submit("true")
+        print([os.wait()[1] for _ in range(4)], open(f"/proc/self/task/{os.getpid()}/children").read())
+    """
+    assert python(site, "-c", script).stdout.strip() == "[0, 0, 0, 0]"
+    site.drain()
+    assert [run.state for run in site.runs()] == ["succeeded"] * 17
+
+
+def test_no_descriptor_or_variable_of_the_application_leaks(lite):
+    script = f"""if True:
+        import os, signal, tsbridge
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        os.environ["APP_SECRET"] = "x"
+        os.set_inheritable(os.open("app-file", os.O_CREAT), True)
+        tsbridge.submit({lite.gate()!r})
+    """
+    python(lite, "-c", script)
+    lite.reach(1, "running")
+    for process in lite.processes("server") + lite.processes("waiter") + lite.processes("worker"):
+        assert "APP_SECRET" not in process.environ()
+        assert not [file for file in process.open_files() if "app-file" in file.path]
+    lite.release()
+    assert lite.wait(1).state == "succeeded"
+
+
+def test_the_video_example(lite):
+    lite.program("ffmpeg", 'cp "$4" "$5"')
+    lite.cli("queue", "video", "--slots", 2)
+    (lite.dir / "a; b.mov").write_text("film")
+    assert python(lite, ROOT / "examples/convert_video.py", "a; b.mov").stdout == "ready\n"
+    assert lite.lines("a; b.web.mp4") == ["film"]
+
+
+def test_the_mailing_example(lite):
+    lite.program("sendmail", "cat > sent")
+    assert "Run 1 will send it" in python(lite, ROOT / "examples/timed_mailing.py", "+1h", "readers@example.org").stdout
+    assert not os.path.exists(lite.dir / "sent")
+    lite.cli("tick", shift=3601)
+    until(lambda: "To: readers@example.org" in lite.lines("sent"))

@@ -1,0 +1,196 @@
+"""From a submitted command to its recorded result."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from harness import ROOT, until
+
+from tsbridge.spool.home import JOB_PATH, account
+from tsbridge.store.models import Attempt
+
+
+def test_a_run_is_recorded_with_its_ts_id_and_leaves_nothing_behind(site):
+    number = int(site.cli("submit", "--wait", "--", "echo", "a  b", "$HOME").stdout)
+    run = site.json("show", number)
+    assert (run["state"], run["exit_code"], run["ts_id"], run["output"]) == ("succeeded", 0, 0, "a  b $HOME\n")
+    assert run["due_at"] <= run["started_at"] <= run["ended_at"]
+    assert site.quiet() == []
+
+
+def test_the_exact_end_is_reported(site):
+    (site.dir / "plain").write_text("true")
+    ends = [
+        ("exit 255", 255, None),
+        ("exit 137", 137, None),
+        ("kill -9 $$", 137, 9),
+        (["no-such-program"], 127, None),
+        ([str(site.dir / "plain")], 126, None),
+    ]
+    runs = [site.wait(site.submit(command)) for command, _, _ in ends]
+    assert [(run.state, run.exit_code, run.signal) for run in runs] == [("failed", code, sig) for _, code, sig in ends]
+    assert site.api.output(runs[3].id) == b"tsbridge: no-such-program: not found\n"
+    assert site.cli("submit", "--wait", "exit 7", code=7).stderr.endswith("failed, exit code 7\n")
+
+
+def test_a_missing_directory_is_named(lite):
+    run = lite.wait(lite.api.submit("true", cwd="/no/such/place"))
+    assert run.exit_code == 126
+    assert b"cannot enter the directory" in lite.api.output(run.id)
+
+
+def test_a_job_gets_crons_environment_whoever_starts_it(lite):
+    script = "env; umask; grep -E 'Sig(Blk|Ign)' /proc/self/status; ls /proc/self/fd; cat; pwd"
+    lite.apply(f'[jobs.probe]\ncommand = "{script}"\nenv = {{ A = "b" }}\nstdin = "input\\n"')
+
+    def spoil():
+        os.umask(0o77)
+        for number in (signal.SIGCHLD, signal.SIGHUP, signal.SIGINT):
+            signal.signal(number, signal.SIG_IGN)
+
+    with open(os.devnull) as extra:
+        lite.cli("run", "probe", "--wait", env={"LEAK": "1"}, preexec_fn=spoil, pass_fds=[extra.fileno()])
+    lines = lite.api.output("probe").decode().splitlines()
+    env = dict(line.split("=", 1) for line in lines if "=" in line and not line.startswith(("PWD", "_=", "SHLVL")))
+    user = account()
+    assert env.pop("TSBRIDGE_DUE")
+    assert env == {
+        "HOME": user.pw_dir,
+        "LOGNAME": user.pw_name,
+        "SHELL": "/bin/sh",
+        "PATH": JOB_PATH,
+        "LANG": "C.UTF-8",
+        "A": "b",
+        "TSBRIDGE_HOME": str(lite.home),
+        "TSBRIDGE_JOB": "probe",
+        "TSBRIDGE_RUN": "1",
+        "TSBRIDGE_ATTEMPT": "1",
+    }
+    rest = [line.split()[-1] for line in lines if "=" not in line]
+    assert rest == ["0022", "0" * 16, "0" * 16, "0", "1", "2", "3", "input", user.pw_dir]
+
+
+def test_a_background_child_does_not_delay_the_result(lite):
+    run = lite.wait(lite.submit("sleep 300 & echo ok"))
+    assert (run.state, lite.api.output(run.id)) == ("succeeded", b"ok\n")
+
+
+def test_a_silent_command_stays_running(lite):
+    run = lite.block()
+    lite.cli("tick", shift=3 * 3600)
+    assert lite.state(run) == "running"
+
+
+def test_awkward_output_is_kept_byte_for_byte_and_shown_harmlessly(site):
+    site.listen()
+    raw = b"a\0b\xff\x1b]0;title\x07\xc2\x9b[/red]\r\n"
+    (site.dir / "raw").write_bytes(raw)
+    run = site.wait(site.submit(["sh", "-c", "cat raw; false", os.fsdecode(b"\xff\x1b[2J")]))
+    assert site.cli("log", run.id, text=False).stdout == raw
+    assert site.json("show", run.id)["output"] == raw.decode(errors="replace")
+    for shown in (site.cli("show", run.id).stdout, site.cli("history").stdout, site.alerts()[0]["body"]):
+        assert shown.replace("\n", "").isprintable()
+
+
+def test_large_output_has_its_ends_in_the_database_and_all_in_a_log(site):
+    site.listen()
+    run = site.wait(site.submit("echo first; head -c 5000000 /dev/zero | tr '\\0' x; echo last; false"))
+    assert site.api.output(run.id) == b"first\n" + b"x" * 5_000_000 + b"last\n"
+    with site.session():
+        ends = bytes(Attempt.get().output)
+    assert (ends[:6], ends[-5:], len(ends) < 40_000, b"bytes cut" in ends) == (b"first\n", b"last\n", True, True)
+    assert site.alerts()[0]["body"].endswith("xxlast\n")
+
+
+def test_env_file_values_reach_only_the_command(site):
+    site.listen()
+    (site.dir / "keys").write_text("TOKEN=old-value\n")
+    site.define("leaky", f"echo $TOKEN $ON; {site.gate()}; seq 50000; echo $TOKEN; false", env_file=site.dir / "keys")
+    (site.dir / "keys").write_text("TOKEN=hunter2-secret\nON=true\n")
+    run = site.api.run("leaky")
+    assert until(lambda: site.api.output(run)) == b"************** true\n"
+    (site.dir / "keys").unlink()
+    seen = site.ts("-l")
+    site.release()
+    site.wait(run)
+    seen += site.api.output(run).decode() + site.cli("show", run, "--json").stdout + str(site.alerts())
+    assert "hunter2" not in seen
+    assert site.quiet() == []
+    assert not [path for path in site.home.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
+
+
+def test_ts_lists_names_and_never_commands(lite):
+    lite.define("report", f"{lite.gate()} # private")
+    lite.reach(lite.api.run("report"), "running")
+    listing = lite.ts("-l")
+    assert "[report#1]" in listing
+    assert "private" not in listing
+
+
+def test_a_command_queued_by_hand_is_recorded_and_alerted_on(site):
+    site.listen()
+    binary = os.environ.get("TSBRIDGE_TS") or site.json("doctor", code=None)[2]["message"].rpartition("(")[2][:-1]
+    script = f'eval "$(tsbridge env)"; {binary} sh -c "echo by hand; exit 200"'
+    ts_id = subprocess.run(script, shell=True, env=site.env | {"TMPDIR": str(site.dir)}, capture_output=True).stdout
+    (run,) = until(site.runs)
+    assert (run.state, run.exit_code, run.ts_id, site.api.output(run.id)) == ("failed", 200, int(ts_id), b"by hand\n")
+    assert [alert["exit_code"] for alert in site.alerts()] == [200]
+    assert "queued by hand" in site.cli("retry", run.id, code=2).stderr
+
+
+def test_the_hook_can_be_called_as_it_is(lite):
+    (lite.dir / "out").write_text("said")
+    subprocess.run([sys.executable, ROOT / "hooks/on_finish.py", "7", "-119", "out", "a b"], env=lite.env, cwd=lite.dir)
+    (run,) = until(lite.runs)
+    assert (run.ts_id, run.exit_code, run.command, lite.api.output(run.id)) == (7, 137, "a b", b"said")
+
+
+def test_a_worker_called_for_no_run_alerts(site):
+    site.listen()
+    subprocess.run(
+        ["sh", "-c", 'eval "$(tsbridge env)"; "$TS_ONFINISH" 3 0 /none "bin/worker default.99.ab"'], env=site.env
+    )
+    assert "a run that does not exist" in until(site.alerts)[0]["title"]
+    assert site.runs() == []
+
+
+def test_more_commands_than_ts_can_hold_each_run_once(lite):
+    lite.cli("queue", "default", "--slots", 2)
+    ids = lite.cli("submit", "--from", "-", input="".join(f"echo {n} >> ledger\n" for n in range(1100))).stdout.split()
+    lite.cli("wait", timeout=600)
+    assert len(set(ids)) == 1100
+    assert sorted(map(int, lite.lines("ledger"))) == list(range(1100))
+    assert lite.quiet() == []
+
+
+def test_a_one_off_starts_at_its_time_without_a_tick(site):
+    later, soon = site.submit("true", at="+1h"), site.submit("touch done", at="+1.5s")
+    until((site.dir / "done").exists)
+    run = site.wait(soon)
+    assert run.started_at >= run.due_at
+    site.cli("wait")
+    assert site.state(later) == "pending"
+    site.cli("tick", shift=3601)
+    assert site.wait(later).state == "succeeded"
+
+
+@pytest.mark.parametrize("name", ["a b%c'd:$e\\f", "é" * 60])
+def test_awkward_and_long_homes_work(make_site, tmp_path, name):
+    site = make_site(home=tmp_path / name / "home")
+    site.cli("init")
+    site.cli("submit", "--wait", "true")
+    assert site.cli("doctor", code=None).stdout.count("ok    hook") == 1
+    assert "[one-off#1]" in site.ts("-l")
+
+
+def test_a_job_may_submit_work_that_outlives_its_timeout(lite):
+    lite.cli("queue", "other", "--slots", 1)
+    lite.program("inner", lite.gate())
+    outer = lite.submit("tsbridge submit --queue other inner; sleep 999", env={"PATH": lite.env["PATH"]})
+    until(lambda: lite.lines("gate.pids"))
+    lite.api.cancel(outer)
+    assert lite.wait(outer).state == "cancelled"
+    lite.release()
+    assert lite.wait(outer + 1).state == "succeeded"
