@@ -39,8 +39,8 @@ def gather(round: Round, surveyed: Callable[[str], Collection[str] | None]) -> l
     for name, receipt in heard.items():
         if "command" in receipt:
             records.append(partial(_by_hand, round, name, receipt, output.keep(round.home, name, f"{name}.log")))
-        elif not receipt and os.path.exists(f"{home}/output/{name}"):
-            text = f"The result of a command queued by hand is unknown. Its output is in {home}/output/{name}."
+        elif not receipt:
+            text = f"If it was for a command queued by hand, that is unrecorded; its output is {home}/output/{name}."
             records.append(partial(alerts.notice, round, "receipt", "a receipt from the hook is damaged", text))
         round.discard(f"receipts/{name}")
     return records

@@ -65,12 +65,12 @@ def _take(home: str, token: str, status: "dict[str, Any]") -> "tuple[int, dict[s
     order, end = frames.read(fd, tickets.STATUS_SIZE)
     queue = token.partition(".")[0]
     while True:
-        with open(f"{home}/slots/{queue}", "r+b", buffering=0) as gate:
+        with open(f"{home}/slots/{queue}", "a+b", buffering=0, opener=frames.private) as gate:
             fcntl.flock(gate, fcntl.LOCK_EX)
             os.stat(ticket)
             if order["deadline"] and time.time() > order["deadline"]:
                 raise TimeoutError
-            if not order["local"] or _has_room(home, queue, int(gate.read())):
+            if not order["local"] or _has_room(home, queue, int(os.pread(gate.fileno(), 8, 0))):
                 tickets.write_status(fd, status)
                 os.rename(ticket, tickets.path(home, token, "running"))
                 return fd, order, end

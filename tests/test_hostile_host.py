@@ -1,0 +1,200 @@
+"""Each trouble is reported loudly, and heals once its cause has gone."""
+
+import os
+import resource
+import shutil
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from harness import until
+
+from tsbridge.spool import ts
+from tsbridge.spool.home import Home
+
+
+@pytest.fixture
+def small(make_site, tmp_path, need):
+    """A home on a small file system of its own."""
+    (disk := tmp_path / "disk").mkdir()
+    mounted = subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "none", disk], capture_output=True)
+    need(mounted.returncode == 0, "the right to mount a file system")
+    site = make_site(home=disk / "home").open()
+    site.listen()
+    site.tick()
+    yield site
+    site.reboot()
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def queued_behind_a_blocker(site):
+    site.listen()
+    blocker, run = site.block(), site.submit("echo ran >> ledger")
+    until(lambda: site.api.get(run).ts_id)
+    return blocker, run
+
+
+def test_a_full_disk(small):
+    from tsbridge.store import database
+
+    run = small.submit(f"{small.gate()}; exit 7", alert="never")
+    small.reach(run, "running")
+    until(lambda: not small.processes("background"))
+    database.close()
+    filler = small.home.parent / "filler"
+    with suppress(OSError):
+        filler.write_bytes(bytes(9 << 20))
+    small.release()
+    until(lambda: not small.processes("waiter") and not small.processes("background"))
+    assert "tsbridge: " in small.tick(code=1).stderr
+    assert "cannot record or start runs" in small.lines("alerts")[0]
+    small.cli("submit", "true", code=1)
+    filler.unlink()
+    small.tick()
+    assert [(run.state, run.exit_code) for run in small.runs()] == [("failed", 7)]
+
+
+def test_a_read_only_home(small):
+    from tsbridge.store import database
+
+    run = small.submit("true", at="+1h")
+    until(lambda: not small.processes("background"))
+    database.close()
+    subprocess.run(["mount", "-o", "remount,ro", small.home.parent], check=True)
+    assert "Read-only file system" in small.cli("tick", shift=3601, code=1).stderr
+    assert "Read-only file system" in small.lines("alerts")[0]
+    subprocess.run(["mount", "-o", "remount,rw", small.home.parent], check=True)
+    small.cli("tick", shift=3601)
+    assert small.wait(run).state == "succeeded"
+
+
+@pytest.mark.parametrize("asked_by", ["a submit", "the tick"])
+def test_a_ts_server_that_hangs_is_replaced_and_ticks_do_not_pile_up(lite, asked_by):
+    blocker, run = queued_behind_a_blocker(lite)
+    lite.processes("server")[0].suspend()
+    lite.release()
+    lite.reach(blocker, "succeeded")
+    if asked_by == "a submit":
+        assert "did not answer, and was replaced" in lite.cli("submit", "true").stderr
+    else:
+        codes = [tick.wait() for tick in [lite.start("tick", stderr=subprocess.DEVNULL) for _ in range(3)]]
+        assert sorted(codes) == [0, 0, 1]
+    assert (lite.wait(run).state, lite.lines("ledger")) == ("succeeded", ["ran"])
+    assert "did not answer" in lite.alerts()[0]["body"]
+
+
+def test_a_tick_that_is_stuck_is_reported_by_the_next(lite):
+    with Home(str(lite.home)).lock("tick"):
+        lite.tick()
+        assert "stuck" in lite.cli("tick", shift=120, code=1).stderr
+
+
+@pytest.mark.parametrize("impostor", [None, "exit 0"], ids=["removed", "replaced"])
+def test_ts_goes_missing(make_site, impostor):
+    site = make_site().open()
+    with site.session():
+        (home := Home(str(site.home))).open()
+    real, own = ts.find(home)[0], site.dir / "bin/ts"
+    site.env["TSBRIDGE_TS"] = str(shutil.copy(real, own))
+    site.open().listen()
+    own.unlink()
+    if impostor:
+        site.program("ts", impostor)
+    assert "apt install task-spooler" in site.cli("submit", "true", code=1).stderr
+    run = site.submit("true")
+    assert "is missing or is not task-spooler" in site.tick(code=1).stderr
+    assert "The queue default cannot be served" in site.cli("status").stdout
+    shutil.copy(real, own)
+    site.tick()
+    assert (site.wait(run).state, len(site.alerts()), site.json("status")["problems"]) == ("succeeded", 1, [])
+
+
+def test_the_ts_of_moreutils_is_not_taken_for_task_spooler(make_site, need):
+    need(Path("/usr/share/doc/moreutils").exists(), "moreutils")
+    assert "is not task-spooler" in make_site().cli("submit", "true", env={"TSBRIDGE_TS": "/usr/bin/ts"}, code=1).stderr
+
+
+def test_an_alert_command_that_never_returns(lite):
+    lite.apply(f'channels.c.command = "test -e {lite.dir}/mended || sleep 999"')
+    lite.wait(lite.submit("false"))
+    until(lambda: "has not taken 1 alert" in lite.cli("status").stdout, timeout=90)
+    lite.release("mended")
+    assert "did not finish within 30 seconds" in lite.tick().stdout
+    until(lambda: lite.json("alerts")[0]["delivery"] == "delivered")
+
+
+def test_a_damaged_ticket_is_never_run_and_is_written_anew(lite):
+    _, run = queued_behind_a_blocker(lite)
+    (ticket,) = (lite.home / "tickets").glob("*.ticket")
+    ticket.write_bytes(ticket.read_bytes().replace(b"echo ran", b"echo bad"))
+    lite.release()
+    assert (lite.wait(run).state, lite.lines("ledger")) == ("succeeded", ["ran"])
+    assert "the ticket is damaged" in lite.alerts()[0]["body"]
+
+
+def test_a_taken_ticket_that_a_power_cut_left_empty_is_lost_and_not_run_again(lite):
+    run = lite.block()
+    lite.reboot()
+    next((lite.home / "tickets").glob("*.running")).write_bytes(b"")
+    lite.tick()
+    assert (lite.state(run), len(lite.lines("gate.pids"))) == ("lost", 1)
+
+
+def test_an_untaken_ticket_that_a_power_cut_removed_is_handed_over_again(lite):
+    _, run = queued_behind_a_blocker(lite)
+    lite.reboot()
+    next((lite.home / "tickets").glob("*.ticket")).unlink()
+    lite.tick()
+    assert (lite.wait(run).state, lite.lines("ledger")) == ("succeeded", ["ran"])
+
+
+def test_a_damaged_receipt(lite):
+    lite.listen()
+    (lite.home / "receipts/abc").write_text("noise")
+    lite.tick()
+    assert "damaged" in lite.alerts()[0]["title"]
+    assert not list((lite.home / "receipts").iterdir())
+
+
+@pytest.mark.parametrize("limit", [6, 9, 12, 16, 32])
+def test_a_low_file_limit(lite, limit):
+    run = lite.submit("echo ran >> ledger", at="+1h")
+    done = lite.cli(
+        "tick", shift=3601, code=None, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+    )
+    assert done.returncode == 0 or done.stderr.startswith("tsbridge: ")
+    until(lambda: lite.cli("tick", shift=3700, code=None) and lite.api.get(run).ended_at)
+    assert (lite.state(run), lite.lines("ledger")) == ("succeeded", ["ran"])
+
+
+def test_another_user_can_read_nothing_and_forge_nothing(make_site, need):
+    need(os.geteuid() == 0, "root, to act as another user")
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        site = make_site(home=Path(folder) / "home")
+        site.cli("submit", "--wait", "seq 20000", umask=0)
+        site.cli("submit", site.gate(), umask=0)
+        site.cli("submit", "echo hunter2", umask=0)
+        until(lambda: site.api.get(3).ts_id)
+
+        def pry(script):
+            return subprocess.run(
+                ["sh", "-c", script], user=65534, group=65534, extra_groups=[], cwd=folder, capture_output=True
+            ).stdout
+
+        ours = [process.pid for process in site.processes()]
+        assert pry("echo I can run") == b"I can run\n"
+        assert b"hunter2" not in pry("".join(f"cat /proc/{pid}/cmdline /proc/{pid}/environ;" for pid in ours))
+        for mode in (0o700, 0o755):  # also if the home itself is opened by mistake
+            site.home.chmod(mode)
+            paths = [path.relative_to(folder) for path in site.home.rglob("*")]
+            assert pry("".join(f"test -r {path} -o -w {path} -o -x {path} && echo {path};" for path in paths)) == b""
+            assert pry("touch home/receipts/x && echo forged") == b""
+        site.home.chmod(0o777)
+        assert "other users can write" in site.tick(code=1).stderr
+        site.home.chmod(0o700)
+        os.chown(site.home, 65534, 65534)
+        assert "belongs to another user" in site.tick(code=1).stderr
+        site.close()
