@@ -5,7 +5,7 @@ set -eu
 installed() {
     for program in ${TSBRIDGE_TS:+"$TSBRIDGE_TS"} tsp ts "$HOME/.local/bin/tsp"; do
         # moreutils has a ts too, so ask for the version
-        if "$program" -V </dev/null 2>/dev/null | grep -q '^Task Spooler v'; then
+        if "$program" -V </dev/null 2>/dev/null | grep -q '^Task Spooler '; then
             echo "task-spooler is installed: $(command -v "$program")"
             return 0
         fi

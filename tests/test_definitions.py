@@ -122,6 +122,7 @@ def test_bad_arguments_get_exit_2_and_change_nothing(lite):
         ("submit", "--env", "A", "x"): "NAME=VALUE",
         ("submit", ""): "must not be empty",
         ("submit",): "either",
+        ("submit", "echo hi", "--wait"): "options go before the command",
         ("run", "nope"): "unknown job",
         ("show", "9" * 30): "there is no run",
         ("history", "--state", "faild"): 'did you mean "failed"',

@@ -1,6 +1,7 @@
 """The list of commands. Only the one that is called is loaded and built."""
 
 import importlib
+import re
 
 import typer
 
@@ -28,7 +29,10 @@ def build(only: str | None = None) -> typer.Typer:
                     importlib.import_module(f"tsbridge.cli.{module}"), name.replace("-", "_").replace("next", "next_")
                 )
                 # What follows the program in `submit` is the program's, also without `--`.
-                app.command(name, context_settings={"allow_interspersed_args": name != "submit"})(command)
+                settings = {"allow_interspersed_args": name != "submit"}
+                app.command(name, context_settings=settings, short_help=re.split(r"\.\s", command.__doc__)[0] + ".")(
+                    command
+                )
     return app
 
 

@@ -1,6 +1,7 @@
 """Commands that start, wait for and control runs."""
 
 import re
+import sys
 from typing import Annotated
 
 from typer import Argument, Exit
@@ -81,6 +82,8 @@ def submit(
         raise InvalidInput(
             "--key is for one command" if source and not words else "give either -- COMMAND or --from FILE"
         )
+    if words and " " in words[0] and words[1:] and "--" not in sys.argv:
+        raise InvalidInput("options go before the command, and a shell command is one string")
     commands = _listed(source) if source else []
     with session(home := bridge.home) as me:
         if host in (None, me.name):

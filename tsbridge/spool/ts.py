@@ -43,7 +43,7 @@ def _version(home: Home, binary: str) -> str | None:
     if key not in _versions:
         with suppress(programs.Failed):
             said = programs.call([binary, "-V"], home.environment(), seconds=5)
-            if said.startswith("Task Spooler v"):
+            if said.startswith("Task Spooler "):
                 _versions[key] = " ".join(said.split()[:3])
     return _versions.get(key)
 

@@ -1,0 +1,102 @@
+"""Keeps the docs true. Run as a script, it rewrites the command reference."""
+
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+import typer
+from harness import COMMAND, ROOT
+
+import tsbridge
+from tsbridge.cli import app
+from tsbridge.core import spec
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+GROUP = typer.main.get_command(app.build())
+
+
+def blocks(language):
+    return [block for page in PAGES for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
+
+
+def reference():
+    text = (
+        "# Commands\n\nThis is each command's `--help`. Data goes to standard output, and messages to standard error.\n"
+    )
+    for name in GROUP.commands:
+        shown = subprocess.run([COMMAND, name, "--help"], capture_output=True, text=True, env={"COLUMNS": "80"}).stdout
+        shown = re.sub(r"(\nOptions:\n)?  --help .*\n", "", shown)
+        text += f"\n## {name}\n\n```text\n{shown.rstrip()}\n```\n"
+    return text
+
+
+def test_the_reference_has_every_command_and_option():
+    sections = dict(re.findall(r"## (\S+)\n\n```text\n(.*?)```", (ROOT / "docs/commands.md").read_text(), re.DOTALL))
+    assert list(sections) == list(GROUP.commands)
+    for name, command in GROUP.commands.items():
+        options = [word for parameter in command.params for word in parameter.opts if word.startswith("-")]
+        written = " ".join(re.sub(r"-\n +", "-", sections[name]).split())
+        for text in (command.help, *options, *(parameter.help for parameter in command.params)):
+            assert " ".join(text.split()) in written, "run: python tests/test_docs.py"
+        assert set(re.findall(r"^  (--[\w-]+)", sections[name], re.MULTILINE)) <= set(options)
+
+
+def test_every_command_has_an_example_and_every_example_parses():
+    examples = [
+        re.search(rf"Example: .*?(tsbridge {name}\b[^)\n]*)", command.help)[1]
+        for name, command in GROUP.commands.items()
+    ]
+    examples += [line for block in blocks("sh") for line in block.splitlines() if line.startswith("tsbridge ")]
+    for example in examples:
+        _, name, *arguments = shlex.split(example.partition(" > ")[0], comments=True)
+        assert not GROUP.commands[name].make_context(name, arguments).args, example
+
+
+@pytest.mark.parametrize("block", blocks("toml"), ids=lambda block: block.split()[0])
+def test_jobs_files_are_valid(lite, block):
+    assert lite.json("check", "-", input=block) == {"ok": True, "problems": []}
+
+
+def test_python_runs(lite):
+    (block,) = blocks("python")
+    subprocess.run([sys.executable, "-c", block], env=lite.env, check=True)
+    assert lite.api.output("greet") == b"hello you\n"
+
+
+def test_the_backup_is_the_example_and_is_refused_and_accepted_as_shown(lite):
+    (backup,) = (block for block in blocks("toml") if "[jobs.backup]" in block)
+    assert backup in (ROOT / "examples/backup.toml").read_text()
+    (session,) = (block for block in blocks("console") if "tsbridge check" in block)
+    for command, shown in re.findall(r"\$ (.*)\n((?:[^$].*\n)*)", session):
+        assert (
+            subprocess.run(command, shell=True, cwd=ROOT, env=lite.env, capture_output=True, text=True).stderr == shown
+        )
+
+
+def test_every_key_and_api_name_is_documented():
+    for page, names in (
+        ("jobs", spec.JOB_KEYS),
+        ("chains", spec.STEP_KEYS),
+        ("python", [*tsbridge.__all__, *tsbridge.RunInfo._fields]),
+    ):
+        text = (ROOT / f"docs/{page}.md").read_text()
+        assert [name for name in names if not re.search(rf"`{name}[`(]", text)] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / (path or page.name)).read_text(), re.MULTILINE)
+        assert anchor in ["", *(heading.lower().replace(" ", "-") for heading in headings)]
+
+
+def test_the_shell_completes_job_names(lite):
+    lite.define("backup", "true")
+    asking = {"_TSBRIDGE_COMPLETE": "complete_bash", "COMP_WORDS": "tsbridge log ba", "COMP_CWORD": "2"}
+    assert lite.cli(env=asking).stdout == "backup\n"
+
+
+if __name__ == "__main__":
+    (ROOT / "docs/commands.md").write_text(reference())
