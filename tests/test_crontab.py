@@ -15,7 +15,7 @@ from tsbridge.store.models import Job
 SAMPLE = """\
 # Nightly, café
 MAILTO=ops@example.org
-30 2 * * *\tcd /srv && /usr/bin/flock -n /tmp/b.lock ./backup.sh >/dev/null
+30 2 * * *\tcd /srv && /usr/bin/flock -n /tmp/b.lock ./backup.sh >/dev/null 2>&1
 @reboot start-things
 
 MAILTO=""
@@ -106,6 +106,33 @@ def test_names_are_unique_and_do_not_depend_on_the_order():
 
 
 @pytest.mark.parametrize(
+    ("commands", "names"),
+    [
+        (["if [ -d /mnt/usb ]; then /opt/mirror.sh; fi"], ["mirror"]),
+        (["sudo -u shop php bin/console cache:warm"], ["console-cache-warm"]),
+        (["$PYTHON $APP/digest.py", "$REPORT --all"], ["digest", "report"]),
+        (["pgrep relay || /bin/envdir /etc/relay relay # up; always"], ["relay"]),
+        (["run-parts -v /srv/early", "run-parts -v /srv/late"], ["run-parts-early", "run-parts-late"]),
+        (["docker exec web rake mail", "docker exec web rake tidy"], ["docker-exec-mail", "docker-exec-tidy"]),
+    ],
+)
+def test_names_say_what_a_line_does(commands, names):
+    assert [entry.name for entry in convert("".join(f"@daily {line}\n" for line in commands)).entries] == names
+
+
+@pytest.mark.parametrize("command", ["dump --password {}", "curl https://example.org/{}", "dump key=a/{}"])
+def test_names_leave_out_what_could_be_a_password(command):
+    entries = convert("".join(f"@daily {command.format(word)}\n" for word in ("secret", "other"))).entries
+    assert "secret" not in entries[0].name
+
+
+def test_a_remark_is_made_once_and_comments_keep_their_paragraphs():
+    converted = convert("# About\n\n\n# First\n@daily a &\n\n@daily b &\n\n")
+    assert [note.partition(":")[0] for note in converted.notes] == ["lines 5, 7"]
+    assert "# About\n\n# First\n" in converted.render()
+
+
+@pytest.mark.parametrize(
     ("line", "system", "moved", "note"),
     [
         ("* * * * * tester job", True, 1, None),
@@ -117,8 +144,25 @@ def test_names_are_unique_and_do_not_depend_on_the_order():
         ("* * * * *", False, 0, "not moved"),
         ("$ crontab -l", False, 0, "neither"),
         ("* * * * * date +%F", False, 1, "a bare %"),
-        ("* * * * * job &", False, 1, "ends in &"),
+        ("* * * * * job &", False, 1, "the & ends"),
+        ("* * * * * job & # detach", False, 1, "the & ends"),
+        ("* * * * * job &2>errors", False, 1, "the & ends"),
         ("* * * * * job &>log", False, 1, "bash syntax"),
+        ("* * * * * job $RANDOM", False, 1, "bash syntax"),
+        ("* * * * * job >/dev/null  2>&1 # quiet", False, 1, "/dev/null"),
+        ("* * * * * job 1>/dev/null 2>/dev/null", False, 1, "/dev/null"),
+        ("* * * * * job >/dev/null", False, 1, None),
+        ("* * * * * job 2>&1 >/dev/null", False, 1, None),
+        ("* * * * * probe >/dev/null 2>&1 || job", False, 1, None),
+        ("* * * * * deploy /usr/bin/job", False, 1, "use --system"),
+        ("* * * * * deploy cd /srv && job", False, 1, "use --system"),
+        ("* * * * * nice /usr/bin/job", False, 1, None),
+        ("* * * * * tester --all", False, 1, None),
+        ("* * * * * mon-fri job", False, 0, "more than five"),
+        ("* * * * * sat-fetch", False, 1, None),
+        ("* * * * * 2030/report.sh", False, 1, None),
+        ("Paste the next line into your crontab", False, 0, "neither"),
+        ("RANDOM_DELAY=30", False, 0, "does not act"),
         ("PATH=$PATH:/x", False, 0, "does not expand"),
     ],
 )

@@ -4,6 +4,7 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 from tsbridge.core import spec
@@ -17,16 +18,21 @@ MOST_LINES = 10_000  # cron's own limit
 MOVED = re.compile(r"# \[tsbridge (?P<name>\S+), moved (?P<at>\S+)\] ")
 TICK = re.compile(r"\btsbridge'? tick\b")
 VARIABLE = re.compile(r"""(?P<name>[^\s='"]++|'[^'=]++'|"[^"=]++")[ \t]*+=[ \t]*+(?P<value>.*)""")
-ENTRY = re.compile(r"(?P<cron>@\S++|(?:\S++[ \t]++){4}\S++)[ \t]*+(?P<rest>.*)")
-FIELD_LIKE = re.compile(r"(?:[*?]|[0-9]+|sun|mon|tue|wed|thu|fri|sat)(?:[-,/]\S*)?(?:\s|$)", re.IGNORECASE)
+ENTRY = re.compile(r"(?P<cron>@\S++|(?=[*0-9])(?:\S++[ \t]++){4}\S++)[ \t]*+(?P<rest>.*)")
+FIELD_LIKE = re.compile(r"(?:[-*?,/0-9]|sun|mon|tue|wed|thu|fri|sat)++(?:\s|$)", re.IGNORECASE)
+USER_LIKE = re.compile(r"[a-z][\w-]*+\s++(?:\S*/s?bin/|(?:cd|test|bash|sh|php|python3?) )")
 SUSPECT = {
-    r"(?<![0-9])&?>>? ?/dev/null": "its output goes to /dev/null, which leaves nothing to record",
-    r"(?<![&>])&$": "it ends in &, so the run will end at once and the command's result will be unknown",
+    r"(?:> ?/dev/null 2> ?(?:&1|/dev/null)|2> ?/dev/null 1?> ?/dev/null|&>>? ?/dev/null)(?: #|$)": (
+        "all output goes to /dev/null, which leaves only the exit code to record"
+    ),
+    r"(?<![&>])&(?: ?[0-9]> ?\S+)?(?: #|$)": "the & ends the run at once, so the command's result will be unknown",
 }
-BASH_ONLY = re.compile(r"&>|\[\[ |<<<|<\(|(?:^|[;&|] ?)source ")
-WRAPPERS = re.compile(
-    r"cd|test|sleep|source|export|\[|\.|(?P<before>sudo|env|exec|nice|ionice|nohup|timeout|flock|chronic|run-one"
-    r"|(?:ba|da|z)?sh|php[\d.]*|python[\d.]*|perl|ruby|node)"
+BASH_ONLY = re.compile(r"&>|\[\[ |<<<|<\(|\bRANDOM\b|(?:^|[;&|] ?)source ")
+# For names: a command that only prepares or tests, and a program that runs the one after it.
+PREPARES = re.compile(r"cd|test|sleep|source|export|set|umask|command|which|pgrep|for|\[\[?|\.")
+WRAPS = re.compile(
+    r"if|then|do|sudo|env|exec|time|nice|ionice|nohup|timeout|flock|chronic|run-one|bundle"
+    r"|(?:ba|da|z)?sh|php[\d.]*|python[\d.]*|perl|ruby|node"
 )
 HEADER = """\
 # Each job runs as cron ran it and mails its output as cron did, with two differences: it does not overlap itself
@@ -73,14 +79,17 @@ def clean(line: str) -> str:
 
 def convert(text: str, user: str, home: str, system: bool = False, taken: Collection[str] = ()) -> Converted:
     """`taken` has the names that are not to be given to a job."""
-    if len(all_lines := lines(text)) > MOST_LINES:
+    if len(all_lines := lines(text.rstrip(" \t\r\n"))) > MOST_LINES:
         raise InvalidInput(f"a crontab may have {MOST_LINES:,} lines")
     env: dict[str, str] = {}
     channels: dict[str, Spec] = {}
-    entries, notes, comments = [], [], []
+    notes: dict[str, list[str]] = {}  # the lines that each remark is about
+    comments: list[str] = []
+    entries = []
     for number, line in enumerate(map(clean, all_lines), 1):
         if not line or line.startswith("#"):
-            comments += [line] if line and not MOVED.match(line) else []
+            if (line or any(comments[-1:])) and not MOVED.match(line):  # one blank line after a comment is kept
+                comments.append(line)
             continue
         remarks: list[str] = []
         try:
@@ -91,9 +100,9 @@ def convert(text: str, user: str, home: str, system: bool = False, taken: Collec
             else:
                 job = _job(line, env, user, home, system, remarks)
                 if mail := _recipient(env, user):
-                    channel = _unique(
-                        f"mail-{_slug(mail)[:20]}", mail, {n for n in channels if channels[n]["mail"] != mail}
-                    )
+                    channel = f"mail-{_slug(mail)[:20]}"
+                    if channel in channels and channels[channel]["mail"] != mail:
+                        channel += _checksum(mail)
                     channels[channel] = {"mail": mail}
                     job |= {"alert": "output", "channels": [channel]}
                 else:
@@ -102,11 +111,13 @@ def convert(text: str, user: str, home: str, system: bool = False, taken: Collec
         except InvalidInput as error:
             remarks = [f"not moved: {error}"]
             comments.append(f"# {line}")
-        notes += [f"line {number}: {remark}" for remark in remarks]
-        comments += [f"# Note: {remark}" for remark in remarks]
+        for remark in remarks:
+            notes.setdefault(remark, []).append(str(number))
+            comments.append(f"# Note: {remark}")
         if entries and entries[-1].line == number:
             comments = []
-    return Converted(list(_named_apart(entries, taken)), channels, notes, comments)
+    said = [f"line{'s' * (len(at) > 1)} {', '.join(at)}: {remark}" for remark, at in notes.items()]
+    return Converted(list(_named_apart(entries, taken)), channels, said, comments)
 
 
 def _unquote(text: str) -> str:
@@ -120,6 +131,8 @@ def _variable_remarks(name: str, value: str) -> Iterator[str]:
         yield f"cron takes the comment for part of the value of {printable(name)}, and so will tsbridge"
     if name == "CRON_TZ":
         yield "the jobs below follow CRON_TZ, as under cronie; Debian's cron ignores it, so there their times will move"
+    if name in ("MAILFROM", "CONTENT_TYPE", "RANDOM_DELAY"):
+        yield f"tsbridge passes {name} to the commands, but does not act on it"
     if name == "MAILTO" and value and _recipient({name: value}, "") == "":
         yield "MAILTO is not a mail address, so the mail will go to the crontab's owner"
 
@@ -145,8 +158,10 @@ def _job(line: str, env: dict[str, str], user: str, home: str, system: bool, rem
     first, after = [*rest.split(maxsplit=1), "", ""][:2]
     if system and first != user:
         raise InvalidInput(f"it runs as {quoted(first)}, not as {user}; import it as that user")
-    if not system and after and first in (user, "root", "www-data"):
+    if not system and first in (user, "root", "www-data") and re.match(r"[^-<>|&#]", after):
         raise InvalidInput(f"it seems to have a user column ({first}); if so, use --system")
+    if not system and USER_LIKE.match(rest) and not (PREPARES.fullmatch(first) or WRAPS.fullmatch(first)):
+        remarks.append(f"if {quoted(first)} is a user and not a program, use --system")
     command, stdin = _split(after if system else rest)
     shell, tz = env.get("SHELL", "/bin/sh"), env.get("CRON_TZ") or None
     job = {"cron": cron, "tz": tz, "command": command, "stdin": stdin, "queue": QUEUE}
@@ -157,7 +172,7 @@ def _job(line: str, env: dict[str, str], user: str, home: str, system: bool, rem
     variables = {"PATH": CRON_PATH} | {name: value for name, value in env.items() if name not in ("SHELL", "LOGNAME")}
     if re.search(r"\bflock (?:\S+ )?(?:-[a-z]*n|--nonblock|--nb)", command):
         job["overlap"] = "skip"  # as its lock does; otherwise runs would pile up behind a long one
-    remarks += [remark for pattern, remark in SUSPECT.items() if re.search(pattern, command)]
+    remarks += [remark for pattern, remark in SUSPECT.items() if re.search(pattern, " ".join(command.split()))]
     if stdin is not None:
         remarks.append("a bare % ends the command, even in quotes, and the rest is its input; \\% would keep it")
     if shell == "/bin/sh" and BASH_ONLY.search(command):
@@ -180,32 +195,46 @@ def _slug(text: str) -> str:
     return re.sub(r"[^a-z0-9_]+", "-", plain.lower()).strip("-")
 
 
-def _name(command: str) -> str:
-    """After the program that does the work, not the `cd`, `flock` or interpreter before it."""
-    for part in re.split(r"&&|\|\||[;|]", command[:1000]):
-        words = re.sub(r"[0-9&]?[<>].*|\s#.*|['\"(){}]", "", part).split()
+def _work(command: str) -> list[str]:
+    """The program that does the work, and its arguments: not the `cd`, `flock` or interpreter before it."""
+    for part in re.split(r"&&|\|\||[;|]", re.sub(r"\s#.*|['\"(){}]", "", command[:1000])):
+        words = re.sub(r"[0-9&]?[<>].*|(?<!\S)(?:\S*(?:sudo -u|envdir) \S+|\$\w+ +(?=[\w/$]))", "", part).split()
         for index, word in enumerate(words):
             program = word.rstrip("/").rpartition("/")[2]
-            wrapper = WRAPPERS.fullmatch(program)
-            if wrapper and not wrapper["before"]:
+            if PREPARES.fullmatch(program):
                 break
-            if not (wrapper or re.search(r"^-|=|^[0-9]+[smhd]?$|[./]lock|lock/|\.pid$", word)):
-                verbs = [verb for verb in words[index + 1 : index + 2] if re.fullmatch(r"[a-z][\w:-]+", verb)]
-                slug = _slug("-".join([re.sub(r"(?<=.)\.\w{1,4}$", "", program), *verbs]))[:40]
-                if re.search("[a-z]", slug):
-                    return slug
-    return "job"
+            option = re.search(r"^-|=|^[0-9]+[smhd]?$|[./]lock|lock/|\.pid$", word)
+            if not (option or WRAPS.fullmatch(program)) and re.search("[a-z]", _slug(program)):
+                return [re.sub(r"(?<=.)\.\w{1,4}$", "", program), *words[index + 1 :]]
+    return ["job"]
 
 
-def _unique(name: str, seed: str, taken: Collection[str]) -> str:
-    return f"{name}-{zlib.crc32(seed.encode(errors='replace')) % 0x10000:04x}" if name in taken else name
+def _name(command: str) -> str:
+    program, *arguments = _work(command)
+    return _slug("-".join([program, *(verb for verb in arguments[:1] if re.fullmatch(r"[a-z][\w:-]+", verb))]))[:40]
+
+
+def _details(command: str) -> list[str]:
+    """The arguments that could go in a name. An option's value or a URL could be a password."""
+    plain = [word for before, word in pairwise(_work(command)) if word[0] == "/" or before[0] != "-"]
+    return [_slug(match[1]) for word in plain if (match := re.fullmatch(r"(?:[^:=]*/)?([A-Za-z][\w.-]+)/?", word))]
+
+
+def _checksum(text: str) -> str:
+    return f"-{zlib.crc32(text.encode(errors='replace')) % 0x10000:04x}"
 
 
 def _named_apart(entries: list[Entry], taken: Collection[str]) -> Iterator[Entry]:
-    """A shared name gets a suffix from the line's text, so that it does not depend on the order of the lines."""
-    shared = {name for name, count in Counter(entry.name for entry in entries).items() if count > 1}.union(taken)
+    """A shared name gets an argument that only this line has, or else a checksum: the lines' order plays no part."""
+    names = Counter(entry.name for entry in entries)
+    longer = [[f"{entry.name}-{word}"[:50] for word in _details(entry.job["command"])] for entry in entries]
+    claims = Counter(name for choices in longer for name in set(choices)) + names
     used = Counter(taken)
-    for entry in entries:
-        name = _unique(entry.name, f"{entry.job['cron']} {entry.job['command']}", shared)
+    for entry, choices in zip(entries, longer, strict=True):
+        name = entry.name
+        if names[name] > 1:
+            name = next((choice for choice in choices if claims[choice] == 1), name)
+        if names[name] > 1 or name in taken:
+            name += _checksum(f"{entry.job['cron']} {entry.job['command']}")
         used[name] += 1
         yield entry._replace(name=name if used[name] == 1 else f"{name}.{used[name]}")
