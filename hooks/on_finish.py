@@ -5,23 +5,20 @@ It holds a slot until it exits and has no usable standard streams, so it only sa
 advancing process, which updates the row, starts what comes next and raises the alert.
 """
 
-import os
+import posix
 import sys
 
 
-def main(arguments: list[str]) -> None:
+def main(home: str, arguments: list[str]) -> None:
     from tsbridge.spool import receipts, wake
 
-    home = os.environ["TSBRIDGE_HOME"]
     ts_id, error_level, output, command = [*arguments, "", ""][:4]  # `ts -n` passes only the first two
-    queue = os.path.basename(os.environ.get("TS_SOCKET", "default"))
+    queue = posix.environ.get(b"TS_SOCKET", b"default").rpartition(b"/")[2].decode(errors="replace")
     receipts.save(home, queue, int(ts_id), int(error_level), output, command)
     wake.wake(home)
 
 
-if __name__ == "__main__":
-    # It runs without site-packages, to start fast. The package is one folder up in a checkout and two in a wheel.
-    above = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-    sys.path.append(os.path.dirname(above) if os.path.exists(f"{above}/__init__.py") else above)
-    main(sys.argv[1:])
-    os._exit(0)
+if __name__ == "__main__":  # ts calls `main` through the home's launcher, which starts faster
+    from tsbridge.spool.home import default_path
+
+    main(default_path(), sys.argv[1:])

@@ -4,6 +4,7 @@ The file `plan` beside the home says "ROLE N". The effects of all processes of t
 """
 
 import os
+import posix
 import runpy
 import sys
 from pathlib import Path
@@ -36,14 +37,15 @@ def watch(owner, name, when=lambda *arguments: True):
 
 for call in ("rename", "pwrite", "fsync", "posix_spawn"):
     watch(os, call)
-watch(os, "unlink", os.path.exists)
+    watch(posix, call)
+watch(posix, "unlink", os.path.exists)
 
 if role == "worker":
     from tsbridge.spool import worker
 
-    for call in ("fork", "execvpe", "_exit"):
-        watch(os, call)
-    os._exit(worker.main(str(home), sys.argv[1]))
+    for call in ("posix_spawnp", "fork", "execve", "_exit"):
+        watch(posix, call)
+    posix._exit(worker.main(str(home), sys.argv[1]))
 elif role == "hook":
     from tsbridge.spool import wake
 

@@ -33,7 +33,7 @@ PARSERS = {
     "duration": (text.seconds, ["1h30m", "90s"]),
     "time": (lambda source: text.moment(source, 1e9), ["2030-06-01 09:00+02:00", "+15m", "9:00"]),
     "cron": (
-        lambda source: next(cron.Schedule(source, cron.zone("UTC")).after(1e9)),
+        lambda source: next(cron.Schedule(source, text.zone("UTC")).after(1e9)),
         ["*/5 1-3 1,15 jan-mar mon", "@daily"],
     ),
     "condition": (

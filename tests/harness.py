@@ -200,5 +200,5 @@ def _kind(process):
     argv = process.cmdline()
     if process.name() in ("ts", "tsp"):
         return "server" if process.cwd().endswith("/sockets") else "waiter"
-    marks = {"worker": "spool.worker", "hook": "on_finish.py", "background": " background "}
+    marks = {"worker": "bin/worker", "hook": "bin/on_finish", "background": " background "}
     return next((kind for kind, mark in marks.items() if mark in " ".join(argv) and "python" in argv[0]), "other")

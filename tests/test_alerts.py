@@ -184,3 +184,12 @@ def test_a_growing_backlog_alerts(lite):
     assert [alert["title"].partition(": ")[2] for alert in lite.alerts()] == [
         "the backlog of the queue default keeps growing"
     ]
+
+
+def test_more_and_more_jobs_that_keep_up_are_no_backlog(lite):
+    lite.listen()
+    for step in range(1, 8):
+        lite.define(f"job{step}", "true", cron="* * * * *")
+        lite.cli("tick", shift=step * 610)
+        lite.drain()
+    assert lite.alerts() == []

@@ -212,3 +212,32 @@ def test_a_chains_own_timeout_retries_and_deadline(lite):
     lite.define("late", steps={"a": "true"}, rules=line("a"), deadline="1s")
     lite.block()
     assert lite.wait(lite.api.run("late")).state == "missed"
+
+
+def test_a_chain_under_way_goes_before_the_backlog(site):
+    site.define("chain", steps={"down": site.gate(), "up": "echo up >> order"}, rules=line("down", "up"))
+    site.reach(site.api.run("chain"), "running")
+    site.api.submit_many(["sleep 0.05; echo other >> order"] * 40, cwd=site.dir)
+    site.release()
+    until(lambda: "up" in site.lines("order"))
+    assert site.lines("order").index("up") < 20
+
+
+def test_a_step_that_waits_for_a_paused_job_goes_on_when_that_is_removed(lite):
+    lite.define("leaf", "true")
+    lite.define("chain", steps={"a": {"job": "leaf"}}, rules=line("a"))
+    lite.cli("pause", "leaf")
+    run = int(lite.cli("run", "chain").stdout)
+    lite.apply("", "--prune")
+    assert lite.wait(run).state == "succeeded"
+
+
+def test_overlapping_chains_do_not_all_begin_at_once(lite):
+    lite.define("chain", steps={"a": lite.gate()}, rules=line("a"), overlap="allow")
+    for _ in range(110):
+        lite.api.run("chain")
+    lite.tick()
+    assert [run.state for run in lite.runs()].count("pending") == 9
+    lite.release()
+    lite.drain()
+    assert {run.state for run in lite.runs()} == {"succeeded"}

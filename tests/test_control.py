@@ -1,9 +1,13 @@
 import subprocess
 import time
+from unittest import mock
 
 import pytest
 from harness import alive, kill, until
 
+from tsbridge.engine import collect, control
+from tsbridge.engine.advance import Engine
+from tsbridge.engine.runs import ask_to_stop
 from tsbridge.store.models import Attempt, Run
 
 ESCAPES = """
@@ -97,6 +101,42 @@ def test_a_key_gives_the_unfinished_run(site):
     site.release()
     site.drain()
     assert site.submit("true", key="K") != first
+
+
+def test_a_cancelled_runs_key_is_free_at_once(site):
+    first = site.block(key="K")
+    site.api.cancel(first)
+    assert site.submit("true", key="K") != first
+
+
+def test_a_cancel_that_crosses_a_result_prevents_the_retry(lite):
+    run = lite.submit(f"{lite.gate()}; false", retries=1, retry_delay="0s")
+    lite.reach(run, "running")
+    (lite.home / "bin/background").write_text("#!/bin/sh\n")
+    until(lambda: not lite.processes("background"))
+    lite.release()
+    until(lambda: not lite.processes("waiter"))
+    gather = collect.gather
+    with mock.patch.object(collect, "gather", lambda *given: (gather(*given), ask_to_stop("cancelled"))[0]):
+        Engine(lite.api.home).advance()
+    assert (lite.state(run), len(lite.lines("gate.pids"))) == ("cancelled", 1)
+
+
+def test_a_run_can_be_cancelled_while_its_queue_refuses_new_work(lite):
+    run = lite.block()
+    until(lambda: not lite.processes("background"))
+    with lite.session() as host:
+        control.submit(host, {"command": "true"}, None, None)
+        control.cancel(Run.get_by_id(run))
+    lite.tick(env={"TSBRIDGE_TS": "/no/ts"}, code=1)
+    until(lambda: not alive(int(lite.lines("gate.pids")[0])))
+
+
+def test_a_run_is_not_retried_into_a_queue_that_has_gone(lite):
+    lite.apply('queues.q.slots = 1\njobs.a = { command = "true", queue = "q" }')
+    lite.wait(lite.api.run("a"))
+    lite.apply("", "--prune")
+    assert 'unknown queue "q"' in lite.cli("retry", 1, code=2).stderr
 
 
 @pytest.mark.parametrize("what", [["job"], ["--queue", "default"]])

@@ -74,7 +74,7 @@ def check_promises(site, role):
         ("tick", 1, 1, {"write", "commit", "call", "_set_each"}),
         ("advance", 1, 2, {"commit"}),
         ("advance", 2, 2, {"unlink"}),
-        ("worker", 1, 1, {"pwrite", "rename", "fsync", "fork", "execvpe", "_exit"}),
+        ("worker", 1, 1, {"pwrite", "rename", "fsync", "fork", "execve", "_exit"}),
         ("hook", 1, 1, {"rename", "wake"}),
         ("deliver", 1, 1, {"call", "execute"}),
     ],

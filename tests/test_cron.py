@@ -8,10 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tsbridge.core import cron
+from tsbridge.core.text import zone
 from tsbridge.errors import InvalidInput
 
 CASES = json.loads((Path(__file__).parent / "cases/cron.json").read_text())
-AMSTERDAM = cron.zone("Europe/Amsterdam")
+AMSTERDAM = zone("Europe/Amsterdam")
 
 
 def at(text):
@@ -19,8 +20,8 @@ def at(text):
 
 
 def due(expression, after, count, tz="UTC"):
-    times = cron.Schedule(expression, zone := cron.zone(tz)).after(at(after))
-    return [datetime.fromtimestamp(time, zone).isoformat() for time in islice(times, count)]
+    times = cron.Schedule(expression, place := zone(tz)).after(at(after))
+    return [datetime.fromtimestamp(time, place).isoformat() for time in islice(times, count)]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["why"][:50])
@@ -76,10 +77,10 @@ def test_errors_name_the_field(expression, message):
 
 
 def test_zones_ignore_case_and_are_suggested():
-    assert str(cron.zone("europe/amsterdam")) == "Europe/Amsterdam"
+    assert str(zone("europe/amsterdam")) == "Europe/Amsterdam"
     for wrong in ("Europe/Amsterdamm", "../../etc/passwd", "Europe"):
         with pytest.raises(InvalidInput, match="unknown time zone"):
-            cron.zone(wrong)
+            zone(wrong)
 
 
 @given(

@@ -1,6 +1,7 @@
 """From a submitted command to its recorded result."""
 
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -75,6 +76,34 @@ def test_a_job_gets_crons_environment_whoever_starts_it(lite):
 def test_a_background_child_does_not_delay_the_result(lite):
     run = lite.wait(lite.submit("sleep 300 & echo ok"))
     assert (run.state, lite.api.output(run.id)) == ("succeeded", b"ok\n")
+
+
+def test_writing_to_dev_stderr_loses_no_output(lite):
+    run = lite.wait(lite.submit("echo one; echo two >/dev/stderr; chmod 0 /dev/stdout; echo three"))
+    assert lite.api.output(run.id) == b"one\ntwo\nthree\n"
+
+
+def test_what_a_command_leaves_behind_can_go_on_writing(lite):
+    run = lite.wait(
+        lite.submit(f"({lite.gate()}; echo late && touch survived) & (while echo chatter; do :; done) & seq 3 >&2")
+    )
+    assert b"1\n2\n3\n" in lite.api.output(run.id)
+    lite.release()
+    until((lite.dir / "survived").exists)
+
+
+def test_the_callers_limits_and_zone_do_not_reach_a_job(lite):
+    lite.define("job", "ulimit -Sn; echo $TSBRIDGE_DUE | cut -c20-", tz="Asia/Kolkata")
+    lite.quiet()
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    lite.cli(
+        "run",
+        "job",
+        "--wait",
+        env={"TZ": "EST5"},
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (99, hard)),
+    )
+    assert lite.api.output("job") == b"%d\n+05:30\n" % soft
 
 
 def test_a_silent_command_stays_running(lite):

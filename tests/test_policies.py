@@ -81,6 +81,7 @@ def test_a_trickle_of_failing_one_offs_is_told_in_full_in_a_few_alerts_an_hour()
         ([1, 1, 2, 1, 3, 3, 4, 5], True),
         ([900, 800, 700, 600, 500], False),
         ([1, 2, 3, 0, 4, 5], False),
+        ([5000, 9, 10, 11, 12, 13, 14], True),
     ],
 )
 def test_backlog(sizes, alerts):

@@ -44,7 +44,8 @@ def test_a_lost_run_is_repeated_if_it_has_retries(site):
 
 
 def test_a_command_that_outlives_its_worker_is_not_lost_and_keeps_its_slot(site):
-    run, behind = site.block(), site.submit("true")
+    run, behind = site.submit(f"{site.gate()}; echo heard"), site.submit("true")
+    site.reach(run, "running")
     site.reach(behind, "queued")
     kill(site.processes("worker"))
     site.tick()
@@ -52,6 +53,7 @@ def test_a_command_that_outlives_its_worker_is_not_lost_and_keeps_its_slot(site)
     assert (site.state(run), site.state(behind)) == ("running", "queued")
     site.release()
     assert (site.wait(run).state, site.wait(behind).state) == ("lost", "succeeded")
+    assert site.api.output(run) == b"heard\n"
 
 
 def test_an_orphaned_command_still_times_out(lite):

@@ -18,8 +18,8 @@ def cluster(need):
 
 
 @pytest.fixture
-def site(make_site, cluster, tmp_path):
-    site = make_site(home=tmp_path / "a 100%j home")
+def site(make_site, cluster, tmp_path, request):
+    site = make_site(home=tmp_path / getattr(request, "param", "a 100%j home"))
     site.env["SLURM_CONF"] = cluster.env["SLURM_CONF"]
     site.open().listen()
     site.apply(QUEUE.format(2, "test"))
@@ -73,6 +73,27 @@ def test_slots_priority_and_cancel(site, cluster):
     assert (site.state(run), site.lines("order"), site.alerts()) == ("cancelled", ["high", "low"], [])
 
 
+def test_a_suspended_job_is_alive_and_can_be_cancelled(site, cluster):
+    run, job = running(site)
+    cluster.call("scontrol", "suspend", job)
+    site.tick()
+    assert site.state(run) == "running"
+    site.cli("cancel", run)
+    assert site.wait(run).state == "cancelled"
+
+
+def test_a_question_to_a_slow_controller_holds_up_no_other_queue(site):
+    running(site)
+    until(lambda: not site.processes("background"))
+    site.program("squeue", site.gate("slow"))
+    with site.start("tick") as tick:
+        until(lambda: site.lines("slow.pids"))
+        site.cli("submit", "--wait", "true")
+        assert tick.poll() is None
+        site.release("slow")
+
+
+@pytest.mark.parametrize("site", ["a\\b %j"], indirect=True)
 def test_a_timeout_kills_on_the_node(site):
     run = site.wait(site.submit("setsid sleep 999 & echo $! > pid; wait", queue="far", timeout="1s"))
     assert (run.state, alive(int(site.lines("pid")[0]))) == ("timeout", False)

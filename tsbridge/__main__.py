@@ -13,7 +13,7 @@ from tsbridge.spool.home import Home
 def main() -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, no child's exit status can be read
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     arguments, code = sys.argv[1:], 0
     try:
         try:

@@ -1,5 +1,6 @@
 """The two faces of `status`: a screen for people, and metrics for Prometheus."""
 
+import locale
 import sys
 import textwrap
 import time
@@ -68,7 +69,7 @@ def _since(run: Spec) -> str:
 
 
 def _recent(states: list[str]) -> screen.Painted:
-    good, bad = "✓✗" if sys.stdout.isatty() and sys.stdout.encoding.lower() == "utf-8" else ".x"
+    good, bad = "✓✗" if sys.stdout.isatty() and "UTF" in locale.setlocale(locale.LC_CTYPE).upper() else ".x"
     marks = [good if state == "succeeded" else bad if state in policies.FAILURES else "-" for state in states]
     return screen.paint(*zip(marks, map(screen.COLOURS.get, states), strict=True))
 

@@ -14,7 +14,7 @@ from tsbridge.cli import screen
 from tsbridge.cli.common import bridge, option, say
 from tsbridge.core import jobs_file, spec
 from tsbridge.core.jobs_file import Problem
-from tsbridge.core.text import counted, moment
+from tsbridge.core.text import counted, moment, zone
 from tsbridge.engine import control, definitions, preflight, status
 from tsbridge.engine.session import session
 from tsbridge.errors import InvalidInput
@@ -179,14 +179,19 @@ def import_crontab(
     from tsbridge.engine import crontab
 
     text = c.read_text(file) if file else crontab.read()
+    path = file and os.path.realpath(file)
+    if path and not system and path.startswith(("/etc/crontab", "/etc/cron.d/")):
+        raise InvalidInput(f"{file} has a user column; add --system")
     if not apply:
         converted = crontab.convert(text, system)
         print(converted.render(), end="")
+        if not converted.entries:
+            say("Nothing to move.")
     elif file == "-":
         raise InvalidInput("--apply needs a crontab that it can edit, not standard input")
     else:
         with session(home := bridge.home) as host, home.lock("crontab"):
-            converted, backup = crontab.move(home, host, file and os.path.realpath(file), system)
+            converted, backup = crontab.move(home, host, path, system)
         for entry in converted.entries:
             print(f"+ job {entry.name} (line {entry.line})")
         say(f"The crontab as it was: {backup}" if backup else "Nothing to move.")
@@ -212,9 +217,9 @@ def next_(
             definition = control.find_job(host.name, what).spec
         if "cron" not in definition:
             raise InvalidInput(f"the job {what} has no schedule")
-    schedule = cron.Schedule(definition["cron"], zone := cron.zone(tz or definition.get("tz")))
-    for due in islice(schedule.after(moment(after or "now", time.time(), zone=zone)), count):
-        print(datetime.fromtimestamp(due, zone).isoformat())
+    schedule = cron.Schedule(definition["cron"], place := zone(tz or definition.get("tz")))
+    for due in islice(schedule.after(moment(after or "now", time.time(), zone=place)), count):
+        print(datetime.fromtimestamp(due, place).isoformat())
 
 
 def graph(

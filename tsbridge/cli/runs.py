@@ -93,6 +93,8 @@ def submit(
         return
     ids = bridge.submit_many(commands, at=at, **keys)
     print("".join(f"{number}\n" for number in ids), end="", flush=True)
+    if not ids:
+        say(f"{source} has no commands.")
     if wait:
         _wait(ids, None)
 

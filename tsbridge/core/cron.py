@@ -8,10 +8,9 @@ import re
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator
-from datetime import datetime, timedelta
+from datetime import datetime, timedelta, tzinfo
 from functools import lru_cache
 from itertools import chain
-from zoneinfo import ZoneInfo, available_timezones
 
 from croniter import CroniterBadDateError, croniter
 
@@ -40,23 +39,6 @@ FIELDS = [
 ITEM = re.compile(r"(?:\*|(?P<low>[0-9]{1,2}|[a-z]{3})(?:-(?P<high>[0-9]{1,2}|[a-z]{3}))?)(?:/(?P<step>[0-9]{1,4}))?")
 
 
-def zone(name: str | None) -> ZoneInfo:
-    """The named zone, or the host's. Like cron, this ignores the TZ of whoever calls."""
-    if name is None:
-        try:
-            with open("/etc/localtime", "rb") as file:
-                return ZoneInfo.from_file(file)
-        except FileNotFoundError:
-            return ZoneInfo("UTC")
-    try:
-        return ZoneInfo(name)
-    except (KeyError, ValueError, OSError):
-        known = {other.lower(): other for other in available_timezones()}
-        if name.lower() not in known:
-            raise InvalidInput(unknown("time zone", name, known.values())) from None
-        return ZoneInfo(known[name.lower()])
-
-
 def _values(field: str, what: str, lowest: int, highest: int, names: list[str]) -> list[int]:
     """Spell a field out. croniter takes `9-9` for a star, wraps `22-2` around, and accepts much that is not cron."""
     numbers = {name: number for number, name in enumerate(names, lowest)}
@@ -82,7 +64,7 @@ def _values(field: str, what: str, lowest: int, highest: int, names: list[str]) 
 
 
 class Schedule:
-    def __init__(self, expression: str, tz: ZoneInfo) -> None:
+    def __init__(self, expression: str, tz: tzinfo) -> None:
         text = expression.strip().lower()
         fields = ALIASES.get(text, text).split()
         if text.startswith("@") and text not in ALIASES:

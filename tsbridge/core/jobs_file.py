@@ -1,9 +1,10 @@
 """Reads and writes the jobs file, and checks what its definitions say of each other."""
 
 import json
-import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import tomli_w
 
 from tsbridge.core import spec
 from tsbridge.core.spec import Spec
@@ -58,15 +59,31 @@ def parse(text: str, folder: str) -> tuple[Spec, list[Problem]]:
 
 
 def render(document: Spec) -> str:
-    import tomli_w
+    """A table for each definition, with a line for each key, step and rule."""
+    blocks = [("settings", document["settings"])] if document.get("settings") else []
+    for section in ("queues", "channels", "jobs"):
+        for name, table in document.get(section, {}).items():
+            blocks.append((f"{section}.{_key(name)}", {key: value for key, value in table.items() if key != "steps"}))
+            blocks += [(f"{section}.{_key(name)}.steps", table["steps"])] if "steps" in table else []
+    return "\n".join(f"[{title}]\n" + "".join(f"{_pair(*item)}\n" for item in table.items()) for title, table in blocks)
 
-    blocks = []
-    for section in spec.FILE_KEYS:
-        entries = document.get(section, {})
-        for part in [entries] if section == "settings" else [{name: entry} for name, entry in entries.items()]:
-            if part:
-                blocks.append(tomli_w.dumps({section: part}))
-    return re.sub(r"\n\n+\Z", "\n", "\n".join(blocks))
+
+def _key(name: str) -> str:
+    return tomli_w.dumps({name: 0}).removesuffix(" = 0\n")
+
+
+def _pair(key: str, value: Any) -> str:
+    return f"{_key(key)} = {_inline(value)}"
+
+
+def _inline(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{{ {', '.join(_pair(*item) for item in value.items())} }}"
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return "[\n" + "".join(f"  {_inline(item)},\n" for item in value) + "]"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_inline, value))}]"
+    return tomli_w.dumps({"": value}).removeprefix('"" = ').removesuffix("\n")
 
 
 def needs(job: Spec) -> Iterator[tuple[str, str]]:

@@ -96,7 +96,7 @@ def summary(streak: Streak, drained: bool, now: float) -> Streak | None:
 
 
 class Backlog(NamedTuple):
-    """A queue's most waiting runs since it was last empty, when that was seen, and how often it has risen."""
+    """A queue's most waiting runs since they last halved, when that was seen, and how often it has risen."""
 
     most: int = 0
     at: float = 0
@@ -104,8 +104,8 @@ class Backlog(NamedTuple):
 
 
 def backlog(seen: Backlog, waiting: int, now: float) -> tuple[Backlog, bool]:
-    """It keeps growing if it reaches a fifth new height, each ten minutes or more after the last, without emptying."""
-    if not waiting:
+    """It keeps growing if it reaches a fifth new height, each ten minutes or more after the last, without halving."""
+    if not waiting or waiting < seen.most / 2:
         return Backlog(), False
     if waiting <= seen.most or now - seen.at < 600:
         return seen, False

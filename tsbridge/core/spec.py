@@ -7,9 +7,10 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from datetime import UTC
 from typing import Any
 
-from tsbridge.core.text import printable, quoted, seconds, unknown
+from tsbridge.core.text import printable, quoted, seconds, unknown, zone
 from tsbridge.errors import InvalidInput
 
 Spec = dict[str, Any]
@@ -30,7 +31,7 @@ DEFAULTS: Spec = {
     "engine": "ts",
     "keep_logs": "30d",
 }
-INHERITED = ("queue", "priority", "cwd", "env", "env_file", "shell", "grace")  # from a chain to its steps
+INHERITED = ("queue", "priority", "cwd", "env", "env_file", "shell", "grace", "tz")  # from a chain to its steps
 LONGEST_TEXT = 100_000
 HIDDEN = "<secret>"  # stands for a URL in `export`; `apply` keeps the stored one
 
@@ -183,14 +184,12 @@ def command(value: Any) -> str | list[str]:
 def _cron(value: Any) -> str:
     from tsbridge.core import cron
 
-    cron.Schedule(_text(value), cron.zone("UTC"))
+    cron.Schedule(_text(value), UTC)
     return str(value)
 
 
 def _zone(value: Any) -> str:
-    from tsbridge.core import cron
-
-    return str(cron.zone(_text(value)))
+    return str(zone(_text(value)))
 
 
 def _variable(value: Any) -> str:

@@ -89,6 +89,25 @@ def moment(when: str | datetime, now: float, past: bool = False, zone: tzinfo | 
     return result
 
 
+def zone(name: str | None) -> tzinfo:
+    """The named zone, or the host's. Like cron, this ignores the TZ of whoever calls."""
+    from zoneinfo import ZoneInfo, available_timezones
+
+    if name is None:
+        try:
+            with open("/etc/localtime", "rb") as file:
+                return ZoneInfo.from_file(file)
+        except FileNotFoundError:
+            return ZoneInfo("UTC")
+    try:
+        return ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        known = {other.lower(): other for other in available_timezones()}
+        if name.lower() not in known:
+            raise InvalidInput(unknown("time zone", name, known.values())) from None
+        return ZoneInfo(known[name.lower()])
+
+
 def local(time: float | None) -> datetime | None:
     return None if time is None else datetime.fromtimestamp(time).astimezone()
 

@@ -7,18 +7,19 @@ again, so recovery is the ordinary path.
 
 import time
 from collections.abc import Callable, Collection
-from functools import cache
+from contextlib import ExitStack
 from typing import NamedTuple
 
 from peewee import fn
 
 from tsbridge.engine import alerts, collect, runs
 from tsbridge.engine.dispatch import Dispatcher
-from tsbridge.engine.round import Round
+from tsbridge.engine.round import Round, resting, spooler_of
 from tsbridge.engine.session import session
+from tsbridge.errors import Unavailable
 from tsbridge.spool import wake
 from tsbridge.spool.home import Home
-from tsbridge.store.models import Run, tuples
+from tsbridge.store.models import Host, Queue, Run, tuples
 
 NEXT_TICK = 60
 LINGER = 2.0  # so that a burst or a chain pays for the imports once
@@ -40,21 +41,25 @@ class Outlook(NamedTuple):
 class Engine:
     def __init__(self, home: Home) -> None:
         self.home = home
-        self._surveyed: dict[str, float] = {}
-        self._signalled: set[str | None] = set()
+        self._begun_at = self._looked_at = time.monotonic()
+        self._asked_at: dict[str, float] = {}  # by queue
+        self._signalled: set[str] = set()
         self._installed = not home.create
 
     def advance(self, thorough: bool = False, also: Callable[[Round], object] | None = None) -> Outlook:
         """A `thorough` round questions the spoolers now. `also` runs in the transaction, once results are in."""
-        with session(self.home) as host, self.home.lock("advance"):
+        with session(self.home) as host, ExitStack() as stack:
+            dropped, errors = self._survey(host, thorough)
+            stack.enter_context(self.home.lock("advance"))
             if not self._installed:  # tsbridge or Python may have been upgraded since the launchers were written
                 self.home.install()
                 self._installed = True
             round = Round(self.home, host, time.time())
+            round.errors |= errors
             if thorough:
                 for queue in round.queues.values():
                     queue.retry_at = 0
-            records = collect.gather(round, cache(lambda queue: self._survey(round, queue, thorough)))
+            records = collect.gather(round, dropped)
             dispatcher = Dispatcher(round)
             with round.transaction():
                 for record in records:
@@ -68,32 +73,50 @@ class Engine:
                 alerts.remind(round)
             for name in sorted(round.queues, key=lambda name: not round.spooler(name).local):
                 self._work(round, dispatcher, name, thorough)
-            _record_errors(round)
+            _record_errors(round, unanswered=errors)
             return _outlook(round, dispatcher)
 
-    def _survey(self, round: Round, queue: str, thorough: bool) -> Collection[str] | None:
-        spooler, now = round.spooler(queue), time.monotonic()
-        due = thorough or now - self._surveyed.setdefault(queue, now) >= spooler.patience
-        if due and not round.resting(round.queue(queue)):
-            self._surveyed[queue] = now
-            with round.asking(queue):
-                return spooler.held()
-        return None
+    def _survey(self, host: Host, thorough: bool) -> tuple[dict[str, bool], dict[str, str]]:
+        """Ask the spoolers which tokens they have dropped. That may take long, so the lock is not held meanwhile."""
+        dropped: dict[str, bool] = {}
+        errors: dict[str, str] = {}
+        now = time.monotonic()
+        if not thorough and now - self._looked_at < 1:
+            return dropped, errors
+        self._looked_at = now
+        with self.home.lock("advance"):  # so that none of these is still on its way to its spooler
+            handed = tuples(Run.active(host.name, Run.queue, Run.token))
+        for queue in Queue.select().where(Queue.host == host.name):
+            spooler, tokens = (
+                spooler_of(self.home, queue),
+                [token for name, token in handed if name == queue.name and token],
+            )
+            due = now - self._asked_at.get(queue.name, self._begun_at) >= spooler.patience and not resting(
+                queue, time.time()
+            )
+            if (tokens or queue.error) and (thorough or due):
+                self._asked_at[queue.name] = now
+                try:
+                    held = spooler.held()
+                    dropped |= {token: token not in held for token in tokens}
+                except Unavailable as error:
+                    errors[queue.name] = str(error)
+        return dropped, errors
 
     def _work(self, round: Round, dispatcher: Dispatcher, name: str, thorough: bool) -> None:
         """What needs the queue's spooler, now that the decisions are committed."""
         queue, spooler = round.queues[name], round.spooler(name)
         active = [run for run in dispatcher.active if run.queue == name and run.token]
+        stopping = {str(run.token) for run in active if run.stop} - self._signalled
+        if spooler.local or name not in round.errors:  # a queue that refuses new work can still stop the old
+            with round.asking(name):
+                for token in stopping:
+                    self._signalled.add(token)
+                    spooler.stop(token)
         if batch := dispatcher.handed.get(name):
             dispatcher.enqueue(name, batch)
-        if round.resting(queue):
-            return
-        with round.asking(name):
-            for run in active:
-                if run.stop and run.stop != "missed" and run.token not in self._signalled:
-                    spooler.stop(str(run.token))
-                    self._signalled.add(run.token)
-            if not batch:
+        elif not round.resting(queue):
+            with round.asking(name):
                 spooler.fit()
                 running = sum(run.state == "running" for run in active)
                 if queue.error or (thorough and spooler.local and running < min(len(active), spooler.slots)):
@@ -105,10 +128,13 @@ def _settle(round: Round, dispatcher: Dispatcher) -> None:
     here = Run.host == round.host.name
     Run.update(waits="slot", not_before=None).where(Run.not_before <= round.now, here).execute()
     working = [name for name, queue in round.queues.items() if not queue.paused]
+    stopping: list[int] = []  # they have been told, and end when their processes have gone
     while True:
-        expired = list(Run.select().where(Run.expires_at <= round.now, here).limit(500))
+        due = (Run.expires_at <= round.now) | (Run.stop > "")
+        expired = list(Run.select().where(due, here, Run.id.not_in(stopping)).limit(500))
         for run in expired:
             _expire(round, run)
+        stopping += [run.id for run in expired if run.stop]
         moved = bool(round.chains)
         while round.chains:
             from tsbridge.engine import chains
@@ -132,15 +158,16 @@ def _expire(round: Round, run: Run) -> None:
         from tsbridge.engine import chains
 
         chains.expire(round, run)
-    else:  # it has started: a deadline no longer counts, and a stop is for its worker to carry out
+    elif run.expires_at:  # it has started: a deadline no longer counts, and a stop is for its worker to carry out
         run.change(expires_at=None)
 
 
-def _record_errors(round: Round) -> None:
+def _record_errors(round: Round, unanswered: Collection[str]) -> None:
     for name, queue in round.queues.items():
         if error := round.errors.get(name):
             with round.transaction():
-                queue.change(error=error, retry_at=time.time() + round.spooler(name).patience)
+                rest = NEXT_TICK if name in unanswered else round.spooler(name).patience
+                queue.change(error=error, retry_at=time.time() + rest)
                 text = f"{error}\nIts runs wait, and go on by themselves once this is mended."
                 alerts.notice(round, f"queue {name}", f"the queue {name} cannot be served", text)
         elif queue.error and not round.resting(queue):

@@ -75,13 +75,12 @@ def expire(round: Round, run: Run) -> None:
     """A running chain was asked to stop, or has reached its deadline or its timeout."""
     times_out_at = _times_out_at(run.spec, run.started_at or 0)
     begun = Run.select().where(Run.parent == run.id, Run.started_at.is_null(False) | (Run.attempt > 1)).exists()
-    overdue = "timeout" if times_out_at and round.now >= times_out_at else None if begun else "missed"
-    if not (stop := run.stop or overdue):
-        run.change(expires_at=times_out_at)
-        return
-    run.change(stop=stop, expires_at=None)
-    runs.ask_to_stop("cancelled", Run.parent == run.id)
-    round.chains.setdefault(run.id, [])
+    stop = run.stop or ("timeout" if times_out_at and round.now >= times_out_at else None if begun else "missed")
+    run.change(expires_at=None if stop else times_out_at)
+    if stop:
+        runs.ask_to_stop(stop, Run.id == run.id, Run.stop.is_null())
+        runs.ask_to_stop("cancelled", Run.parent == run.id)
+        round.chains.setdefault(run.id, [])
 
 
 def steps_ended(round: Round, run: Run, ended: list[Run]) -> None:
@@ -145,6 +144,8 @@ def _start(round: Round, run: Run, name: str, delay: int, cause: str) -> None:
         "TSBRIDGE_SCRATCH": run.progress["scratch"],
     }
     row = runs.pending(run.host, definition, round.now + delay, round.now) | {"due_at": run.due_at}
+    if run.rank % 2 or any(other["code"] is not None for other in run.progress["steps"].values()):
+        row["rank"] += 1  # it may have stopped a service, which must not stay down for a whole backlog
     round.queue(spec.get(definition, "queue"))
     child = Run.create(**row, parent=run.id, step=name, job=step.get("job", ""), variables=variables)
     state = rules.SCHEDULED if delay else rules.RUNNING
@@ -170,7 +171,8 @@ def _end(round: Round, run: Run) -> None:
             run.stop, 124 if run.stop == "timeout" else None, reason=runs.LATE if run.stop == "missed" else reason
         )
         if run.stop == "timeout":  # unlike a cancel, a timeout may be retried
-            run.change(stop=None)
+            Run.update(stop=None).where(Run.id == run.id, Run.stop == "timeout").execute()
+            run.stop = None
     elif code is None:
         end = End("stalled", reason="nothing is running and no rule ends the chain")
     if not run.parent:

@@ -1,7 +1,7 @@
 """Learns from tickets and receipts what has started, ended or died, and records it."""
 
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -17,10 +17,10 @@ Record = Callable[[], object]
 REFUSED_DELAY = 3  # before a run whose worker failed is handed over again
 
 
-def gather(round: Round, surveyed: Callable[[str], Collection[str] | None]) -> list[Record]:
+def gather(round: Round, dropped: Mapping[str, bool]) -> list[Record]:
     """Read the files, which may take long, and return what to do in the transaction.
 
-    `surveyed` gives the tokens that a queue's spooler holds, or None if it was not asked or did not answer.
+    `dropped` says whether a spooler has let go of a token, for those about which it has just answered.
     """
     home = round.home.path
     heard = receipts.load(home)
@@ -29,10 +29,8 @@ def gather(round: Round, surveyed: Callable[[str], Collection[str] | None]) -> l
     active = {run.token: run for run in Run.active(round.host.name).where(Run.token.is_null(False))}
     records: list[Record] = []
     for token, run in active.items():
-        held = surveyed(run.queue)
-        dropped = None if held is None else token not in held
-        if f"{token}.ticket" not in names or dropped or token in by_token:
-            records += _inspect(round, run, token, dropped, by_token.get(token))
+        if f"{token}.ticket" not in names or dropped.get(token) or token in by_token:
+            records += _inspect(round, run, token, dropped.get(token, False), by_token.get(token))
     strays = {name.rpartition(".")[0] for name in names}.union(by_token).difference(active)
     if strays:
         records.append(partial(_clear_strays, round, strays, by_token))
@@ -46,15 +44,13 @@ def gather(round: Round, surveyed: Callable[[str], Collection[str] | None]) -> l
     return records
 
 
-def _inspect(
-    round: Round, run: Run, token: str, dropped: bool | None, receipt: Mapping[str, Any] | None
-) -> Iterator[Record]:
+def _inspect(round: Round, run: Run, token: str, dropped: bool, receipt: Mapping[str, Any] | None) -> Iterator[Record]:
     home, local = round.home.path, round.spooler(run.queue).local
     if receipt and run.ts_id is None:  # whoever handed it over died before it could store the id
         yield partial(run.change, ts_id=receipt["ts_id"])
     if dropped or receipt:
         if tickets.take_back(home, token):
-            yield partial(_never_taken, round, run, receipt, local)
+            yield partial(_never_started, round, run, receipt, local)
             return
     elif os.path.exists(tickets.path(home, token, "ticket")):
         return
@@ -67,14 +63,13 @@ def _inspect(
     end = _result(run, status) if "code" in status else _stop_orphan(round, run, taken)
     if end is None and (taken.alive or not (local or dropped)):
         if run.state == "queued" and "command" in status:
-            expires_at = 0 if run.stop else None
-            yield partial(run.change, state="running", started_at=status["started"], expires_at=expires_at)
+            yield partial(run.change, state="running", started_at=status["started"], expires_at=None)
         return
     name = status.get("output") or os.path.basename(receipt["output"] if receipt else token)
     _discard(round, token, name)
     # After a reboot, or from another machine, a status without a command may only be out of date.
     if end is None and "command" not in status and status.get("worker", "").startswith(processes.boot()):
-        yield partial(runs.put_back, run)
+        yield partial(_never_started, round, run, receipt, local)
         return
     run.started_at = status.get("started", run.started_at)
     end = end or End(run.stop or "lost", reason="its worker or its machine died before the result was saved")
@@ -101,7 +96,7 @@ def _stop_orphan(round: Round, run: Run, taken: tickets.Taken) -> End | None:
     return None if taken.alive else End(run.stop) if run.stop else End("timeout", 124)
 
 
-def _never_taken(round: Round, run: Run, receipt: Mapping[str, Any] | None, local: bool) -> None:
+def _never_started(round: Round, run: Run, receipt: Mapping[str, Any] | None, local: bool) -> None:
     if receipt and receipt["level"]:
         name = os.path.basename(receipt["output"])
         said = printable(output.keep(round.home, name, name).get("output", b"")[-1000:], keep="\n")

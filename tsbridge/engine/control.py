@@ -109,7 +109,9 @@ def _again(run: Run, verb: str) -> Job:
         raise InvalidInput(f"run {run.id} is a step; {verb} its chain, run {run.parent}")
     if run.spec.get("by_hand"):
         raise InvalidInput(f"run {run.id} was queued by hand, and ts does not keep a command's quoting; submit it anew")
-    return Job.get_or_none(Job.name == run.job, Job.host == run.host) or Job(host=run.host, name=run.job, spec=run.spec)
+    job = Job.get_or_none(Job.name == run.job, Job.host == run.host) or Job(host=run.host, name=run.job, spec=run.spec)
+    find_queue(run.host, spec.get(job.spec, "queue"))
+    return job
 
 
 def retry(me: Host, run: Run) -> int:
@@ -157,4 +159,4 @@ def pause_job(job: Job, paused: bool) -> None:
     with db.atomic():
         job.change(paused=paused)
         if not paused:
-            Run.update(waits="slot").where(Run.job == job.name, Run.waits == "turn", Run.host == job.host).execute()
+            runs.release(job.host, job.name)

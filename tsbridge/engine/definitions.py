@@ -162,6 +162,7 @@ def _load_jobs(round: Round, changes: list[Change], extra: Spec) -> None:
         waiting = Run.job == name, Run.waits << runs.WAITS, Run.host == host, Run.step.is_null()
         if not new:
             runs.ask_to_stop("cancelled", *waiting)
+            runs.release(host, name)  # a chain's step may be waiting for it to be unpaused
             Tally.delete().where(Tally.subject == name, Tally.host == host).execute()
             leaving[name].delete_instance()
             continue

@@ -1,17 +1,22 @@
 """Decides which pending runs may go on, and hands them to their spoolers."""
 
+from collections import Counter
+from datetime import UTC, datetime
 from typing import Any
 
 from peewee import Case
 
 from tsbridge.core import spec
-from tsbridge.core.text import local
+from tsbridge.core.text import zone
 from tsbridge.engine import runs
 from tsbridge.engine.round import Round
+from tsbridge.errors import InvalidInput
 from tsbridge.spool import tickets
 from tsbridge.spool.home import AWAY, cron_environment
 from tsbridge.spool.spooler import Spooler
 from tsbridge.store.models import Job, Queue, Run, tuples
+
+MOST_CHAINS = 100
 
 
 class Dispatcher:
@@ -24,8 +29,8 @@ class Dispatcher:
         self._paused: dict[str, bool] = {}
 
     def load_active(self) -> None:
-        columns = Run.id, Run.job, Run.parent, Run.queue, Run.priority, Run.state, Run.token, Run.stop
-        self.active = sorted(Run.active(self.round.host.name, *columns), key=lambda run: (-run.priority, run.id))
+        columns = Run.id, Run.job, Run.parent, Run.queue, Run.rank, Run.state, Run.token, Run.stop
+        self.active = sorted(Run.active(self.round.host.name, *columns), key=lambda run: (-run.rank, run.id))
 
     def _paused_jobs(self, among: list[Run]) -> set[str]:
         if new := {run.job for run in among if run.job} - self._paused.keys():
@@ -35,7 +40,7 @@ class Dispatcher:
 
     def ready(self, limit: int, *which: Any) -> list[Run]:
         """The next runs to start. Those whose job is busy or paused are set aside, so that no later round sees them."""
-        query = Run.select().where(Run.waits == "slot", self.here, *which).order_by(Run.priority.desc(), Run.id)
+        query = Run.select().where(Run.waits == "slot", self.here, *which).order_by(Run.rank.desc(), Run.id)
         while True:
             found = list(query.limit(limit))
             if not (names := list({run.job for run in found if run.job})):
@@ -43,18 +48,25 @@ class Dispatcher:
             paused = self._paused_jobs(found)
             active = Run.active(self.round.host.name, Run.job)
             retrying = Run.select(Run.job).where(Run.job << names, Run.waits == "retry", self.here)
-            busy = {job for (job,) in tuples(active + retrying)}
+            busy = Counter(job for (job,) in tuples(active + retrying))
             kept, blocked = [], set()
             for run in found:
-                if run.job in paused or (run.job and run.job in busy and spec.get(run.spec, "overlap") != "allow"):
+                if run.job in paused or (run.job and busy[run.job] >= self._at_once(run)):
                     blocked.add(run.job)
                 else:
                     kept.append(run.id)
-                    busy.add(run.job)
+                    busy[run.job] += 1
             if not blocked:
                 return found
             others = Run.job << list(blocked), Run.waits == "slot", self.here, Run.id.not_in(kept)
             Run.update(waits="turn").where(*others).execute()
+
+    def _at_once(self, run: Run) -> float:
+        """How many runs of its job may be under way. Chains hold no slot, so they need a limit of their own."""
+        if spec.get(run.spec, "overlap") != "allow":
+            return 1
+        slots = sum(int(spec.get(queue.spec, "slots")) for queue in self.round.queues.values())
+        return MOST_CHAINS + slots if run.slotless else float("inf")
 
     def fill(self, queue: Queue) -> None:
         """Keep the spooler's short window full, in the order of priority."""
@@ -71,7 +83,9 @@ class Dispatcher:
         which = Run.slotless == False, Run.queue == queue.name  # noqa: E712
         room = max(0, window - sum(run.state != "pending" for run in mine))
         found = self.ready(room + 1, *which)
-        overtaken = [run for run in mine if found and run.state == "queued" and run.priority < found[0].priority]
+        # A cluster's job would lose its place in line, which a chain's next step alone is not worth.
+        best = found[0].rank - (not spooler.local) if found else float("-inf")
+        overtaken = [run for run in mine if run.state == "queued" and run.rank < best]
         if freed := sum(runs.recall(round, run) for run in reversed(overtaken)):
             room += freed
             found = self.ready(room + 1, *which)
@@ -92,13 +106,16 @@ class Dispatcher:
 
     def _order(self, run: Run, spooler: Spooler) -> dict[str, Any]:
         command, shell, base = run.spec["command"], spec.get(run.spec, "shell"), cron_environment()
-        due = local(int(run.due_at))
+        try:
+            due = datetime.fromtimestamp(int(run.due_at), zone(run.spec.get("tz")))
+        except InvalidInput:
+            due = datetime.fromtimestamp(int(run.due_at), UTC)
         facts = {
             "TSBRIDGE_HOME": self.round.home.path,
             "TSBRIDGE_JOB": run.owner or "",
             "TSBRIDGE_RUN": str(run.id),
             "TSBRIDGE_ATTEMPT": str(run.attempt),
-            "TSBRIDGE_DUE": due.isoformat() if due else "",
+            "TSBRIDGE_DUE": due.isoformat(),
         }
         return {
             "argv": [shell, "-c", command] if isinstance(command, str) else command,
@@ -112,6 +129,7 @@ class Dispatcher:
             "grace": spec.duration(run.spec, "grace"),
             "deadline": run.expires_at,
             "local": spooler.local,
+            "limits": self.round.home.other_limits() if spooler.local else None,
         }
 
     def enqueue(self, queue: str, batch: list[Run]) -> None:

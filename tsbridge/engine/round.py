@@ -18,6 +18,11 @@ def spooler_of(home: Home, queue: Queue) -> spooler.Spooler:
     return spooler.make(engine, home, queue.name, slots, queue.spec.get("sbatch", []))
 
 
+def resting(queue: Queue, now: float) -> bool:
+    """Its spooler has just failed, and is not asked again yet. A time far ahead means that the clock went back."""
+    return 0 < queue.retry_at - now < 90
+
+
 class Round:
     """Make one only while holding the home's `advance` lock."""
 
@@ -38,8 +43,7 @@ class Round:
         return spooler_of(self.home, self.queue(queue))
 
     def resting(self, queue: Queue) -> bool:
-        """Its spooler has just failed, and is not asked again yet."""
-        return queue.name in self.errors or 0 < queue.retry_at - self.now < 60
+        return queue.name in self.errors or resting(queue, self.now)
 
     @contextmanager
     def asking(self, queue: str) -> Iterator[None]:

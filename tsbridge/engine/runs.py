@@ -23,8 +23,8 @@ class End(NamedTuple):
 def defined(definition: Spec) -> dict[str, Any]:
     """The columns that follow from a definition."""
     slotless = "steps" in definition or definition.get("skip", False)
-    queue, priority = spec.get(definition, "queue"), spec.get(definition, "priority")
-    return {"spec": definition, "queue": queue, "priority": priority, "slotless": slotless}
+    queue, rank = spec.get(definition, "queue"), 2 * spec.get(definition, "priority")
+    return {"spec": definition, "queue": queue, "rank": rank, "slotless": slotless}
 
 
 def pending(host: str, definition: Spec, due: float, now: float) -> dict[str, Any]:
@@ -69,9 +69,17 @@ def recall(round: Round, run: Run) -> bool:
     return taken_back
 
 
+def release(host: str, job: str) -> None:
+    """Have the next round look again at the job's runs that were set aside."""
+    Run.update(waits="slot").where(Run.job == job, Run.waits == "turn", Run.host == host).execute()
+
+
 def ask_to_stop(state: str, *which: Any) -> None:
-    """Any process on any host may ask. The run's own host acts on it in its next round."""
-    Run.update(stop=state, expires_at=0).where(Run.ended_at.is_null(), Run.stop.is_null(), *which).execute()
+    """Any process on any host may ask. The run's own host acts on it in its next round.
+
+    The key is freed at once, so that new work under that key is not answered with a run that is about to go.
+    """
+    Run.update(stop=state, key=None).where(Run.ended_at.is_null(), *which).execute()
 
 
 def end_attempt(round: Round, run: Run, end: End, output: dict[str, Any]) -> None:
@@ -90,7 +98,7 @@ def end_attempt(round: Round, run: Run, end: End, output: dict[str, Any]) -> Non
 
 
 def finish(round: Round, run: Run, end: End) -> None:
-    cleared = dict.fromkeys(("waits", "token", "key", "not_before", "expires_at"))
+    cleared = dict.fromkeys(("waits", "token", "key", "stop", "not_before", "expires_at"))
     run.change(**end._asdict() | {"ended_at": end.ended_at or round.now}, started_at=run.started_at, **cleared)
     if run.job:
         next_up = Run.select(Run.id).where(Run.job == run.job, Run.waits == "turn", Run.host == run.host)

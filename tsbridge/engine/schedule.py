@@ -8,7 +8,7 @@ from peewee import Case
 
 from tsbridge.core import policies, spec
 from tsbridge.core.spec import Spec
-from tsbridge.core.text import counted, span, stamp
+from tsbridge.core.text import counted, span, stamp, zone
 from tsbridge.engine import alerts, runs
 from tsbridge.engine.round import Round
 from tsbridge.store.models import Job, Run, insert_rows
@@ -24,7 +24,7 @@ PAUSED = "the job was paused"
 def _schedule(expression: str, tz: str | None, host_zone: str) -> "Schedule":
     from tsbridge.core import cron
 
-    return cron.Schedule(expression, cron.zone(tz))
+    return cron.Schedule(expression, zone(tz))
 
 
 def schedule_of(definition: Spec) -> "Schedule":

@@ -33,7 +33,7 @@ def gather(home: Home, host: Host, now: float) -> Spec:
         _job(job, tallies.get(job.name, untried))
         for job in Job.select().where(Job.host == host.name).order_by(Job.name)
     ]
-    active = sorted(Run.active(host.name), key=lambda run: (-run.priority, run.id))
+    active = sorted(Run.active(host.name), key=lambda run: (-run.rank, run.id))
     running = [run for run in active if run.state == "running"]
     backlog = Run.backlog(host.name)
     later = Run.select().where(Run.waits << ("time", "retry"), Run.host == host.name).count()

@@ -69,8 +69,8 @@ class _Tick:
         if renamed := self.home.check_machine():
             alerts.notice(round, "renamed", "this machine was renamed", renamed, every=7 * policies.DAY)
         schedule.follow_clock(round)
+        _watch_backlogs(round)  # before this minute's runs, which are no backlog
         self.more = schedule.make_due_runs(round, FIRST_BATCH, self.broken)
-        _watch_backlogs(round)
         alerts.copy_channels(round)
         round.host.change(last_tick=round.now)
 

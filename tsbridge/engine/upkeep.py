@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 
 from peewee import chunked, fn
 
@@ -37,10 +38,17 @@ def prune(home: Home, host: Host, logs_before: float, history_before: float | No
             attempt.change(log=None)
             logs += 1
     in_use = Run.select(Run.progress).where(Run.state << policies.UNFINISHED, Run.progress.is_null(False))
-    for entry in os.scandir(f"{home.path}/scratch"):
-        if entry.stat().st_mtime < logs_before and not any(run.progress.get("scratch") == entry.path for run in in_use):
+    for entry in _older(f"{home.path}/scratch", logs_before):
+        if not any(run.progress.get("scratch") == entry.path for run in in_use):
             shutil.rmtree(entry.path, ignore_errors=True)
     return logs, _forget(home, host, history_before, kept) if history_before else 0
+
+
+def _older(folder: str, before: float) -> Iterator[os.DirEntry[str]]:
+    for entry in os.scandir(folder):
+        with suppress(FileNotFoundError):
+            if entry.stat().st_mtime < before:
+                yield entry
 
 
 def _ids(*which: object) -> list[int]:
@@ -76,7 +84,7 @@ def _forget(home: Home, host: Host, before: float, kept: set[int]) -> int:
 def _clear_leftovers(home: Home, before: float) -> None:
     """Output files of commands queued by hand, and of workers that were killed before they took a ticket."""
     with home.lock("advance"):
-        old = [entry for entry in os.scandir(f"{home.path}/output") if entry.stat().st_mtime < before]
+        old = list(_older(f"{home.path}/output", before))
         if not old:
             return
         tokens = [name.rpartition(".")[0] for name in os.listdir(f"{home.path}/tickets")]

@@ -1,7 +1,7 @@
 """Checksummed values in files. marshal, because importing json would double the start-up of a worker or a hook."""
 
 import marshal
-import os
+import posix
 import zlib
 
 TYPE_CHECKING = False
@@ -20,9 +20,9 @@ def pack(value: "Any") -> bytes:
 
 def read(fd: int, offset: int = 0) -> "tuple[Any, int]":
     """Return the value at `offset`, and the offset after it."""
-    head = os.pread(fd, 8, offset)
-    size = min(int.from_bytes(head[:4]), os.fstat(fd).st_size)
-    body = os.pread(fd, size, offset + 8)
+    head = posix.pread(fd, 8, offset)
+    size = min(int.from_bytes(head[:4]), posix.fstat(fd).st_size)
+    body = posix.pread(fd, size, offset + 8)
     if not body or zlib.crc32(body).to_bytes(4) != head[4:]:
         raise Damaged("its checksum is wrong")
     return marshal.loads(body), offset + 8 + size
@@ -30,22 +30,22 @@ def read(fd: int, offset: int = 0) -> "tuple[Any, int]":
 
 def private(path: str, flags: int) -> int:
     """An opener for files that no other user may read."""
-    return os.open(path, flags, 0o600)
+    return posix.open(path, flags, 0o600)
 
 
 def sync(path: str) -> None:
     """Make a file's bytes, or a folder's names, survive a power cut."""
-    fd = os.open(path, os.O_RDONLY)
+    fd = posix.open(path, posix.O_RDONLY)
     try:
-        os.fsync(fd)
+        posix.fsync(fd)
     finally:
-        os.close(fd)
+        posix.close(fd)
 
 
 def remove(path: str) -> bool:
     """Remove a file, and say whether it was this call that did."""
     try:
-        os.unlink(path)
+        posix.unlink(path)
     except FileNotFoundError:
         return False
     return True

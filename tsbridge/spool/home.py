@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tsbridge.errors import Unavailable
-from tsbridge.spool import frames, processes
+from tsbridge.spool import frames, processes, tickets
 
 FOLDERS = ("bin", "locks", "logs", "output", "receipts", "scratch", "slots", "sockets", "tickets", "wake")
 JOB_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -47,12 +47,26 @@ def quote(text: str) -> str:
     return "'" + text.replace("'", "'\\''") + "'"
 
 
-def this_machine() -> dict[str, str]:
+def _lean_python() -> str:
+    """The first lines of a script for Python without site-packages. A path with spaces must go through sh."""
+    if len(python()) < 100 and python().isascii() and len(python().split()) == 1:
+        return f"#!{python()} -ISXutf8"
+    return f'#!/bin/sh\n"""true"\nexec {quote(python())} -ISXutf8 "$0" "$@"\n"""'
+
+
+def this_machine() -> dict[str, Any]:
     machine = ""
     if os.path.exists("/etc/machine-id"):
         with open("/etc/machine-id") as file:
             machine = file.read().strip()
-    return {"hostname": os.uname().nodename, "machine": machine}
+    return {"hostname": os.uname().nodename, "machine": machine, "limits": _limits()}
+
+
+def _limits() -> list[int]:
+    """This process's niceness, and then its soft resource limits by number."""
+    import resource
+
+    return [os.nice(0), *(resource.getrlimit(number)[0] for number in range(resource.RLIMIT_RTTIME + 1))]
 
 
 class Home:
@@ -113,6 +127,10 @@ class Home:
         path = f"{env['PATH']}:{JOB_PATH}:{env['HOME']}/.local/bin"
         return env | {"PATH": path, "TSBRIDGE_HOME": self.path, processes.OWN: "1"}
 
+    def other_limits(self) -> list[int] | None:
+        """The home's limits, if a job would inherit different ones from this process."""
+        return None if self.settings["limits"] == _limits() else self.settings["limits"]
+
     def read(self, name: str) -> dict[str, Any]:
         try:
             with open(f"{self.path}/{name}") as file:
@@ -144,18 +162,16 @@ class Home:
         """Make the folders and launchers. Queued work names only these, so it survives an upgrade."""
         for folder in set(FOLDERS).difference(os.listdir(self.path)):
             os.makedirs(f"{self.path}/{folder}", 0o700, exist_ok=True)
-        hook = f"{PACKAGE}/hooks/on_finish.py"
-        if not os.path.exists(hook):  # a checkout keeps it beside the package
-            hook = f"{os.path.dirname(PACKAGE)}/hooks/on_finish.py"
-        worker = (
-            f"import os, sys; sys.path.append({os.path.dirname(PACKAGE)!a}); from tsbridge.spool.worker import main; "
-            "os._exit(main(os.environ['TSBRIDGE_HOME'], sys.argv[1]))"
-        )
-        start, lean = f"#!/bin/sh\nexport TSBRIDGE_HOME={quote(self.path)}\n", f"{quote(python())} -I -S -X utf8"
+        hooks = f"{PACKAGE}/hooks"
+        if not os.path.exists(hooks):  # a checkout keeps it beside the package
+            hooks = f"{os.path.dirname(PACKAGE)}/hooks"
+        start = f"{_lean_python()}\nimport posix, sys\nsys.path += {[os.path.dirname(PACKAGE), hooks]!a}\n"
+        worker = f"from tsbridge.spool.worker import main\nposix._exit(main({self.path!a}, sys.argv[1]))\n"
+        hook = f"from on_finish import main\nmain({self.path!a}, sys.argv[1:])\nposix._exit(0)\n"
         background = f'{processes.OWN}=1 {quote(python())} -P -X utf8 -m tsbridge background "$@" &'
-        self.write("bin/worker", f'{start}exec {lean} -c {quote(worker)} "$@"\n', 0o700)
-        self.write("bin/on_finish", f'{start}exec {lean} {quote(hook)} "$@"\n', 0o700)
-        self.write("bin/background", f"{start}cd /\n{background}\n", 0o700)
+        self.write(tickets.WORKER, start + worker, 0o700)
+        self.write("bin/on_finish", start + hook, 0o700)
+        self.write("bin/background", f"#!/bin/sh\ncd /\nTSBRIDGE_HOME={quote(self.path)} {background}\n", 0o700)
 
     @contextmanager
     def lock(self, name: str, wait: float = LOCK_WAIT) -> Iterator[None]:

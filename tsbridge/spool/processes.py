@@ -1,6 +1,6 @@
 """What /proc says of processes, and the thorough kill. Kept light: the worker imports it."""
 
-import os
+import posix
 import time
 
 OWN = "TSBRIDGE_OWN"  # set for tsbridge's own processes, which a job may have started but does not own
@@ -18,7 +18,7 @@ def read(pid: int | str, name: str) -> bytes:
 
 
 def pids() -> list[int]:
-    return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
+    return [int(name) for name in posix.listdir("/proc") if name.isdecimal()]
 
 
 def boot() -> str:
@@ -47,7 +47,7 @@ def pid_of(name: str | None) -> int | None:
 
 def send(pid: int, number: int) -> None:
     try:
-        os.kill(pid, number)
+        posix.kill(pid, number)
     except (ProcessLookupError, PermissionError):
         return
 
@@ -73,7 +73,7 @@ def terminate(leader: int, grace: float, adopter: bool = False) -> None:
 
     An `adopter` is the subreaper of the command, so its children include those whose parents have gone.
     """
-    me = os.getpid()
+    me = posix.getpid()
     family = {pid: stat[2] for pid in [leader, *[me] * adopter] if (stat := _stat(pid))}
     kill_at = time.monotonic() + grace
     asked = False
@@ -96,7 +96,7 @@ def outputs() -> set[str]:
     names = set()
     for pid in pids():
         try:
-            names.add(os.path.basename(os.readlink(f"/proc/{pid}/fd/1")))
+            names.add(posix.readlink(f"/proc/{pid}/fd/1").rpartition("/")[2])
         except OSError:
             continue
     return names

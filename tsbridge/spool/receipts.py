@@ -1,6 +1,6 @@
 """What the hook heard from ts, kept in a file until the engine has recorded it."""
 
-import os
+import posix
 import time
 
 from tsbridge.spool import frames, tickets
@@ -13,7 +13,7 @@ RETRY_EVERY = 2
 
 
 def save(home: str, queue: str, ts_id: int, error_level: int, output: str, command: str) -> None:
-    name = os.urandom(8).hex()
+    name = posix.urandom(8).hex()
     program, _, token = command.partition(" ")
     receipt = {"queue": queue, "ts_id": ts_id, "level": error_level % 256, "output": output, "ended": time.time()}
     if program == tickets.WORKER:
@@ -23,10 +23,15 @@ def save(home: str, queue: str, ts_id: int, error_level: int, output: str, comma
             return
         return
     # A command queued by hand has no other witness, so the hook keeps the slot until there is room to write.
-    while os.path.isdir(home):
+    while posix.access(home, posix.F_OK):
         try:
             _copy_output(output, f"{home}/output/{name}", command)
-            _write(home, name, receipt | {"command": command, "cwd": os.environ.get("PWD", "/")}, durable=True)
+            _write(
+                home,
+                name,
+                receipt | {"command": command, "cwd": posix.environ.get(b"PWD", b"/").decode(errors="surrogateescape")},
+                durable=True,
+            )
             return
         except OSError:
             time.sleep(RETRY_EVERY)
@@ -34,6 +39,7 @@ def save(home: str, queue: str, ts_id: int, error_level: int, output: str, comma
 
 def _copy_output(source: str, target: str, command: str) -> None:
     """The original stays where `ts -c` looks for it."""
+    import os
     import shutil
 
     with open(target, "wb", opener=frames.private) as copy:
@@ -50,7 +56,7 @@ def _write(home: str, name: str, receipt: "dict[str, Any]", durable: bool) -> No
         file.write(frames.pack(receipt))
     if durable:
         frames.sync(draft)
-    os.rename(draft, f"{home}/receipts/{name}")
+    posix.rename(draft, f"{home}/receipts/{name}")
     if durable:
         frames.sync(f"{home}/receipts")
 
@@ -58,7 +64,7 @@ def _write(home: str, name: str, receipt: "dict[str, Any]", durable: bool) -> No
 def load(home: str) -> "dict[str, dict[str, Any]]":
     """Receipts by name. A damaged one is empty."""
     found = {}
-    for name in os.listdir(f"{home}/receipts"):
+    for name in posix.listdir(f"{home}/receipts"):
         with open(f"{home}/receipts/{name}", "rb", buffering=0) as file:
             try:
                 found[name] = frames.read(file.fileno())[0]

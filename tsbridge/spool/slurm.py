@@ -2,10 +2,23 @@
 
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 
 from tsbridge.errors import Unavailable
 from tsbridge.spool import programs, tickets
 from tsbridge.spool.spooler import Spooler
+
+ENDED = {
+    "BOOT_FAIL",
+    "CANCELLED",
+    "COMPLETED",
+    "DEADLINE",
+    "FAILED",
+    "NODE_FAIL",
+    "OUT_OF_MEMORY",
+    "PREEMPTED",
+    "TIMEOUT",
+}
 
 
 class Slurm(Spooler):
@@ -27,30 +40,34 @@ class Slurm(Spooler):
         return self._call("sbatch", "--version").strip()
 
     def enqueue(self, labels: Mapping[str, str]) -> Iterator[int]:
+        folder = f"{self.home.path}/output"  # a pattern to Slurm, in which any backslash turns % off
+        folder = folder.replace("\\", "\\\\") if "\\" in folder else folder.replace("%", "%%")
         for token, label in labels.items():
             # These come last, and so win. A requeued job would only find its ticket gone.
             ours = ["--parsable", "--no-requeue", f"--job-name={label}", f"--comment={token}", "--chdir=."]
-            output = f"{self.home.path.replace('%', '%%')}/output/{token}.out"
-            ours += ["--open-mode=append", f"--output={output}", f"--error={output}"]
+            ours += ["--open-mode=append", f"--output={folder}/{token}.out", f"--error={folder}/{token}.out"]
             script = f"#!/bin/sh\nexec {tickets.WORKER} {token}\n"
             said = self._call("sbatch", *self.options, *ours, stdin=script.encode()).partition(";")[0].strip()
             if not said.isdecimal():
                 raise Unavailable("sbatch did not answer with a job id")
             yield int(said)
 
-    def _jobs(self) -> dict[str, str]:
-        """Slurm's id for each token. By default squeue lists every job that has not ended, completing ones too."""
-        rows = self._call("squeue", "--me", "--all", "--noheader", "--format=%i %k").splitlines()
-        return {token: job for job, _, token in (row.strip().partition(" ") for row in rows)}
+    def _jobs(self) -> dict[str, tuple[str, str]]:
+        """The id and state of each token's job, unless it has ended. A state that is new to us counts as alive."""
+        rows = self._call("squeue", "--me", "--all", "--states=all", "--noheader", "--format=%i %T %k").splitlines()
+        jobs = (words for row in rows if len(words := row.split()) == 3)
+        return {token: (job, state) for job, state, token in jobs if state not in ENDED}
 
     def held(self) -> set[str]:
         return set(self._jobs())
 
     def withdraw(self, tokens: Sequence[str]) -> None:
         # By token, not by the stored id: an sbatch that timed out gave none, and a new controller reuses them.
-        if jobs := [job for token, job in self._jobs().items() if token in tokens]:
+        if jobs := [job for token, (job, _) in self._jobs().items() if token in tokens]:
             self._call("scancel", *jobs)
 
     def stop(self, token: str) -> None:
-        if job := self._jobs().get(token):
-            self._call("scancel", "--batch", "--signal=TERM", job)
+        if found := self._jobs().get(token):
+            # The signal alone leaves the grace period to the worker, but Slurm cannot signal a suspended job.
+            with suppress(programs.Failed):  # it has just ended; or else the next tick asks again
+                self._call("scancel", *["--batch", "--signal=TERM"] * (found[1] == "RUNNING"), found[0])

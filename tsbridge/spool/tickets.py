@@ -6,7 +6,7 @@ so a result needs no free space. After it come the order (what to run) and the v
 """
 
 import fcntl
-import os
+import posix
 
 from tsbridge.spool import frames, processes
 
@@ -20,7 +20,7 @@ WORKER = "bin/worker"  # what a spooler runs, relative to the home, with the tok
 
 
 def new_token(queue: str, run: int) -> str:
-    return f"{queue}.{run}.{os.urandom(6).hex()}"
+    return f"{queue}.{run}.{posix.urandom(6).hex()}"
 
 
 def run_of(token: str) -> int | None:
@@ -43,7 +43,7 @@ def take_back(home: str, token: str) -> bool:
 
 
 def write_status(fd: int, status: "dict[str, Any]") -> None:
-    os.pwrite(fd, frames.pack(status), 0)
+    posix.pwrite(fd, frames.pack(status), 0)
 
 
 class Taken:

@@ -75,6 +75,7 @@ class Ts(Spooler):
     def _call(self, *arguments: str, through: Sequence[str] = (), stdin: bytes = b"") -> str:
         binary = find(self.home)[0]
         env = self.home.environment() | self.exports() | {"TMPDIR": f"{self.home.path}/output", "TS_MAXFINISHED": "50"}
+        env["PATH"] = f"/usr/bin:{env['PATH']}"  # where xargs and the worker's tee almost always are
         try:
             return programs.call([*through, binary, *arguments], env, cwd=self.home.path, stdin=stdin, name="ts")
         except programs.Hung as error:
@@ -120,9 +121,12 @@ class Ts(Spooler):
                 gate.truncate()
 
     def enqueue(self, labels: Mapping[str, str]) -> Iterator[int]:
-        # One call of sh costs as much as five of ts, so xargs makes the rest. -B refuses when full, and never blocks.
-        words = "".join(f"-L\0{label}\0{tickets.WORKER}\0{token}\0" for token, label in labels.items())
-        ids = self._call("-B", through=["xargs", "-0", "-n", "4"], stdin=words.encode()).split()
+        entries = [("-L", label, tickets.WORKER, token) for token, label in labels.items()]
+        if len(entries) == 1:
+            ids = self._call("-B", *entries[0]).split()  # -B refuses when ts is full, and never blocks
+        else:  # one call of sh costs as much as five of ts
+            words = "".join(f"{word}\0" for entry in entries for word in entry)
+            ids = self._call("-B", through=["xargs", "-0", "-n", "4"], stdin=words.encode()).split()
         if len(ids) != len(labels) or not all(word.isdecimal() for word in ids):
             raise Unavailable("ts did not answer with job ids")
         return map(int, ids)

@@ -5,7 +5,7 @@ process unlocks and then reads once more before it exits. One of the two therefo
 """
 
 import fcntl
-import os
+import posix
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,32 +15,31 @@ ADVANCE = "advance"
 INHERITED = 3  # the descriptor on which a new process finds its pipe, already locked
 
 
-def wake(home: str, name: str = ADVANCE) -> None:
+def wake(home: str, name: str = ADVANCE, start: bool = True) -> None:
     path = f"{home}/wake/{name}"
-    if not os.path.exists(path):
-        _attempt(FileExistsError, os.mkfifo, path, 0o600)
-    fd = os.open(path, os.O_RDWR | os.O_NONBLOCK)
+    _attempt(FileExistsError, posix.mkfifo, path, 0o600)
+    fd = posix.open(path, posix.O_RDWR | posix.O_NONBLOCK)
     try:
-        _attempt(BlockingIOError, os.write, fd, b".")
-        if _lock(fd):
+        _attempt(BlockingIOError, posix.write, fd, b".")
+        if start and _lock(fd):
             _start(home, name, fd)
     finally:
-        os.close(fd)
+        posix.close(fd)
 
 
 def _start(home: str, name: str, fd: int) -> None:
     launcher = f"{home}/bin/background"
-    quiet = [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_RDWR, 0) for stream in (0, 1, 2)]
-    actions = [(os.POSIX_SPAWN_DUP2, fd, INHERITED), *quiet]
-    pid = os.posix_spawn(launcher, [launcher, name], {}, file_actions=actions, setsid=True, setsigmask=())
-    _attempt(ChildProcessError, os.waitpid, pid, 0)  # the launcher forks and exits, so the caller gets no zombie
+    quiet = [(posix.POSIX_SPAWN_OPEN, stream, "/dev/null", posix.O_RDWR, 0) for stream in (0, 1, 2)]
+    actions = [(posix.POSIX_SPAWN_DUP2, fd, INHERITED), *quiet]
+    pid = posix.posix_spawn(launcher, [launcher, name], {}, file_actions=actions, setsid=True, setsigmask=())
+    _attempt(ChildProcessError, posix.waitpid, pid, 0)  # the launcher forks and exits, so the caller gets no zombie
 
 
 def woken(timeout: float) -> bool:
     """In the background process: wait for a waker."""
     import select
 
-    return bool(select.select([INHERITED], [], [], timeout)[0] and os.read(INHERITED, 1 << 16))
+    return bool(select.select([INHERITED], [], [], timeout)[0] and posix.read(INHERITED, 1 << 16))
 
 
 def may_exit() -> bool:

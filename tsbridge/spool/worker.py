@@ -1,21 +1,17 @@
-"""What the spooler runs: it takes a ticket, minds the command and saves its exact end.
-
-It starts once for every attempt, so it has no database, and uses `_signal` and `_ctypes`: their public wrappers
-would add two thirds to its start-up time.
-"""
+"""What the spooler runs: it takes a ticket, minds the command and saves its exact end. It has no database."""
 
 import _ctypes
 import fcntl
-import os
+import posix
 import sys
 import time
 
-from tsbridge.spool import frames, processes, tickets, wake
+from tsbridge.spool import command, frames, processes, tickets, wake
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import signal
-    from typing import Any, NoReturn
+    from typing import Any
 else:
     import _signal as signal
 
@@ -29,7 +25,7 @@ def main(home: str, token: str) -> int:
     signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, the kernel throws the exit status away
     output = _output_name(home, token)
-    status: dict[str, Any] = {"worker": processes.identity(os.getpid()), "output": output}
+    status: dict[str, Any] = {"worker": processes.identity(posix.getpid()), "output": output}
     try:
         fd, order, end = _take(home, token, status)
     except (FileNotFoundError, BlockingIOError, TimeoutError):  # taken back, taken by another, or too late
@@ -39,40 +35,45 @@ def main(home: str, token: str) -> int:
     except frames.Damaged as error:
         print(f"the ticket is damaged: {error}", file=sys.stderr)
         return 1
+    copier, reader, writer = _start_copier(f"{home}/output/{output}")
     frames.sync(f"{home}/tickets")  # after a power cut, the ticket must not look untaken
     _adopt_orphans()
     status["started"] = time.time()
-    pid = os.fork()
+    pid = posix.fork()
     if pid == 0:
-        _become_command(home, order, fd, end, status)
+        command.become(order, writer, fd, end, status)
+    posix.close(writer)
     code, cause = _mind(home, pid, order)
-    _save(home, token, fd, status | {"code": code, "cause": cause, "ended": time.time()})
+    result = status | {"code": code, "cause": cause, "ended": time.time()}
+    _await_copier(copier, reader)
+    _save(home, token, fd, result)
+    if order["local"]:
+        _announce(home, start=False)  # a chain's next step need not wait for the hook to start
     return code if code >= 0 else 128 - code
 
 
 def _output_name(home: str, token: str) -> str:
     """The file that the spooler made for the output, or a new name if it could not."""
-    target = os.readlink("/proc/self/fd/1")
-    name = os.path.basename(target)
-    return name if os.path.isfile(f"{home}/output/{name}") else token
+    name = posix.readlink("/proc/self/fd/1").rpartition("/")[2]
+    return name if posix.access(f"{home}/output/{name}", posix.W_OK) else token
 
 
 def _take(home: str, token: str, status: "dict[str, Any]") -> "tuple[int, dict[str, Any], int]":
     """Lock the ticket for life, wait for a free slot, and rename it."""
     ticket = tickets.path(home, token, "ticket")
-    fd = os.open(ticket, os.O_RDWR)
+    fd = posix.open(ticket, posix.O_RDWR)
     fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     order, end = frames.read(fd, tickets.STATUS_SIZE)
     queue = token.partition(".")[0]
     while True:
         with open(f"{home}/slots/{queue}", "a+b", buffering=0, opener=frames.private) as gate:
             fcntl.flock(gate, fcntl.LOCK_EX)
-            os.stat(ticket)
+            posix.stat(ticket)
             if order["deadline"] and time.time() > order["deadline"]:
                 raise TimeoutError
-            if not order["local"] or _has_room(home, queue, int(os.pread(gate.fileno(), 8, 0))):
+            if not order["local"] or _has_room(home, queue, int(posix.pread(gate.fileno(), 8, 0))):
                 tickets.write_status(fd, status)
-                os.rename(ticket, tickets.path(home, token, "running"))
+                posix.rename(ticket, tickets.path(home, token, "running"))
                 return fd, order, end
         if signal.sigtimedwait(STOP_SIGNALS, 0.2):
             raise TimeoutError
@@ -80,7 +81,7 @@ def _take(home: str, token: str, status: "dict[str, Any]") -> "tuple[int, dict[s
 
 def _has_room(home: str, queue: str, slots: int) -> bool:
     """ts counts slots too, but forgets the commands of a killed worker or of an earlier server."""
-    names = os.listdir(f"{home}/tickets")
+    names = posix.listdir(f"{home}/tickets")
     tokens = [name.removesuffix(".running") for name in names if name.startswith(f"{queue}.") and ".running" in name]
     return len(tokens) < slots or sum(bool((taken := tickets.look(home, t)) and taken.alive) for t in tokens) < slots
 
@@ -94,56 +95,42 @@ def _adopt_orphans() -> None:
     Function(_ctypes.dlsym(_ctypes.dlopen(""), "prctl"))(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def _become_command(home: str, order: "dict[str, Any]", fd: int, end: int, status: "dict[str, Any]") -> "NoReturn":
-    code, doing = 126, "cannot start"
+def _start_copier(path: str) -> tuple[int, int, int]:
+    """Start a process that copies a pipe to the output file, and return its pid and the pipe's two ends.
+
+    Given the file itself, `echo >/dev/stderr` would empty it. The copier lives as long as anything can write, so a
+    command that outlives this worker gets no SIGPIPE; nor does it on a full disk, since tee goes on reading.
+    """
+    posix.close(frames.private(path, posix.O_WRONLY | posix.O_CREAT | posix.O_TRUNC))
+    reader, writer = posix.pipe()
+    streams = [(posix.POSIX_SPAWN_DUP2, reader, 0), (posix.POSIX_SPAWN_OPEN, 1, "/dev/null", posix.O_WRONLY, 0)]
+    streams.append((posix.POSIX_SPAWN_DUP2, 1, 2))
+    return (
+        posix.posix_spawnp("tee", ["tee", "-a", path], {processes.OWN: "1"}, file_actions=streams, setsid=True),
+        reader,
+        writer,
+    )
+
+
+def _await_copier(pid: int, reader: int) -> None:
+    """Until it has written all. If the command has left a process that keeps the pipe open, until it has caught up."""
+    give_up, was_empty = time.monotonic() + 2, False
+    while not _has_ended(pid):
+        if not signal.sigtimedwait({signal.SIGCHLD}, 0.02):
+            import select
+
+            (pipe := select.poll()).register(reader)
+            state = sum(events for _, events in pipe.poll(0))
+            if not state & select.POLLHUP and ((was_empty and not state) or time.monotonic() > give_up):
+                return
+            was_empty = not state
+
+
+def _has_ended(pid: int) -> bool:
     try:
-        os.setsid()
-        log = frames.private(f"{home}/output/{status['output']}", os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_TRUNC)
-        os.dup2(log, 1)
-        os.dup2(log, 2)
-        # This process holds the lock until it execs, so the command is never both alive and unknown.
-        tickets.write_status(fd, status | {"command": processes.identity(os.getpid())})
-        env = _environment(order, fd, end)
-        os.dup2(_input(order["stdin"]), 0)
-        os.umask(0o022)
-        for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
-            signal.signal(number, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        doing = "cannot enter the directory"
-        os.chdir(order["cwd"])
-        try:
-            os.execvpe(order["argv"][0], order["argv"], env)
-        except (FileNotFoundError, NotADirectoryError):
-            code = 127
-            os.write(2, os.fsencode(f"tsbridge: {order['argv'][0]}: not found\n"))
-        except OSError as error:
-            os.write(2, os.fsencode(f"tsbridge: {order['argv'][0]}: not executable: {error.strerror}\n"))
-    except (OSError, ValueError) as error:
-        os.write(2, os.fsencode(f"tsbridge: {doing}: {error}\n"))
-    finally:
-        os._exit(code)
-
-
-def _environment(order: "dict[str, Any]", fd: int, end: int) -> dict[str, str]:
-    env = {name: value for name, value in os.environ.items() if name.startswith(order["inherit"])} | order["env"]
-    if order["env_file"]:
-        from tsbridge.spool import env_file
-
-        values = env_file.read(order["env_file"])
-        with open(fd, "r+b", closefd=False) as file:
-            file.seek(end)
-            file.write(frames.pack([os.fsencode(secret) for secret in env_file.secrets(values)]))
-        os.fsync(fd)  # output that survives a power cut must still be masked
-        env |= values
-    return dict(env | order["variables"])
-
-
-def _input(text: str | None) -> int:
-    if text is None:
-        return os.open(os.devnull, os.O_RDONLY)
-    fd = os.memfd_create("stdin")
-    os.pwrite(fd, os.fsencode(text), 0)
-    return fd
+        return posix.waitpid(pid, posix.WNOHANG)[0] == pid
+    except ChildProcessError:
+        return True
 
 
 def _mind(home: str, pid: int, order: "dict[str, Any]") -> tuple[int, str | None]:
@@ -161,19 +148,23 @@ def _mind(home: str, pid: int, order: "dict[str, Any]") -> tuple[int, str | None
         if event == "signal" and not cause:
             cause = event  # also if the command has just ended: whoever signalled may have signalled it too
             processes.terminate(pid, order["grace"], adopter=True)
-        while (child := os.waitpid(-1, os.WNOHANG))[0]:
+        while (child := posix.waitpid(-1, posix.WNOHANG))[0]:
             if child[0] == pid:
                 if not cause and signal.sigpending() & STOP_SIGNALS:
                     cause = "signal"
-                return os.waitstatus_to_exitcode(child[1]), cause
+                return posix.waitstatus_to_exitcode(child[1]), cause
         if event == "timeout" and not cause:
             cause = event
             processes.terminate(pid, order["grace"], adopter=True)
         elif event == "announce":
-            try:
-                wake.wake(home)
-            except OSError:  # the next tick will see that it runs
-                continue
+            _announce(home, start=True)
+
+
+def _announce(home: str, start: bool) -> None:
+    try:
+        wake.wake(home, start=start)
+    except OSError:  # the hook or the next tick will do
+        return
 
 
 def _save(home: str, token: str, fd: int, result: "dict[str, Any]") -> None:
@@ -181,8 +172,8 @@ def _save(home: str, token: str, fd: int, result: "dict[str, Any]") -> None:
     while True:
         try:
             tickets.write_status(fd, result)
-            os.fsync(fd)
-            os.rename(tickets.path(home, token, "running"), tickets.path(home, token, "done"))
+            posix.fsync(fd)
+            posix.rename(tickets.path(home, token, "running"), tickets.path(home, token, "done"))
             return
         except FileNotFoundError:  # the engine has read it already
             return

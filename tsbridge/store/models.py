@@ -110,20 +110,20 @@ class Run(Row):
     parent = BigIntegerField(null=True, index=True)
     step = CharField(64, null=True)
     queue = CharField(32)
-    priority = IntegerField(default=0)
+    rank = IntegerField(default=0)  # twice its priority, and one more for a step of a chain that is under way
     slotless = BooleanField(default=False)  # a chain or a skipped step: it has no command to hand over
     spec = json_field()
     variables = json_field()
     key = CharField(64, null=True, unique=True)
     state = CharField(12, default="pending", index=True)
     waits = CharField(8, null=True)  # while pending: for a "slot", its start "time", a "retry", or its job's "turn"
-    stop = CharField(12, null=True)  # the state that it has been asked to end in
+    stop = CharField(12, null=True, index=True)  # until it ends: the state that it has been asked to end in
     attempt = IntegerField(default=1)
     token = CharField(80, null=True)
     ts_id = BigIntegerField(null=True)
     due_at = DoubleField()
     not_before = DoubleField(null=True, index=True)
-    expires_at = DoubleField(null=True, index=True)  # the engine looks at it then: a deadline, a timeout, a stop
+    expires_at = DoubleField(null=True, index=True)  # its deadline, or a chain's timeout
     started_at = DoubleField(null=True)
     ended_at = DoubleField(null=True, index=True)
     exit_code = IntegerField(null=True)
@@ -206,7 +206,7 @@ class Alert(Row):
 
 # No index on runs begins with the host: SQLite would choose it, and then sort the whole history.
 Run.add_index(
-    Run.index(Run.waits, Run.host, Run.slotless, Run.queue, Run.priority.desc(), Run.id, name="tsbridge_run_next")
+    Run.index(Run.waits, Run.host, Run.slotless, Run.queue, Run.rank.desc(), Run.id, name="tsbridge_run_next")
 )
 Run.add_index(Run.job, Run.waits, Run.id)
 Run.add_index(Run.job, Run.id)
