@@ -15,6 +15,7 @@ from contextlib import closing
 from harness import Site, kill, until
 
 from tsbridge.core.policies import FAILURES, UNFINISHED
+from tsbridge.spool import processes
 from tsbridge.store import database
 from tsbridge.store.models import Attempt, Job, Run
 
@@ -79,7 +80,7 @@ class Storm:
 
     def strike(self):
         kinds = ["worker", "hook", "background", "server", "waiter", "tick", "socket", "lock", "eight ticks", "reboot"]
-        fault = self.chance.choices(kinds, [6, 30, 6, 3, 4, 10, 2, 2, 1, 1])[0]
+        fault = self.chance.choices(kinds, [6, 6, 6, 3, 4, 6, 2, 2, 1, 1])[0]
         if fault == "socket":
             if not (sockets := sorted((self.site.home / "sockets").glob("*[!r]"))):
                 return
@@ -88,6 +89,9 @@ class Storm:
             with closing(sqlite3.connect(self.site.home / "tsbridge.db", timeout=60, isolation_level=None)) as other:
                 other.execute("BEGIN IMMEDIATE")
                 time.sleep(self.chance.random())
+        elif fault == "hook":
+            if not self.kill_a_hook():
+                return
         elif fault == "eight ticks":
             self.tick(8)
         elif fault == "reboot":
@@ -102,6 +106,16 @@ class Storm:
                 return
             kill([self.chance.choice(victims)])
         self.faults[fault] += 1
+
+    def kill_a_hook(self):
+        """A hook lives for milliseconds, so watch the waiters' children for one."""
+        waiters, give_up = [waiter.pid for waiter in self.site.processes("waiter")], time.monotonic() + 0.5
+        while time.monotonic() < give_up:
+            for child in b" ".join(processes.read(pid, f"task/{pid}/children") for pid in waiters).split():
+                if b"bin/on_finish" in processes.read(int(child), "cmdline"):
+                    processes.send(int(child), processes.SIGKILL)
+                    return True
+        return False
 
     def unfinished(self):
         with self.site.session():

@@ -97,6 +97,11 @@ def test_however_an_editor_saved_it(saved):
     assert convert(saved) == convert(SAMPLE)
 
 
+@pytest.mark.parametrize("command", ["/srv/*.sh", "2030.sh", "1" * 50 + "x"])
+def test_a_program_without_a_usable_name(command):
+    assert [entry.name for entry in convert(f"@daily {command}").entries] == ["job"]
+
+
 def test_names_are_unique_and_do_not_depend_on_the_order():
     lines = ["0 1 * * * a.sh x/1", "0 2 * * * a.sh x/2", "0 3 * * * nice -n 5 python3 manage.py clearsessions"]
     names = [entry.name for entry in convert("\n".join(lines)).entries]

@@ -57,6 +57,10 @@ def test_600_failures_make_one_alert_daily_reminders_and_a_recovery(after, first
     assert policies.job_succeeded(streak) == (Streak(), "recovery")
 
 
+def test_a_reminder_set_by_a_wrong_clock_is_due():
+    assert policies.job_failed(Streak(1, 0, 1, remind_at=1000 * DAY), 1, now=0)[1] == "reminder"
+
+
 def test_a_failure_that_nobody_heard_of_needs_no_recovery():
     assert policies.job_succeeded(policies.job_failed(Streak(), 2, 0)[0]) == (Streak(), None)
 

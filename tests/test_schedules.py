@@ -6,7 +6,7 @@ from datetime import datetime
 import pytest
 from harness import until
 
-from tsbridge.store.models import Host, Job
+from tsbridge.store.models import Host, Job, Run
 
 HOUR = 3600
 
@@ -133,6 +133,16 @@ def test_a_clock_that_jumped_years_ahead_and_back_does_not_silence_a_job(site):
     site.tick(due - 10)
     site.tick(due + 1)
     assert story(site, "job") == [("missed", 24_000), ("succeeded", 1), ("succeeded", 1)]
+
+
+def test_a_retry_planned_by_a_clock_that_was_years_ahead_is_not_years_away(site):
+    run = site.submit("test $TSBRIDGE_ATTEMPT = 2", retries=1, retry_delay="1h")
+    until(lambda: site.api.get(run).attempt == 2)
+    with site.session():
+        Host.update(last_tick=time.time() + 1e8).execute()
+        Run.update(not_before=time.time() + 1e8).execute()
+    site.tick()
+    assert site.wait(run).state == "succeeded"
 
 
 def test_a_change_of_the_hosts_zone_moves_only_jobs_without_one(lite):

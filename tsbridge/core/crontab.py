@@ -204,8 +204,9 @@ def _work(command: str) -> list[str]:
             if PREPARES.fullmatch(program):
                 break
             option = re.search(r"^-|=|^[0-9]+[smhd]?$|[./]lock|lock/|\.pid$", word)
-            if not (option or WRAPS.fullmatch(program)) and re.search("[a-z]", _slug(program)):
-                return [re.sub(r"(?<=.)\.\w{1,4}$", "", program), *words[index + 1 :]]
+            stem = re.sub(r"(?<=.)\.\w{1,4}$", "", program)
+            if not (option or WRAPS.fullmatch(program)) and re.search("[a-z]", _slug(stem)[:40]):
+                return [stem, *words[index + 1 :]]
     return ["job"]
 
 

@@ -58,13 +58,17 @@ class Streak(NamedTuple):
     alerts: int = 0
     remind_at: float | None = None
 
+    def is_due(self, now: float) -> bool:
+        """A time more than a day ahead was set by a clock that has since been put back."""
+        return self.remind_at is not None and not 0 < self.remind_at - now <= DAY
+
 
 def job_failed(streak: Streak, after: int, now: float) -> tuple[Streak, str | None]:
     """The new streak, and the kind of alert to raise, if any."""
     streak = streak._replace(failures=streak.failures + 1, untold=streak.untold + 1)
     if streak.remind_at is None and streak.failures >= after:
         return told(streak, now + DAY), "failure"
-    if streak.remind_at is not None and now >= streak.remind_at:
+    if streak.is_due(now):
         return told(streak, now + DAY), "reminder"
     return streak, None
 
@@ -82,7 +86,7 @@ SINGLE_ALERTS, EARLY_SUMMARIES = 3, 3
 
 def one_off_failed(streak: Streak, now: float) -> tuple[Streak, str | None]:
     """The first few failures of an hour alert one by one, and the rest wait for a summary."""
-    if not streak.untold and (streak.remind_at is None or now >= streak.remind_at):
+    if not streak.untold and (streak.remind_at is None or streak.is_due(now)):
         streak = Streak(remind_at=now + HOUR)
     streak = streak._replace(failures=streak.failures + 1, untold=streak.untold + 1)
     return (told(streak, streak.remind_at), "failure") if streak.alerts < SINGLE_ALERTS else (streak, None)
@@ -90,7 +94,7 @@ def one_off_failed(streak: Streak, now: float) -> tuple[Streak, str | None]:
 
 def summary(streak: Streak, drained: bool, now: float) -> Streak | None:
     """The streak after a summary of one-offs, if one is due: when the last of them has ended, or the hour has."""
-    if streak.remind_at is not None and now >= streak.remind_at:
+    if streak.is_due(now):
         return Streak(streak.failures, 0, SINGLE_ALERTS, now + HOUR)
     return told(streak, streak.remind_at) if drained and streak.alerts < SINGLE_ALERTS + EARLY_SUMMARIES else None
 

@@ -62,7 +62,7 @@ def remind(round: Round) -> None:
             drained = not (any(run.job is None for run in Run.active(round.host.name, Run.job)) or waiting.exists())
             after = policies.summary(streak, drained, round.now)
         else:
-            after = policies.told(streak, round.now + policies.DAY) if round.now >= (streak.remind_at or 0) else None
+            after = policies.told(streak, round.now + policies.DAY) if streak.is_due(round.now) else None
         if after:
             tally.change(streak=after, owed=False)
             if run := Run.get_or_none(Run.id == tally.last_failure):

@@ -11,7 +11,7 @@ from tsbridge.core.spec import Spec
 from tsbridge.core.text import counted, span, stamp, zone
 from tsbridge.engine import alerts, runs
 from tsbridge.engine.round import Round
-from tsbridge.store.models import Job, Run, insert_rows
+from tsbridge.store.models import Alert, Job, Run, insert_rows
 
 if TYPE_CHECKING:
     from tsbridge.core.cron import Schedule
@@ -51,6 +51,11 @@ def follow_clock(round: Round) -> None:
     if back > 90:
         text = f"The last tick was at {stamp(round.now + back)}. No due time that has had its run will get another."
         alerts.notice(round, "clock", f"the clock went back by {span(back)}", text)
+        delayed = (Run.waits == "retry") | (
+            (Run.waits == "time") & Run.step.is_null(False)
+        )  # not a time that was named
+        Run.update(not_before=Run.not_before - back).where(delayed, Run.host == round.host.name).execute()
+        Alert.update(next_try=0).where(Alert.next_try > 0, Alert.host == round.host.name).execute()
     if back > CLOCK_CORRECTION or round.host.zone != host_zone():
         for job in Job.select().where(Job.host == round.host.name, Job.next_due > round.now):
             try:

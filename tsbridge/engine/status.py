@@ -18,11 +18,8 @@ SHOWN = 8  # waiting runs
 def tick_problem(host: Host, now: float) -> str | None:
     if host.last_tick is None:
         return "The tick has never run, so no schedule is kept"
-    return (
-        f"The tick has stopped: the last was {span(now - host.last_tick)} ago"
-        if now - host.last_tick > TICK_LATE
-        else None
-    )
+    age = now - host.last_tick
+    return f"The tick has stopped: the last was {span(age)} ago" if age > TICK_LATE else None
 
 
 def gather(home: Home, host: Host, now: float) -> Spec:
