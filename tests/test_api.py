@@ -25,7 +25,7 @@ def test_the_functions_at_the_top(site, monkeypatch):
     later = tsbridge.submit(["true"], at=(when := datetime(2999, 1, 1, tzinfo=UTC)))
     assert tsbridge.get(later).due_at == when
     with pytest.raises(tsbridge.WaitTimeout):
-        tsbridge.wait(later, timeout=0.05)
+        tsbridge.wait(later, timeout="0.05s")
     assert tsbridge.wait(tsbridge.cancel(later), timeout=60).state == "cancelled"
     tsbridge.remove("greet")
     assert [found.id for found in tsbridge.history()] == [later, run.id]
@@ -35,6 +35,9 @@ def test_the_functions_at_the_top(site, monkeypatch):
         tsbridge.submit_many(["true", ""])
     with pytest.raises(tsbridge.InvalidInput, match='did you mean "timeout"'):
         tsbridge.submit("true", timout="1s")
+    for misuse in (lambda: tsbridge.submit("true", at=1900000000), lambda: tsbridge.output(run.id, attempt="1")):
+        with pytest.raises(tsbridge.InvalidInput):
+            misuse()
     assert len(site.runs()) == 2
 
 

@@ -150,7 +150,7 @@ def test_nested_chains_need_one_slot_and_keep_the_definitions_they_began_with(si
     site.release()
     assert (site.wait(run).exit_code, site.api.output(run)) == (7, b"==> a <==\n==> b <==\n==> x <==\nouter old v\n")
     assert len(site.runs()) == 1
-    assert "leaf is a step of the chain inner" in site.cli("remove", "leaf", code=2).stderr
+    assert 'without leaf, jobs.inner: unknown job "leaf"' in site.cli("remove", "leaf", code=2).stderr
 
 
 def test_a_step_that_is_a_job_does_not_overlap_that_job(lite):
@@ -207,6 +207,7 @@ def test_a_chains_own_timeout_retries_and_deadline(lite):
         "slow", steps={"a": "echo a >> ledger; sleep 999"}, rules=line("a"), timeout="1.5s", retries=1, retry_delay="0s"
     )
     assert (lite.wait(lite.api.run("slow")).state, lite.lines("ledger")) == ("timeout", ["a", "a"])
+    assert lite.api.output("slow") == b"==> a <==\n"
     lite.define("begun", steps={"a": "sleep 2", "b": "true"}, rules=line("a", "b"), deadline="1.5s")
     assert lite.wait(lite.api.run("begun")).state == "succeeded"
     lite.define("late", steps={"a": "true"}, rules=line("a"), deadline="1s")
@@ -241,3 +242,21 @@ def test_overlapping_chains_do_not_all_begin_at_once(lite):
     lite.release()
     lite.drain()
     assert {run.state for run in lite.runs()} == {"succeeded"}
+
+
+def test_no_form_of_resume_copies_live_files(lite):
+    backup(lite)
+    lite.release("fail-copy")
+    lite.cli("run", "backup", "--wait", code=1)
+    assert "startup has already run" in lite.cli("resume", 1, "--start", "startup", code=2).stderr
+    (lite.dir / "fail-copy").unlink()
+    lite.cli("resume", 1, "--start", "shutdown", "--wait")
+    assert lite.lines("ledger") == ["stop", "copy", "start"] * 2
+
+    lite.program("rsync", lite.gate())
+    cancelled = lite.api.run("backup")
+    until(lambda: lite.lines("gate.pids"))
+    lite.cli("cancel", cancelled)
+    lite.release()
+    lite.cli("run", "backup", "--wait")
+    assert f"has come after run {cancelled}" in lite.cli("resume", cancelled, code=2).stderr

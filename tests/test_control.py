@@ -228,3 +228,32 @@ def test_a_retention_removes_chains_whole_and_no_id_is_used_again(site):
     with site.session():
         assert [run.id for run in Run.select().order_by(Run.id)] == [runs[1], runs[1] + 1, newest]
     assert len(list((site.home / "logs").iterdir())) == 1
+
+
+def test_a_name_means_the_run_that_a_skipped_one_gave_way_to(lite):
+    lite.define("slow", lite.gate(), overlap="skip", cron="@hourly")
+    lite.reach(lite.api.run("slow"), "running")
+    assert "skipped: an earlier run" in lite.cli("run", "slow").stderr
+    lite.cli("tick", shift=3600)
+    lite.cli("cancel", "slow")
+    assert lite.json("status")["jobs"][0]["recent"] == ["skipped", "cancelled"]
+
+
+def test_a_waiting_run_takes_its_jobs_new_deadline(site):
+    site.cli("pause", "--queue", "default")
+    for name, before, after in (("eased", "1h", None), ("tightened", None, "1h")):
+        site.define(name, "true", deadline=before)
+        assert "the queue default is paused" in site.cli("run", name).stderr
+        site.define(name, "true", deadline=after)
+    site.cli("tick", shift=3601)
+    assert [run.state for run in site.runs()] == ["pending", "missed"]
+
+
+def test_a_removed_job_is_not_retried_and_leaves_its_namesake_no_failure(lite):
+    lite.define("job", f"{lite.gate()}; false", retries=2, retry_delay="0s")
+    lite.reach(lite.api.run("job"), "running")
+    lite.cli("remove", "job")
+    lite.release()
+    assert lite.wait(1).attempt == 1
+    lite.define("job", "true")
+    assert lite.json("status")["failing"] == []

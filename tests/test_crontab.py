@@ -208,6 +208,14 @@ def test_an_interrupted_move_leaves_each_due_time_to_one_of_the_two(lite, writte
         assert [(job.name, job.standby) for job in Job.select()] == [("true", None)]
 
 
+def test_a_line_that_is_a_job_already_is_not_doubled(lite):
+    lite.crontab.write_text("@daily flock -w 5 /tmp/l job\n")
+    lite.apply(lite.cli("import-crontab").stdout + 'timeout = "1h"\n')
+    lite.cli("import-crontab", "--apply")
+    assert [job["name"] for job in lite.json("status")["jobs"]] == ["job"]
+    assert lite.crontab.read_text().startswith("# [tsbridge job,")
+
+
 def test_a_file_is_moved_in_place_unless_cron_runs_a_copy_of_it(lite):
     (lite.dir / "file").write_text("@daily job\n")
     lite.crontab.write_text("@daily job\n")

@@ -97,7 +97,7 @@ def test_two_homes_cannot_serve_one_host_until_one_takes_over(make_site, server)
 
 def test_a_renamed_machine_goes_on_and_is_told(site):
     site.listen()
-    site.define("job", "true")
+    site.define("job", "true", host=site.json("status")["host"])
     edit_settings(site, hostname="before")
     site.tick()
     site.tick()
@@ -105,6 +105,18 @@ def test_a_renamed_machine_goes_on_and_is_told(site):
     assert "renamed from before" in site.cli("status").stdout
     site.cli("init", "--host", "after")
     assert (site.json("status")["problems"], site.wait(site.api.run("job")).host) == ([], "after")
+    assert site.apply(site.cli("export").stdout).stdout == ""
+
+
+def test_a_retired_host_is_forgotten(make_site, server):
+    url = server.new_url()
+    a, b = (make_site(name, db=url, host=name).open() for name in "ab")
+    run = b.submit("true", at="+1h")
+    a.tick()
+    b.tick()
+    assert "has ticked" in a.cli("init", "--forget", "b", code=2).stderr
+    a.cli("init", "--forget", "b", shift=3700)
+    assert (a.json("status", "--all-hosts")["other_hosts"], a.state(run)) == ([], "cancelled")
 
 
 def test_a_home_is_not_opened_from_another_machine(lite):

@@ -96,7 +96,7 @@ def test_ts_k_fails_the_run_even_if_the_command_exits_politely(lite):
 
 def test_no_result_is_lost_while_another_program_locks_sqlite(lite):
     lite.cli("queue", "default", "--slots", 20)
-    runs = lite.api.submit_many([f"{lite.gate()}; exit {n}" for n in range(50)], alert="never")
+    runs = lite.api.submit_many([f"{lite.gate()}; exit {n}" for n in range(50)])
     until(lambda: lite.api.get(runs[-1]).ts_id)
     other = sqlite3.connect(lite.home / "tsbridge.db", isolation_level=None)
     other.execute("BEGIN IMMEDIATE")

@@ -9,8 +9,8 @@ from typing import Any, TypedDict, Unpack
 
 from tsbridge.core import policies, spec
 from tsbridge.core.spec import Spec
-from tsbridge.core.text import counted, moment, unknown
-from tsbridge.engine import control
+from tsbridge.core.text import counted, moment, seconds, unknown
+from tsbridge.engine import control, status
 from tsbridge.engine.history import RunInfo as RunInfo
 from tsbridge.engine.history import StepInfo as StepInfo
 from tsbridge.engine.history import conditions, infos, page
@@ -96,7 +96,6 @@ class Bridge:
 
     def remove(self, name: str) -> None:
         """Remove a job, and cancel its runs that have not started. Its history stays."""
-        from tsbridge.core import jobs_file
         from tsbridge.engine import definitions
 
         with self._changing() as (home, host):
@@ -104,13 +103,15 @@ class Bridge:
             if host.name not in (job.host, job.defined_by):
                 raise InvalidInput(f"{name} belongs to the host {job.host}; remove it there")
             if problems := definitions.load(home, host, {"jobs": {name: None}})[1]:
-                jobs_file.refuse([problems[0]._replace(message=f"{name} is a step of the chain {problems[0].job}")])
+                raise InvalidInput(f"without {name}, {problems[0]}")
 
     def submit(
         self, command: Command, *, at: datetime | str | None = None, key: str | None = None, **options: Unpack[Options]
     ) -> int:
         """Queue a one-off and return its run's id; or that of the unfinished run that has this `key`."""
         definition = spec.table({"command": command or "", **options}, spec.ONE_OFF_KEYS)
+        if key == "":
+            raise InvalidInput("the key must not be empty")
         with self._changing() as (_, host):
             return control.submit(host, _as_here(definition, host), _time(at), key)
 
@@ -119,7 +120,7 @@ class Bridge:
     ) -> list[int]:
         """Queue one-offs, all or none, and return their ids in order."""
         shared, checked = spec.table(options, spec.ONE_OFF_KEYS), []
-        if isinstance(commands, str):
+        if isinstance(commands, str) or "command" in shared:
             raise InvalidInput("submit_many takes a list of commands")
         for number, command in enumerate(commands, 1):
             if number > MOST_COMMANDS:
@@ -177,7 +178,10 @@ class Bridge:
 
     def get(self, run: Which) -> RunInfo:
         with session(self.home) as host:
-            return infos([control.find_run(host.name, run)])[0]
+            found = control.find_run(host.name, run)
+            if found.state == "pending":
+                found.reason = status.why(found, time.time())
+            return infos([found])[0]
 
     def history(
         self,
@@ -194,9 +198,9 @@ class Bridge:
         with session(home := self.home) as host:
             owner = None if all_hosts else control.host_of(host.name, job) if job else host.name
             which = conditions(owner, job and spec.job_name(job), state and state.lower(), _time(since, past=True))
-        return _pages(home, which, limit if limit > 0 else 1 << 62)
+        return _pages(home, which, limit if limit and limit > 0 else 1 << 62)
 
-    def wait(self, run: Which, timeout: float | None = None) -> RunInfo:
+    def wait(self, run: Which, timeout: float | str | None = None) -> RunInfo:
         """Return the run once it has ended. Raises WaitTimeout after `timeout` seconds."""
         self.wait_all(ids := self.ids([run]), timeout)
         return self.get(ids[0])
@@ -211,9 +215,12 @@ class Bridge:
             return sorted(number for (number,) in tuples(Run.select(Run.id).where(*due, Run.waits.is_null() | ~later)))
 
     def wait_all(
-        self, ids: Sequence[int], timeout: float | None = None, progress: Callable[[int], object] | None = None
+        self, ids: Sequence[int], timeout: float | str | None = None, progress: Callable[[int], object] | None = None
     ) -> list[int]:
         """Return the ids of those that did not succeed. `progress` is told how many more have ended."""
+        limit = seconds(timeout) if isinstance(timeout, str) else timeout
+        if not all(type(number) is int for number in ids):
+            raise InvalidInput("wait_all takes the ids of runs")
         home, begun, woken = self.home, time.monotonic(), time.monotonic() - 0.9
         rest, watched, failed = list(reversed(ids)), set[int](), []
         while rest or watched:
@@ -228,7 +235,7 @@ class Bridge:
                 progress(len(ended))
             if not watched:
                 continue
-            if timeout is not None and time.monotonic() - begun >= timeout:
+            if limit is not None and time.monotonic() - begun >= limit:
                 raise WaitTimeout(f"{counted(len(watched) + len(rest), 'run')} had not ended in time")
             if time.monotonic() - woken > 1:  # waiting needs no tick to see a delay end, a death or a distant result
                 woken = time.monotonic()

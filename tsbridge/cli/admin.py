@@ -9,12 +9,11 @@ from typer import Exit, Option
 from tsbridge.cli import common as c
 from tsbridge.cli import screen
 from tsbridge.cli.common import bridge, option, say
-from tsbridge.core import spec
-from tsbridge.core.text import counted, printable, seconds
+from tsbridge.core.text import counted, printable
 from tsbridge.engine import control, crontab, upkeep
 from tsbridge.engine import tick as ticking
 from tsbridge.engine.round import spooler_of
-from tsbridge.engine.session import session, settle
+from tsbridge.engine.session import forget_host, session, settle
 from tsbridge.errors import InvalidInput
 from tsbridge.spool import ts
 from tsbridge.spool.home import quote
@@ -27,12 +26,22 @@ def init(
     host: Annotated[str | None, option("This host's name in a shared database.", "NAME")] = None,
     no_crontab: Annotated[bool, Option("--no-crontab", help="Something else will call the tick.")] = False,
     remove: Annotated[bool, Option("--remove", help="Take the tick out of your crontab.")] = False,
+    forget: Annotated[str | None, option("Remove another host, which has gone for good, and its jobs.", "HOST")] = None,
 ) -> None:
     """Put the tick in your crontab, and save the settings that it needs.
 
     Example: tsbridge init
     """
     home = bridge.home
+    if remove + (forget is not None) + (db is not None or host is not None or no_crontab) > 1:
+        raise InvalidInput("--remove and --forget take no other option")
+    if forget is not None:
+        with session(home) as me:
+            if forget == me.name:
+                raise InvalidInput(f"{forget} is this host")
+            forget_host(forget, time.time())
+        say(f"Forgot {forget}.")
+        return
     if remove:
         say("The tick is out of your crontab." if crontab.set_tick(home, False) else "Your crontab has no tick.")
         return
@@ -101,11 +110,7 @@ def prune(
 
     Example: tsbridge prune --older-than 90d
     """
+    given = {key: value for key, value in (("keep_history", older_than), ("keep_logs", logs)) if value is not None}
     with session(home := bridge.home) as host:
-        history, now = older_than or host.settings.get("keep_history"), time.time()
-        logs_before = now - seconds(logs or spec.get(host.settings, "keep_logs"))
-        files, runs = upkeep.prune(home, host, logs_before, now - seconds(history) if history else None)
-    say(
-        f"Removed {counted(runs, 'run')} and {counted(files, 'log file')}."
-        + ("" if history else " --older-than removes runs.")
-    )
+        files, runs = upkeep.prune(home, host, host.settings | given, time.time())
+    say(f"Removed {counted(runs, 'run')} and {counted(files, 'log file')}.")

@@ -60,7 +60,7 @@ def _verdict(report: Spec) -> Iterator[str]:
     )
     if not loud:
         yield f"{screen.paint(('All is well.', 'green'), bold=True).coloured} {tick}"
-    elif tick and not any(problem.startswith("The tick") for problem in report["problems"]):
+    elif report["ticking"]:
         yield tick
 
 

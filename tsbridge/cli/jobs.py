@@ -18,7 +18,7 @@ from tsbridge.core.text import counted, moment, zone
 from tsbridge.engine import control, definitions, preflight, status
 from tsbridge.engine.session import session
 from tsbridge.errors import InvalidInput
-from tsbridge.store.models import Host
+from tsbridge.store.models import Host, Job
 
 File = Annotated[str, Argument(metavar="FILE", help="A jobs file, or - for standard input.", show_default=False)]
 Zone = Annotated[str | None, option("The schedule's time zone. Default: the host's.", "ZONE")]
@@ -53,14 +53,21 @@ def add(
     Example: tsbridge add backup --cron '30 2 * * *' --timeout 2h -- tar czf /tmp/etc.tgz /etc
     """
     keys = c.keys(locals(), "name", "words")
-    if len(words) > 1 and "--" not in sys.argv:
-        raise InvalidInput("put -- before the command, so that its options are not taken for tsbridge's")
+    if words != (sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else words[:1]):
+        raise InvalidInput("put -- before the command, and nothing but the name and options before that")
+    with session(bridge.home) as me:
+        existed = (
+            Job.select().where(Job.name == spec.job_name(name), Job.host == spec.host_name(host or me.name)).exists()
+        )
     for warning in bridge.define(name, c.command_of(words), **keys):
         say(f"warning: {warning}")
     with session(bridge.home) as me:
         job = control.find_job(host or me.name, name)
-        say(f"Defined {name}." + (f" It is next due {screen.ahead(job.next_due)}." if job.next_due else ""))
-        _warn_of_ticks({job.host} if job.next_due else set())
+        say(
+            f"{'Replaced' if existed else 'Defined'} {name}."
+            + (f" It is next due {screen.ahead(job.next_due)}." if job.next_due else "")
+        )
+        _warn_of_ticks({job.host} if job.next_due or job.host != me.name else set())
 
 
 def _warn_of_ticks(hosts: set[str]) -> None:
@@ -94,7 +101,10 @@ def queue(
 
 
 def _load(file: str, prune: bool, dry_run: bool) -> tuple[list[definitions.Change], list[Problem]]:
-    document, problems = jobs_file.parse(c.read_text(file), os.path.dirname(os.path.abspath(file)))
+    try:
+        document, problems = jobs_file.parse(c.read_text(file), os.path.dirname(os.path.abspath(file)))
+    except InvalidInput as error:
+        return [], [Problem(None, "invalid", str(error))]
     whole = not problems  # if not, a reference to the faulty part would only be a second message about it
     problems += jobs_file.proofs(document.get("jobs", {}))
     changes: list[definitions.Change] = []
@@ -137,7 +147,7 @@ def apply(
             print(line + (f" on {host}" if host != me.name else ""))
             for fault in preflight.faults(new, queues) if new and section == "jobs" and host == me.name else ():
                 say(f"warning: jobs.{name}: {fault}")
-        _warn_of_ticks({change.host for change in changes if "cron" in (change.new or {})})
+        _warn_of_ticks({change.host for change in changes if {"cron", "host"} & set(change.new or ())})
     if changes and not dry_run:
         bridge.advance(home)
     else:

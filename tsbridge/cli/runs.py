@@ -9,7 +9,7 @@ from typer import Argument, Exit
 from tsbridge.cli import common as c
 from tsbridge.cli.common import bridge, option, say
 from tsbridge.core import spec
-from tsbridge.core.text import clip, counted, quoted, seconds
+from tsbridge.core.text import clip, counted, quoted
 from tsbridge.engine import control
 from tsbridge.engine.round import spooler_of
 from tsbridge.engine.session import session
@@ -22,6 +22,8 @@ Paused = Annotated[str | None, c.named("[NAME]", "A job's name.")]
 
 def _started(number: int, wait: bool) -> None:
     print(number, flush=True)
+    if (new := bridge.get(number)).state == "pending" or (new.state == "skipped" and not wait):
+        say(f"Run {number}: {new.result}")
     if wait:
         ended = bridge.wait(number)
         if ended.state != "succeeded":
@@ -111,7 +113,7 @@ def _listed(source: str) -> list[str]:
     return commands
 
 
-def _wait(ids: list[int], timeout: float | None) -> None:
+def _wait(ids: list[int], timeout: str | None) -> None:
     with c.progress_bar(len(ids), "Waiting", quiet=not ids) as bar:
         failed = bridge.wait_all(ids, timeout, bar.update)
     if failed:
@@ -120,15 +122,14 @@ def _wait(ids: list[int], timeout: float | None) -> None:
 
 
 def wait(
-    runs: Annotated[list[str] | None, c.named("[RUN]...", "Default: all that are due.")] = None,
+    runs: Annotated[list[str] | None, c.named("[RUN]...", "Default: all that are due and have not ended yet.")] = None,
     timeout: Annotated[str | None, option("Give up after this long. The runs go on.", "DURATION")] = None,
 ) -> None:
     """Wait for runs to end. Exit with 0 if all succeeded.
 
     Example: tsbridge wait --timeout 1h
     """
-    limit = None if timeout is None else seconds(timeout)
-    _wait(bridge.ids(runs or None), limit)
+    _wait(bridge.ids(runs or None), timeout)
 
 
 def cancel(run: c.Which) -> None:
@@ -141,6 +142,9 @@ def cancel(run: c.Which) -> None:
         say(f"Run {number}: {bridge.wait(number, timeout=30 if bridge.get(number).host == _host() else 0).result}")
     except WaitTimeout:
         say(f"Run {number} has been asked to stop; `tsbridge wait {number}` waits for that.")
+    for other in bridge.history(run, state="running") if not run.isdecimal() else ():
+        if other.id != number:
+            say(f"Run {other.id} of {run} is still running; `tsbridge cancel {other.id}` stops it.")
 
 
 def _host() -> str:

@@ -18,7 +18,7 @@ from tsbridge.engine.session import session
 from tsbridge.errors import InvalidInput, Unavailable
 from tsbridge.store.models import Alert, Attempt, Host
 
-Limit = Annotated[int, Option(metavar="N", min=0, help="How many to show; 0 for all.")]
+Limit = Annotated[int, Option(metavar="N", min=0, max=1 << 31, help="How many to show; 0 for all.")]
 
 
 def _reports(all_hosts: bool) -> list[spec.Spec]:
@@ -138,6 +138,7 @@ def show(run: c.Which, json: c.Json = False) -> None:
     blocks = [
         [f"{label + ':':<11}{printable(value)}" for label, value in facts.items() if value],
         screen.table(["STEP", "STATE", "CODE", "TOOK", "RUN", "STARTED BY"], steps),
+        [f"`tsbridge log {info.id} --step STEP` prints a step's output."] * bool(steps),
         screen.table(["ATTEMPT", "STATE", "CODE", "ENDED"], tries),
         tail and [f"Its output ends (`tsbridge log {info.id}` has all):", *(f"  {line}" for line in tail)],
     ]

@@ -198,7 +198,11 @@ def _slug(text: str) -> str:
 def _work(command: str) -> list[str]:
     """The program that does the work, and its arguments: not the `cd`, `flock` or interpreter before it."""
     for part in re.split(r"&&|\|\||[;|]", re.sub(r"\s#.*|['\"(){}]", "", command[:1000])):
-        words = re.sub(r"[0-9&]?[<>].*|(?<!\S)(?:\S*(?:sudo -u|envdir) \S+|\$\w+ +(?=[\w/$]))", "", part).split()
+        words = re.sub(
+            r"[0-9&]?[<>].*|(?<!\S)(?:\S*(?:sudo -u|envdir|flock(?: -\S+(?: [0-9]+)?)*) \S+|\$\w+ +(?=[\w/$]))",
+            "",
+            part,
+        ).split()
         for index, word in enumerate(words):
             program = word.rstrip("/").rpartition("/")[2]
             if PREPARES.fullmatch(program):

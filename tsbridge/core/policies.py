@@ -59,8 +59,8 @@ class Streak(NamedTuple):
     remind_at: float | None = None
 
     def is_due(self, now: float) -> bool:
-        """A time more than a day ahead was set by a clock that has since been put back."""
-        return self.remind_at is not None and not 0 < self.remind_at - now <= DAY
+        """A time days ahead was set by a clock that has since been put back."""
+        return self.remind_at is not None and not 0 < self.remind_at - now <= 3 * DAY
 
 
 def job_failed(streak: Streak, after: int, now: float) -> tuple[Streak, str | None]:

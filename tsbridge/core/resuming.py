@@ -10,17 +10,23 @@ def kept(steps: Mapping[str, Spec], first: Collection[str], marked: Collection[s
     """`steps` are in the order in which they started, each with the ended steps that it was started `after`.
 
     A step that started in answer to a failure is a clean-up: it has undone what the failed step needs, so that one
-    cannot simply run again. An operator who names the steps to start at has taken that decision.
+    cannot simply run again. An operator who starts at that step, or before it, has taken that decision.
     """
     unfinished = {name for name, step in steps.items() if step["state"] != "SUCCEEDED" and name not in marked}
-    again = unfinished | set(first)
+    chosen = _with_followers(steps, first)
     for name, step in steps.items():
-        answered = [other for other in step.get("after", []) if other in unfinished]
-        if answered and not first:
+        if answered := [other for other in step.get("after", []) if other in unfinished - chosen]:
             raise InvalidInput(
                 f"{name} has already run because {answered[0]} did not succeed, so {answered[0]} would not find things "
                 "as it needs them; use `retry` to start afresh, or choose with --start STEP or --mark STEP=succeeded"
             )
-        if again.intersection(step.get("after", [])):
-            again.add(name)
+    again = chosen | _with_followers(steps, unfinished)
     return {name: step for name, step in steps.items() if name not in again}
+
+
+def _with_followers(steps: Mapping[str, Spec], names: Collection[str]) -> set[str]:
+    found = set(names)
+    for name, step in steps.items():
+        if found.intersection(step.get("after", [])):
+            found.add(name)
+    return found

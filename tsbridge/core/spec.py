@@ -3,6 +3,7 @@
 A definition is a plain dictionary, stored as it was written, so that `export` gives back what `apply` took.
 """
 
+import json
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -11,7 +12,7 @@ from datetime import UTC
 from typing import Any
 
 from tsbridge.core.text import printable, quoted, seconds, unknown, zone
-from tsbridge.errors import InvalidInput
+from tsbridge.errors import InvalidInput, NotFound
 
 Spec = dict[str, Any]
 Check = Callable[[Any], Any]
@@ -251,6 +252,7 @@ def job(value: Any) -> Spec:
     _one_of(spec, "command", "steps")
     _require(("rules" in spec) == ("steps" in spec), "a chain needs both `steps` and `rules`")
     _require("stdin" not in spec or "command" in spec, "`stdin` belongs on a step, not on the chain")
+    _require(not re.search("[\udc80-\udcff]", json.dumps(spec, ensure_ascii=False)), "it has bytes that are not UTF-8")
     return spec
 
 
@@ -264,7 +266,9 @@ def queue(value: Any) -> Spec:
 
 def channel(value: Any) -> Spec:
     url = _matching(rf"{HIDDEN}|[\w+.-]+://[^\r\n]+", "must be an Apprise URL, like ntfy://topic", secret=True)
-    mail = _matching(r"[\w.+=%'/@-]+( *, *[\w.+=%'/@-]+)*", "is not a mail address, or several with commas between")
+    mail = _matching(
+        r"[\w.+=%'/@-]+( *, *[\w.+=%'/@-]+)*", "must be a mail address, or several with commas between", secret=True
+    )
     spec = table(value, {"mail": mail, "command": command, "url": url})
     _one_of(spec, "mail", "command", "url")
     return spec
@@ -292,6 +296,14 @@ def anchored(spec: Spec, folder: str) -> Spec:
     paths = {key: os.path.join(folder, os.path.expanduser(spec[key])) for key in ("cwd", "env_file") if key in spec}
     steps = {"steps": {name: anchored(step, folder) for name, step in spec["steps"].items()}} if "steps" in spec else {}
     return spec | {key: os.path.abspath(path) for key, path in paths.items()} | steps
+
+
+def step_name(chain: Spec, name: str) -> str:
+    """As the chain spells it: the names of steps ignore case."""
+    names = {step.lower(): step for step in chain.get("steps", {})}
+    if str(name).lower() not in names:
+        raise NotFound(unknown("step", str(name), names.values()))
+    return str(names[name.lower()])
 
 
 def step_of(chain: Spec, step: Spec, jobs: Mapping[str, Spec]) -> Spec:

@@ -71,6 +71,8 @@ def moment(when: str | datetime, now: float, past: bool = False, zone: tzinfo | 
     try:
         if isinstance(when, datetime):
             result = when.timestamp()
+        elif not isinstance(when, str):
+            raise ValueError
         elif re.fullmatch(r"[+-]?[0-9][0-9. wdhms]*(?<=[wdhms])", text := when.strip().lower()):
             result = now + (-1 if text[0] == "-" else sign) * seconds(text.lstrip("+-"))
         elif text == "now":

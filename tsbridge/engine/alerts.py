@@ -24,7 +24,7 @@ def run_ended(round: Round, run: Run) -> None:
     mode, failed = spec.get(run.spec, "alert"), run.state in policies.FAILURES
     counts = failed or run.state == "succeeded"
     kind = "result" if counts and (mode == "always" or (mode == "output" and _output(run, failed_only=False))) else None
-    if run.job or failed:
+    if run.job or (failed and mode != "never"):
         # One-offs fold together, but never with those that other people are told of.
         tally = _tally(round, run.job or f"{ONE_OFFS} {','.join(run.spec.get('channels', ['*']))}"[:100])
         streak, folded = Streak(*tally.streak), None

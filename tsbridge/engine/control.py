@@ -47,15 +47,19 @@ def find_run(host: str, which: int | str) -> Run:
     own = (
         Run.select().where(Run.job == name, Run.host == host_of(host, name), Run.step.is_null()).order_by(Run.id.desc())
     )
-    if run := own.first():
-        return run  # type: ignore[no-any-return]
-    raise NotFound(f"the job {name} has not run yet")
+    if not (latest := own.first()):
+        raise NotFound(f"the job {name} has no run of its own yet")
+    # A run that was skipped stands for the one that it gave way to.
+    active = [
+        run for run in Run.active(latest.host) if run.job == name and not run.parent and latest.state == "skipped"
+    ]
+    return max(active, key=lambda run: run.id, default=latest)  # type: ignore[no-any-return]
 
 
 def _one_off(me: Host, definition: Spec, at: float | None) -> Spec:
     host = me if definition.get("host", me.name) == me.name else Host.get_or_none(Host.name == definition["host"])
-    if not host:
-        raise NotFound(unknown("host", definition["host"], [other.name for other in Host.select()]))
+    if not (host and host.home):
+        raise NotFound(unknown("host", definition["host"], [other.name for other in Host.select() if other.home]))
     for section, name in jobs_file.needs(definition):
         if section == "queues":
             find_queue(host.name, name)
@@ -92,7 +96,7 @@ def submit_many(me: Host, shared: Spec, commands: Iterable[str | list[str]], at:
 def start(job: Job, variables: Mapping[str, str] | None, progress: Spec | None = None) -> int:
     now = time.time()
     with db.atomic():
-        return int(Run.insert(**runs.of_job(job, now, now), variables=variables, progress=progress).execute())
+        return int(Run.insert(**runs.of_job(job, now, now), variables=variables or None, progress=progress).execute())
 
 
 def cancel(run: Run) -> None:
@@ -125,16 +129,13 @@ def preset(job: Job, first: Sequence[str], marks: Mapping[str, int]) -> Spec | N
         return None
     from tsbridge.chain import evaluate
 
-    names = {name.lower(): name for name in job.spec.get("steps", {})}
-    for name in (*first, *marks):
-        if name.lower() not in names:
-            raise NotFound(f"{job.name}: {unknown('step', name, names.values())}")
-    if not all(type(code) is int and 0 <= code <= 255 for code in marks.values()):
-        raise InvalidInput("a step's exit code must be from 0 to 255")
+    if isinstance(first, str) or not all(type(code) is int and 0 <= code <= 255 for code in marks.values()):
+        raise InvalidInput("`start` takes a list of steps, and a step's exit code must be from 0 to 255")
     steps = {
-        names[n.lower()]: evaluate.completed(code)._asdict() | {"rule": "the operator"} for n, code in marks.items()
+        spec.step_name(job.spec, name): evaluate.completed(code)._asdict() | {"rule": "the operator"}
+        for name, code in marks.items()
     }
-    begin = list(dict.fromkeys(names[name.lower()] for name in first))
+    begin = list(dict.fromkeys(spec.step_name(job.spec, name) for name in first))
     if both := steps.keys() & begin:
         raise InvalidInput(f"the step {both.pop()} cannot be both started and marked")
     return {"steps": steps, "start": begin}
@@ -149,6 +150,13 @@ def resume(run: Run, first: Sequence[str], marks: Mapping[str, int]) -> int:
     given = preset(job, first, marks) or {"steps": {}, "start": []}
     if run.state == "succeeded" and not given["start"]:
         raise InvalidInput(f"run {run.id} succeeded; name a step with --start to run it again")
+    later = Run.select().where(Run.job == run.job, Run.id > run.id, Run.host == run.host).order_by(Run.id.desc())
+    for other in () if first else later.iterator():
+        if other.variables == run.variables and (other.started_at or not other.ended_at):
+            raise InvalidInput(
+                f"run {other.id} of {job.name} has come after run {run.id}, so its steps' work may be undone; "
+                "use `retry`, or --start STEP"
+            )
     with spec.at(f"run {run.id}"):
         kept = resuming.kept(run.progress["steps"], given["start"], given["steps"])
     progress = {"steps": kept | given["steps"], "start": given["start"], "resumes": run.id}

@@ -1,5 +1,6 @@
 """Edits crontabs: the tick's line, and the move of other lines into jobs."""
 
+import json
 import os
 import shutil
 import sys
@@ -103,13 +104,18 @@ def move(home: Home, host: Host, source: str | None, system: bool) -> tuple[cron
     converted = convert(text, system, tuple(current["jobs"]))
     if not converted.entries:
         return converted, None
+    # A line that is a job already, say from an earlier move, is only commented out.
+    twins = {_essence(job): name for name, job in current["jobs"].items()}
+    entries = [entry._replace(name=twins.pop(_essence(entry.job), entry.name)) for entry in converted.entries]
+    converted = converted._replace(entries=entries)
+    fresh = converted._replace(entries=[entry for entry in entries if entry.name not in current["jobs"]])
     lines = crontab.lines(text)
     live = set(map(crontab.clean, crontab.lines(read()))) if source else set()
     if doubled := [entry.line for entry in converted.entries if crontab.clean(lines[entry.line - 1]) in live]:
         raise InvalidInput(
             f"{source}, line {doubled[0]} is in your crontab too, and would run twice; leave the file name out"
         )
-    document = converted.document(sum(spec.get(job, "queue") == crontab.QUEUE for job in current["jobs"].values()))
+    document = fresh.document(sum(spec.get(job, "queue") == crontab.QUEUE for job in current["jobs"].values()))
     if clash := [
         name for name, channel in converted.channels.items() if current["channels"].get(name, channel) != channel
     ]:
@@ -123,6 +129,10 @@ def move(home: Home, host: Host, source: str | None, system: bool) -> tuple[cron
     _comment_out(home, source, text, converted.entries)
     take_over(host)
     return converted, f"{home.path}/{backup}"
+
+
+def _essence(job: spec.Spec) -> str:
+    return json.dumps([job.get(key) for key in ("cron", "tz", "command", "stdin", "env")], sort_keys=True)
 
 
 def _comment_out(home: Home, source: str | None, text: str, entries: list[crontab.Entry]) -> None:

@@ -39,16 +39,24 @@ def stored(name: str) -> Spec:
 def exported(name: str) -> Spec:
     document = stored(name)
     document["jobs"] |= {job.name: job.spec for job in Job.select().where(Job.defined_by == name, Job.host != name)}
-    for table, key in _secrets(document):
+    for table, key in _secrets(document).values():
         table[key] = spec.HIDDEN
     return document | {
         "queues": {name: queue for name, queue in document["queues"].items() if queue or name != "default"}
     }
 
 
-def _secrets(document: Spec) -> list[tuple[Spec, str]]:
-    places = [(document["settings"], "heartbeat"), *((channel, "url") for channel in document["channels"].values())]
-    return [(table, key) for table, key in places if key in table]
+def _secrets(document: Spec) -> dict[str, tuple[Spec, str]]:
+    """The table and the key of each URL, by its place."""
+    tables = {"settings": document["settings"]} | {
+        f"channels.{name}": table for name, table in document["channels"].items()
+    }
+    return {
+        f"{place}.{key}": (table, key)
+        for place, table in tables.items()
+        for key in ("heartbeat", "url")
+        if key in table
+    }
 
 
 def plan(me: str, document: Spec, prune: bool = False) -> tuple[list[Change], list[Problem]]:
@@ -91,15 +99,12 @@ def plan(me: str, document: Spec, prune: bool = False) -> tuple[list[Change], li
 
 def _reveal(wanted: Spec, current: Spec) -> Iterator[Problem]:
     """Put the stored URLs back where `export` hid them."""
-    places = [("settings", wanted["settings"], current["settings"], "heartbeat")]
-    places += [
-        (f"channels.{n}", table, current["channels"].get(n, {}), "url") for n, table in wanted["channels"].items()
-    ]
-    for place, table, known, key in places:
-        if table.get(key) == spec.HIDDEN and key in known:
-            table[key] = known[key]
-        elif table.get(key) == spec.HIDDEN:
-            yield Problem(None, "invalid", f"{place}.{key}: there is no stored URL to keep; write it out")
+    known = {place: table[key] for place, (table, key) in _secrets(current).items()}
+    for place, (table, key) in _secrets(wanted).items():
+        if table[key] == spec.HIDDEN and place in known:
+            table[key] = known[place]
+        elif table[key] == spec.HIDDEN:
+            yield Problem(None, "invalid", f"{place}: there is no stored URL to keep; write it out")
 
 
 def _in_use(change: Change) -> Iterator[Problem]:
@@ -163,20 +168,28 @@ def _load_jobs(round: Round, changes: list[Change], extra: Spec) -> None:
         if not new:
             runs.ask_to_stop("cancelled", *waiting)
             runs.release(host, name)  # a chain's step may be waiting for it to be unpaused
-            Tally.delete().where(Tally.subject == name, Tally.host == host).execute()
+            for run in Run.active(host):
+                if run.job == name and not run.parent:
+                    run.change(spec=run.spec | {"retries": 0})
             leaving[name].delete_instance()
             continue
         job = rows.get((host, name)) or leaving.get(name)
         due = _next_due(job, new, round.now) if not (extra.get("standby") or (job and job.standby)) else None
         if old:
             rows[host, name].change(spec=new, next_due=due, defined_by=round.host.name)
-            Run.update(**runs.defined(new)).where(*waiting, Run.attempt == 1).execute()  # none has started yet
+            deadline = spec.duration(new, "deadline")
+            Run.update(**runs.defined(new), expires_at=deadline and Run.due_at + deadline).where(
+                *waiting, Run.attempt == 1
+            ).execute()  # none has started yet
         else:
             fresh.append({"host": host, "name": name, "spec": new, "next_due": due} | extra)
             fresh[-1] |= {"defined_by": round.host.name, "paused": bool(job and job.paused)}
         if host != round.host.name:  # its due times depend on that host's zone
             Host.update(zone="unknown").where(Host.name == host).execute()
     insert_rows(Job, fresh)
+    for host in {change.host for change in changes}:  # a new job does not inherit the failures of a removed namesake
+        for part in chunked((c.name for c in changes if c.host == host and not (c.old and c.new)), 500):
+            Tally.delete().where(Tally.subject << part, Tally.host == host).execute()
 
 
 def _next_due(job: Job | None, new: Spec, now: float) -> float | None:

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import BinaryIO
 
+from tsbridge.core import spec
 from tsbridge.core.masking import Masker
-from tsbridge.core.text import unknown
 from tsbridge.engine import output
 from tsbridge.engine.session import session
 from tsbridge.errors import NotFound
@@ -19,19 +19,17 @@ POLL = 0.2
 
 
 def step_of(run: Run, name: str) -> Run:
-    names = {step.lower(): step for step in run.spec.get("steps", {})}
-    if name.lower() not in names:
-        raise NotFound(f"run {run.id}: {unknown('step', name, names.values())}")
-    number = (run.progress or {}).get("steps", {}).get(names[name.lower()], {}).get("run")
+    name = spec.step_name(run.spec, name)
+    number = (run.progress or {}).get("steps", {}).get(name, {}).get("run")
     if not (step := number and Run.get_or_none(Run.id == number)):
-        raise NotFound(f"the step {names[name.lower()]} of run {run.id} has not started")
+        raise NotFound(f"the step {name} of run {run.id} has not started")
     return step
 
 
 def read(home: Home, run: Run, attempt: int | None, follow: bool) -> Iterator[bytes]:
     """One attempt, by default the latest that has started. Following goes on through retries, until the run ends."""
-    if attempt is not None and not 1 <= attempt <= run.attempt:
-        raise NotFound(f"run {run.id} has no attempt {attempt}")
+    if attempt is not None and attempt not in range(run.attempt if "steps" in run.spec else 1, run.attempt + 1):
+        raise NotFound(f"run {run.id} has no attempt {attempt!r} with output")
     if "steps" in run.spec:
         yield from _steps(home, run, follow)
         return
@@ -48,13 +46,14 @@ def _steps(home: Home, run: Run, follow: bool) -> Iterator[bytes]:
     last = 0
     while True:
         with session(home):
-            ended = Run.get_by_id(run.id).ended_at
-            steps = [step for step in Run.select().where(Run.parent == run.id).order_by(Run.id) if step.id > last]
+            run = Run.get_by_id(run.id)
+            ids = [step["run"] for step in (run.progress or {}).get("steps", {}).values() if step.get("run", 0) > last]
+            steps = list(Run.select().where(Run.id << ids).order_by(Run.id))
         for step in steps:
             yield f"==> {step.step} <==\n".encode()
             yield from read(home, step, None, follow)
             last = step.id
-        if ended or not follow:
+        if run.ended_at or not follow:
             return
         _pause(home)
 

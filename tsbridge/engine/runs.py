@@ -98,8 +98,7 @@ def end_attempt(round: Round, run: Run, end: End, output: dict[str, Any]) -> Non
 
 
 def finish(round: Round, run: Run, end: End) -> None:
-    cleared = dict.fromkeys(("waits", "token", "key", "stop", "not_before", "expires_at"))
-    run.change(**end._asdict() | {"ended_at": end.ended_at or round.now}, started_at=run.started_at, **cleared)
+    run.change(**end._asdict() | {"ended_at": end.ended_at or round.now}, started_at=run.started_at, **Run.CLEARED)
     if run.job:
         next_up = Run.select(Run.id).where(Run.job == run.job, Run.waits == "turn", Run.host == run.host)
         if waiting := next_up.order_by(Run.id).first():

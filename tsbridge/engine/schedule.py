@@ -84,7 +84,13 @@ def make_due_runs(round: Round, limit: int, broken: set[int]) -> bool:
             rows += _not_run(round, job, count - len(wanted), made_up=bool(wanted))
         for index, time in enumerate(wanted):
             if time > job.last_due or not _has_run(job, time):
-                rows.append(runs.of_job(job, time, round.now, another_waits=index > 0))
+                row = runs.of_job(job, time, round.now, another_waits=index > 0)
+                if row["state"] == "skipped":  # it counts among the job's recent results
+                    insert_rows(Run, rows)
+                    rows.clear()
+                    alerts.run_ended(round, Run.create(**row))
+                else:
+                    rows.append(row)
         moved[following, latest[-1]].append(job.id)
     insert_rows(Run, rows)
     for (following, last), ids in moved.items():

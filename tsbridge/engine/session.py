@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tsbridge.core import spec
-from tsbridge.core.policies import UNFINISHED
-from tsbridge.errors import InvalidInput, Unavailable
+from tsbridge.core.policies import HOUR, UNFINISHED
+from tsbridge.core.text import unknown
+from tsbridge.errors import InvalidInput, NotFound, Unavailable
 from tsbridge.spool.home import Home, remembered, this_machine
 from tsbridge.store import database
 from tsbridge.store.models import Alert, Host, Job, Queue, Run, Tally, db
@@ -65,7 +66,7 @@ def settle(home: Home, url: str | None, name: str | None) -> None:
         home.open()
         url = url or os.environ.get("TSBRIDGE_DB") or home.settings.get("db", "")
         with database.connected(url, home), home.lock("advance"), db.atomic():
-            if name:
+            if name is not None:
                 _serve(home, spec.host_name(name))
             home.save(db=url, host=name or home.host, env=home.settings["env"] | remembered(), **this_machine())
             home.install()
@@ -80,6 +81,9 @@ def _serve(home: Home, name: str) -> None:
         for table in (Queue, Job, Run, Tally, Alert):
             table.update(host=name).where(table.host == mine.name).execute()
         Job.update(defined_by=name).where(Job.defined_by == mine.name).execute()
+        for job in Job.select().where(Job.host == name):
+            if "host" in job.spec:
+                job.change(spec=job.spec | {"host": name})
         mine.change(name=name)
     elif wanted and wanted != mine:
         if mine and Run.select().where(Run.host == mine.name, Run.state << UNFINISHED).exists():
@@ -88,3 +92,20 @@ def _serve(home: Home, name: str) -> None:
         Run.update(state="running").where(Run.host == name, Run.state == "queued").execute()
         Host.update(home=None).where(Host.home == home.settings["id"]).execute()
         wanted.change(home=home.settings["id"])
+
+
+def forget_host(name: str, now: float) -> None:
+    """Remove a host that has gone for good, with its definitions. Its history stays."""
+    if not (host := Host.get_or_none(Host.name == spec.host_name(name))):
+        raise NotFound(unknown("host", name, [other.name for other in Host.select()]))
+    if now - (host.last_tick or 0) < HOUR:
+        raise InvalidInput(f"the host {name} has ticked within the last hour")
+    with db.atomic():
+        gone = Run.CLEARED | {"ended_at": now}
+        for before, after in (("pending", "cancelled"), ("queued", "lost"), ("running", "lost")):
+            Run.update(**gone, state=after, reason="its host was forgotten").where(
+                Run.state == before, Run.host == name
+            ).execute()
+        for table in (Queue, Job, Tally, Alert):
+            table.delete().where(table.host == name).execute()
+        host.delete_instance()

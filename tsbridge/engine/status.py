@@ -49,6 +49,7 @@ def gather(home: Home, host: Host, now: float) -> Spec:
         "host": host.name,
         "ok": not (problems or failing or failed_lately),
         "last_tick": local(host.last_tick),
+        "ticking": not tick_problem(host, now),
         "problems": problems,
         "failing": failing,
         "failed_one_off": failed_lately[-1] if failed_lately else None,
@@ -117,6 +118,13 @@ def _run(run: Run, since: float | None, why: str | None) -> dict[str, Any]:
         "since": local(since),
         "why": why,
     }
+
+
+def why(run: Run, now: float) -> str:
+    """What a pending run waits for."""
+    paused = Job.select(Job.name).where(Job.name == run.job, Job.host == run.host, Job.paused)
+    queue = Queue.get_or_none(Queue.host == run.host, Queue.name == run.queue)
+    return _why(run, queue, {job.name for job in paused}, now)
 
 
 def _why(run: Run, queue: Queue | None, paused_jobs: set[str], now: float) -> str:

@@ -17,17 +17,15 @@ BATCH = 500
 
 def tidy(home: Home, host: Host, now: float) -> None:
     """What the tick does once an hour."""
-    history = spec.duration(host.settings, "keep_history")
-    prune(home, host, now - (spec.duration(host.settings, "keep_logs") or 0), history and now - history)
+    prune(home, host, host.settings, now)
     _clear_leftovers(home, now - policies.HOUR)
     host.change(tidied_at=now)
 
 
-def prune(home: Home, host: Host, logs_before: float, history_before: float | None) -> tuple[int, int]:
+def prune(home: Home, host: Host, settings: spec.Spec, now: float) -> tuple[int, int]:
     """Return how many log files and runs went. Each job's latest run and latest failure stay."""
-    tallies = Tally.select(Tally.last, Tally.last_failure).where(
-        Tally.host == host.name, ~Tally.subject.startswith("(")
-    )
+    logs_before, history = now - (spec.duration(settings, "keep_logs") or 0), spec.duration(settings, "keep_history")
+    tallies = Tally.select(Tally.last, Tally.last_failure).where(Tally.host == host.name, Tally.last.is_null(False))
     latest = {number for tally in tallies for number in (tally.last["run"], tally.last_failure) if number}
     kept = set(_with_steps([*latest, *_ids(Run.state == "running", Run.host == host.name)]))
     logs = 0
@@ -41,7 +39,7 @@ def prune(home: Home, host: Host, logs_before: float, history_before: float | No
     for entry in _older(f"{home.path}/scratch", logs_before):
         if not any(run.progress.get("scratch") == entry.path for run in in_use):
             shutil.rmtree(entry.path, ignore_errors=True)
-    return logs, _forget(home, host, history_before, kept) if history_before else 0
+    return logs, 0 if history is None else _forget(home, host, now - history, kept)
 
 
 def _older(folder: str, before: float) -> Iterator[os.DirEntry[str]]:

@@ -81,7 +81,8 @@ def terminate(leader: int, grace: float, adopter: bool = False) -> None:
         family = _family(leader, family)
         if not family.keys() - {me}:
             return
-        for pid in family.keys() - {me}:
+        # Parents first: a script that saw its child die would go on to its next command.
+        for pid in sorted(family.keys() - {me}, key=lambda pid: (family[pid], pid)):
             if not asked:  # only once: what starts after this may be the command's own clean-up
                 send(pid, SIGTERM)
                 send(pid, SIGCONT)

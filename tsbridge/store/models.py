@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from peewee import (
     SQL,
@@ -131,6 +131,8 @@ class Run(Row):
     reason = json_field()
     times = BigIntegerField(default=1)  # how many due times a missed or skipped row stands for
     progress = json_field()
+
+    CLEARED: ClassVar = dict.fromkeys(("waits", "token", "key", "stop", "not_before", "expires_at"))  # when it ends
 
     @classmethod
     def active(cls, host: str, *columns: Any) -> Any:
