@@ -2,6 +2,7 @@
 
 import os
 import platform
+import random
 import sys
 import time
 from contextlib import ExitStack
@@ -72,14 +73,15 @@ def latency():
         return (float(site.api.output(site.wait(submit()).id)) - asked) * 1000
 
     def after_a_rest():
-        time.sleep(30)
+        time.sleep(chance.uniform(30, 45))  # a fixed rest would fall in step with its polling
         return huey.latency()
 
+    chance = random.Random(1)
     with scratch() as site, ExitStack() as stack:
         huey = Huey(stack, site.dir)
         by_command = partial(until_start, lambda: int(site.cli("submit", "date", "+%s.%N").stdout))
         by_api = partial(until_start, lambda: site.submit(["date", "+%s.%N"]))
-        report("Submit to start, idle for 30 s", alternate(7, tsbridge=by_command, API=by_api, Huey=after_a_rest))
+        report("Submit to start, idle for 30 to 45 s", alternate(7, tsbridge=by_command, API=by_api, Huey=after_a_rest))
         ours = sum(each.memory_full_info().pss for each in idle(site).processes())
         report(
             "Idle memory, PSS in MiB", {"tsbridge": ours / 2**20, "Huey": huey.process.memory_full_info().pss / 2**20}

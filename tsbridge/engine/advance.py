@@ -87,13 +87,10 @@ class Engine:
         with self.home.lock("advance"):  # so that none of these is still on its way to its spooler
             handed = tuples(Run.active(host.name, Run.queue, Run.token))
         for queue in Queue.select().where(Queue.host == host.name):
-            spooler, tokens = (
-                spooler_of(self.home, queue),
-                [token for name, token in handed if name == queue.name and token],
-            )
-            due = now - self._asked_at.get(queue.name, self._begun_at) >= spooler.patience and not resting(
-                queue, time.time()
-            )
+            spooler = spooler_of(self.home, queue)
+            tokens = [token for name, token in handed if name == queue.name and token]
+            waited = now - self._asked_at.get(queue.name, self._begun_at)
+            due = waited >= spooler.patience and not resting(queue, time.time())
             if (tokens or queue.error) and (thorough or due):
                 self._asked_at[queue.name] = now
                 try:
@@ -132,34 +129,20 @@ def _settle(round: Round, dispatcher: Dispatcher) -> None:
     while True:
         due = (Run.expires_at <= round.now) | (Run.stop > "")
         expired = list(Run.select().where(due, here, Run.id.not_in(stopping)).limit(500))
-        for run in expired:
-            _expire(round, run)
-        stopping += [run.id for run in expired if run.stop]
-        moved = bool(round.chains)
-        while round.chains:
-            from tsbridge.engine import chains
+        slotless = Run.slotless == True, Run.queue << working  # noqa: E712
+        ready = [] if expired or round.chains else dispatcher.ready(100, *slotless)
+        if not (expired or round.chains or ready):
+            return
+        from tsbridge.engine import chains  # not before, since an idle tick has no use for it
 
+        for run in expired:
+            (chains.expire if run.slotless and run.state == "running" else runs.expire)(round, run)
+        stopping += [run.id for run in expired if run.stop]
+        for run in ready:
+            chains.begin(round, run)
+        while round.chains:
             chain, ended = round.chains.popitem()
             chains.steps_ended(round, Run.get_by_id(chain), ended)
-        ready = dispatcher.ready(100, Run.slotless == True, Run.queue << working)  # noqa: E712
-        for run in ready:
-            from tsbridge.engine import chains
-
-            chains.begin(round, run)
-        if not (expired or moved or ready):
-            return
-
-
-def _expire(round: Round, run: Run) -> None:
-    if run.state == "pending" or (run.state == "queued" and round.take_back(run)):
-        run.ts_id = None
-        runs.finish(round, run, runs.End(run.stop) if run.stop else runs.End("missed", reason=runs.LATE))
-    elif run.state == "running" and run.slotless:
-        from tsbridge.engine import chains
-
-        chains.expire(round, run)
-    elif run.expires_at:  # it has started: a deadline no longer counts, and a stop is for its worker to carry out
-        run.change(expires_at=None)
 
 
 def _record_errors(round: Round, unanswered: Collection[str]) -> None:
@@ -175,14 +158,10 @@ def _record_errors(round: Round, unanswered: Collection[str]) -> None:
 
 
 def _outlook(round: Round, dispatcher: Dispatcher) -> Outlook:
-    here = Run.host == round.host.name
-    soon = [
-        Run.select(fn.MIN(time)).where(time < round.now + NEXT_TICK, here) for time in (Run.not_before, Run.expires_at)
-    ]
-    timer = min((at for (at,) in tuples(soon[0] + soon[1]) if at is not None), default=float("inf")) - time.time()
-    out = [run for run in dispatcher.active if run.token] + [
-        run for batch in dispatcher.handed.values() for run in batch
-    ]
+    here, horizon = Run.host == round.host.name, round.now + NEXT_TICK
+    delay, deadline = (Run.select(fn.MIN(at)).where(at < horizon, here) for at in (Run.not_before, Run.expires_at))
+    timer = min((at for (at,) in tuples(delay + deadline) if at is not None), default=float("inf")) - time.time()
+    out = [run for runs_out in (dispatcher.active, *dispatcher.handed.values()) for run in runs_out if run.token]
     waited_for = {run.queue for run in out if run.parent or run.queue in dispatcher.backlogged}
     local = {name for name in waited_for if round.spooler(name).local}
     errors = {name: queue.error for name, queue in round.queues.items() if queue.error}

@@ -127,11 +127,8 @@ def _clear_strays(round: Round, tokens: set[str], by_token: Mapping[str, Mapping
         taken, receipt = tickets.look(round.home.path, token), by_token.get(token)
         if taken and taken.alive and "code" not in taken.status:
             continue
-        _discard(
-            round,
-            token,
-            os.path.basename(receipt["output"]) if receipt else taken.status.get("output") if taken else None,
-        )
+        name = taken.status.get("output") if taken else None
+        _discard(round, token, os.path.basename(receipt["output"]) if receipt else name)
         if tickets.run_of(token) not in known and (receipt or not unused):
             text = f"The worker was called with {printable(token)}. Was the database replaced, or restored from a copy?"
             alerts.notice(round, "unknown run", "a worker was called for a run that does not exist", text)

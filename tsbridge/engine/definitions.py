@@ -126,7 +126,7 @@ def load(
 ) -> tuple[list[Change], list[Problem]]:
     """Make the changes, unless there is a problem. `extra` has further columns for the new jobs."""
     with home.lock("advance"):
-        round = Round(home, me, time.time())
+        round = Round(home, me := host_named(me.name), time.time())  # as it is now that the lock is held
         with round.transaction():
             changes, problems = plan(me.name, document, prune)
             if problems:

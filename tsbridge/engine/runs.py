@@ -82,6 +82,15 @@ def ask_to_stop(state: str, *which: Any) -> None:
     Run.update(stop=state, key=None).where(Run.ended_at.is_null(), *which).execute()
 
 
+def expire(round: Round, run: Run) -> None:
+    """It was asked to stop, or has reached its deadline."""
+    if run.state == "pending" or (run.state == "queued" and round.take_back(run)):
+        run.ts_id = None
+        finish(round, run, End(run.stop) if run.stop else End("missed", reason=LATE))
+    elif run.expires_at:  # it has started: a deadline no longer counts, and a stop is for its worker to carry out
+        run.change(expires_at=None)
+
+
 def end_attempt(round: Round, run: Run, end: End, output: dict[str, Any]) -> None:
     """Keep the attempt, and then retry the run or end it."""
     facts = {"exit_code": end.exit_code, "signal": end.signal, "ended_at": end.ended_at or round.now}

@@ -17,7 +17,7 @@ else:
 
 STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 SIGNALS = STOP_SIGNALS | {signal.SIGCHLD}
-ANNOUNCE_AFTER = 0.05  # a command that ends sooner is recorded by the hook alone
+ANNOUNCE_AFTER = 0.05  # a command that ends sooner is never recorded as running
 PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -105,11 +105,8 @@ def _start_copier(path: str) -> tuple[int, int, int]:
     reader, writer = posix.pipe()
     streams = [(posix.POSIX_SPAWN_DUP2, reader, 0), (posix.POSIX_SPAWN_OPEN, 1, "/dev/null", posix.O_WRONLY, 0)]
     streams.append((posix.POSIX_SPAWN_DUP2, 1, 2))
-    return (
-        posix.posix_spawnp("tee", ["tee", "-a", path], {processes.OWN: "1"}, file_actions=streams, setsid=True),
-        reader,
-        writer,
-    )
+    pid = posix.posix_spawnp("tee", ["tee", "-a", path], {processes.OWN: "1"}, file_actions=streams, setsid=True)
+    return pid, reader, writer
 
 
 def _await_copier(pid: int, reader: int) -> None:

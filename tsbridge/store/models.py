@@ -16,6 +16,7 @@ from peewee import (
     DoubleField,
     IntegerField,
     Model,
+    ModelSelect,
     TextField,
     chunked,
     fn,
@@ -45,6 +46,11 @@ class Row(Model):
         @staticmethod
         def table_function(model: type) -> str:
             return f"tsbridge_{model.__name__.lower()}"  # the database may be an application's
+
+    @classmethod
+    def select(cls, *fields: Any) -> "ModelSelect[Self]":
+        """Spelling out every column takes peewee longer than the query takes the database."""
+        return super().select(*fields or [SQL("*")])
 
     def change(self, **values: object) -> Self:
         """Write these columns only: another process may own the others."""
