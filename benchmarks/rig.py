@@ -44,7 +44,7 @@ def alternate(rounds, **contenders):
 
 
 def process(*argv, env=None):
-    return lambda: timed(lambda: subprocess.run(list(map(str, argv)), env=env, check=True, stdout=subprocess.DEVNULL))
+    return lambda: timed(lambda: subprocess.run(list(map(str, argv)), env=env, check=True, capture_output=True))
 
 
 def command(site, *arguments):

@@ -49,9 +49,13 @@ def _steps(home: Home, run: Run, follow: bool) -> Iterator[bytes]:
             run = Run.get_by_id(run.id)
             ids = [step["run"] for step in (run.progress or {}).get("steps", {}).values() if step.get("run", 0) > last]
             steps = list(Run.select().where(Run.id << ids).order_by(Run.id))
+            ended = [step.id for step in steps if step.ended_at and not step.slotless]
+            kept = {
+                attempt.run: attempt for attempt in Attempt.select().where(Attempt.run << ended).order_by(Attempt.id)
+            }
         for step in steps:
             yield f"==> {step.step} <==\n".encode()
-            yield from read(home, step, None, follow)
+            yield from output.read(home, kept[step.id]) if step.id in kept else read(home, step, None, follow)
             last = step.id
         if run.ended_at or not follow:
             return
