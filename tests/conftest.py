@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 
 import pytest
 import servers
@@ -17,6 +18,12 @@ def pytest_addoption(parser):
     parser.addoption(
         "--need-all", action="store_true", help="fail, rather than skip, where a server or tool is missing"
     )
+
+
+def pytest_terminal_summary(terminalreporter):
+    reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", []))
+    for reason, count in reasons.items():
+        terminalreporter.write_line(f"{reason} ({count} tests)")
 
 
 @pytest.fixture(autouse=True)
