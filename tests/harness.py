@@ -174,6 +174,15 @@ class Site:
                     found.append(process)
         return found
 
+    def settle(self):
+        """Wait until no background process is left. One that is just starting cannot be recognised, so look again."""
+        looks = []
+        until(lambda: looks.append(self._starting() or self.processes("background")) or looks[-5:] == [[]] * 5)
+
+    def _starting(self):
+        launcher = str(self.home / "bin/background")
+        return [process for process in psutil.process_iter(["cmdline"]) if launcher in (process.info["cmdline"] or ())]
+
     def reboot(self):
         """End every process of this home at once."""
         while found := self.processes():
@@ -185,6 +194,7 @@ class Site:
 
     def quiet(self):
         """Wait until only ts servers are left, and return the files that should have gone."""
+        self.settle()
         until(lambda: len(self.processes()) == len(self.processes("server")))
         return [path for folder in ("tickets", "receipts", "output") for path in (self.home / folder).iterdir()]
 

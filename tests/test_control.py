@@ -113,7 +113,7 @@ def test_a_cancel_that_crosses_a_result_prevents_the_retry(lite):
     run = lite.submit(f"{lite.gate()}; false", retries=1, retry_delay="0s")
     lite.reach(run, "running")
     (lite.home / "bin/background").write_text("#!/bin/sh\n")
-    until(lambda: not lite.processes("background"))
+    lite.settle()
     lite.release()
     until(lambda: not lite.processes("waiter"))
     gather = collect.gather
@@ -124,7 +124,7 @@ def test_a_cancel_that_crosses_a_result_prevents_the_retry(lite):
 
 def test_a_run_can_be_cancelled_while_its_queue_refuses_new_work(lite):
     run = lite.block()
-    until(lambda: not lite.processes("background"))
+    lite.settle()
     with lite.session() as host:
         control.submit(host, {"command": "true"}, None, None)
         control.cancel(Run.get_by_id(run))

@@ -136,7 +136,8 @@ def test_results_and_the_news_arrive_although_the_database_is_down(make_site, se
     server.stop()
     try:
         site.release()
-        until(lambda: len(list((site.home / "tickets").glob("*.done"))) == 2 and not site.processes("background"))
+        until(lambda: len(list((site.home / "tickets").glob("*.done"))) == 2)
+        site.settle()
         said += [site.tick(code=1), site.tick(code=1), site.cli("status", code=1), site.cli("doctor", code=1)]
         assert ["the database cannot be used" in line for line in site.lines("alerts")] == [True]
     finally:

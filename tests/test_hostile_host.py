@@ -13,6 +13,7 @@ from harness import until
 
 from tsbridge.spool import ts
 from tsbridge.spool.home import Home
+from tsbridge.store import database
 
 
 @pytest.fixture
@@ -37,17 +38,16 @@ def queued_behind_a_blocker(site):
 
 
 def test_a_full_disk(small):
-    from tsbridge.store import database
-
     run = small.submit(f"{small.gate()}; exit 7", alert="never")
     small.reach(run, "running")
-    until(lambda: not small.processes("background"))
+    small.settle()
     database.close()
     filler = small.home.parent / "filler"
     with suppress(OSError):
         filler.write_bytes(bytes(9 << 20))
     small.release()
-    until(lambda: not small.processes("waiter") and not small.processes("background"))
+    until(lambda: not small.processes("waiter"))
+    small.settle()
     assert "tsbridge: " in small.tick(code=1).stderr
     assert "cannot record or start runs" in small.lines("alerts")[0]
     small.cli("submit", "true", code=1)
@@ -57,10 +57,8 @@ def test_a_full_disk(small):
 
 
 def test_a_read_only_home(small):
-    from tsbridge.store import database
-
     run = small.submit("true", at="+1h")
-    until(lambda: not small.processes("background"))
+    small.settle()
     database.close()
     subprocess.run(["mount", "-o", "remount,ro", small.home.parent], check=True)
     assert "Read-only file system" in small.cli("tick", shift=3601, code=1).stderr

@@ -84,7 +84,7 @@ def test_a_suspended_job_is_alive_and_can_be_cancelled(site, cluster):
 
 def test_a_question_to_a_slow_controller_holds_up_no_other_queue(site):
     running(site)
-    until(lambda: not site.processes("background"))
+    site.settle()
     site.program("squeue", site.gate("slow"))
     with site.start("tick") as tick:
         until(lambda: site.lines("slow.pids"))
