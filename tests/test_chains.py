@@ -185,7 +185,7 @@ def test_a_reboot_in_step_two_fires_the_failure_rules(site):
 
 
 def test_a_step_fails_only_after_its_retries_and_a_timeout_is_124(lite):
-    step = {"command": "echo try >> ledger; sleep 999", "timeout": "0.5s", "retries": 1, "retry_delay": "0s"}
+    step = {"command": "echo try >> ledger; sleep 999", "timeout": "1s", "retries": 1, "retry_delay": "0s"}
     lite.define("chain", steps={"a": step}, rules=rules("TRUE -> START a", "a COMPLETED -> END a.ERROR_CODE"))
     assert (lite.wait(lite.api.run("chain")).exit_code, lite.lines("ledger")) == (124, ["try"] * 2)
 
@@ -204,11 +204,11 @@ def test_cancelling_a_chain_stops_its_steps_and_evaluates_no_rule(site):
 
 def test_a_chains_own_timeout_retries_and_deadline(lite):
     lite.define(
-        "slow", steps={"a": "echo a >> ledger; sleep 999"}, rules=line("a"), timeout="1.5s", retries=1, retry_delay="0s"
+        "slow", steps={"a": "echo a >> ledger; sleep 999"}, rules=line("a"), timeout="3s", retries=1, retry_delay="0s"
     )
     assert (lite.wait(lite.api.run("slow")).state, lite.lines("ledger")) == ("timeout", ["a", "a"])
     assert lite.api.output("slow") == b"==> a <==\n"
-    lite.define("begun", steps={"a": "sleep 2", "b": "true"}, rules=line("a", "b"), deadline="1.5s")
+    lite.define("begun", steps={"a": "sleep 4", "b": "true"}, rules=line("a", "b"), deadline="3s")
     assert lite.wait(lite.api.run("begun")).state == "succeeded"
     lite.define("late", steps={"a": "true"}, rules=line("a"), deadline="1s")
     lite.block()

@@ -20,7 +20,7 @@ trap '' TERM; echo $$ >> pids; while :; do sleep 1; done
 
 @pytest.mark.parametrize("how", ["timeout", "cancelled"])
 def test_no_descendant_survives(site, how):
-    run = site.submit(ESCAPES, grace="0.3s", timeout="2s" if how == "timeout" else "1h")
+    run = site.submit(ESCAPES, grace="0.3s", timeout="4s" if how == "timeout" else "1h")
     until(lambda: len(site.lines("pids")) == 4)
     if how == "cancelled":
         assert "cancelled" in site.cli("cancel", run).stderr
@@ -30,7 +30,7 @@ def test_no_descendant_survives(site, how):
 
 
 def test_a_command_may_clean_up_in_its_grace_period(lite):
-    run = lite.wait(lite.submit("trap 'sleep 0.3; echo tidied; exit 0' TERM; sleep 999 & wait", timeout="1s"))
+    run = lite.wait(lite.submit("trap 'sleep 0.3; echo tidied; exit 0' TERM; sleep 999 & wait", timeout="2s"))
     assert (run.state, lite.api.output(run.id)) == ("timeout", b"tidied\n")
 
 

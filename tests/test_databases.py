@@ -19,6 +19,7 @@ print(len(list(tsbridge.history())))
 
 
 def edit_settings(site, **changes):
+    site.settle()
     path = site.home / "settings.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
@@ -46,6 +47,7 @@ def test_crons_bare_environment_finds_the_database_and_another_is_refused(site):
     site.define("job", "true")
     site.env.pop("TSBRIDGE_DB", None)
     assert len(site.json("status")["jobs"]) == 1
+    site.settle()
     other = f"sqlite:///{site.dir}/other.db"
     assert "tsbridge init" in site.cli("status", env={"TSBRIDGE_DB": other}, code=2).stderr
     site.cli("init", "--db", other)
@@ -103,6 +105,7 @@ def test_a_renamed_machine_goes_on_and_is_told(site):
     site.tick()
     assert ["renamed from before" in alert["body"] for alert in site.alerts()] == [True]
     assert "renamed from before" in site.cli("status").stdout
+    site.settle()
     site.cli("init", "--host", "after")
     assert (site.json("status")["problems"], site.wait(site.api.run("job")).host) == ([], "after")
     assert site.apply(site.cli("export").stdout).stdout == ""
@@ -115,6 +118,7 @@ def test_a_retired_host_is_forgotten(make_site, server):
     a.tick()
     b.tick()
     assert "has ticked" in a.cli("init", "--forget", "b", code=2).stderr
+    b.settle()
     a.cli("init", "--forget", "b", shift=3700)
     assert (a.json("status", "--all-hosts")["other_hosts"], a.state(run)) == ([], "cancelled")
 

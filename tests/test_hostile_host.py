@@ -71,6 +71,7 @@ def test_a_read_only_home(small):
 @pytest.mark.parametrize("asked_by", ["a submit", "the tick"])
 def test_a_ts_server_that_hangs_is_replaced_and_ticks_do_not_pile_up(lite, asked_by):
     blocker, run = queued_behind_a_blocker(lite)
+    lite.settle()
     lite.processes("server")[0].suspend()
     lite.release()
     lite.reach(blocker, "succeeded")
@@ -97,6 +98,7 @@ def test_ts_goes_missing(make_site, impostor):
     real, own = ts.find(home)[0], site.dir / "bin/ts"
     site.env["TSBRIDGE_TS"] = str(shutil.copy(real, own))
     site.open().listen()
+    site.settle()
     own.unlink()
     if impostor:
         site.program("ts", impostor)
@@ -104,6 +106,7 @@ def test_ts_goes_missing(make_site, impostor):
     run = site.submit("true")
     assert "is missing or is not task-spooler" in site.tick(code=1).stderr
     assert "The queue default cannot be served" in site.cli("status").stdout
+    site.settle()
     shutil.copy(real, own)
     site.tick()
     assert (site.wait(run).state, len(site.alerts()), site.json("status")["problems"]) == ("succeeded", 1, [])
@@ -150,6 +153,7 @@ def test_an_untaken_ticket_that_a_power_cut_removed_is_handed_over_again(lite):
 
 def test_a_damaged_receipt(lite):
     lite.listen()
+    lite.settle()
     (lite.home / "receipts/abc").write_text("noise")
     lite.tick()
     assert "damaged" in lite.alerts()[0]["title"]
@@ -176,6 +180,7 @@ def test_another_user_can_read_nothing_and_forge_nothing(make_site, need):
         site.cli("submit", site.gate(), umask=0)
         site.cli("submit", "echo hunter2", umask=0)
         until(lambda: site.api.get(3).ts_id)
+        site.settle()
 
         def pry(script):
             return subprocess.run(
