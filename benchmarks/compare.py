@@ -12,7 +12,7 @@ import psutil
 from peers import Floor, Huey, Prefect
 from rig import JOB, add_history, alternate, command, jobs_file, line_of_steps, process, scratch, timed
 
-from tsbridge.store.models import Job, Run
+from tsbridge.db.models import Job, Run
 
 EMPTY_TYPER = "import typer; app = typer.Typer(); app.command('x')(lambda: None); app([])"
 IMPORT_PEEWEE = process(sys.executable, "-c", "import peewee")

@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 from rig import JOB, timed
 
-from tsbridge.spool import ts
-from tsbridge.spool.home import Home
+from tsbridge.home import Home
+from tsbridge.spoolers import ts
 
 HOOK = """#!{python} -IS
 import os, sqlite3, sys

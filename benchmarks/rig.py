@@ -12,9 +12,9 @@ sys.path.append(str(Path(__file__).parent.parent / "tests"))
 
 from harness import COMMAND, Site
 
-from tsbridge.engine import runs
-from tsbridge.store import database
-from tsbridge.store.models import Attempt, Run, Tally, db, insert_rows
+from tsbridge.db import connection as database
+from tsbridge.db.models import Attempt, Run, Tally, db, insert_rows
+from tsbridge.scheduler import states as runs
 
 JOB = ["/bin/sh", "-c", "echo ok"]
 

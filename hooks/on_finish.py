@@ -10,7 +10,8 @@ import sys
 
 
 def main(home: str, arguments: list[str]) -> None:
-    from tsbridge.spool import receipts, wake
+    from tsbridge.runner import receipts
+    from tsbridge.runner import wakeup as wake
 
     ts_id, error_level, output, command = [*arguments, "", ""][:4]  # `ts -n` passes only the first two
     queue = posix.environ.get(b"TS_SOCKET", b"default").rpartition(b"/")[2].decode(errors="replace")
@@ -19,6 +20,6 @@ def main(home: str, arguments: list[str]) -> None:
 
 
 if __name__ == "__main__":  # ts calls `main` through the home's launcher, which starts faster
-    from tsbridge.spool.home import default_path
+    from tsbridge.home import default_path
 
     main(default_path(), sys.argv[1:])

@@ -6,7 +6,7 @@ import servers
 from harness import Site
 from hypothesis import settings
 
-from tsbridge.store import database
+from tsbridge.db import connection as database
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -41,23 +41,23 @@ for call in ("rename", "pwrite", "fsync", "posix_spawn"):
 watch(posix, "unlink", os.path.exists)
 
 if role == "worker":
-    from tsbridge.spool import worker
+    from tsbridge.runner import worker
 
     for call in ("posix_spawnp", "fork", "execve", "_exit"):
         watch(posix, call)
     posix._exit(worker.main(str(home), sys.argv[1]))
 elif role == "hook":
-    from tsbridge.spool import wake
+    from tsbridge.runner import wakeup as wake
 
     watch(wake, "wake")
     runpy.run_path(str(Path(__file__).parent.parent / "hooks/on_finish.py"), run_name="__main__")
 else:
     import peewee
 
-    from tsbridge import __main__
-    from tsbridge.engine import dispatch
-    from tsbridge.spool import programs, tickets
-    from tsbridge.spool.home import Home
+    from tsbridge import __main__, programs
+    from tsbridge.home import Home
+    from tsbridge.runner import tickets
+    from tsbridge.scheduler import dispatch
 
     def has_changes(database, seen=[0]):  # noqa: B006
         seen.append(database.connection().total_changes)

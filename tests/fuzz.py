@@ -9,10 +9,12 @@ import tomllib
 from contextlib import suppress
 from pathlib import Path
 
-from tsbridge.chain import language
-from tsbridge.core import cron, crontab, jobs_file, text
+from tsbridge import text
+from tsbridge.chains import rules as language
 from tsbridge.errors import InvalidInput
-from tsbridge.spool import env_file
+from tsbridge.jobs import cron, jobs_file
+from tsbridge.runner import env_file
+from tsbridge.setup import crontab_syntax as crontab
 
 PIECES = [*"()*,-/%\\\"'=#@:.[]{} \t\r\n\0é\ufeff\x1b", "NOT ", " AND ", "9" * 12, "a", "٣", "1h"]
 

@@ -12,9 +12,9 @@ from pathlib import Path
 import psutil
 
 import tsbridge
-from tsbridge.engine.session import session
-from tsbridge.spool import ts
-from tsbridge.spool.home import Home
+from tsbridge.db.access import session
+from tsbridge.home import Home
+from tsbridge.spoolers import ts
 
 ROOT = Path(__file__).parent.parent
 COMMAND = Path(sys.executable).with_name("tsbridge")
@@ -146,7 +146,7 @@ class Site:
 
     def alerts(self):
         """Those that the channel of `listen` has had, once all that were raised are out."""
-        from tsbridge.store.models import Alert
+        from tsbridge.db.models import Alert
 
         def delivered():
             with self.session():

@@ -5,7 +5,7 @@ import tempfile
 
 from harness import Site
 
-from tsbridge.store import database
+from tsbridge.db import connection as database
 
 
 def main(runs=20_000):

@@ -14,10 +14,10 @@ from contextlib import closing
 
 from harness import Site, kill, until
 
-from tsbridge.core.policies import FAILURES, UNFINISHED
-from tsbridge.spool import processes
-from tsbridge.store import database
-from tsbridge.store.models import Attempt, Job, Run
+from tsbridge.db import connection as database
+from tsbridge.db.models import Attempt, Job, Run
+from tsbridge.jobs.policies import FAILURES, UNFINISHED
+from tsbridge.runner import processes
 
 SLOTS = {"default": 1, "two": 2, "three": 3}
 WORK = """

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from tsbridge.chain import language
-from tsbridge.chain.evaluate import RUNNING, SCHEDULED, STOPPED_STEP, Decision, Start, Step, completed, evaluate
-from tsbridge.chain.graph import dot, mermaid
-from tsbridge.chain.language import parse
+from tsbridge.chains import rules as language
+from tsbridge.chains.evaluate import RUNNING, SCHEDULED, STOPPED_STEP, Decision, Start, Step, completed, evaluate
+from tsbridge.chains.graph import dot, mermaid
+from tsbridge.chains.rules import parse
 from tsbridge.errors import InvalidInput
 
 CASES = json.loads((Path(__file__).parent / "cases" / "chains.json").read_text())

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from tsbridge.chain import prove
-from tsbridge.chain.evaluate import NOT_STARTED, RUNNING, SCHEDULED, STOPPED_STEP, Step, completed, evaluate
-from tsbridge.chain.language import parse
-from tsbridge.chain.prove import examine
+from tsbridge.chains.evaluate import NOT_STARTED, RUNNING, SCHEDULED, STOPPED_STEP, Step, completed, evaluate
+from tsbridge.chains.prover import prove
+from tsbridge.chains.prover.prove import examine
+from tsbridge.chains.rules import parse
 
 CASES = json.loads((Path(__file__).parent / "cases" / "chains.json").read_text())
 STALL = ": nothing is running and no rule ends the chain"

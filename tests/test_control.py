@@ -5,10 +5,11 @@ from unittest import mock
 import pytest
 from harness import alive, kill, until
 
-from tsbridge.engine import collect, control
-from tsbridge.engine.advance import Engine
-from tsbridge.engine.runs import ask_to_stop
-from tsbridge.store.models import Attempt, Run
+from tsbridge.db.models import Attempt, Run
+from tsbridge.scheduler import requests as control
+from tsbridge.scheduler import results as collect
+from tsbridge.scheduler.cycle import Engine
+from tsbridge.scheduler.states import ask_to_stop
 
 ESCAPES = """
 sleep 999 & echo $! >> pids

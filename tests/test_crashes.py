@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from harness import until
 
-from tsbridge.store.models import Job, Run
+from tsbridge.db.models import Job, Run
 
 CRASH = [sys.executable, str(Path(__file__).with_name("crash.py"))]
 NOTE = "echo $TSBRIDGE_RUN >> ledger; echo run $TSBRIDGE_RUN"

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tsbridge.core import cron
-from tsbridge.core.text import zone
 from tsbridge.errors import InvalidInput
+from tsbridge.jobs import cron
+from tsbridge.text import zone
 
 CASES = json.loads((Path(__file__).parent / "cases/cron.json").read_text())
 AMSTERDAM = zone("Europe/Amsterdam")

@@ -9,8 +9,8 @@ import pytest
 from harness import until
 from servers import which
 
-from tsbridge.core import crontab
-from tsbridge.store.models import Job
+from tsbridge.db.models import Job
+from tsbridge.setup import crontab_syntax as crontab
 
 SAMPLE = """\
 # Nightly, café

@@ -8,10 +8,10 @@ import time
 import psutil
 from harness import until
 
-from tsbridge.store.models import Job, Version
+from tsbridge.db.models import Job, Version
 
 MIGRATING = """
-from tsbridge.store import migrations
+from tsbridge.db import migrations
 migrations.MIGRATIONS.append(lambda db: db.execute_sql("ALTER TABLE tsbridge_job ADD COLUMN extra INTEGER"))
 import tsbridge
 print(len(list(tsbridge.history())))

@@ -11,7 +11,7 @@ from harness import COMMAND, ROOT
 
 import tsbridge
 from tsbridge.cli import app
-from tsbridge.core import spec
+from tsbridge.jobs import definitions as spec
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 GROUP = typer.main.get_command(app.build())

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 from harness import until
 
-from tsbridge.spool import ts
-from tsbridge.spool.home import Home
-from tsbridge.store import database
+from tsbridge.db import connection as database
+from tsbridge.home import Home
+from tsbridge.spoolers import ts
 
 
 @pytest.fixture

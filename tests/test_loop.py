@@ -9,8 +9,8 @@ import sys
 import pytest
 from harness import ROOT, until
 
-from tsbridge.spool.home import JOB_PATH, account
-from tsbridge.store.models import Attempt
+from tsbridge.db.models import Attempt
+from tsbridge.home import JOB_PATH, account
 
 
 def test_a_run_is_recorded_with_its_ts_id_and_leaves_nothing_behind(site):

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tsbridge.core import text
-from tsbridge.core.masking import Masker
+from tsbridge import text
 from tsbridge.errors import InvalidInput
-from tsbridge.spool import env_file
+from tsbridge.runner import env_file
+from tsbridge.runner.secrets import Masker
 
 NOON = datetime(2025, 6, 1, 12, tzinfo=UTC).timestamp()
 

@@ -1,7 +1,7 @@
 import pytest
 
-from tsbridge.core import policies
-from tsbridge.core.policies import DAY, HOUR, Backlog, Streak
+from tsbridge.jobs import policies
+from tsbridge.jobs.policies import DAY, HOUR, Backlog, Streak
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from datetime import datetime
 import pytest
 from harness import until
 
-from tsbridge.store.models import Host, Job, Run
+from tsbridge.db.models import Host, Job, Run
 
 HOUR = 3600
 

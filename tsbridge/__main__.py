@@ -6,8 +6,8 @@ import signal
 import sys
 
 from tsbridge.errors import Error, InvalidInput
-from tsbridge.spool import wake
-from tsbridge.spool.home import Home
+from tsbridge.home import Home
+from tsbridge.runner import wakeup as wake
 
 
 def main() -> None:
@@ -18,7 +18,7 @@ def main() -> None:
     try:
         try:
             if arguments == ["tick"]:
-                from tsbridge.engine.tick import tick
+                from tsbridge.scheduler.tick import tick
 
                 tick(Home())
             elif len(arguments) == 2 and arguments[0] == "background":
@@ -32,7 +32,7 @@ def main() -> None:
     except SystemExit as stop:
         code = int(stop.code or 0)
     except Error as error:
-        from tsbridge.core.text import printable
+        from tsbridge.text import printable
 
         print("tsbridge:", printable(str(error), keep="\n"), file=sys.stderr)
         code = 2 if isinstance(error, InvalidInput) else 1
@@ -43,7 +43,7 @@ def main() -> None:
     except OSError as error:
         print("tsbridge:", error, file=sys.stderr)
         code = 1
-    if database := sys.modules.get("tsbridge.store.database"):
+    if database := sys.modules.get("tsbridge.db.connection"):
         database.close()
     os._exit(code)  # taking the interpreter apart would add a tenth to an idle tick
 
@@ -51,7 +51,8 @@ def main() -> None:
 def _background(name: str) -> None:
     os.closerange(wake.INHERITED + 1, os.sysconf("SC_OPEN_MAX"))  # a hook's connection to ts, or a web server's sockets
     os.set_inheritable(wake.INHERITED, False)
-    from tsbridge.engine import advance, delivery
+    from tsbridge.alerts import send as delivery
+    from tsbridge.scheduler import cycle as advance
 
     with delivery.unwatched(home := Home(create=False)):
         if name == wake.ADVANCE:

@@ -7,18 +7,20 @@ from contextlib import contextmanager, suppress
 from datetime import datetime
 from typing import Any, TypedDict, Unpack
 
-from tsbridge.core import policies, spec
-from tsbridge.core.spec import Spec
-from tsbridge.core.text import counted, moment, seconds, unknown
-from tsbridge.engine import control, status
-from tsbridge.engine.history import RunInfo as RunInfo
-from tsbridge.engine.history import StepInfo as StepInfo
-from tsbridge.engine.history import conditions, infos, page
-from tsbridge.engine.session import session
+from tsbridge.db.access import session
+from tsbridge.db.models import Host, Run, tuples
 from tsbridge.errors import InvalidInput, WaitTimeout
-from tsbridge.spool import wake
-from tsbridge.spool.home import JOB_PATH, Home
-from tsbridge.store.models import Host, Run, tuples
+from tsbridge.home import JOB_PATH, Home
+from tsbridge.jobs import definitions as spec
+from tsbridge.jobs import policies
+from tsbridge.jobs.definitions import Spec
+from tsbridge.reports import status
+from tsbridge.reports.history import RunInfo as RunInfo
+from tsbridge.reports.history import StepInfo as StepInfo
+from tsbridge.reports.history import conditions, infos, page
+from tsbridge.runner import wakeup as wake
+from tsbridge.scheduler import requests as control
+from tsbridge.text import counted, moment, seconds, unknown
 
 Path = str | os.PathLike[str]
 Command = str | Sequence[Path]
@@ -80,8 +82,9 @@ class Bridge:
 
     def define(self, name: str, command: Command | None = None, **options: Unpack[JobOptions]) -> list[str]:
         """Define a job, or replace its definition. Return the warnings about it."""
-        from tsbridge.core import jobs_file
-        from tsbridge.engine import definitions, preflight
+        from tsbridge.jobs import jobs_file
+        from tsbridge.setup import apply as definitions
+        from tsbridge.setup import preflight
 
         job = spec.job({"command": command, **options})
         problems = jobs_file.proofs({spec.job_name(name): job})
@@ -96,7 +99,7 @@ class Bridge:
 
     def remove(self, name: str) -> None:
         """Remove a job, and cancel its runs that have not started. Its history stays."""
-        from tsbridge.engine import definitions
+        from tsbridge.setup import apply as definitions
 
         with self._changing() as (home, host):
             job = control.find_job(host.name, name)
@@ -247,7 +250,7 @@ class Bridge:
         self, run: Which, *, step: str | None = None, attempt: int | None = None, follow: bool = False
     ) -> Iterator[bytes]:
         """A run's output in pieces. With `follow`, until the run ends."""
-        from tsbridge.engine import logs
+        from tsbridge.reports import output as logs
 
         with session(home := self.home) as host:
             found = control.find_run(host.name, run)

@@ -9,14 +9,16 @@ from typer import Exit, Option
 from tsbridge.cli import common as c
 from tsbridge.cli import screen
 from tsbridge.cli.common import bridge, option, say
-from tsbridge.core.text import counted, printable
-from tsbridge.engine import control, crontab, upkeep
-from tsbridge.engine import tick as ticking
-from tsbridge.engine.round import spooler_of
-from tsbridge.engine.session import forget_host, session, settle
+from tsbridge.db.access import forget_host, session, settle
 from tsbridge.errors import InvalidInput
-from tsbridge.spool import ts
-from tsbridge.spool.home import quote
+from tsbridge.home import quote
+from tsbridge.scheduler import requests as control
+from tsbridge.scheduler import retention as upkeep
+from tsbridge.scheduler import tick as ticking
+from tsbridge.scheduler.context import spooler_of
+from tsbridge.setup import crontab_move as crontab
+from tsbridge.spoolers import ts
+from tsbridge.text import counted, printable
 
 
 def init(
@@ -81,7 +83,7 @@ def doctor(json: c.Json = False) -> None:
 
     Example: tsbridge doctor
     """
-    from tsbridge.engine.doctor import examine
+    from tsbridge.setup.doctor import examine
 
     findings = []
     for finding in examine(bridge.home):

@@ -8,12 +8,12 @@ import typer
 from typer import Argument, Option
 
 from tsbridge.api import Bridge
-from tsbridge.core.text import printable, quoted
-from tsbridge.engine.session import session
+from tsbridge.db.access import session
+from tsbridge.db.models import Job
 from tsbridge.errors import Error, InvalidInput
-from tsbridge.spool import wake
-from tsbridge.spool.home import Home
-from tsbridge.store.models import Job
+from tsbridge.home import Home
+from tsbridge.runner import wakeup as wake
+from tsbridge.text import printable, quoted
 
 LARGEST_FILE = 100 << 20
 
@@ -26,7 +26,7 @@ class Direct(Bridge):
     """Advances in this process: work starts sooner, and the user hears at once if it cannot."""
 
     def advance(self, home: Home) -> None:
-        from tsbridge.engine.advance import Engine
+        from tsbridge.scheduler.cycle import Engine
 
         try:
             outlook = Engine(home).advance()

@@ -7,9 +7,9 @@ import time
 from collections.abc import Iterator
 
 from tsbridge.cli import screen
-from tsbridge.core import policies
-from tsbridge.core.spec import Spec
-from tsbridge.core.text import clip, counted, printable
+from tsbridge.jobs import policies
+from tsbridge.jobs.definitions import Spec
+from tsbridge.text import clip, counted, printable
 
 
 def lines(report: Spec, room: int) -> list[str]:

@@ -12,13 +12,17 @@ from typer import Argument, Exit, Option
 from tsbridge.cli import common as c
 from tsbridge.cli import screen
 from tsbridge.cli.common import bridge, option, say
-from tsbridge.core import jobs_file, spec
-from tsbridge.core.jobs_file import Problem
-from tsbridge.core.text import counted, moment, zone
-from tsbridge.engine import control, definitions, preflight, status
-from tsbridge.engine.session import session
+from tsbridge.db.access import session
+from tsbridge.db.models import Host, Job
 from tsbridge.errors import InvalidInput
-from tsbridge.store.models import Host, Job
+from tsbridge.jobs import definitions as spec
+from tsbridge.jobs import jobs_file
+from tsbridge.jobs.jobs_file import Problem
+from tsbridge.reports import status
+from tsbridge.scheduler import requests as control
+from tsbridge.setup import apply as definitions
+from tsbridge.setup import preflight
+from tsbridge.text import counted, moment, zone
 
 File = Annotated[str, Argument(metavar="FILE", help="A jobs file, or - for standard input.", show_default=False)]
 Zone = Annotated[str | None, option("The schedule's time zone. Default: the host's.", "ZONE")]
@@ -186,7 +190,7 @@ def import_crontab(
 
     Example: tsbridge import-crontab
     """
-    from tsbridge.engine import crontab
+    from tsbridge.setup import crontab_move as crontab
 
     text = c.read_text(file) if file else crontab.read()
     path = file and os.path.realpath(file)
@@ -219,7 +223,7 @@ def next_(
 
     Example: tsbridge next '30 2 * * *' --tz Europe/Amsterdam
     """
-    from tsbridge.core import cron
+    from tsbridge.jobs import cron
 
     definition = {"cron": what}
     if not set(what) & set("@* \t"):
@@ -239,8 +243,8 @@ def graph(
 
     Example: tsbridge graph backup --format dot
     """
-    from tsbridge.chain import graph
-    from tsbridge.engine import chains
+    from tsbridge.chains import graph
+    from tsbridge.scheduler import chains
 
     with session(bridge.home) as host:
         definition = control.find_job(host.name, name).spec

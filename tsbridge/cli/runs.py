@@ -8,12 +8,12 @@ from typer import Argument, Exit
 
 from tsbridge.cli import common as c
 from tsbridge.cli.common import bridge, option, say
-from tsbridge.core import spec
-from tsbridge.core.text import clip, counted, quoted
-from tsbridge.engine import control
-from tsbridge.engine.round import spooler_of
-from tsbridge.engine.session import session
+from tsbridge.db.access import session
 from tsbridge.errors import InvalidInput, WaitTimeout
+from tsbridge.jobs import definitions as spec
+from tsbridge.scheduler import requests as control
+from tsbridge.scheduler.context import spooler_of
+from tsbridge.text import clip, counted, quoted
 
 Start = Annotated[list[str] | None, option("Begin the chain at this step. May be repeated.", "STEP")]
 Mark = Annotated[list[str] | None, option("Count a step as succeeded, failed, or ended with a code.", "STEP=RESULT")]

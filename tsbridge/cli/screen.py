@@ -9,8 +9,8 @@ from datetime import date, datetime
 
 import typer
 
-from tsbridge.core import policies
-from tsbridge.core.text import clip, printable, span
+from tsbridge.jobs import policies
+from tsbridge.text import clip, printable, span
 
 COLOURS = {"succeeded": "green", "running": "cyan"} | dict.fromkeys(policies.FAILURES, "red")
 

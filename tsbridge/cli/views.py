@@ -11,12 +11,12 @@ from typer import Exit, Option
 from tsbridge.cli import common as c
 from tsbridge.cli import dashboard, screen
 from tsbridge.cli.common import bridge, option, say
-from tsbridge.core import spec
-from tsbridge.core.text import clip, local, printable
-from tsbridge.engine import status as reports
-from tsbridge.engine.session import session
+from tsbridge.db.access import session
+from tsbridge.db.models import Alert, Attempt, Host
 from tsbridge.errors import InvalidInput, Unavailable
-from tsbridge.store.models import Alert, Attempt, Host
+from tsbridge.jobs import definitions as spec
+from tsbridge.reports import status as reports
+from tsbridge.text import clip, local, printable
 
 Limit = Annotated[int, Option(metavar="N", min=0, max=1 << 31, help="How many to show; 0 for all.")]
 
@@ -207,7 +207,8 @@ def alerts(
 
 
 def _send_tests() -> None:
-    from tsbridge.engine import alerts, channels
+    from tsbridge.alerts import channels
+    from tsbridge.alerts import decide as alerts
 
     with session(home := bridge.home) as host:
         content = alerts.payload(host.name, time.time(), "test", "a test alert", "This channel works.\n")

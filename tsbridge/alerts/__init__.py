@@ -1,0 +1,1 @@
+"""Decides when to alert, words the alert, and delivers it."""

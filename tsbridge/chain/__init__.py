@@ -1,1 +1,0 @@
-"""Chain rules: their language, their evaluation and the proof that they cannot stall. Pure: no database, ts or I/O."""

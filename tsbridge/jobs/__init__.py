@@ -1,0 +1,1 @@
+"""Definitions of jobs, their schedules, and the jobs file. Nothing here touches the database."""

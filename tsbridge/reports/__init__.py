@@ -1,0 +1,1 @@
+"""Answers questions about runs and jobs, and changes nothing."""

@@ -1,0 +1,1 @@
+"""The files and processes through which commands run. Nothing here touches the database."""

@@ -1,0 +1,1 @@
+"""The way from a tick to a recorded result. Begin with `tick` and `cycle`."""

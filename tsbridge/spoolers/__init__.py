@@ -1,0 +1,1 @@
+"""ts and Slurm, behind one protocol."""
