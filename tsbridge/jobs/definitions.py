@@ -1,314 +1,323 @@
-"""Definitions of jobs, steps, queues and channels: their keys, their defaults, and what makes them valid.
-
-A definition is a plain dictionary, stored as it was written, so that `export` gives back what `apply` took.
-"""
+"""What a job, a step or a one-off is. A new key is one field of `Definition`."""
 
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from datetime import UTC
-from typing import Any
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
 
-from tsbridge.errors import InvalidInput, NotFound
-from tsbridge.text import printable, quoted, seconds, unknown, zone
+from tsbridge.errors import NotFound
+from tsbridge.jobs import timing, values
+from tsbridge.jobs.keys import On, Option, Takes, Written, key
+from tsbridge.jobs.values import Table, require
+from tsbridge.text import printable, seconds, unknown
 
-Spec = dict[str, Any]
-Check = Callable[[Any], Any]
-
-DEFAULTS: Spec = {
-    "queue": "default",
-    "priority": 0,
-    "shell": "/bin/sh",
-    "grace": "10s",
-    "overlap": "queue",
-    "catch_up": "latest",
-    "retries": 0,
-    "retry_delay": "30s",
-    "alert": "failure",
-    "alert_after": 1,
-    "slots": 1,
-    "engine": "ts",
-    "keep_logs": "30d",
-}
-INHERITED = ("queue", "priority", "cwd", "env", "env_file", "shell", "grace", "tz")  # from a chain to its steps
-LONGEST_TEXT = 100_000
-HIDDEN = "<secret>"  # stands for a URL in `export`; `apply` keeps the stored one
+NOT_ON_STEPS = On.JOB | On.ONE_OFF
 
 
-def get(spec: Mapping[str, Any], key: str) -> Any:
-    return spec.get(key, DEFAULTS.get(key))
+class Overlap(StrEnum):
+    QUEUE = "queue"
+    MERGE = "merge"
+    SKIP = "skip"
+    ALLOW = "allow"
 
 
-def duration(spec: Mapping[str, Any], key: str) -> float | None:
-    return None if get(spec, key) is None else seconds(get(spec, key))
+class CatchUp(StrEnum):
+    LATEST = "latest"
+    ALL = "all"
+    NONE = "none"
 
 
-def command_line(spec: Mapping[str, Any]) -> str:
-    import shlex
-
-    command = spec.get("command", "")
-    return printable(command if isinstance(command, str) else shlex.join(command))
-
-
-class Misplaced(InvalidInput):
-    """Bad input, with the path of keys that leads to it."""
-
-    def __init__(self, path: tuple[str, ...], cause: str) -> None:
-        super().__init__(f"{'.'.join(path)}: {cause}")
-        self.path, self.cause = path, cause
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Misplaced, (self.path, self.cause)
+class AlertOn(StrEnum):
+    FAILURE = "failure"
+    ALWAYS = "always"
+    OUTPUT = "output"
+    NEVER = "never"
 
 
-@contextmanager
-def at(*path: str) -> Iterator[None]:
-    try:
-        yield
-    except InvalidInput as error:
-        inner, cause = (error.path, error.cause) if isinstance(error, Misplaced) else ((), str(error))
-        raise Misplaced((*(printable(key[:80]) for key in path), *inner), cause) from None
+@dataclass(frozen=True)
+class WrittenRule:
+    when: str
+    do: str
 
 
-def _require(condition: object, message: str) -> None:
-    if not condition:
-        raise InvalidInput(message)
-
-
-def _string(value: Any) -> str:
-    value = os.fspath(value) if isinstance(value, os.PathLike) else value
-    _require(isinstance(value, str), f"must be text in quotes, not {type(value).__name__}")
-    _require("\0" not in value, "must not contain a NUL character")
-    _require(len(value) <= LONGEST_TEXT, f"is longer than the limit of {LONGEST_TEXT:,} characters")
-    _require(value.isascii() or not re.search("[\ud800-\udc7f\udd00-\udfff]", value), "is not valid Unicode")
-    return str(value)
-
-
-def _text(value: Any) -> str:
-    _require((value := _string(value)).strip(), "must not be empty")
-    return str(value)
-
-
-def _flag(value: Any) -> bool:
-    _require(isinstance(value, bool), "must be true or false")
-    return bool(value)
-
-
-def _integer(low: int, high: int) -> Check:
-    def check(value: Any) -> Any:
-        _require(type(value) is int and low <= value <= high, f"must be a whole number from {low} to {high}")
-        return value
-
-    return check
-
-
-def _choice(*choices: str) -> Check:
-    def check(value: Any) -> str:
-        _require(_string(value).strip().lower() in choices, f"{quoted(value)} must be one of: {', '.join(choices)}")
-        return str(value.strip().lower())
-
-    return check
-
-
-def _matching(pattern: str, message: str, secret: bool = False) -> Check:
-    def check(value: Any) -> Any:
-        _require(re.fullmatch(pattern, _string(value), re.ASCII), message if secret else f"{quoted(value)} {message}")
-        return value
-
-    return check
-
-
-def _delay(value: Any) -> str:
-    _require(isinstance(value, str), 'must be a duration in quotes, like "90s", "15m" or "1h30m"')
-    seconds(value)
-    return str(value)
-
-
-def _limit(value: Any) -> str:
-    _require(seconds(_delay(value)) > 0, "must be longer than 0s")
-    return str(value)
-
-
-def _list(item: Check, most: int = 10_000) -> Check:
-    def check(value: Any) -> list[Any]:
-        _require(isinstance(value, list | tuple), "must be a list in square brackets")
-        _require(len(value) <= most, f"has more than the limit of {most:,} entries")
-        result = []
-        for number, entry in enumerate(value, 1):
-            with at(str(number)):
-                result.append(item(entry))
-        return result
-
-    return check
-
-
-def _named(name: Check, item: Check) -> Check:
-    def check(value: Any) -> Spec:
-        _require(isinstance(value, Mapping), "must be a table")
-        result = {}
-        for key, entry in value.items():
-            name(key)
-            with at(key):
-                result[key] = item(entry)
-        return result
-
-    return check
-
-
-def table(value: Any, keys: Mapping[str, Check]) -> Spec:
-    """Check a table's keys and values. A value of None means that the key was not given."""
-    _require(isinstance(value, Mapping), "must be a table")
-    result = {}
-    for key, entry in value.items():
-        if key not in keys:
-            raise InvalidInput(unknown("key", key, keys))
-        if entry is not None:
-            with at(key):
-                result[key] = keys[key](entry)
-    return result
-
-
-def _one_of(spec: Spec, *keys: str) -> None:
-    _require(sum(key in spec for key in keys) == 1, f"needs exactly one of: {', '.join(keys)}")
-
-
-def command(value: Any) -> str | list[str]:
-    if not isinstance(value, list | tuple):
-        return _text(value)
-    words: list[str] = _list(_string)(value)
-    _require(words and words[0], "must not be empty")
-    return words
-
-
-def _cron(value: Any) -> str:
-    from tsbridge.jobs import cron
-
-    cron.Schedule(_text(value), UTC)
-    return str(value)
-
-
-def _zone(value: Any) -> str:
-    return str(zone(_text(value)))
-
-
-def _variable(value: Any) -> str:
-    return str(value) if type(value) is int else _string(value)
-
-
-def _rule(value: Any) -> Spec:
-    rule = table(value, {"when": _text, "do": _text})
-    _require(len(rule) == 2, "needs both `when` and `do`")
+def _check_rule(value: object) -> Table:
+    rule = values.table(value, {"when": values.words, "do": values.words})
+    require(len(rule) == 2, "needs both `when` and `do`")
     return rule
 
 
-def _step(value: Any) -> Spec:
-    step = table(value if isinstance(value, Mapping) else {"command": value}, STEP_KEYS)
-    _one_of(step, "command", "job")
+def _load_rules(written: list[dict[str, str]]) -> tuple[WrittenRule, ...]:
+    return tuple(WrittenRule(**rule) for rule in written)
+
+
+def _check_step(value: object) -> Table:
+    step = Definition.check(value if isinstance(value, Mapping) else {"command": value}, On.STEP)
+    values.exactly_one(step, "command", "job")
     return step
 
 
-job_name = _matching(r"(?!\d+$)\w[\w.-]{0,63}", "is not a name: use up to 64 letters, digits, _ . -, not digits alone")
-short_name = _matching(r"\w[\w-]{0,31}", "is not a name: use up to 32 letters, digits, _ and -")
-host_name = _matching(r"\w[\w.-]{0,99}", "is not a host name")
-variables = _named(_matching(r"[^=\s]+", "is not the name of a variable"), _variable)
-
-COMMAND_KEYS: dict[str, Check] = {
-    "command": command,
-    "queue": short_name,
-    "priority": _integer(-1_000_000, 1_000_000),
-    "cwd": _text,
-    "env": variables,
-    "env_file": _text,
-    "shell": _text,
-    "stdin": _string,
-    "timeout": _limit,
-    "grace": _delay,
-    "retries": _integer(0, 1000),
-    "retry_delay": _delay,
-}
-STEP_KEYS = COMMAND_KEYS | {"job": job_name, "skip": _flag}
-ONE_OFF_KEYS = COMMAND_KEYS | {
-    "deadline": _limit,
-    "alert": _choice("failure", "always", "output", "never"),
-    "channels": _list(short_name),
-    "host": host_name,
-}
-JOB_KEYS = ONE_OFF_KEYS | {
-    "cron": _cron,
-    "tz": _zone,
-    "overlap": _choice("queue", "merge", "skip", "allow"),
-    "catch_up": _choice("latest", "all", "none"),
-    "alert_after": _integer(1, 1_000_000),
-    "steps": _named(_text, _step),
-    "rules": _list(_rule),
-    "allow_stall": _flag,
-}
+def _load_each(written: Mapping[str, Table]) -> dict[str, "Definition"]:
+    return {name: Definition.load(table) for name, table in written.items()}
 
 
-def job(value: Any) -> Spec:
-    spec = table(value, JOB_KEYS)
-    _one_of(spec, "command", "steps")
-    _require(("rules" in spec) == ("steps" in spec), "a chain needs both `steps` and `rules`")
-    _require("stdin" not in spec or "command" in spec, "`stdin` belongs on a step, not on the chain")
-    _require(not re.search("[\udc80-\udcff]", json.dumps(spec, ensure_ascii=False)), "it has bytes that are not UTF-8")
-    return spec
+@dataclass(frozen=True)
+class Definition(Written):
+    """Durations are in seconds."""
 
-
-def queue(value: Any) -> Spec:
-    spec = table(value, {"slots": _integer(1, 10_000), "engine": _choice("ts", "slurm"), "sbatch": _list(_option)})
-    if get(spec, "engine") == "ts":
-        _require(get(spec, "slots") <= 500, "ts cannot serve more than 500 slots")
-        _require("sbatch" not in spec, '`sbatch` needs engine = "slurm"')
-    return spec
-
-
-def channel(value: Any) -> Spec:
-    url = _matching(rf"{HIDDEN}|[\w+.-]+://[^\r\n]+", "must be an Apprise URL, like ntfy://topic", secret=True)
-    mail = _matching(
-        r"[\w.+=%'/@-]+( *, *[\w.+=%'/@-]+)*", "must be a mail address, or several with commas between", secret=True
+    # What runs, and in which surroundings.
+    command: str | list[str] | None = key(None, values.command)
+    description: str | None = key(None, values.words, on=On.JOB, option=Option("TEXT", "What the job is for."))
+    only_if: str | list[str] | None = key(
+        None, values.command, option=Option("COMMAND", "Runs first. If it exits with 1, the run is skipped.")
     )
-    spec = table(value, {"mail": mail, "command": command, "url": url})
-    _one_of(spec, "mail", "command", "url")
-    return spec
+    cwd: str | None = key(
+        None, values.words, inherited=True, option=Option("DIR", "The directory to run in. Default: this one.")
+    )
+    env: Mapping[str, str] = key(
+        {}, values.variables, inherited=True, option=Option("NAME=VALUE", "A variable for the command.", Takes.PAIRS)
+    )
+    env_file: str | None = key(
+        None, values.words, inherited=True, option=Option("FILE", "A file of secret variables, read at the start.")
+    )
+    params: Mapping[str, str] = key(
+        {},
+        values.parameters,
+        on=On.JOB,
+        option=Option("NAME=VALUE", "A parameter and its default.", Takes.PAIRS, ("--param",)),
+    )
+    shell: str = key(
+        "/bin/sh", values.words, inherited=True, option=Option("PROGRAM", "The shell for a command of one string.")
+    )
+    stdin: str | None = key(None, values.string, option=Option("TEXT", "The command's input."))
+
+    # When it is due. `schedules` gives these their meaning.
+    cron: tuple[str, ...] = key(
+        (),
+        values.one_or_list_of(timing.check_cron),
+        values.as_tuple,
+        on=On.JOB,
+        option=Option("EXPR", "When it is due. Without a schedule it runs only when asked.", Takes.SEVERAL),
+    )
+    every: float | None = key(
+        None, timing.check_every, seconds, on=On.JOB, option=Option("DURATION", "A true interval, in place of --cron.")
+    )
+    starts: str | None = key(None, timing.check_moment, on=On.JOB, option=Option("DATE", "The schedule's beginning."))
+    ends: str | None = key(None, timing.check_moment, on=On.JOB, option=Option("DATE", "The schedule's last day."))
+    not_on: tuple[str, ...] = key(
+        (),
+        values.one_or_list_of(timing.check_days),
+        values.as_tuple,
+        on=On.JOB,
+        option=Option("DAYS", "Skip these days: 2030-12-24, 12-25 or FIRST..LAST.", Takes.SEVERAL),
+    )
+    jitter: float | None = key(
+        None, values.limit, seconds, on=On.JOB, option=Option("DURATION", "Start late by a fixed part of this.")
+    )
+    tz: str | None = key(
+        None,
+        values.zone,
+        on=On.JOB,
+        inherited=True,
+        option=Option("ZONE", "The schedule's time zone. Default: the host's."),
+    )
+    enabled: bool = key(True, values.flag, on=On.JOB, option=Option("", "Whether its schedule is kept.", Takes.SWITCH))
+    overlap: Overlap = key(
+        Overlap.QUEUE,
+        values.choice(*Overlap),
+        Overlap,
+        on=On.JOB,
+        option=Option("POLICY", "queue (default), merge, skip or allow."),
+    )
+    catch_up: CatchUp = key(
+        CatchUp.LATEST,
+        values.choice(*CatchUp),
+        CatchUp,
+        on=On.JOB,
+        option=Option("POLICY", "After downtime: latest (default), all or none."),
+    )
+
+    # Where it runs.
+    queue: str = key("default", values.short_name, inherited=True, option=Option("QUEUE", "The queue."))
+    priority: int = key(
+        0,
+        values.integer(-1_000_000, 1_000_000),
+        inherited=True,
+        option=Option("N", "Higher goes first in its queue. Default: 0.", Takes.NUMBER),
+    )
+    host: str | None = key(
+        None, values.host_name, on=NOT_ON_STEPS, option=Option("NAME", "The host that runs it. Default: this one.")
+    )
+
+    # Its limits, and what counts as a failure.
+    timeout: float | None = key(
+        None, values.limit, seconds, option=Option("DURATION", "Stop the command after this long.")
+    )
+    grace: float = key(
+        10.0,
+        values.delay,
+        seconds,
+        inherited=True,
+        option=Option("DURATION", "The time between TERM and KILL. Default: 10s."),
+    )
+    deadline: float | None = key(
+        None,
+        values.limit,
+        seconds,
+        on=NOT_ON_STEPS,
+        option=Option("DURATION", "Missed if not started this long after it is due."),
+    )
+    max_output: int = key(
+        1 << 30,
+        values.size,
+        values.size_in_bytes,
+        inherited=True,
+        option=Option("SIZE", "The most output to keep of an attempt. Default: 1GiB."),
+    )
+    ok_codes: tuple[int, ...] = key(
+        (0,),
+        values.one_or_list_of(values.integer(0, 255)),
+        values.as_tuple,
+        option=Option("N", "An exit code that counts as success. Default: 0.", Takes.NUMBER | Takes.SEVERAL),
+    )
+    retries: int = key(
+        0, values.integer(0, 1000), option=Option("N", "Further attempts after a failure. Default: 0.", Takes.NUMBER)
+    )
+    retry_delay: float = key(
+        30.0, values.delay, seconds, option=Option("DURATION", "The first wait for a retry; it doubles. Default: 30s.")
+    )
+    retry_on: tuple[int, ...] | None = key(
+        None,
+        values.one_or_list_of(values.integer(0, 255)),
+        values.as_tuple,
+        option=Option("N", "Retry only after this exit code.", Takes.NUMBER | Takes.SEVERAL),
+    )
+
+    # Who is told.
+    warn_after: float | None = key(  # infinite for "never"
+        None,
+        values.limit_or_never,
+        values.seconds_or_never,
+        option=Option("DURATION", "Overdue if not ended by then, or never. Default: learnt."),
+    )
+    alert: AlertOn = key(
+        AlertOn.FAILURE,
+        values.choice(*AlertOn),
+        AlertOn,
+        on=NOT_ON_STEPS,
+        option=Option("WHEN", "failure (default), always, output or never."),
+    )
+    alert_after: int = key(
+        1,
+        values.integer(1, 1_000_000),
+        on=On.JOB,
+        option=Option("N", "Alert after this many failures in a row. Default: 1.", Takes.NUMBER),
+    )
+    channels: tuple[str, ...] | None = key(  # None stands for all of them
+        None,
+        values.list_of(values.short_name),
+        tuple,
+        on=NOT_ON_STEPS,
+        option=Option("NAME", "Alert only here.", Takes.SEVERAL, ("--channel", "--channels")),
+    )
+
+    # A chain.
+    steps: Mapping[str, "Definition"] = key({}, values.named(values.words, _check_step), _load_each, on=On.JOB)
+    rules: tuple[WrittenRule, ...] | None = key(None, values.list_of(_check_rule), _load_rules, on=On.JOB)
+    allow_stall: bool = key(False, values.flag, on=On.JOB)
+    # A chain's run keeps the definitions of the jobs that are its steps, as they were when it began.
+    jobs: Mapping[str, "Definition"] = key({}, values.flag, _load_each, on=On.NOTHING)
+
+    # A step of a chain.
+    job: str | None = key(None, values.job_name, on=On.STEP)
+    skip: bool = key(False, values.flag, on=On.STEP)
+    after: tuple[str, ...] = key((), values.one_or_list_of(values.words), values.as_tuple, on=On.STEP)
+    cleans_up: str | None = key(None, values.words, on=On.STEP)
+
+    @property
+    def is_chain(self) -> bool:
+        return "steps" in self.written
+
+    @property
+    def has_schedule(self) -> bool:
+        return bool(self.cron or self.every)
+
+    @property
+    def command_line(self) -> str:
+        return command_line(self.command)
+
+    def anchored(self, folder: str) -> "Definition":
+        """Make `cwd` and `env_file` absolute, so that they mean the same whoever starts the job."""
+        changes: Table = {}
+        for name, path in (("cwd", self.cwd), ("env_file", self.env_file)):
+            if path is not None:
+                changes[name] = os.path.abspath(os.path.join(folder, os.path.expanduser(path)))
+        if self.is_chain:
+            changes["steps"] = {name: step.anchored(folder).written for name, step in self.steps.items()}
+        return self.with_keys(**changes)
+
+    def step_name(self, name: str) -> str:
+        """As the chain spells it, since the names of steps ignore case."""
+        if name in self.steps:
+            return name
+        by_lower_case = {step.lower(): step for step in self.steps}
+        if str(name).lower() not in by_lower_case:
+            raise NotFound(unknown("step", str(name), self.steps))
+        return by_lower_case[name.lower()]
+
+    def of_step(self, name: str) -> "Definition":
+        """What a step runs: its own keys over those of its job, or else over those that the chain passes on."""
+        step = self.steps[name]
+        if step.job:
+            base = self.jobs[step.job]
+            merged = dict(base.written)
+        else:
+            base = self
+            merged = {key: value for key, value in self.written.items() if self._passes_on(key)}
+        merged |= step.written
+        merged["env"] = {**base.env, **step.env}
+        merged.pop("deadline", None)
+        if "steps" in merged:
+            merged["jobs"] = self.written["jobs"]
+        return Definition.load(merged)
+
+    def _passes_on(self, name: str) -> bool:
+        key = self.declared().get(name)
+        return key is not None and key.inherited
 
 
-def settings(value: Any) -> Spec:
-    url = _matching(rf"{HIDDEN}|https?://[!-~]+", "must be an http or https URL", secret=True)
-    return table(value, {"heartbeat": url, "keep_logs": _limit, "keep_history": _limit})
+def command_line(command: str | list[str] | None) -> str:
+    """A command on one line, safe to show."""
+    if isinstance(command, list):
+        return printable(shlex.join(command))
+    return printable(command or "")
 
 
-_option = _matching(
-    r"(?!--(array|wrap|wait|test-only|clusters?)\b(?!-)|-[aWM])-.+",
-    "must be one sbatch option with its value, like --partition=batch, and not --array, --wrap, --wait or --clusters",
-)
-FILE_KEYS = {
-    "settings": settings,
-    "queues": _named(short_name, queue),
-    "channels": _named(short_name, channel),
-    "jobs": _named(job_name, job),
-}
+def parse_job(value: object) -> Definition:
+    written = Definition.check(value, On.JOB)
+    values.exactly_one(written, "command", "steps")
+    job = Definition.load(written)
+    if job.is_chain:
+        _check_chain(job)
+    else:
+        require(job.rules is None, "`rules` needs `steps`")
+    timing.check_together(written)
+    require(
+        not re.search("[\udc80-\udcff]", json.dumps(written, ensure_ascii=False)), "it has bytes that are not UTF-8"
+    )
+    return job
 
 
-def anchored(spec: Spec, folder: str) -> Spec:
-    """Make `cwd` and `env_file` absolute, so that they mean the same whoever starts the job."""
-    paths = {key: os.path.join(folder, os.path.expanduser(spec[key])) for key in ("cwd", "env_file") if key in spec}
-    steps = {"steps": {name: anchored(step, folder) for name, step in spec["steps"].items()}} if "steps" in spec else {}
-    return spec | {key: os.path.abspath(path) for key, path in paths.items()} | steps
+def _check_chain(chain: Definition) -> None:
+    require(chain.steps, "a chain needs at least one step")
+    for name in ("stdin", "ok_codes"):
+        require(name not in chain.written, f"`{name}` belongs on a step, not on the chain")
+    ordered_by_after = any(step.after for step in chain.steps.values())
+    require(chain.rules is None or not ordered_by_after, "a chain has `rules` or `after`, not both")
 
 
-def step_name(chain: Spec, name: str) -> str:
-    """As the chain spells it: the names of steps ignore case."""
-    names = {step.lower(): step for step in chain.get("steps", {})}
-    if str(name).lower() not in names:
-        raise NotFound(unknown("step", str(name), names.values()))
-    return str(names[name.lower()])
-
-
-def step_of(chain: Spec, step: Spec, jobs: Mapping[str, Spec]) -> Spec:
-    """What a step runs: its own keys over its job's, or else over the chain's."""
-    base = jobs[step["job"]] if "job" in step else {key: chain[key] for key in INHERITED if key in chain}
-    merged = base | step | {"env": base.get("env", {}) | step.get("env", {})}
-    merged.pop("deadline", None)
-    return merged | {"jobs": jobs} if "steps" in merged else merged
+def parse_one_off(value: object) -> Definition:
+    """The keys of a one-off. The command may be missing, as in those that a batch shares."""
+    return Definition.load(Definition.check(value, On.ONE_OFF))

@@ -1,0 +1,168 @@
+"""Queries that peewee builds once.
+
+Building a query takes peewee about 200 µs, which is ten times what SQLite needs to run it. A cycle has dozens, and a
+batch has two writes for each run, so those keep their SQL.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from typing import Any, Generic, TypeVar
+
+import peewee
+
+from tsbridge.db.fields import Row, db
+
+R = TypeVar("R", bound=Row)
+ROWS_AT_ONCE = 1000
+
+
+class _Name(str):
+    """Stands in a query's parameters for a value that is given when it runs."""
+
+
+def given(name: str) -> peewee.Node:
+    """The place of a value in a `Statement`. It is passed as it is, so it must be a number or plain text."""
+    return peewee.Value(_Name(name), converter=False, unpack=False)
+
+
+class Statement(Generic[R]):
+    """For example: `Statement(Job, lambda: Job.select().where(Job.host == given("host"))).rows(host="vm")`."""
+
+    def __init__(self, table: type[R], build: Callable[[], Any]) -> None:
+        self._table = table
+        self._build = build
+        self._built: dict[type, tuple[str, list[object]]] = {}
+
+    def _execute(self, values: dict[str, object]) -> Any:
+        dialect = type(db.obj)
+        if dialect not in self._built:
+            self._built[dialect] = self._build().sql()
+        sql, parameters = self._built[dialect]
+        return db.execute_sql(sql, [values[each] if type(each) is _Name else each for each in parameters])
+
+    def rows(self, **values: object) -> list[R]:
+        cursor = self._execute(values)
+        return _as_rows(self._table, cursor)
+
+    def first(self, **values: object) -> R | None:
+        return next(iter(self.rows(**values)), None)
+
+    def tuples(self, **values: object) -> list[tuple[Any, ...]]:
+        """The values as the database gives them."""
+        return list(self._execute(values).fetchall())
+
+    def execute(self, **values: object) -> int:
+        """Return how many rows were changed."""
+        return int(self._execute(values).rowcount)
+
+
+def _as_rows(table: type[R], cursor: Any) -> list[R]:
+    columns = tuple(column[0] for column in cursor.description)
+    names, converters = _readers(table, columns)
+    rows = []
+    for values in cursor.fetchall():
+        data = dict(zip(names, values, strict=True))
+        for name, convert in converters:
+            if data[name] is not None:
+                data[name] = convert(data[name])
+        row = table(__no_default__=True)
+        row.__data__ = data
+        rows.append(row)
+    return rows
+
+
+@cache
+def _readers(table: type[Row], columns: tuple[str, ...]) -> tuple[list[str], list[tuple[str, Callable[[Any], object]]]]:
+    fields = [table._meta.columns.get(column) for column in columns]
+    names = [field.name if field else column for field, column in zip(fields, columns, strict=True)]
+    return names, [(field.name, field.python_value) for field in fields if field and _needs_converting(field)]
+
+
+def _needs_converting(field: object) -> bool:
+    """The drivers take and give numbers and plain text as they are."""
+    return type(field) not in (
+        peewee.CharField,
+        peewee.IntegerField,
+        peewee.BigIntegerField,
+        peewee.DoubleField,
+        peewee.BigAutoField,
+    )
+
+
+def _stored_values(table: type[Row], names: Sequence[str], rows: Iterable[Row]) -> list[list[object]]:
+    fields = [table._meta.fields[name] for name in names]
+    converters = [(place, field.db_value) for place, field in enumerate(fields) if _needs_converting(field)]
+    all_values = []
+    for row in rows:
+        values = list(map(row.__data__.get, names))
+        for place, convert in converters:
+            if values[place] is not None:
+                values[place] = convert(values[place])
+        all_values.append(values)
+    return all_values
+
+
+@cache
+def _insert_sql(table: type[Row], names: tuple[str, ...], dialect: type, with_id: bool) -> str:
+    query = table.insert_many([[None] * len(names)], [table._meta.fields[name] for name in names])
+    return str((query if with_id else query.returning()).sql()[0])
+
+
+def _columns_of(rows: Iterable[Row]) -> tuple[str, ...]:
+    names: set[str] = set()
+    for row in rows:
+        names.update(row.__data__)
+    return tuple(sorted(names - {"id"}))
+
+
+def insert(row: R) -> R:
+    """Store a new row, and give it its id."""
+    table = type(row)
+    names = _columns_of([row])
+    sql = _insert_sql(table, names, type(db.obj), True)
+    cursor = db.execute_sql(sql, _stored_values(table, names, [row])[0])
+    row.id = cursor.fetchone()[0] if cursor.description else cursor.lastrowid
+    return row
+
+
+def insert_all(rows: Iterable[Row]) -> None:
+    """Store new rows of one table, in order. They do not learn their ids."""
+    for part in peewee.chunked(rows, ROWS_AT_ONCE):
+        table = type(part[0])
+        names = _columns_of(part)
+        _execute_many(_insert_sql(table, names, type(db.obj), False), _stored_values(table, names, part))
+
+
+@cache
+def _update_sql(table: type[Row], names: tuple[str, ...], dialect: type) -> tuple[str, list[str]]:
+    """The statement, and the names of its parameters in the order that peewee chose."""
+    sql, parameters = table.update({name: given(name) for name in names}).where(table.id == given("id")).sql()
+    return sql, [str(name) for name in parameters]
+
+
+def save_all(rows: Sequence[Row], *names: str) -> None:
+    """Write these columns only, since another process may own the others."""
+    if rows:
+        table = type(rows[0])
+        sql, order = _update_sql(table, names, type(db.obj))
+        _execute_many(sql, _stored_values(table, order, rows))
+
+
+def change(row: Row, **values: object) -> None:
+    """Set these columns, on the object and in the database."""
+    for name, value in values.items():
+        setattr(row, name, value)
+    save_all([row], *values)
+
+
+def _execute_many(sql: str, values: list[list[object]]) -> None:
+    if len(values) == 1:
+        db.execute_sql(sql, values[0])
+        return
+    # peewee has no call for this, so the driver's errors must be turned into its own here.
+    with peewee.__exception_wrapper__:
+        db.cursor().executemany(sql, values)
+
+
+def tuples(query: Any) -> list[tuple[Any, ...]]:
+    return list(query.tuples().iterator())

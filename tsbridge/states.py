@@ -1,0 +1,78 @@
+"""The words for where a run stands. `scheduler.transitions` says which state may follow which."""
+
+from enum import IntEnum, StrEnum
+
+
+class State(StrEnum):
+    PENDING = "pending"
+    QUEUED = "queued"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    TIMEOUT = "timeout"
+    LOST = "lost"
+    MISSED = "missed"
+    STALLED = "stalled"
+    CANCELLED = "cancelled"
+    SKIPPED = "skipped"
+
+
+UNFINISHED = (State.PENDING, State.QUEUED, State.RUNNING)
+ACTIVE = (State.QUEUED, State.RUNNING)
+RETRIED = (State.FAILED, State.TIMEOUT, State.LOST)
+FAILURES = (*RETRIED, State.MISSED, State.STALLED)
+FIXED_CODES = {State.SUCCEEDED: 0, State.TIMEOUT: 124, State.LOST: 125, State.STALLED: 125, State.CANCELLED: 143}
+CODE_MEANINGS = {126: " (not executable)", 127: " (not found)"}
+
+
+class Waits(StrEnum):
+    """What a pending run waits for. A cycle reads only those that wait for a slot."""
+
+    SLOT = "slot"
+    TIME = "time"  # its start time
+    RETRY = "retry"  # the delay before its next attempt
+    TURN = "turn"  # an earlier run of its job
+    HOLD = "hold"  # the end of its job's pause, or the user's word after the database was restored
+
+
+class Origin(StrEnum):
+    """Why a run exists."""
+
+    SCHEDULE = "schedule"
+    REQUEST = "request"  # `run`, `retry` or `resume` of a job
+    BACKFILL = "backfill"
+    ONE_OFF = "one_off"
+    BY_HAND = "by_hand"  # with plain ts
+    STEP = "step"
+
+
+class Precedence(IntEnum):
+    """Which of the runs of equal priority goes first. Within each, the one that has been ready longest does."""
+
+    BACKFILL = 0
+    ORDINARY = 1
+    SCHEDULED = 2  # so that no batch holds up a schedule; a run that waited for its own job's turn is ordinary
+    UNDER_WAY = 3  # a step of a chain that has begun its work, and may have stopped a service
+
+
+class SkippedBy(StrEnum):
+    OVERLAP = "overlap"
+    PAUSE = "pause"
+    HOLIDAY = "holiday"
+    ONLY_IF = "only_if"
+    SKIP_KEY = "skip_key"
+    DEPENDENCY = "dependency"  # a step that it comes after did not succeed
+
+
+def exit_status(state: str, code: int | None) -> int:
+    """A run's end as one number, for `--wait` and for a chain's rules."""
+    return FIXED_CODES.get(State(state), code or 1)
+
+
+def result_in_words(state: str, code: int | None, signal: int | None, reason: str | None) -> str:
+    words = str(state)
+    if state == State.FAILED and signal:
+        words += f", signal {signal}"
+    elif state == State.FAILED and code is not None:
+        words += f", exit code {code}{CODE_MEANINGS.get(code, '')}"
+    return f"{words}: {reason}" if reason else words
