@@ -1,116 +1,120 @@
-"""What to do about overlap, downtime, failure and a backlog."""
+"""Which failures alert, and which fold into a reminder or a summary. All of it is pure."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import replace
 
-UNFINISHED = ("pending", "queued", "running")
-RETRIED = ("failed", "timeout", "lost")
-FAILURES = (*RETRIED, "missed", "stalled")
-STATES = (*UNFINISHED, "succeeded", *FAILURES, "cancelled", "skipped")
-CODES = {"succeeded": 0, "timeout": 124, "lost": 125, "stalled": 125, "cancelled": 143}
+from tsbridge.db.alert_models import AlertKind, Failure, Streak
 
-CATCH_UP_CAP = 100
-ON_TIME = 120  # how late a tick may be before `catch_up = "none"` takes it for downtime
-LONGEST_BACK_OFF = 3600
-DAY = 86400
 HOUR = 3600
+DAY = 24 * HOUR
+LONGEST_WAIT = 3 * DAY
+
+NEW_FAILURES_A_DAY = 5  # that alert at once, for one job; the rest wait for the reminder
+MOST_UNMENDED = 50
+FORGOTTEN_AFTER = 7 * DAY
+SINGLE_ALERTS = 3  # of one-offs, in an hour
+EARLY_SUMMARIES = 3
 
 
-def exit_status(state: str, code: int | None) -> int:
-    """A run's end as one number, for `--wait` and for a chain's rules."""
-    return CODES.get(state, code or 1)
+def is_due(streak: Streak, now: float) -> bool:
+    if streak.remind_at is None:
+        return False
+    return has_come(streak.remind_at, now)
 
 
-def result(state: str, code: int | None, signal: int | None, reason: str | None) -> str:
-    """A run's end in words."""
-    meaning = {126: " (not executable)", 127: " (not found)"}.get(code or 0, "")
-    how = f", signal {signal}" if signal else f", exit code {code}{meaning}"
-    return state + how * (state == "failed") + (f": {reason}" if reason else "")
+def has_come(time: float, now: float, longest_wait: float = LONGEST_WAIT) -> bool:
+    """A time further ahead than any wait was set by a clock that has since been put back."""
+    return time <= now or time > now + longest_wait
 
 
-def catch_up(policy: str, due: list[float], now: float) -> list[float]:
-    """Which of the latest due times still get a run."""
-    if policy == "all":
-        return due[-CATCH_UP_CAP:]
-    return due[-1:] if policy == "latest" or now - due[-1] < ON_TIME else []
-
-
-def overlaps(policy: str, waiting: bool, running: bool) -> str | None:
-    """Why a new run is skipped, given the job's earlier runs."""
-    if policy == "skip" and (waiting or running):
-        return "an earlier run had not ended"
-    if policy == "merge" and waiting:
-        return "merged into the run that was waiting"
-    return None
-
-
-def retry_delay(state: str, attempt: int, retries: int, first_delay: float) -> float | None:
-    """How long to wait after this attempt, or None if it is the last. The delay doubles each time."""
-    if state not in RETRIED or attempt > retries:
-        return None
-    return max(first_delay, min(first_delay * 2.0 ** min(attempt - 1, 30), LONGEST_BACK_OFF))
-
-
-class Streak(NamedTuple):
-    """Failures in a row, and what the operator has been told of them."""
-
-    failures: int = 0
-    untold: int = 0
-    alerts: int = 0
-    remind_at: float | None = None
-
-    def is_due(self, now: float) -> bool:
-        """A time days ahead was set by a clock that has since been put back."""
-        return self.remind_at is not None and not 0 < self.remind_at - now <= 3 * DAY
-
-
-def job_failed(streak: Streak, after: int, now: float) -> tuple[Streak, str | None]:
-    """The new streak, and the kind of alert to raise, if any."""
-    streak = streak._replace(failures=streak.failures + 1, untold=streak.untold + 1)
-    if streak.remind_at is None and streak.failures >= after:
-        return told(streak, now + DAY), "failure"
-    if streak.is_due(now):
-        return told(streak, now + DAY), "reminder"
-    return streak, None
-
-
-def job_succeeded(streak: Streak) -> tuple[Streak, str | None]:
-    return Streak(), "recovery" if streak.alerts else None
-
-
-def told(streak: Streak, remind_at: float | None) -> Streak:
+def reported(streak: Streak, remind_at: float | None) -> Streak:
     return Streak(streak.failures, 0, streak.alerts + 1, remind_at)
 
 
-SINGLE_ALERTS, EARLY_SUMMARIES = 3, 3
+def one_more(streak: Streak) -> Streak:
+    return Streak(streak.failures + 1, streak.unreported + 1, streak.alerts, streak.remind_at)
 
 
-def one_off_failed(streak: Streak, now: float) -> tuple[Streak, str | None]:
+def job_failed(streak: Streak, after: int, now: float, is_news: bool = False) -> tuple[Streak, AlertKind | None]:
+    """The new streak, and the kind of alert to raise, if any."""
+    streak = one_more(streak)
+    if streak.failures < after:
+        return streak, None
+    if is_news or not streak.alerts:
+        return reported(streak, now + DAY), AlertKind.FAILURE
+    if is_due(streak, now):
+        return reported(streak, now + DAY), AlertKind.REMINDER
+    return streak, None
+
+
+def is_news(failure: Failure, earlier: Failure | None, alerted_at: Sequence[float], now: float) -> bool:
+    """Whether a failure of a job that is failing already must alert too."""
+    if earlier and earlier.signature == failure.signature:
+        return False
+    if earlier is None and _is_ordinary(failure):
+        return True  # however many runs with other inputs have failed today
+    return sum(abs(now - time) < DAY for time in alerted_at) < NEW_FAILURES_A_DAY
+
+
+def _is_ordinary(failure: Failure) -> bool:
+    return not failure.inputs and not failure.is_backfill
+
+
+def same_work(one: Failure, other: Failure) -> bool:
+    """A back-fill's due time is one of its inputs."""
+    if one.inputs != other.inputs:
+        return False
+    if one.is_backfill or other.is_backfill:
+        return one.due_at == other.due_at
+    return True
+
+
+def with_failure(unmended: Sequence[Failure], failure: Failure, earlier: Failure | None) -> list[Failure]:
+    others = [each for each in unmended if each is not earlier]
+    if earlier:
+        failure = replace(failure, count=earlier.count + 1, was_reported=earlier.was_reported or failure.was_reported)
+    if len(others) >= MOST_UNMENDED:
+        others.remove(next(each for each in others if not _is_ordinary(each)))
+    return [*others, failure]
+
+
+def job_succeeded(streak: Streak, unmended: Sequence[Failure], success: Failure) -> tuple[Streak, list[Failure], bool]:
+    """The new streak, the failures that stand, and whether a recovery is to be told. `success` says what was run."""
+    mended = [each for each in unmended if same_work(each, success)]
+    left = [each for each in unmended if each not in mended and not _is_forgotten(each, success.at)]
+    if not left:
+        was_only_forgotten = bool(unmended) and not mended
+        return Streak(), [], streak.alerts > 0 and not was_only_forgotten
+    if len(left) == len(unmended):
+        return streak, left, False
+    failures = sum(each.count for each in left)
+    unreported = min(streak.unreported, sum(each.count for each in left if not each.was_reported))
+    return replace(streak, failures=failures, unreported=unreported), left, any(each.was_reported for each in mended)
+
+
+def _is_forgotten(failure: Failure, now: float) -> bool:
+    """Nobody may ever repeat a run that had inputs of its own, and it must not mark the job as failing for good."""
+    return not _is_ordinary(failure) and now - failure.at > FORGOTTEN_AFTER
+
+
+def one_off_failed(streak: Streak, now: float, is_silenced: bool = False) -> tuple[Streak, AlertKind | None]:
     """The first few failures of an hour alert one by one, and the rest wait for a summary."""
-    if not streak.untold and (streak.remind_at is None or streak.is_due(now)):
+    if not streak.unreported and (streak.remind_at is None or is_due(streak, now)):
         streak = Streak(remind_at=now + HOUR)
-    streak = streak._replace(failures=streak.failures + 1, untold=streak.untold + 1)
-    return (told(streak, streak.remind_at), "failure") if streak.alerts < SINGLE_ALERTS else (streak, None)
+    streak = one_more(streak)
+    if streak.alerts < SINGLE_ALERTS and streak.unreported == 1 and not is_silenced:
+        return reported(streak, streak.remind_at), AlertKind.FAILURE
+    return streak, None
 
 
-def summary(streak: Streak, drained: bool, now: float) -> Streak | None:
+def may_sum_up_early(streak: Streak) -> bool:
+    return streak.alerts < SINGLE_ALERTS + EARLY_SUMMARIES
+
+
+def summary(streak: Streak, is_drained: bool, now: float) -> Streak | None:
     """The streak after a summary of one-offs, if one is due: when the last of them has ended, or the hour has."""
-    if streak.is_due(now):
+    if is_due(streak, now):
         return Streak(streak.failures, 0, SINGLE_ALERTS, now + HOUR)
-    return told(streak, streak.remind_at) if drained and streak.alerts < SINGLE_ALERTS + EARLY_SUMMARIES else None
-
-
-class Backlog(NamedTuple):
-    """A queue's most waiting runs since they last halved, when that was seen, and how often it has risen."""
-
-    most: int = 0
-    at: float = 0
-    rises: int = 0
-
-
-def backlog(seen: Backlog, waiting: int, now: float) -> tuple[Backlog, bool]:
-    """It keeps growing if it reaches a fifth new height, each ten minutes or more after the last, without halving."""
-    if not waiting or waiting < seen.most / 2:
-        return Backlog(), False
-    if waiting <= seen.most or now - seen.at < 600:
-        return seen, False
-    return Backlog(waiting, now, seen.rises + 1), seen.rises >= 4
+    if is_drained and may_sum_up_early(streak):
+        return reported(streak, streak.remind_at)
+    return None

@@ -1,98 +1,168 @@
 """Gets alerts out, at least once. Each channel has a process of its own, so a slow one holds up nothing else."""
 
+import json
 import os
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 
-from tsbridge.alerts import decide as alerts
-from tsbridge.db.access import session
-from tsbridge.db.models import Alert, Host
+from peewee import fn
+
+from tsbridge.alerts import channels, messages
+from tsbridge.alerts.folding import HOUR, has_come
+from tsbridge.db.access import open_home
+from tsbridge.db.alert_models import Alert, AlertKind, Payload
+from tsbridge.db.models import Host
+from tsbridge.db.statements import Statement, change, given, save_all, tuples
 from tsbridge.errors import Error, InvalidInput, Unavailable
 from tsbridge.home import Home
-from tsbridge.jobs.definitions import Spec
-from tsbridge.jobs.policies import HOUR
-from tsbridge.runner import records as frames
-from tsbridge.runner import wakeup as wake
+from tsbridge.jobs.channels import Channel
+from tsbridge.runner import records, wakeup
 
 LATER = 15 * 60  # between tries once an alert is an hour old; until then, every tick tries
+CHANNELS_FILE = "channels.json"
+CRASH_MARK = "locks/emergency"
+
+_UNDELIVERED = Statement(Alert, lambda: Alert.select().where(Alert.next_try >= 0, Alert.host == given("host")))
+_UNTRIED_CHANNELS = Statement(
+    Alert,
+    lambda: Alert.select(Alert.channel).where(Alert.next_try == 0, Alert.tries == 0, Alert.host == given("host")),
+)
 
 
 def _due(host: Host, now: float) -> list[Alert]:
-    return sorted(Alert.select().where(Alert.next_try <= now, Alert.host == host.name), key=lambda alert: alert.id)
+    """Oldest first, but somebody is waiting for a test."""
+    due = [alert for alert in _UNDELIVERED.rows(host=host.name) if has_come(alert.next_try or 0, now, LATER)]
+    return sorted(due, key=lambda alert: (alert.payload.kind != AlertKind.TEST, alert.id))
 
 
-def serve(home: Home, channel: str) -> None:
-    wake.woken(0)
+def untried_channels(host: Host) -> set[str]:
+    return {channel for (channel,) in _UNTRIED_CHANNELS.tuples(host=host.name) if channel in host.channels}
+
+
+def serve(home: Home, channel: str, listener: wakeup.Listener) -> None:
+    """The whole life of a channel's process."""
+    listener.wait(0)
     while True:
-        with session(home) as host:
-            due = [alert for alert in _due(host, time.time()) if alert.channel == channel in host.channels]
-        for alert in due:
-            _send(home, host.channels[channel], alert)
-        if not wake.woken(0) and wake.may_exit():
+        deliver(home, channel)
+        if not listener.wait(0) and listener.may_exit():
             return
 
 
-def _send(home: Home, channel: Spec, alert: Alert) -> None:
-    from tsbridge.alerts import channels
+def deliver(home: Home, name: str) -> None:
+    """Try once each alert that is due for this channel. The database is not held while the channel works."""
+    with open_home(home) as host:
+        due = [alert for alert in _due(host, home.now()) if alert.channel == name]
+    if name not in host.channels:
+        return
+    for alert in due:
+        error = _try(home, host.channels[name], alert.payload)
+        with open_home(home):
+            _record(alert, error, home.now())
 
-    now = time.time()
+
+def _try(home: Home, channel: Channel, payload: Payload) -> str | None:
     try:
-        channels.send(home, channel, alert.payload)
-        outcome: Spec = {"next_try": None, "delivered_at": time.time(), "error": None}
+        channels.send(home, channel, payload)
     except Unavailable as error:
-        outcome = {"next_try": 0 if now - alert.created_at < HOUR else now + LATER, "error": str(error)}
-    with session(home):
-        alert.change(tries=alert.tries + 1, **outcome)
+        return str(error)
+    return None
+
+
+def _record(alert: Alert, error: str | None, now: float) -> None:
+    if error is None:
+        change(alert, tries=alert.tries + 1, error=None, next_try=None, delivered_at=now)
+    elif alert.payload.kind == AlertKind.TEST:
+        change(alert, tries=alert.tries + 1, error=error, next_try=None)
+    else:
+        change(alert, tries=alert.tries + 1, error=error, next_try=0 if now - alert.created_at < HOUR else now + LATER)
 
 
 def retry(home: Home, host: Host, now: float) -> None:
     """For the tick. It prints what has no channel, and once what its channel refuses, so that cron mails it."""
-    waiting = _due(host, now)
-    for alert in waiting:
-        text = f"{alert.payload['title']}\n{alert.payload['body'].rstrip()}\n"
-        if alert.channel not in host.channels:
-            print(text, flush=True)
-            alert.change(next_try=None, delivered_at=now, printed=True)
-        elif alert.error and not alert.printed:
-            print(f"The channel {alert.channel} has not taken this alert yet: {alert.error}\n{text}", flush=True)
-            alert.change(printed=True)
-    for channel in {alert.channel for alert in waiting} & host.channels.keys():
-        wake.wake(home.path, f"deliver.{channel}")
+    due = _due(host, now)
+    homeless = [alert for alert in due if alert.channel not in host.channels]
+    refused = [alert for alert in due if alert.channel in host.channels and alert.error and not alert.printed]
+    texts = [_as_text(alert.payload) for alert in homeless]
+    for alert in refused:
+        texts.append(
+            f"The channel {alert.channel} has not taken this alert yet: {alert.error}\n{_as_text(alert.payload)}"
+        )
+    if texts:
+        print("\n".join(texts), flush=True)
+        _log_unless_mailed(home, "".join(texts))
+
+    for alert in homeless:
+        alert.next_try = None
+        alert.delivered_at = now
+        alert.printed = True
+    save_all(homeless, "next_try", "delivered_at", "printed")
+    for alert in refused:
+        change(alert, printed=True)
+    for name in {alert.channel for alert in due} & host.channels.keys():
+        wakeup.start(home.path, f"deliver.{name}")
+
+
+def _as_text(payload: Payload) -> str:
+    return f"{payload.title}\n{payload.body.rstrip()}\n"
+
+
+def _log_unless_mailed(home: Home, text: str) -> None:
+    if not channels.has_sendmail(home):
+        channels.to_system_log(home, text)
+
+
+@dataclass(frozen=True)
+class Refusal:
+    count: int
+    error: str  # the latest
+
+
+def refusals(host: Host) -> dict[str, Refusal]:
+    """The channels that have been tried in vain, and still have those alerts to deliver."""
+    refused = Alert.select(Alert.channel, fn.COUNT(Alert.id), fn.MAX(Alert.id)).where(
+        Alert.next_try >= 0, Alert.tries > 0, Alert.host == host.name
+    )
+    return {
+        channel: Refusal(count, Alert.get_by_id(latest).error or "")
+        for channel, count, latest in tuples(refused.group_by(Alert.channel))
+    }
+
+
+def copy_channels(home: Home, host: Host) -> None:
+    """Keep the channels in the home too, for when the database is the trouble."""
+    home.write(CHANNELS_FILE, json.dumps({name: channel.written for name, channel in host.channels.items()}))
 
 
 @contextmanager
-def unwatched(home: Home) -> Iterator[None]:
+def alert_on_crash(home: Home) -> Iterator[None]:
     """For the tick and the background processes: nobody sees them fail, so that is sent as an alert."""
     try:
         yield
+    except InvalidInput:
+        raise
     except Exception as error:
-        if not isinstance(error, InvalidInput):
-            _emergency(home, str(error) if isinstance(error, Unavailable) else repr(error))
+        # The home may be so broken that it has no settings. The first error is the one to show.
+        with suppress(OSError, Error, AttributeError):
+            _alert_without_database(home, str(error) if isinstance(error, Unavailable) else repr(error))
         raise
 
 
-def _emergency(home: Home, cause: str) -> None:
-    """Alert without the database, once an hour until a tick succeeds."""
-    from tsbridge.alerts import channels
-
-    mark = f"{home.path}/locks/emergency"
-    with suppress(OSError, Error, KeyError):
-        if os.path.exists(mark) and abs(time.time() - os.stat(mark).st_mtime) < HOUR:
-            return
-        body = (
-            f"{cause}\nResults cannot be written now. They are kept in {home.path}, and recorded once this is mended."
-        )
-        content = alerts.payload(home.host, time.time(), "trouble", "cannot record or start runs", body)
-        told = False
-        for channel in home.read("channels.json").values():
-            with suppress(Unavailable):
-                channels.send(home, channel, content)
-                told = True
-        if told:
-            os.close(frames.private(mark, os.O_CREAT))
-            os.utime(mark)
+def _alert_without_database(home: Home, cause: str) -> None:
+    """Once an hour, until a tick succeeds."""
+    mark = f"{home.path}/{CRASH_MARK}"
+    now = home.now()
+    if os.path.exists(mark) and abs(now - os.stat(mark).st_mtime) < HOUR:
+        return
+    body = f"{cause}\nResults cannot be written now. They are kept in {home.path}, and recorded once this is mended."
+    payload = messages.plain(home.host, now, AlertKind.TROUBLE, "cannot record or start runs", body)
+    errors = [_try(home, Channel.load(written), payload) for written in home.read(CHANNELS_FILE).values()]
+    if None not in errors:
+        _log_unless_mailed(home, _as_text(payload))
+    if None in errors or not errors:
+        os.close(records.private(mark, os.O_CREAT))
+        os.utime(mark, (now, now))
 
 
 def all_clear(home: Home) -> None:
-    frames.remove(f"{home.path}/locks/emergency")
+    records.remove(f"{home.path}/{CRASH_MARK}")

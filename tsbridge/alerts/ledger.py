@@ -1,0 +1,92 @@
+"""What one cycle has counted and decided to tell. Nothing is written until `flush`."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from tsbridge.alerts import folding, messages, outbox
+from tsbridge.db.alert_models import LONGEST_SUBJECT, AlertKind, JobStats, LastRun, Payload, find_stats, new_stats
+from tsbridge.db.holds import Holds
+from tsbridge.db.models import Host, Run
+from tsbridge.db.statements import Statement, given, insert_all, save_all
+from tsbridge.jobs.definitions import AlertOn
+from tsbridge.states import FAILURES, State
+
+RECENT = 10
+COLUMNS = [name for name in JobStats._meta.fields if name not in ("id", "host", "subject")]
+
+RUN = Statement(Run, lambda: Run.select().where(Run.id == given("id")))
+# Without a second bound on each range, SQLite would read the whole table.
+_TO_REVIEW = Statement(
+    JobStats,
+    lambda: JobStats.select().where(
+        JobStats.review_at.between(0, given("now")) | JobStats.review_at.between(given("far"), 1e18),
+        JobStats.host == given("host"),
+    ),
+)
+
+
+class Ledger:
+    def __init__(self, host: Host, now: float, holds: Holds) -> None:
+        self.host = host
+        self.now = now
+        self.holds = holds
+        self._stats: dict[str, JobStats] = {}
+        self._unsent: list[tuple[Callable[[], Payload], Iterable[str] | None]] = []
+
+    def stats_of(self, subject: str) -> JobStats:
+        subject = subject[:LONGEST_SUBJECT]
+        if subject not in self._stats:
+            self._stats[subject] = find_stats(self.host.name, subject) or new_stats(self.host.name, subject)
+        return self._stats[subject]
+
+    def to_review(self) -> list[JobStats]:
+        for stored in _TO_REVIEW.rows(host=self.host.name, now=self.now, far=self.now + folding.LONGEST_WAIT):
+            self._stats.setdefault(stored.subject, stored)
+        return [
+            stats
+            for stats in self._stats.values()
+            if stats.review_at is not None and folding.has_come(stats.review_at, self.now)
+        ]
+
+    def is_silenced(self, job: str | None) -> bool:
+        return self.holds.silence(job, self.now) is not None
+
+    def wants_result(self, run: Run) -> bool:
+        """Whether the run alerts by itself and unfolded, with `always` or `output`."""
+        mode = run.definition.alert
+        if mode not in (AlertOn.ALWAYS, AlertOn.OUTPUT) or self.is_silenced(run.job):
+            return False
+        if run.state != State.SUCCEEDED and run.state not in FAILURES:
+            return False
+        return mode == AlertOn.ALWAYS or bool(messages.output_of(run, messages.steps_of(run)))
+
+    def post(self, payload: Payload, to: Iterable[str] | None = None) -> None:
+        self._unsent.append((lambda: payload, to))
+
+    def tell(self, run: Run, kind: AlertKind, count: int, note: str = "") -> None:
+        """It is worded at the flush, when all of the cycle's results have been written."""
+        self._unsent.append((partial(messages.about_run, run, kind, count, self.now, note), run.definition.channels))
+
+    def tell_of(self, run_id: int | None, kind: AlertKind, count: int) -> None:
+        """Does nothing if retention has removed the run."""
+        if run := RUN.first(id=run_id):
+            self.tell(run, kind, count)
+
+    def flush(self) -> set[str]:
+        """Returns the channels that have new alerts."""
+        insert_all(stats for stats in self._stats.values() if stats.id is None)
+        save_all([stats for stats in self._stats.values() if stats.id is not None and stats.is_dirty()], *COLUMNS)
+        alerts = [alert for word, to in self._unsent for alert in outbox.post(self.host, self.now, word(), to)]
+        self._stats.clear()
+        self._unsent.clear()
+        return {alert.channel for alert in alerts if alert.channel}
+
+
+def note_latest(stats: JobStats, run: Run) -> None:
+    stats.recent = [*(stats.recent or []), run.state.value][-RECENT:]
+    stats.last = LastRun(run.id, run.state.value, run.exit_code, run.ended_at, run.duration)
+
+
+def note_failure(stats: JobStats, run: Run) -> None:
+    stats.last_failure = run.id
+    stats.total_failures += 1

@@ -1,0 +1,207 @@
+"""The words and the JSON of an alert about a run."""
+
+from dataclasses import dataclass, field, replace
+
+from tsbridge.db.alert_models import AlertKind, Payload
+from tsbridge.db.models import Attempt, Run
+from tsbridge.db.statements import Statement, given
+from tsbridge.jobs.definitions import AlertOn
+from tsbridge.states import FAILURES, State, result_in_words
+from tsbridge.text import clip, counted, local, printable, size_in_words, span
+
+TAIL = 2000  # bytes of output in an alert
+LONGEST_OUTPUT = 100_000  # of all of a chain's steps, with alert = "output"
+LONGEST_LINE = 500
+ENDINGS = {
+    State.TIMEOUT: "timed out",
+    State.LOST: "was lost",
+    State.MISSED: "was missed",
+    State.CANCELLED: "was cancelled",
+}
+
+_STEPS = Statement(Run, lambda: Run.select().where(Run.parent == given("chain")).order_by(Run.id))
+_LAST_ATTEMPT = Statement(
+    Attempt, lambda: Attempt.select().where(Attempt.run == given("run")).order_by(Attempt.id.desc()).limit(1)
+)
+
+
+def plain(host: str, now: float, kind: AlertKind, title: str, body: str) -> Payload:
+    time = local(int(now))
+    return Payload(kind, host, time.isoformat() if time else "", f"tsbridge on {host}: {title}", body)
+
+
+def test(host: str, now: float) -> Payload:
+    """It is as long as a real alert, so that a service which would refuse those refuses this too."""
+    line = "This line stands for a job's output, to make the test as long as a real alert.\n"
+    output = line * (TAIL // len(line) + 1)
+    body = f"This channel works.\n\nOutput:\n{output}"
+    return replace(plain(host, now, AlertKind.TEST, "a test alert", body), output=output[-TAIL:])
+
+
+def facts(lines: dict[str, object]) -> str:
+    """Labelled lines, without those that have no value."""
+    return "".join(
+        f"{label + ':':<11} {printable(clip(str(value), LONGEST_LINE))}\n" for label, value in lines.items() if value
+    )
+
+
+def name_of(run: Run) -> str:
+    return run.title if run.owner else f"one-off run {run.id}"
+
+
+def parameters(run: Run) -> str:
+    return " ".join(f"{name}={value}" for name, value in (run.params or {}).items())
+
+
+@dataclass
+class StepReport:
+    """How a chain's steps stand. A step of a nested chain is named `outer.inner`."""
+
+    states: dict[str, str] = field(default_factory=dict)  # of its own steps only
+    failed: list[str] = field(default_factory=list)
+    stopped: list[str] = field(default_factory=list)
+    never_ran: list[str] = field(default_factory=list)
+    failed_clean_ups: list[str] = field(default_factory=list)
+    commands: dict[str, Run] = field(default_factory=dict)
+
+
+def steps_of(run: Run) -> StepReport:
+    report = StepReport()
+    if run.definition.is_chain:
+        _add_steps(report, run, "")
+    return report
+
+
+def _add_steps(report: StepReport, chain: Run, prefix: str) -> None:
+    rows = _STEPS.rows(chain=chain.id)
+    for row in rows:
+        # One that failed in an earlier attempt of the chain may have left something undone as well.
+        if row.definition.cleans_up and row.state in FAILURES:
+            report.failed_clean_ups.append(f"{prefix}{row.step}")
+    current = {str(row.step): row for row in rows if row.parent_attempt == chain.attempt}
+    for name in dict.fromkeys([*chain.definition.steps, *current]):  # its `only_if` has a row too
+        step = current.get(name)
+        if not prefix:
+            report.states[name] = step.state.value if step else "not_started"
+        if step is None or (step.started_at is None and step.state in (State.CANCELLED, State.SKIPPED)):
+            report.never_ran.append(prefix + name)
+            continue
+        if step.state in FAILURES:
+            report.failed.append(prefix + name)
+        if step.definition.is_chain:
+            _add_steps(report, step, f"{prefix}{name}.")
+            continue
+        report.commands[prefix + name] = step
+        if _was_stopped(step, chain):
+            report.stopped.append(prefix + name)
+
+
+def _was_stopped(step: Run, chain: Run) -> bool:
+    if step.state == State.CANCELLED:
+        return True
+    return step.state == State.TIMEOUT and chain.state == State.TIMEOUT
+
+
+def output_of(run: Run, steps: StepReport) -> str:
+    """All that was kept if the job alerts on output; otherwise the end of it, from the steps that went wrong."""
+    is_whole = run.definition.alert == AlertOn.OUTPUT
+    most = None if is_whole else TAIL
+    if not run.definition.is_chain:
+        return _tail(run, most)
+    longest = LONGEST_OUTPUT if is_whole else 10 * TAIL
+    wrong = {*steps.failed, *steps.stopped}
+    text = ""
+    for name, step in sorted(steps.commands.items(), key=lambda each: each[1].id):
+        if len(text) > longest:
+            break
+        if is_whole or name in wrong or run.state == State.SUCCEEDED:
+            tail = _tail(step, most).rstrip()
+            text += f"==> {name} <==\n{tail}\n" if tail else ""
+    return clip(text, longest)
+
+
+def _tail(run: Run, most: int | None) -> str:
+    attempt = _LAST_ATTEMPT.first(run=run.id)
+    if attempt is None:
+        return ""
+    output = bytes(attempt.output)
+    return printable(output[-most:] if most else output, keep="\n\t")
+
+
+def about_run(run: Run, kind: AlertKind, count: int, now: float, note: str = "") -> Payload:
+    steps = steps_of(run)
+    output = output_of(run, steps)
+    is_repeat = kind in (AlertKind.SUMMARY, AlertKind.REMINDER)
+    went_wrong = run.state != State.SUCCEEDED
+    every_step = ", ".join(f"{step} {state}" for step, state in steps.states.items())
+    body = facts(
+        {
+            "Job": run.job,
+            "Host": run.host,
+            "Latest run" if is_repeat else "Run": f"{run.id} (tsbridge show {run.id})",
+            "Command": run.definition.command_line,
+            "Parameters": parameters(run),
+            "Variables": ", ".join(run.variables or {}),  # without their values, which may be secret
+            "Batch": run.batch,
+            "Result": result_in_words(run.state, run.exit_code, run.signal, run.reason),
+            "Attempts": run.attempt if run.attempt > 1 else None,
+            "Duration": None if run.duration is None else span(run.duration),
+            "Clean-up": ", ".join(f"{name} failed" for name in steps.failed_clean_ups),
+            "Stopped": ", ".join(steps.stopped),
+            "Never ran": ", ".join(steps.never_ran) if went_wrong else None,
+            "Steps": every_step if run.state == State.STALLED else None,
+            "Note": note,
+        }
+    )
+    if output:
+        body += f"\nOutput:\n{output}"
+    is_chain = run.definition.is_chain
+    return replace(
+        plain(run.host, now, kind, _title(run, kind, count, steps), body),
+        job=run.job,
+        run=run.id,
+        state=run.state.value,
+        exit_code=run.exit_code,
+        signal=run.signal,
+        duration=run.duration,
+        count=count,
+        output=output,
+        params=run.params or {},
+        steps=steps.states if is_chain else None,
+        stopped=steps.stopped if is_chain else None,
+        never_ran=steps.never_ran if is_chain else None,
+    )
+
+
+def _title(run: Run, kind: AlertKind, count: int, steps: StepReport) -> str:
+    name = name_of(run)
+    if kind == AlertKind.REMINDER:
+        return f"{name} is still failing: {counted(count, 'failure')} in a row"
+    if kind == AlertKind.RECOVERY:
+        return f"{name} has recovered after {counted(count, 'failure')}"
+    if kind == AlertKind.SUMMARY:
+        return f"{counted(count, 'more one-off run')} failed"
+    if steps.failed_clean_ups:
+        return f"the clean-up of {name} failed"
+    if run.state == State.FAILED and run.exit_code is not None:
+        return f"{name} failed with exit code {run.exit_code}"
+    return f"{name} {ENDINGS.get(run.state, run.state)}"
+
+
+def about_cut_output(run: Run, dropped_bytes: int, now: float) -> Payload:
+    body = facts(
+        {
+            "Job": run.owner,
+            "Host": run.host,
+            "Run": f"{run.id} (tsbridge show {run.id})",
+            "Command": run.definition.command_line,
+            "Parameters": parameters(run),
+            "Left out": size_in_words(dropped_bytes),
+        }
+    )
+    body += (
+        f"\nIt printed more than its max_output of {size_in_words(run.definition.max_output)}, or the disk is nearly "
+        "full. The start and the end of its output are kept, and the command was not stopped.\n"
+    )
+    payload = plain(run.host, now, AlertKind.OUTPUT_CUT, f"the output of {name_of(run)} was cut", body)
+    return replace(payload, job=run.owner, run=run.id, params=run.params or {})

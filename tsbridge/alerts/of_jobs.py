@@ -1,0 +1,135 @@
+"""When a job alerts: on a new failure, daily while it goes on failing, and when it recovers."""
+
+import hashlib
+import json
+from dataclasses import replace
+
+from tsbridge.alerts import durations, folding, messages
+from tsbridge.alerts.folding import DAY
+from tsbridge.alerts.ledger import Ledger, note_failure, note_latest
+from tsbridge.alerts.messages import StepReport
+from tsbridge.db.alert_models import AlertKind, Failure, JobStats, Streak
+from tsbridge.db.models import Run
+from tsbridge.jobs.definitions import AlertOn
+from tsbridge.states import FAILURES, Origin, State
+
+
+def ended(ledger: Ledger, run: Run, stats: JobStats) -> None:
+    note_latest(stats, run)
+    steps = messages.steps_of(run) if _steps_may_have_gone_wrong(run) else StepReport()
+    is_partial = run.plan is not None and run.plan.is_partial
+
+    unfolded = _unfolded_kind(ledger, run, steps, is_partial)
+    if unfolded and not ledger.is_silenced(run.job):
+        ledger.tell(run, unfolded, 1)
+
+    if steps.failed_clean_ups or (run.state in FAILURES and not is_partial):
+        note_failure(stats, run)
+        _failed(ledger, stats, run, _as_failure(run, steps.failed, ledger.now), unfolded)
+    elif run.state == State.SUCCEEDED and not is_partial:
+        stats.last_success = run.ended_at
+        durations.learn(stats, run)
+        if stats.failures:
+            _succeeded_after_failures(ledger, stats, run, is_told=unfolded is not None)
+
+
+def _steps_may_have_gone_wrong(run: Run) -> bool:
+    """A chain that succeeded can hide a failed clean-up only in an earlier attempt, or in a chain inside it."""
+    return run.state != State.SUCCEEDED or run.attempt > 1 or bool(run.definition.jobs)
+
+
+def _unfolded_kind(ledger: Ledger, run: Run, steps: StepReport, is_partial: bool) -> AlertKind | None:
+    """The alert that a run raises whatever the job's other runs did."""
+    if steps.failed_clean_ups:
+        return AlertKind.FAILURE
+    if run.definition.alert == AlertOn.NEVER:
+        return None
+    if ledger.wants_result(run):
+        return AlertKind.RESULT
+    if run.state == State.CANCELLED and steps.commands:
+        return AlertKind.CANCELLED
+    if is_partial and run.state in FAILURES:
+        return AlertKind.FAILURE
+    return None
+
+
+def _failed(ledger: Ledger, stats: JobStats, run: Run, failure: Failure, unfolded: AlertKind | None) -> None:
+    now = ledger.now
+    before = stats.streak
+    unmended = stats.unmended or []
+    earlier = next((each for each in unmended if folding.same_work(each, failure)), None)
+    is_news = folding.is_news(failure, earlier, stats.alerted_at or [], now)
+    streak, kind = folding.job_failed(before, run.definition.alert_after, now, is_news)
+    kind = unfolded or kind
+
+    if kind == AlertKind.RESULT or (run.definition.alert == AlertOn.NEVER and not unfolded):
+        streak = replace(before, failures=before.failures + 1)
+    elif ledger.is_silenced(run.job) and (kind or before.alerts):
+        streak = replace(folding.one_more(before), remind_at=now)  # so it is told when the silence ends
+    elif kind:
+        streak = folding.reported(folding.one_more(before), now + DAY)
+        failure = replace(failure, was_reported=True)
+        stats.alerted_at = [*(stats.alerted_at or []), now][-folding.NEW_FAILURES_A_DAY :]
+        if not unfolded:
+            ledger.tell(run, kind, streak.failures)
+    stats.unmended = folding.with_failure(unmended, failure, earlier)
+    _set_streak(stats, streak)
+
+
+def _succeeded_after_failures(ledger: Ledger, stats: JobStats, run: Run, is_told: bool) -> None:
+    before = stats.streak
+    streak, left, is_recovery = folding.job_succeeded(before, stats.unmended or [], _as_failure(run, [], ledger.now))
+    count = before.failures - streak.failures
+    _set_streak(stats, streak)
+    stats.unmended = left
+    if left:
+        stats.last_failure = left[-1].run
+    else:
+        stats.alerted_at = None
+
+    if not is_recovery or is_told or run.definition.alert == AlertOn.NEVER:
+        return
+    if not ledger.is_silenced(run.job):
+        others = ", ".join(str(each.run) for each in left)
+        ledger.tell(run, AlertKind.RECOVERY, count, others and f"with other inputs, it has still failed: run {others}")
+    elif not left:
+        _set_streak(stats, Streak(0, count, before.alerts, ledger.now))  # so it is told when the silence ends
+
+
+def review(ledger: Ledger, stats: JobStats) -> None:
+    """Tell what was folded or silenced."""
+    streak = stats.streak
+    if ledger.is_silenced(stats.subject):
+        return
+    if not streak.unreported or not folding.is_due(streak, ledger.now):
+        _set_streak(stats, streak)
+    elif streak.failures:
+        _set_streak(stats, folding.reported(streak, ledger.now + DAY))
+        stats.unmended = [replace(each, was_reported=True) for each in stats.unmended or []]
+        kind = AlertKind.REMINDER if streak.alerts else AlertKind.FAILURE
+        ledger.tell_of(stats.last_failure, kind, streak.failures)
+    else:
+        _set_streak(stats, Streak())
+        ledger.tell_of(stats.last.run if stats.last else None, AlertKind.RECOVERY, streak.unreported)
+
+
+def _set_streak(stats: JobStats, streak: Streak) -> None:
+    stats.streak = streak
+    stats.review_at = streak.remind_at if streak.unreported else None
+
+
+def _as_failure(run: Run, failed_steps: list[str], now: float) -> Failure:
+    # Parameters at their defaults are left out, so that a job can recover after its defaults were changed.
+    params = {name: value for name, value in (run.params or {}).items() if run.definition.params.get(name) != value}
+    return Failure(
+        run=run.id,
+        at=now,
+        inputs=_digest([run.variables or {}, params]) if run.variables or params else "",
+        due_at=run.due_at,
+        is_backfill=run.origin == Origin.BACKFILL,
+        signature=_digest([run.state, run.exit_code, run.signal, failed_steps]),
+    )
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

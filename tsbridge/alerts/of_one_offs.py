@@ -1,0 +1,64 @@
+"""When one-offs alert: a few singly, and the rest in summaries."""
+
+from tsbridge.alerts import folding
+from tsbridge.alerts.ledger import Ledger, note_failure, note_latest
+from tsbridge.db.alert_models import ONE_OFFS, AlertKind, JobStats, Streak
+from tsbridge.db.models import Run
+from tsbridge.db.statements import Statement, given
+from tsbridge.jobs.definitions import AlertOn
+from tsbridge.states import ACTIVE, FAILURES, Origin, Waits
+
+_WAITING = Statement(
+    Run,
+    lambda: (
+        Run.select(Run.id)
+        .where(Run.origin == Origin.ONE_OFF, Run.waits == Waits.SLOT, Run.host == given("host"))
+        .limit(1)
+    ),
+)
+_ACTIVE_ORIGINS = Statement(Run, lambda: Run.select(Run.origin).where(Run.state << ACTIVE, Run.host == given("host")))
+
+
+def ended(ledger: Ledger, run: Run) -> None:
+    wants_result = ledger.wants_result(run)
+    if wants_result:
+        ledger.tell(run, AlertKind.RESULT, 1)
+    if run.state not in FAILURES or run.definition.alert == AlertOn.NEVER:
+        return
+
+    # One-offs fold together, but never with those that other people are told of.
+    channels = run.definition.channels
+    stats = ledger.stats_of(f"{ONE_OFFS} {'*' if channels is None else ','.join(channels)}")
+    note_latest(stats, run)
+    note_failure(stats, run)
+    if wants_result:
+        return
+    streak, kind = folding.one_off_failed(stats.streak, ledger.now, ledger.is_silenced(None))
+    _set_streak(stats, streak, ledger.now)
+    if kind:
+        ledger.tell(run, kind, streak.failures)
+
+
+def review(ledger: Ledger, stats: JobStats) -> None:
+    if ledger.is_silenced(None):
+        return
+    count = stats.streak.unreported
+    streak = folding.summary(stats.streak, _are_drained(ledger.host.name), ledger.now)
+    if streak is None:
+        return
+    _set_streak(stats, streak, ledger.now)
+    ledger.tell_of(stats.last_failure, AlertKind.SUMMARY, count)
+
+
+def _set_streak(stats: JobStats, streak: Streak, now: float) -> None:
+    stats.streak = streak
+    if not streak.unreported:
+        stats.review_at = None
+    elif folding.may_sum_up_early(streak):
+        stats.review_at = now
+    else:
+        stats.review_at = streak.remind_at
+
+
+def _are_drained(host: str) -> bool:
+    return not _WAITING.tuples(host=host) and (Origin.ONE_OFF,) not in _ACTIVE_ORIGINS.tuples(host=host)

@@ -1,0 +1,130 @@
+"""Lists alerts, tests the channels, and holds alerts back."""
+
+import time
+from dataclasses import dataclass
+from datetime import datetime
+from enum import StrEnum
+
+from peewee import Expression
+
+from tsbridge.alerts import channels, messages, outbox
+from tsbridge.api.base import Base
+from tsbridge.db.alert_models import Alert, Payload
+from tsbridge.db.fields import db
+from tsbridge.db.holds import Holds
+from tsbridge.db.models import Hold, HoldKind, Host
+from tsbridge.errors import InvalidInput
+from tsbridge.jobs import values
+from tsbridge.scheduler.lookup import find_job
+from tsbridge.text import local, seconds
+
+TEST_WAIT = 2 * channels.SECONDS + 10  # the channel may be busy with another alert first
+POLL = 0.05
+NO_ANSWER = "it was not sent in time; `tsbridge doctor` checks the background process"
+
+
+class Delivery(StrEnum):
+    PENDING = "pending"
+    RETRYING = "retrying"
+    DELIVERED = "delivered"
+    PRINTED = "printed"  # by the tick, since it had no channel
+    FAILED = "failed"  # only a test is given up
+
+
+@dataclass(frozen=True)
+class AlertInfo:
+    id: int
+    channel: str | None
+    delivery: Delivery
+    tries: int
+    error: str | None
+    created_at: datetime | None
+    delivered_at: datetime | None
+    payload: Payload
+
+
+class Alerts(Base):
+    def alerts(self, limit: int | None = 20) -> list[AlertInfo]:
+        """This host's alerts, newest first, with one entry for each channel."""
+        if limit is not None:
+            with values.at("limit"):
+                values.integer(0, 1 << 31)(limit)
+        with self._opened() as (_, host):
+            rows = Alert.select().where(Alert.host == host.name).order_by(Alert.id.desc()).limit(limit or None)
+            return [_info(alert) for alert in rows]
+
+    def test_alerts(self, timeout: float = TEST_WAIT) -> list[AlertInfo]:
+        """Send an alert through each channel, by the way that real ones take, and wait to see how each fared."""
+        with self._changing() as (home, host), db.atomic():
+            if not host.channels:
+                nobody = channels.reach_nobody(home, host)
+                raise InvalidInput(
+                    nobody
+                    or "there is no channel, so the tick prints alerts for cron to mail; define one in a jobs file"
+                )
+            now = home.now()
+            ids = [alert.id for alert in outbox.post(host, now, messages.test(host.name, now))]
+
+        give_up = time.monotonic() + timeout
+        is_open = (Alert.id << ids) & Alert.next_try.is_null(False)
+        while True:
+            with self._opened():
+                if time.monotonic() > give_up:
+                    Alert.update(next_try=None, error=NO_ANSWER).where(is_open).execute()
+                if not Alert.select().where(is_open).exists():
+                    return [_info(alert) for alert in Alert.select().where(Alert.id << ids).order_by(Alert.id)]
+            time.sleep(POLL)
+
+    def silence(self, job: str | None = None, *, duration: str, reason: str | None = None) -> datetime | None:
+        """Hold back the alerts of a job, or of all work, and return until when. It replaces an earlier silence."""
+        with values.at("duration"):
+            length = seconds(values.limit(duration))
+        with values.at("reason"):
+            reason = None if reason is None else values.words(reason)
+        with self._changing() as (home, host), db.atomic():
+            now = home.now()
+            its_host = _host_of(host, job)
+            _end_silences(its_host, now, Hold.name == job)
+            Hold.create(host=its_host, kind=HoldKind.SILENCE, name=job, since=now, until=now + length, reason=reason)
+        return local(now + length)
+
+    def end_silence(self, job: str | None = None) -> bool:
+        """End a job's silence, or every silence. Returns whether there was one. What is still wrong then alerts."""
+        with self._changing() as (home, host), db.atomic():
+            now = home.now()
+            if job is None:
+                return _end_silences(host.name, now) > 0
+            its_host = _host_of(host, job)
+            if Holds(its_host, now).silence(None, now):
+                raise InvalidInput("all alerts are silenced; `tsbridge silence --off` with no name ends that")
+            return _end_silences(its_host, now, Hold.name == job) > 0
+
+
+def _host_of(host: Host, job: str | None) -> str:
+    return host.name if job is None else find_job(host.name, job).host
+
+
+def _end_silences(host: str, now: float, *where: Expression) -> int:
+    is_open = (Hold.host == host) & (Hold.kind == HoldKind.SILENCE) & (Hold.until > now)
+    return int(Hold.update(until=now).where(is_open, *where).execute())
+
+
+def _info(alert: Alert) -> AlertInfo:
+    return AlertInfo(
+        id=alert.id,
+        channel=alert.channel,
+        delivery=_delivery(alert),
+        tries=alert.tries,
+        error=alert.error,
+        created_at=local(alert.created_at),
+        delivered_at=local(alert.delivered_at),
+        payload=alert.payload,
+    )
+
+
+def _delivery(alert: Alert) -> Delivery:
+    if alert.delivered_at is not None:
+        return Delivery.PRINTED if alert.printed and not alert.channel else Delivery.DELIVERED
+    if alert.next_try is None:
+        return Delivery.FAILED
+    return Delivery.RETRYING if alert.tries else Delivery.PENDING

@@ -1,0 +1,178 @@
+"""The tables of alerts, and of what they are decided from."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+from enum import StrEnum
+from typing import cast
+
+from peewee import BigIntegerField, BooleanField, CharField, DoubleField, Expression, IntegerField, TextField, fn
+
+from tsbridge.db.fields import Row, _Json, data_column, json_column
+from tsbridge.db.statements import Statement, given
+
+LONGEST_SUBJECT = 100
+ONE_OFFS = "(one-offs)"  # begins the subject of the one-offs that alert to the same channels
+
+
+@dataclass(frozen=True)
+class LastRun:
+    run: int
+    state: str
+    exit_code: int | None
+    ended_at: float | None
+    duration: float | None
+
+
+@dataclass(frozen=True)
+class Streak:
+    """The failures that have not been mended, and what the operator has been told of them."""
+
+    failures: int = 0
+    unreported: int = 0
+    alerts: int = 0
+    remind_at: float | None = None
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The latest failure of a job with one set of inputs. It stays until a run with the same inputs succeeds."""
+
+    run: int
+    at: float
+    inputs: str = ""  # a hash of the run's own variables and parameters; empty if it had none
+    due_at: float = 0
+    is_backfill: bool = False
+    signature: str = ""  # its state, exit code and failed steps
+    count: int = 1
+    was_reported: bool = False
+
+
+def _streak_column() -> "TextField[Streak]":
+    return cast("TextField[Streak]", _Json(lambda text: Streak(*json.loads(text)), astuple, None))
+
+
+def _failures_column() -> "TextField[Sequence[Failure] | None]":
+    def load(text: str) -> list[Failure]:
+        return [Failure(**each) for each in json.loads(text)]
+
+    def dump(failures: Sequence[Failure]) -> object:
+        return [vars(failure) for failure in failures]
+
+    return cast("TextField[Sequence[Failure] | None]", _Json(load, dump, None))
+
+
+class JobStats(Row):
+    """What is known of a job, a step or some other subject of alerts. It spares `status` a search of the history."""
+
+    class Meta:
+        table_name = "tsbridge_tally"
+
+    host = CharField(100)
+    subject = CharField(LONGEST_SUBJECT)  # a job's name, `step_subject`, or something else in brackets
+    recent = json_column(list[str])  # states, oldest first
+    last = data_column(LastRun)
+    last_success = DoubleField(null=True)
+    last_failure = BigIntegerField(null=True)  # a run
+    total_failures = BigIntegerField(default=0)
+
+    # Of its last 20 successes, oldest first.
+    durations = json_column(list[float])  # from start to end
+    turnarounds = json_column(list[float])  # from due to end, or from start to end if it was not scheduled
+
+    streak = _streak_column()
+    unmended = _failures_column()
+    alerted_at = json_column(list[float])  # when its latest failure alerts were raised, which bounds their rate
+    review_at = DoubleField(null=True, index=True)  # when it may owe a reminder or a summary
+
+    @property
+    def failures(self) -> int:
+        return self.streak.failures
+
+
+_STATS = Statement(
+    JobStats, lambda: JobStats.select().where(JobStats.subject == given("subject"), JobStats.host == given("host"))
+)
+
+
+def find_stats(host: str, subject: str) -> JobStats | None:
+    return _STATS.first(subject=subject, host=host)
+
+
+def new_stats(host: str, subject: str) -> JobStats:
+    """An unsaved row, for a subject of which nothing is known yet."""
+    return JobStats(host=host, subject=subject, recent=[], streak=Streak())
+
+
+def step_subject(chain_job: str, step: str) -> str:
+    return f"{chain_job}/{step}"[:LONGEST_SUBJECT]
+
+
+def is_step_of(chain_job: str) -> Expression:
+    """Selects the rows of a chain's steps. LIKE would not do, since it ignores case."""
+    return fn.SUBSTR(JobStats.subject, 1, len(chain_job) + 1) == f"{chain_job}/"
+
+
+class Incident(Row):
+    """A cause of overdue work that the operator has been told of. The row goes when the cause does."""
+
+    host = CharField(100)
+    cause = CharField(120)
+    queue = CharField(32, null=True)
+    job = CharField(64, null=True)
+    run = BigIntegerField(null=True)
+    title = json_column(str)
+    channels = json_column(list[str])  # none stands for all of them
+    alerted_at = DoubleField()
+
+
+class AlertKind(StrEnum):
+    FAILURE = "failure"
+    REMINDER = "reminder"
+    RECOVERY = "recovery"
+    SUMMARY = "summary"
+    RESULT = "result"
+    CANCELLED = "cancelled"
+    OVERDUE = "overdue"
+    OUTPUT_CUT = "output_cut"
+    TROUBLE = "trouble"
+    TEST = "test"
+
+
+@dataclass(frozen=True)
+class Payload:
+    """An alert as its channel gets it. The fields are those of the documented JSON."""
+
+    kind: str
+    host: str
+    time: str
+    title: str
+    body: str
+    job: str | None = None
+    run: int | None = None
+    state: str | None = None
+    exit_code: int | None = None
+    signal: int | None = None
+    duration: float | None = None
+    count: int | None = None
+    output: str | None = None
+    params: dict[str, str] | None = None
+    steps: dict[str, str] | None = None
+    stopped: list[str] | None = None
+    never_ran: list[str] | None = None
+    waiting: list[int] | None = None
+
+
+class Alert(Row):
+    host = CharField(100)
+    channel = CharField(32, null=True)  # none: the tick prints it
+    payload = cast("TextField[Payload]", data_column(Payload))
+    created_at = DoubleField()
+    next_try = DoubleField(null=True, index=True)  # none once it is delivered, or if it is a test that failed
+    delivered_at = DoubleField(null=True)
+    tries = IntegerField(default=0)
+    error = json_column(str)
+    printed = BooleanField(default=False)
+
+
+JobStats.add_index(JobStats.index(JobStats.subject, JobStats.host, unique=True, name="tally_subject_host"))

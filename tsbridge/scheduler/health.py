@@ -1,0 +1,223 @@
+"""The one answer to "is all well?", for `status`, `metrics`, `doctor` and the page."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from peewee import fn
+
+from tsbridge.alerts import channels, send
+from tsbridge.alerts.folding import DAY
+from tsbridge.db.alert_models import ONE_OFFS, Alert, Incident, JobStats
+from tsbridge.db.models import Host, Job, Run
+from tsbridge.db.statements import Statement, given
+from tsbridge.home import Home
+from tsbridge.jobs.definitions import AlertOn
+from tsbridge.scheduler import backfill, overdue, overdue_alerts
+from tsbridge.scheduler import backlog as growth
+from tsbridge.scheduler.overdue import Overdue
+from tsbridge.scheduler.waiting import OF_JOBS, Snapshot
+from tsbridge.states import FAILURES, Origin, State
+from tsbridge.text import clip, counted, span, stamp
+
+if TYPE_CHECKING:
+    from tsbridge.scheduler.context import Cycle
+
+TICK_LATE = 150
+MOST_PASSED_OVER = 1000  # failed one-offs that asked for no alert, in the search for one that did not
+TICK_EXPECTED = "tick_expected.json"
+
+_REVIEW_TIMES = (
+    Statement(
+        JobStats,
+        lambda: JobStats.select(fn.MIN(JobStats.review_at)).where(
+            JobStats.review_at >= 0, JobStats.host == given("host")
+        ),
+    ),
+    Statement(
+        Alert, lambda: Alert.select(fn.MIN(Alert.next_try)).where(Alert.next_try >= 0, Alert.host == given("host"))
+    ),
+    Statement(Incident, lambda: Incident.select(fn.MIN(Incident.alerted_at)).where(Incident.host == given("host"))),
+)
+
+
+@dataclass(frozen=True)
+class Problem:
+    text: str
+    brief: str  # the same with only names, ids and times, for a page that others will see
+    run: int | None = None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    found: list[Problem]  # all that is wrong, but for failures
+    overdue: list[Overdue]
+    failing: list[str]  # jobs
+    failed_one_off: int | None  # the latest within a day that no retry has made good
+    ticking: bool
+    warnings: list[str]  # worth saying, though all may be well
+
+    @property
+    def ok(self) -> bool:
+        return not (self.found or self.failing or self.failed_one_off)
+
+    @property
+    def problems(self) -> list[str]:
+        return [problem.text for problem in self.found]
+
+    @property
+    def failures(self) -> list[Problem]:
+        found = []
+        if self.failing:
+            verb = "is" if len(self.failing) == 1 else "are"
+            names = clip(", ".join(self.failing), 55)
+            found.append(_problem(f"{counted(len(self.failing), 'job')} {verb} failing: {names}"))
+        if run := self.failed_one_off:
+            found.append(_problem(f"A one-off failed within the last day: see `tsbridge show {run}`.", run))
+        return found
+
+    @property
+    def lines(self) -> list[str]:
+        return [problem.text for problem in [*self.found, *self.failures]]
+
+
+def assess(home: Home, host: Host, now: float) -> Verdict:
+    work = Snapshot(host.name, now)
+    late = overdue.find(work)
+    is_here = host.name == home.host
+    expected_since = home.read(TICK_EXPECTED).get("since") if is_here else None
+    is_new = host.last_tick is None and expected_since is not None and abs(now - expected_since) < TICK_LATE
+
+    found = []
+    warnings = []
+    if is_new:
+        warnings.append("The tick is installed, and its first run is due within a minute.")
+    elif stopped := tick_problem(host, now):
+        was_installed = host.last_tick is not None or expected_since is not None
+        found.append(_problem(f"{stopped}. Run `tsbridge {'doctor' if was_installed else 'init'}`."))
+    found += _restore(work)
+    found += [_overdue_problem(each) for each in late]
+    found += _of_queues_and_channels(host, work)
+    found += _holes(host, now)
+    if is_here:
+        found += _of_machines(home, host, now)
+        if nobody := channels.reach_nobody(home, host):
+            warnings.append(nobody)
+    return Verdict(found, late, _failing(host), _failed_one_off(host, now), not tick_problem(host, now), warnings)
+
+
+def watch(cycle: "Cycle") -> None:
+    """For each full tick, once its due runs are made: alert on work that is not getting done."""
+    work = Snapshot(cycle.host.name, cycle.now)
+    overdue_alerts.review(cycle.alerts, work)
+    growth.review(cycle.alerts, work)
+
+
+def next_review(host: str) -> float | None:
+    """When a tick next has something to do for alerts, even if no run is unfinished."""
+    times = [time for statement in _REVIEW_TIMES for (time,) in statement.tuples(host=host) if time is not None]
+    return min(times, default=None)
+
+
+def expect_tick(home: Home) -> None:
+    """The tick has just been installed, so its absence is no problem yet."""
+    home.write(TICK_EXPECTED, json.dumps({"since": home.now()}))
+
+
+def tick_problem(host: Host, now: float) -> str | None:
+    if host.last_tick is None:
+        return "The tick has never run, so no schedule is kept"
+    age = now - host.last_tick
+    return f"The tick has stopped: the last was {span(age)} ago" if age > TICK_LATE else None
+
+
+def why_waiting(run: Run, now: float) -> str:
+    return Snapshot(run.host, now).why_waiting(run)
+
+
+def backlog(host: str) -> Counter[str]:
+    """For each queue, how many runs are due and have not started."""
+    return Snapshot(host, 0).backlog
+
+
+def _problem(text: str, run: int | None = None) -> Problem:
+    return Problem(text, text, run)
+
+
+def _restore(work: Snapshot) -> list[Problem]:
+    if work.holds.restore() is None:
+        return []
+    text = "The database was restored, and runs that might repeat are held. `tsbridge unpause --restored` lets them go."
+    return [_problem(text)]
+
+
+def _overdue_problem(found: Overdue) -> Problem:
+    text = f"Overdue: {found.title}."
+    if found.behind:
+        names = dict.fromkeys(run.title for run in found.behind)
+        text += f" Behind it: {clip(', '.join(names), 60)}."
+    return _problem(f"{text} {found.remedy}.", found.run.id if found.run else None)
+
+
+def _of_queues_and_channels(host: Host, work: Snapshot) -> list[Problem]:
+    found = []
+    for name, queue in sorted(work.queues.items()):
+        if queue.error:
+            brief = f"The queue {name} cannot be served"
+            found.append(Problem(f"{brief}: {queue.error}", f"{brief}."))
+    for name, refusal in send.refusals(host).items():
+        alerts = counted(refusal.count, "alert")
+        found.append(_problem(f"The channel {name} has not taken {alerts}. See `tsbridge alerts`."))
+    return found
+
+
+def _holes(host: Host, now: float) -> list[Problem]:
+    by_job: dict[str, list[backfill.Hole]] = {}
+    for hole in backfill.holes(host.name, now):
+        by_job.setdefault(hole.job, []).append(hole)
+    found = []
+    for job, holes in by_job.items():
+        text = f"The back-fill of {job} has {counted(len(holes), 'hole')}, from {stamp(holes[0].due_at)}."
+        found.append(_problem(f"{text} Run `tsbridge backfill` again for those days.", holes[0].run))
+    return found
+
+
+def _of_machines(home: Home, host: Host, now: float) -> list[Problem]:
+    found = []
+    if renamed := home.check_machine():
+        found.append(_problem(f"{renamed[0].upper()}{renamed[1:]}."))
+    is_in_use = Host.home.is_null(False) | (Host.name << Job.select(Job.host))
+    for other in Host.select().where(Host.id != host.id, is_in_use):
+        if stopped := tick_problem(other, now):
+            found.append(_problem(f"Host {other.name}: {stopped}."))
+    return found
+
+
+def _failing(host: Host) -> list[str]:
+    jobs = Job.select(Job.name).where(Job.host == host.name)
+    rows = JobStats.select(JobStats.subject, JobStats.streak).where(
+        JobStats.subject << jobs, JobStats.host == host.name
+    )
+    return sorted(stats.subject for stats in rows if stats.failures)
+
+
+def _failed_one_off(host: Host, now: float) -> int | None:
+    rows = JobStats.select().where(JobStats.subject.startswith(ONE_OFFS), JobStats.host == host.name)
+    latest = max((stats.last.ended_at or 0 for stats in rows if stats.last), default=0)
+    if latest < now - DAY:
+        return None
+    # A retry that failed stands for itself. NOT IN keeps the database to the index of ends.
+    retry = Run.alias()
+    outcome = retry.select(retry.id).where(retry.id == Run.retried_as, retry.state << (State.SUCCEEDED, *FAILURES))
+    failed = Run.select(Run.id, Run.definition).where(
+        Run.ended_at.between(now - DAY, latest),
+        Run.state.not_in([state for state in State if state not in FAILURES]),
+        Run.origin.not_in([*OF_JOBS, Origin.STEP]),
+        Run.host == host.name,
+        ~fn.EXISTS(outcome),
+    )
+    for run in failed.order_by(Run.ended_at.desc(), Run.id.desc()).limit(MOST_PASSED_OVER):
+        if run.definition.alert != AlertOn.NEVER:
+            return int(run.id)
+    return None

@@ -1,0 +1,153 @@
+"""Finds the work that has not ended by when it should have, for any reason, and groups it by what is in its way."""
+
+from dataclasses import dataclass, field
+
+from tsbridge.alerts import durations
+from tsbridge.alerts.durations import usual_duration as usual_duration
+from tsbridge.db.holds import time_held
+from tsbridge.db.models import Job, Run
+from tsbridge.db.statements import Statement, given
+from tsbridge.jobs import schedules
+from tsbridge.scheduler.waiting import Snapshot as Snapshot
+from tsbridge.states import Origin, State
+from tsbridge.text import clip, counted, span, stamp
+
+PATIENCE = 5 * 60  # with what should happen at once
+CROWDED = "crowded "  # begins the cause when the run in the way is not slow itself
+
+_UNSERVED_JOBS = Statement(
+    Job,
+    lambda: Job.select().where(Job.next_due.between(0, given("before")) | (Job.standby > 0), Job.host == given("host")),
+)
+
+
+@dataclass
+class Overdue:
+    """One cause, with all the work that it holds up."""
+
+    cause: str  # names it from one tick to the next
+    title: str  # only names, ids and times, so that anybody may see it
+    remedy: str
+    detail: str = ""  # an error's own words
+    queue: str | None = None
+    run: Run | None = None  # in the way
+    late: list[Run] = field(default_factory=list)
+    behind: list[Run] = field(default_factory=list)  # the oldest of those that wait for it, late or not
+    jobs: list[Job] = field(default_factory=list)  # whose due times have no run
+
+
+def find(work: Snapshot) -> list[Overdue]:
+    late = [run for run in [*work.running, *work.waiting] if _is_late(work, run)]
+    work.suspects = {run.id for run in late}
+    stuck = [run for run in work.waiting if _is_stuck(work, run)]
+
+    by_cause: dict[str, Overdue] = {}
+    by_culprit: dict[int, Overdue] = {}
+    for run in sorted({*late, *stuck}, key=lambda run: run.id):
+        culprit = work.in_the_way_of(run)
+        if culprit.id not in by_culprit:
+            overdue = _caused_by(work, culprit, culprit in stuck)
+            by_culprit[culprit.id] = by_cause.setdefault(overdue.cause, overdue)
+        by_culprit[culprit.id].late.append(run)
+    for run in work.waiting if by_culprit else []:
+        culprit = work.in_the_way_of(run)
+        if culprit.id in by_culprit and run != by_culprit[culprit.id].run:
+            by_culprit[culprit.id].behind.append(run)
+    return [*by_cause.values(), *_without_runs(work)]
+
+
+def _is_late(work: Snapshot, run: Run) -> bool:
+    taken = durations.time_taken(run, work.holds, work.now)
+    if taken < (run.definition.warn_after or durations.LEAST_MARGIN):
+        return False
+    if run.step and run.definition.warn_after is None and _chain_sets_the_limit(work, run):
+        return False
+    return taken >= durations.allowance(run, durations.stats_of(run))
+
+
+def _chain_sets_the_limit(work: Snapshot, step: Run) -> bool:
+    return any(chain.definition.warn_after is not None for chain in work.chains_around(step))
+
+
+def _is_stuck(work: Snapshot, run: Run) -> bool:
+    """Nothing is in its way, and yet it does not start."""
+    if _is_held_for_good(work, run):
+        return True
+    return not work.wait_of(run).is_explained and _time_free_to_start(work, run) >= PATIENCE
+
+
+def _is_held_for_good(work: Snapshot, run: Run) -> bool:
+    queue = work.queues.get(run.queue)
+    return queue is not None and run.state == State.QUEUED and run.token in (queue.stuck or [])
+
+
+def _time_free_to_start(work: Snapshot, run: Run) -> float:
+    queue = work.queues.get(run.queue)
+    since = max(run.ready_at, run.not_before or 0, run.due_at, queue.progressed_at if queue else 0)
+    return work.now - since - time_held(durations.pauses_of(run, work.holds), since, work.now)
+
+
+def _caused_by(work: Snapshot, run: Run, is_stuck: bool) -> Overdue:
+    named = f"run {run.id} ({run.title})"
+    chains = work.chains_around(run)
+    cancel = f"`tsbridge cancel {chains[-1].id}` ends it"
+    if is_stuck and not _is_held_for_good(work, run):
+        waited = span(_time_free_to_start(work, run))
+        title = f"the queue {run.queue} starts nothing: {named} has waited {waited} beside a free slot"
+        remedy = "`tsbridge doctor` looks for the reason. A command that was queued with plain ts may have the slot"
+        error = work.queues[run.queue].error if run.queue in work.queues else None
+        return Overdue(f"stuck {run.queue}", title, remedy, error or "", run.queue, run)
+    if is_stuck:
+        title = f"{named} will never start in the queue {run.queue}: {work.why_waiting(run)}"
+        return Overdue(f"held {run.queue}", title, f"Mend the queue's `sbatch`; {cancel}", "", run.queue, run)
+
+    if run.state == State.RUNNING:
+        usual = usual_duration(durations.stats_of(run))
+        title = f"{named} has run for {span(work.now - (run.started_at or work.now))}"
+        title += "" if usual is None else f", and usually takes {span(usual)}"
+    else:
+        title = f"{named} has not started: {work.why_waiting(run)}"
+    if any(_is_slow(work, each) for each in chains):
+        cause = f"slow {run.owner}" if run.owner else f"one-offs {run.queue}"
+    else:
+        cause = CROWDED + run.queue
+    return Overdue(cause, title, cancel, "", run.queue, run)
+
+
+def _is_slow(work: Snapshot, run: Run) -> bool:
+    """It is late by its own doing, and not because it had to wait."""
+    if run.id not in work.suspects or run.state != State.RUNNING:
+        return False
+    if run.origin != Origin.SCHEDULE:
+        return True
+    allowed = durations.allowance(run, durations.stats_of(run), from_start=True)
+    return work.now - (run.started_at or work.now) >= allowed
+
+
+def _without_runs(work: Snapshot) -> list[Overdue]:
+    """The due times that nothing has accounted for."""
+    before = work.now - PATIENCE
+    unserved: dict[bool, list[tuple[float, Job]]] = {False: [], True: []}
+    for job in _UNSERVED_JOBS.rows(host=work.host, before=before):
+        due = job.next_due
+        if job.standby:
+            due = schedules.next_due(job.definition, max(job.standby, job.last_due), job.scheduled_at)
+        if due is not None and due <= before and not work.holds.job_pause(job.name, work.now):
+            unserved[bool(job.standby)].append((due, job))
+
+    found = []
+    if unserved[False]:
+        found.append(_no_run("no run", unserved[False], "`tsbridge doctor` looks for the reason"))
+    if unserved[True]:
+        remedy = "It stands by until cron gives up its line. Remove that line, or `tsbridge remove` the job"
+        found.append(_no_run("standby", unserved[True], remedy))
+    return found
+
+
+def _no_run(cause: str, unserved: list[tuple[float, Job]], remedy: str) -> Overdue:
+    due, first = min(unserved, key=lambda each: each[0])
+    title = f"{first.name} was due at {stamp(due)}, and has no run"
+    others = [job.name for _, job in unserved if job is not first]
+    if others:
+        title += f"; so with {counted(len(others), 'more job')}: {clip(', '.join(others), 60)}"
+    return Overdue(cause, title, remedy, jobs=[job for _, job in unserved])

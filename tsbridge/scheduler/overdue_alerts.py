@@ -1,0 +1,120 @@
+"""Alerts once for each cause of overdue work, again each day while it lasts, and once when it has gone."""
+
+from dataclasses import replace
+
+from tsbridge.alerts import messages
+from tsbridge.alerts.decide import Alerter
+from tsbridge.alerts.folding import DAY, has_come
+from tsbridge.db.alert_models import AlertKind, Incident, Payload
+from tsbridge.db.statements import Statement, given
+from tsbridge.jobs.definitions import AlertOn, Definition
+from tsbridge.scheduler import overdue
+from tsbridge.scheduler.overdue import CROWDED, Overdue
+from tsbridge.scheduler.waiting import Snapshot
+from tsbridge.text import counted, stamp
+
+NAMED = 10  # of the runs that wait
+
+_INCIDENTS = Statement(Incident, lambda: Incident.select().where(Incident.host == given("host")))
+
+
+def review(alerts: Alerter, work: Snapshot) -> None:
+    incidents = _INCIDENTS.rows(host=work.host)
+    found = overdue.find(work)
+    causes = {each.cause for each in found}
+    ended = [incident for incident in incidents if incident.cause not in causes]
+    by_cause = {incident.cause: incident for incident in incidents}
+
+    for each in found:
+        incident = by_cause.get(each.cause)
+        if incident is None and (incident := _continued_by(each, ended)):
+            ended.remove(incident)
+            incident.cause = each.cause
+            incident.save()
+        if incident is None or has_come(incident.alerted_at + DAY, work.now):
+            _tell(alerts, work, each, incident)
+
+    for incident in ended:
+        if incident.cause.startswith(CROWDED) and any(each.queue == incident.queue for each in found):
+            continue  # what it told of is still late, and now has a culprit
+        if not alerts.is_silenced(incident.job):
+            alerts.post(_recovery(incident, work.now), incident.channels)
+            incident.delete_instance()
+
+
+def _continued_by(found: Overdue, ended: list[Incident]) -> Incident | None:
+    """When a run that hung has gone, those that waited for it are still late. That is no news, and no recovery."""
+    for incident in ended:
+        is_same_run = found.run is not None and found.run.id == incident.run
+        is_aftermath = found.cause.startswith(CROWDED) and found.queue == incident.queue
+        if is_same_run or is_aftermath:
+            return incident
+    return None
+
+
+def _tell(alerts: Alerter, work: Snapshot, found: Overdue, incident: Incident | None) -> None:
+    audience = _audience(alerts, work, found)
+    if not audience:
+        return
+    channels: list[str] | None = None
+    if all(definition.channels is not None for definition in audience):
+        channels = sorted({name for definition in audience for name in definition.channels or ()})
+    payload = _payload(work, found, is_repeat=incident is not None)
+    alerts.post(payload, channels)
+
+    incident = incident or Incident(host=work.host, cause=found.cause, queue=found.queue)
+    incident.job = payload.job
+    incident.run = payload.run
+    incident.title = found.title
+    incident.channels = channels
+    incident.alerted_at = work.now
+    incident.save()
+
+
+def _audience(alerts: Alerter, work: Snapshot, found: Overdue) -> list[Definition]:
+    """The definitions of the late work that wants alerts now. Each says where."""
+    owners: list[tuple[str | None, Definition]] = [(job.name, job.definition) for job in found.jobs]
+    owners += [(run.owner, work.chains_around(run)[-1].definition) for run in found.late]
+    return [
+        definition for job, definition in owners if definition.alert != AlertOn.NEVER and not alerts.is_silenced(job)
+    ]
+
+
+def _payload(work: Snapshot, found: Overdue, is_repeat: bool) -> Payload:
+    run = found.run
+    job = run.owner if run else found.jobs[0].name
+    in_queue = work.backlog[found.queue or ""]
+    body = messages.facts(
+        {
+            "Job": job,
+            "Host": work.host,
+            "In the way": run and f"run {run.id} (tsbridge show {run.id})",
+            "Command": run and run.definition.command_line,
+            "Parameters": run and messages.parameters(run),
+            "Started": run and run.started_at and stamp(run.started_at),
+            "Error": found.detail,
+            "Overdue": ", ".join(f"run {late.id} ({late.title})" for late in found.late[:NAMED]),
+            "Behind it": ", ".join(f"run {other.id} ({other.title})" for other in found.behind[:NAMED]),
+            "Queue": found.queue and f"{found.queue}, with {counted(in_queue, 'run')} waiting",
+        }
+    )
+    title = f"{'still overdue' if is_repeat else 'overdue'}: {found.title}"
+    payload = messages.plain(work.host, work.now, AlertKind.OVERDUE, title, f"{body}\n{found.remedy}.\n")
+    payload = replace(payload, job=job, count=len(found.late) + len(found.jobs))
+    if run is None:
+        return payload
+    return replace(
+        payload,
+        run=run.id,
+        state=run.state.value,
+        duration=work.now - run.started_at if run.started_at else None,
+        params=run.params or {},
+        waiting=[other.id for other in found.behind],
+    )
+
+
+def _recovery(incident: Incident, now: float) -> Payload:
+    subject = incident.job or f"the work in the queue {incident.queue}"
+    body = messages.facts({"Job": incident.job, "Host": incident.host, "It was": incident.title})
+    payload = messages.plain(incident.host, now, AlertKind.RECOVERY, f"{subject} is no longer overdue", body)
+    return replace(payload, job=incident.job, run=incident.run)
