@@ -1,11 +1,30 @@
-"""What /proc says of processes, and the thorough kill. Kept light: the worker imports it."""
+"""What /proc says of processes, and the thorough kill. The worker imports this, so it is kept light."""
 
-import posix
+import os
 import time
 
+from tsbridge.runner.lean import TYPE_CHECKING, signal
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping
+
 OWN = "TSBRIDGE_OWN"  # set for tsbridge's own processes, which a job may have started but does not own
-SIGKILL, SIGTERM, SIGCONT = 9, 15, 18
 KILL_FOR = 5  # seconds after which a process that KILL does not end (another user's, or stuck in I/O) is left
+LOOK_EVERY = 0.02
+
+
+class Process:
+    """The fields of /proc/PID/stat that matter here."""
+
+    def __init__(self, pid: int, fields: list[bytes]) -> None:
+        self.pid = pid
+        self.parent = int(fields[1])
+        self.group = int(fields[2])
+        self.session = int(fields[3])
+        self.started = int(fields[19])
+        self.birth = (self.started, pid)  # the clock counts in hundredths of a second, so the pid breaks ties
+        is_zombie = fields[0] in (b"Z", b"X")
+        self.alive = not is_zombie or int(fields[17]) > 1  # a zombie with threads left still runs
 
 
 def read(pid: int | str, name: str) -> bytes:
@@ -18,78 +37,131 @@ def read(pid: int | str, name: str) -> bytes:
 
 
 def pids() -> list[int]:
-    return [int(name) for name in posix.listdir("/proc") if name.isdecimal()]
+    return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
 
 
 def boot() -> str:
     return read("sys", "kernel/random/boot_id").decode().strip()
 
 
-def _stat(pid: int) -> tuple[int, int, int] | None:
-    """The parent, the session and the start time of a process that lives."""
+def _look(pid: int) -> Process | None:
     fields = read(pid, "stat").rpartition(b")")[2].split()
-    if not fields or (fields[0] in b"ZX" and fields[17] == b"1"):  # a zombie with threads left still runs
-        return None
-    return int(fields[1]), int(fields[3]), int(fields[19])
+    return Process(pid, fields) if fields else None
+
+
+def _everyone() -> list[Process]:
+    return [process for process in map(_look, pids()) if process]
+
+
+def _variables(pid: int) -> set[bytes]:
+    return set(read(pid, "environ").split(b"\0"))
 
 
 def identity(pid: int) -> str | None:
     """Names a live process for good. A pid alone does not: it is reused, and a zombie keeps it."""
-    stat = _stat(pid)
-    return f"{boot()}:{pid}:{stat[2]}" if stat else None
+    process = _look(pid)
+    if process is None or not process.alive:
+        return None
+    return f"{boot()}:{pid}:{process.started}"
 
 
 def pid_of(name: str | None) -> int | None:
     """The pid of the process with this identity, if it still lives."""
-    pid = int(name.split(":")[1]) if name else 0
-    return pid if pid and identity(pid) == name else None
+    if not name:
+        return None
+    pid = int(name.split(":")[1])
+    return pid if identity(pid) == name else None
+
+
+def children(pid: int) -> list[int]:
+    """Zombies count too, since their parent has yet to act on their end.
+
+    Not every kernel has /proc/PID/task/TID/children, so each process is asked for its parent.
+    """
+    return [process.pid for process in _everyone() if process.parent == pid]
+
+
+def find_command(variables: "Mapping[str, str]") -> int | None:
+    """The live command that was started with these variables, for when its worker died before naming it.
+
+    A command leads a group within its worker's session. A daemon that it left has the same variables, but has a
+    session of its own or leads nothing.
+    """
+    wanted = {os.fsencode(f"{name}={value}") for name, value in variables.items()}
+    for process in sorted(_everyone(), key=lambda process: process.birth):
+        leads_only_a_group = process.group == process.pid and process.session != process.pid
+        if process.alive and leads_only_a_group and wanted <= _variables(process.pid):
+            return process.pid
+    return None
 
 
 def send(pid: int, number: int) -> None:
     try:
-        posix.kill(pid, number)
+        os.kill(pid, number)
     except (ProcessLookupError, PermissionError):
         return
 
 
-def _family(leader: int, known: dict[int, int]) -> dict[int, int]:
-    """Pid and start time of the leader's session, of those known, of the descendants of all these."""
-    table = {pid: stat for pid in pids() if (stat := _stat(pid))}
-    children: dict[int, list[int]] = {}
-    for pid, (parent, _, _) in table.items():
-        children.setdefault(parent, []).append(pid)
-    todo = [pid for pid, (_, session, start) in table.items() if session == leader or known.get(pid) == start]
-    found = {}
-    while todo:
-        pid = todo.pop()
-        if pid not in found and (pid in known or f"{OWN}=1".encode() not in read(pid, "environ").split(b"\0")):
-            found[pid] = table[pid][2]
-            todo += children.get(pid, [])
-    return found
-
-
-def terminate(leader: int, grace: float, adopter: bool = False) -> None:
+def terminate(
+    leader: int, grace: float, adopter: bool = False, meanwhile: "Callable[[float], object] | None" = None
+) -> None:
     """TERM, a grace period, then KILL, for a command and all that it started.
 
     An `adopter` is the subreaper of the command, so its children include those whose parents have gone.
+    `meanwhile(seconds)` is called in place of sleeping.
     """
-    me = posix.getpid()
-    family = {pid: stat[2] for pid in [leader, *[me] * adopter] if (stat := _stat(pid))}
+    wait = meanwhile or time.sleep
+    family = _Family(leader, adopter)
     kill_at = time.monotonic() + grace
-    asked = False
-    while time.monotonic() < kill_at + KILL_FOR:
-        family = _family(leader, family)
-        if not family.keys() - {me}:
-            return
-        # Parents first: a script that saw its child die would go on to its next command.
-        for pid in sorted(family.keys() - {me}, key=lambda pid: (family[pid], pid)):
-            if not asked:  # only once: what starts after this may be the command's own clean-up
-                send(pid, SIGTERM)
-                send(pid, SIGCONT)
-            elif time.monotonic() >= kill_at:
-                send(pid, SIGKILL)
-        asked = True
-        time.sleep(0.02)
+    members = family.living()
+    for pid in members:  # only once: what starts after this may be the command's own clean-up
+        send(pid, signal.SIGTERM)
+        send(pid, signal.SIGCONT)
+    while members and time.monotonic() < kill_at + KILL_FOR:
+        wait(LOOK_EVERY)
+        members = family.living()
+        if time.monotonic() >= kill_at:
+            for pid in members:
+                send(pid, signal.SIGKILL)
+
+
+class _Family:
+    """A command and all that it started. Whoever was once seen in it stays in it, whatever they do."""
+
+    def __init__(self, leader: int, adopter: bool) -> None:
+        command = _look(leader)
+        self._leader = leader
+        self._adopter = os.getpid() if adopter else None
+        self._since = command.birth if command else (0, 0)
+        self._seen = {self._since}
+
+    def living(self) -> list[int]:
+        """Parents come first: a script that saw its child die would go on to its next command."""
+        everyone = [process for process in _everyone() if process.alive]
+        children_of: dict[int, list[Process]] = {}
+        for process in everyone:
+            children_of.setdefault(process.parent, []).append(process)
+        found = set()
+        to_visit = [process for process in everyone if self._belongs(process)]
+        while to_visit:
+            process = to_visit.pop()
+            if process.birth not in found and not self._is_tsbridge(process):
+                found.add(process.birth)
+                to_visit += children_of.get(process.pid, [])
+        self._seen |= found
+        return [pid for _, pid in sorted(found)]
+
+    def _belongs(self, process: Process) -> bool:
+        if process.birth in self._seen:
+            return True
+        if process.pid == os.getpid():
+            return False
+        # The adopter may also have daemons of the runs that it carried before this one.
+        adopted = process.parent == self._adopter and process.birth > self._since
+        return adopted or self._leader in (process.group, process.session)
+
+    def _is_tsbridge(self, process: Process) -> bool:
+        return process.birth not in self._seen and f"{OWN}=1".encode() in _variables(process.pid)
 
 
 def outputs() -> set[str]:
@@ -97,7 +169,7 @@ def outputs() -> set[str]:
     names = set()
     for pid in pids():
         try:
-            names.add(posix.readlink(f"/proc/{pid}/fd/1").rpartition("/")[2])
+            names.add(os.path.basename(os.readlink(f"/proc/{pid}/fd/1")))
         except OSError:
             continue
     return names

@@ -1,18 +1,81 @@
-"""Hides secrets in a stream of bytes. The stream keeps its length, so a file can be masked in place."""
+"""Hides secrets in a stream of bytes. Each byte of a secret becomes an asterisk, so the stream keeps its length."""
 
-from collections.abc import Iterable
+from bisect import bisect_right
+from collections.abc import Callable, Iterable
+from functools import cached_property, partial
+
+Spans = list[tuple[int, int]]
+
+OPENING = 8  # the length of the beginnings that are looked up in a set, before a whole secret is compared
+DFA_LIMIT = 32 * 1024  # the fastest automaton takes up to 1 KiB of memory for each byte of the secrets
 
 
 class Masker:
+    """A set of secrets, prepared once for any number of streams."""
+
     def __init__(self, secrets: Iterable[bytes]) -> None:
-        # The longest goes first, since it may contain another. Each holds back what could be its own beginning.
-        self.held = dict.fromkeys(sorted(secrets, key=len, reverse=True), b"")
+        self.secrets = sorted(set(secrets) - {b""})
+        self._longest = max(map(len, self.secrets), default=0)
+        self._openings = {secret[:length] for secret in self.secrets for length in range(1, OPENING + 1)}
+
+    def start(self) -> "Stream":
+        return Stream(self)
+
+    def mask(self, text: str) -> str:
+        masked = self.start().feed(text.encode(errors="surrogateescape"), last=True)
+        return masked.decode(errors="surrogateescape")
+
+    @cached_property
+    def find(self) -> Callable[[bytes], Spans]:
+        """Gives every place of every secret, overlapping ones too, in one pass however many secrets there are."""
+        try:
+            from ahocorasick_rs import BytesAhoCorasick, Implementation
+        except ImportError:  # it is compiled, and so is not to be had for every Python
+            return partial(_find_one_by_one, self.secrets)
+        small = sum(map(len, self.secrets)) <= DFA_LIMIT
+        kind = Implementation.DFA if small else Implementation.ContiguousNFA
+        search = BytesAhoCorasick(self.secrets, implementation=kind).find_matches_as_indexes
+        return lambda data: [(start, stop) for _, start, stop in search(data, overlapping=True)]
+
+    def undecided_from(self, data: bytes) -> int:
+        """Where the longest ending of `data` starts that more bytes could make into a secret."""
+        for start in range(max(0, len(data) - self._longest + 1), len(data)):
+            if data[start : start + OPENING] in self._openings and self._begins_a_secret(data[start:]):
+                return start
+        return len(data)
+
+    def _begins_a_secret(self, beginning: bytes) -> bool:
+        following = bisect_right(self.secrets, beginning)
+        return following < len(self.secrets) and self.secrets[following].startswith(beginning)
+
+
+class Stream:
+    """One command's output. The result does not depend on where its chunks end."""
+
+    def __init__(self, masker: Masker) -> None:
+        self._masker = masker
+        self._held = b""  # it may be the beginning of a secret
+        self._held_masked = b""  # the same bytes, of which an earlier secret may cover some
 
     def feed(self, data: bytes, last: bool = False) -> bytes:
-        for secret, held in self.held.items():
-            data = (held + data).replace(secret, b"*" * len(secret))
-            cut = len(data) if last else max(0, len(data) - len(secret) + 1)
-            while cut < len(data) and not (data[cut] == secret[0] and secret.startswith(data[cut:])):
-                cut += 1
-            data, self.held[secret] = data[:cut], data[cut:]
-        return data
+        plain = self._held + data
+        if not plain:
+            return b""
+        masked = bytearray(self._held_masked + data)
+        for start, stop in self._masker.find(plain):
+            masked[start:stop] = b"*" * (stop - start)
+        decided = len(plain) if last else self._masker.undecided_from(plain)
+        self._held = plain[decided:]
+        self._held_masked = bytes(masked[decided:])
+        del masked[decided:]
+        return bytes(masked)
+
+
+def _find_one_by_one(secrets: list[bytes], data: bytes) -> Spans:
+    spans = []
+    for secret in secrets:
+        start = data.find(secret)
+        while start >= 0:
+            spans.append((start, start + len(secret)))
+            start = data.find(secret, start + 1)
+    return spans
