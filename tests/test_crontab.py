@@ -1,16 +1,17 @@
-import os
-import shutil
+"""How a crontab's lines become jobs, and jobs become lines. The move itself is in test_crontab_move.py."""
+
 import subprocess
-import sys
-import time
 import tomllib
 
 import pytest
-from harness import until
-from servers import which
 
-from tsbridge.db.models import Job
+from tsbridge.home import JOB_PATH
+from tsbridge.jobs import jobs_file
+from tsbridge.jobs.definitions import parse_job
+from tsbridge.setup import crontab_host
 from tsbridge.setup import crontab_syntax as crontab
+from tsbridge.setup.crontab_export import Exporter
+from tsbridge.setup.crontab_host import Flavour, InstalledCron
 
 SAMPLE = """\
 # Nightly, café
@@ -23,71 +24,20 @@ CRON_TZ=Europe/Amsterdam
   @daily php /srv/send.php
 0 0 * * * * six
 """
-AWKWARD = r"""
-A = two  words
-B='quoted '
-C=$HOME # not a comment
-* * * * * {probe} plain 'a  b' "$A" "$B" ~ `echo tick` # comment
-* * * * * {probe} percent 100\% 'a\\b' a\b '\\\%'
-* * * * * {probe} input%line one%two \% \x \\ end
-* * * * * {probe} ends%one%
-* * * * * {probe} empty%
-A=again
-SHELL=/bin/bash
-HOME={home}
-LOGNAME=other
-PATH=/bin:/nowhere
-MAILTO=""
-* * * * * {probe} bash {{1..2}} ~ "$0"
-"""
+CRONIE = InstalledCron(Flavour.CRONIE)
 
 
 def convert(text, **options):
     return crontab.convert(text, "tester", "/home/tester", **options)
 
 
-def test_init_adds_its_line_once_keeps_all_else_and_takes_it_out(make_site, tmp_path):
-    site = make_site(home=tmp_path / "a 100% home")
-    others = b"# caf\xe9\n* * * * * TSBRIDGE_HOME=/other tsbridge tick\n"
-    site.crontab.write_bytes(others)
-    site.cli("init")
-    site.cli("init")
-    (line,) = site.crontab.read_bytes().removeprefix(others).decode().splitlines()
-    (entry,) = convert(line.replace(" tick", " status")).entries
-    assert (
-        "never run" in subprocess.run(entry.job["command"], shell=True, env={}, capture_output=True, text=True).stdout
-    )
-    site.cli("init", "--remove")
-    assert site.crontab.read_bytes() == others
+def job_of(text, **options):
+    (entry,) = convert(text, **options).entries
+    return entry.job
 
 
-def test_a_crontab_that_cannot_be_read_is_not_replaced(lite):
-    lite.program("crontab", f'test "$1" = -l || touch "{lite.crontab}"; echo denied >&2; exit 1')
-    assert "denied" in lite.cli("init", code=1).stderr
-    assert not lite.crontab.exists()
-
-
-def test_import_prints_a_jobs_file_and_says_what_it_left(lite):
-    lite.crontab.write_text(SAMPLE)
-    done = lite.cli("import-crontab")
-    document = tomllib.loads(done.stdout)
-    backup, send = document["jobs"]["backup"], document["jobs"]["send"]
-    assert document["queues"] == {"cron": {"slots": 2}}
-    assert (document["channels"][backup["channels"][0]], backup["alert"], backup["overlap"]) == (
-        {"mail": "ops@example.org"},
-        "output",
-        "skip",
-    )
-    assert (send["tz"], send["alert"], send["env"]["PATH"], "tz" in backup) == (
-        "Europe/Amsterdam",
-        "never",
-        "/usr/bin:/bin",
-        False,
-    )
-    assert [note.partition(":")[0] for note in done.stderr.splitlines()] == ["line 3", "line 4", "line 7", "line 9"]
-    assert all(kept in done.stdout for kept in ("# Nightly, café", "# @reboot start-things", "# 0 0 * * * * six"))
-    assert lite.crontab.read_text() == SAMPLE
-    lite.apply(done.stdout)
+def export(jobs, cron=None, channels=None, paused=()):
+    return Exporter(channels or {}, paused, "tester", cron or InstalledCron()).export(jobs)
 
 
 @pytest.mark.parametrize(
@@ -131,10 +81,11 @@ def test_names_leave_out_what_could_be_a_password(command):
     assert "secret" not in entries[0].name
 
 
-def test_a_remark_is_made_once_and_comments_keep_their_paragraphs():
+def test_a_remark_is_made_once_and_other_comments_keep_their_paragraphs():
     converted = convert("# About\n\n\n# First\n@daily a &\n\n@daily b &\n\n")
     assert [note.partition(":")[0] for note in converted.notes] == ["lines 5, 7"]
-    assert "# About\n\n# First\n" in converted.render()
+    assert "# About\n\n# Note: the & ends" in converted.render()
+    assert converted.entries[0].job.description == "First"
 
 
 @pytest.mark.parametrize(
@@ -167,7 +118,22 @@ def test_a_remark_is_made_once_and_comments_keep_their_paragraphs():
         ("* * * * * sat-fetch", False, 1, None),
         ("* * * * * 2030/report.sh", False, 1, None),
         ("Paste the next line into your crontab", False, 0, "neither"),
-        ("RANDOM_DELAY=30", False, 0, "does not act"),
+        ("RANDOM_DELAY=30", False, 0, "jitter"),
+        ("RANDOM_DELAY=soon", False, 0, "does not act"),
+        ("0/10 * * * * job", False, 0, 'write "0-59/10 * * * *"'),
+        ("0 0 * * sat-sun job", False, 0, 'write "0 0 * * 6-7"'),
+        ("@Daily job", False, 0, 'write "@daily"'),
+        ("0 0 L * * job", False, 0, "L, W or #"),
+        ("0 0 * * 5#2 job", False, 0, "L, W or #"),
+        ("0 ~ * * * job", False, 0, "in the minute"),
+        ("0~59/10 * * * * job", False, 0, "in the minute"),
+        ("50~10 * * * * job", False, 0, "not a range"),
+        ("* * * * * -x job", False, 0, 'option "-x"'),
+        ("* * * * * -n", False, 0, "not moved"),
+        ("* * * * * root -n job", False, 0, "use --system"),
+        ("*/90 * * * * job", False, 1, "is hourly"),
+        ("0 0 1-7,15-21 * 3 job", False, 1, "wed#1,wed#3"),
+        ("@reboot job", False, 1, "warn_after"),
         ("PATH=$PATH:/x", False, 0, "does not expand"),
     ],
 )
@@ -177,81 +143,235 @@ def test_nothing_is_dropped_silently(line, system, moved, note):
     assert [note in text and text.startswith("line 1: ") for text in converted.notes] == [True] * bool(note)
 
 
-def test_apply_moves_the_lines_once_and_keeps_a_backup(site):
-    site.crontab.write_text(SAMPLE)
-    site.define("send", "echo mine")
-    site.cli("import-crontab", "--apply")
-    after, exported = site.crontab.read_text(), site.cli("export").stdout
-    active = [line for line in after.splitlines() if line and line[0] != "#" and not crontab.VARIABLE.match(line)]
-    assert active[:2] == ["@reboot start-things", "0 0 * * * * six"]
-    assert (len(active), active[2].endswith(" tick")) == (3, True)
-    assert [backup.read_text() for backup in site.home.glob("crontab-*.bak")] == [SAMPLE]
-    assert [bool(job["next_due"]) for job in site.json("status")["jobs"]] == [True, False, True]
-    assert "Nothing to move" in site.cli("import-crontab", "--apply").stderr
-    assert (site.crontab.read_text(), site.cli("export").stdout) == (after, exported)
+@pytest.mark.parametrize(
+    ("lines", "names"),
+    [
+        (["@daily cd /srv/shop && ./run_all.sh", "@daily cd /srv/blog && ./run_all.sh"], "run_all-shop run_all-blog"),
+        (["@daily /srv/shop/bin/run_all", "@daily /srv/blog/bin/run_all"], "run_all-shop run_all-blog"),
+        (["@daily run_all >>/var/log/eu.log", "@daily run_all >>/var/log/us.log"], "run_all-eu run_all-us"),
+        (["@daily sync --full", "@hourly sync"], "sync-full sync-hourly"),
+        (["0 6 * * * sync", "30 18 * * * sync"], "sync-0600 sync-1830"),
+        (["0 6 * * 1-5 sync", "0 6 * * 6,0 sync", "@reboot sync"], "sync-weekdays sync-weekend sync-reboot"),
+        (["@daily shard 1", "@daily shard 2"], "shard-1 shard-2"),
+        (["@daily curl https://shop.example/x", "@daily curl https://blog.example/x"], "curl-shop curl-blog"),
+        ([f"@daily cp /{a} /{b}" for a in "ab" for b in "xy"], "cp-a-x cp-a-y cp-b-x cp-b-y"),
+    ],
+)
+def test_names_come_from_what_tells_the_lines_apart(lines, names):
+    assert [entry.name for entry in convert("\n".join(lines)).entries] == names.split()
 
 
-@pytest.mark.parametrize("written", [False, True])
-def test_an_interrupted_move_leaves_each_due_time_to_one_of_the_two(lite, written):
-    lite.crontab.write_text("* * * * * true\n")
-    real = (lite.dir / "bin/crontab").rename(lite.dir / "real")
-    # The caller is two processes up, above timeout(1).
-    lite.program(
-        "crontab", f'[ "$1" = -l ] && exec {real} -l\n{f"{real} -" * written}\nkill -9 $(ps -o ppid= -p $PPID)'
-    )
-    lite.cli("import-crontab", "--apply", code=-9)
-    real.rename(lite.dir / "bin/crontab")
-    lite.cli("tick", shift=60)
-    assert (bool(lite.runs()), lite.crontab.read_text().startswith("#")) == (written, written)
-    lite.cli("import-crontab", "--apply")
-    with lite.session():
-        assert [(job.name, job.standby) for job in Job.select()] == [("true", None)]
+def test_a_name_that_is_taken_is_not_given_again():
+    assert convert("@weekly backup", taken=["backup"]).entries[0].name == "backup-weekly"
 
 
-def test_a_line_that_is_a_job_already_is_not_doubled(lite):
-    lite.crontab.write_text("@daily flock -w 5 /tmp/l job\n")
-    lite.apply(lite.cli("import-crontab").stdout + 'timeout = "1h"\n')
-    lite.cli("import-crontab", "--apply")
-    assert [job["name"] for job in lite.json("status")["jobs"]] == ["job"]
-    assert lite.crontab.read_text().startswith("# [tsbridge job,")
+@pytest.mark.parametrize(
+    ("command", "only_if", "work"),
+    [
+        (r"[ $(date +\%d) -le 7 ] && work", "[ $(date +%d) -le 7 ]", "work"),
+        ('test "$(echo "a && b")" && [ -x w ] && work | log && more;', 'test "$(echo "a && b")" && [ -x w ]', None),
+        ("[ -x a ] || [ -x b ] && work 2>&1", "[ -x a ] || [ -x b ]", "work 2>&1"),
+        ("test -x a && { one; two || three; }", "test -x a", "{ one; two || three; }"),
+        ("[ -x a ] && if [ -d b ]; then echo fi; fi", "[ -x a ]", "if [ -d b ]; then echo fi; fi"),
+        ("[ -x a ] && echo ';' \\; \"||\" # a; b", "[ -x a ]", "echo ';' \\; \"||\""),
+        ("command -v sa >/dev/null && sa 1", "command -v sa >/dev/null || exit 1", "sa 1"),
+        ("test -e /run/systemd/system || scrub", "! test -e /run/systemd/system", "scrub"),
+    ],
+)
+def test_a_leading_guard_becomes_only_if(command, only_if, work):
+    converted = convert(f"57 0 * * 0 {command}")
+    job = converted.entries[0].job
+    assert (job.only_if, job.command, converted.notes) == (only_if, work or "work | log && more;", [])
 
 
-def test_a_file_is_moved_in_place_unless_cron_runs_a_copy_of_it(lite):
-    (lite.dir / "file").write_text("@daily job\n")
-    lite.crontab.write_text("@daily job\n")
-    assert "would run twice" in lite.cli("import-crontab", "file", "--apply", code=2).stderr
-    lite.crontab.write_text("")
-    lite.cli("import-crontab", "file", "--apply")
-    assert (lite.lines("file")[0].startswith("# [tsbridge job"), len(lite.lines("crontab.txt"))) == (True, 1)
+@pytest.mark.parametrize(
+    ("command", "is_noted"),
+    [
+        ("[ -x a ] && one; two", True),
+        ("[ -x a ] && one || two", True),
+        ("[ ${A:=1} ] && echo $A", True),
+        ("cd /srv && [ -x a ] && one", True),
+        ("[ -x a ] && echo 'open", True),
+        ("[ -x a ] || one && two", False),
+        ("pgrep relay || relay", False),
+        ("testsuite && one", False),
+        ("[ -x a ]", False),
+    ],
+)
+def test_a_guard_that_would_mean_something_else_stays_in_the_command(command, is_noted):
+    converted = convert(f"@daily {command}")
+    job = converted.entries[0].job
+    assert (job.only_if, job.command) == (None, command)
+    assert ["cannot become `only_if`" in note for note in converted.notes] == [True] * is_noted
 
 
-def test_the_real_cron_gives_the_same_arguments_input_and_environment_and_drives_the_tick(lite, need):
-    private = os.geteuid() == 0 and shutil.which("unshare") and not subprocess.run(["unshare", "-m", "true"]).returncode
-    need(private and which("cron"), "root, unshare and cron")
-    seen = lite.dir / "seen"
-    seen.mkdir()
-    (lite.dir / "probe.py").write_text(
-        "import os, sys\n"
-        "env = {k: v for k, v in os.environ.items() if not k.startswith(('TSBRIDGE', 'LANG', 'LC_'))}\n"
-        "facts = sys.argv[1:], sys.stdin.read(), os.getcwd(), sorted(env.items())\n"
-        f"open(f'{seen}/{{sys.argv[1]}}.{{\"TSBRIDGE_RUN\" in os.environ}}', 'w').write(repr(facts))\n"
-    )
-    text = AWKWARD.format(probe=f"{sys.executable} {lite.dir}/probe.py", home=lite.dir)
-    lite.program("sendmail", "cat >/dev/null")
-    lite.crontab.write_text(text)
-    lite.apply(lite.cli("import-crontab").stdout)
-    lite.cli("init")
-    # In a mount namespace of its own, this cron sees none of the machine's crontabs, and adds no PAM variables.
-    script = f"""
-        for folder in /var/spool/cron /etc/cron.d /run; do mount -t tmpfs none $folder; done
-        for file in crontab environment default/locale; do mount --bind /dev/null /etc/$file; done
-        mkdir /var/spool/cron/crontabs; /usr/bin/crontab {lite.crontab} && exec {which("cron")} -f
+@pytest.mark.parametrize("guard", ["[ {} = 1 ]", "! test {} = 1", "command -v {}", "[ {} = 1 ] || [ {} = sh ]"])
+@pytest.mark.parametrize("operator", ["&&", "||"])
+def test_the_shell_does_the_work_exactly_when_only_if_passes(guard, operator):
+    for word in ("1", "2", "sh"):
+        line = f"{guard.replace('{}', word)} >/dev/null {operator} echo work"
+        job = job_of(f"@daily {line}")
+        code = subprocess.run(job.only_if or "true", shell=True, capture_output=True).returncode
+        moved = subprocess.getoutput(job.command) if code == 0 else ""
+        assert (moved, code in (0, 1)) == (subprocess.getoutput(line), True)
+
+
+@pytest.mark.parametrize(
+    ("text", "keys"),
+    [
+        ("20 4 * * * -n work", {"alert": "failure", "channels": ["mail-tester"]}),
+        ("20 4 * * * -q -sn work", {"alert": "failure", "overlap": "skip"}),
+        ("-20 4 * * * work", {"cron": "20 4 * * *", "alert": "output"}),
+        ("10~39 4 * * * work", {"cron": "10 4 * * *", "jitter": "30m"}),
+        ("~ 4 * * * work", {"cron": "0 4 * * *", "jitter": "60m"}),
+        ("RANDOM_DELAY=45\n@daily work", {"jitter": "45m"}),
+        ('MAILTO=""\n@daily work', {"alert": None, "channels": None}),
+        ("@reboot work", {"cron": "@reboot"}),
+    ],
+)
+def test_options_become_keys(text, keys):
+    job = job_of(text)
+    assert (job.command, {key: job.written.get(key) for key in keys}) == ("work", keys)
+
+
+@pytest.mark.parametrize(
+    ("flavour", "commands"),
+    [
+        (Flavour.VIXIE, [r"echo a\b 1%"]),
+        (Flavour.CRONIE, [r"echo a\\b 1%"]),
+        (Flavour.BUSYBOX, [r"echo a\\b 1\%"]),
+        (Flavour.UNKNOWN, []),
+    ],
+)
+def test_backslashes_follow_the_installed_cron(flavour, commands):
+    converted = convert(r"@daily echo a\\b 1\%", cron=InstalledCron(flavour))
+    assert [entry.job.command for entry in converted.entries] == commands
+
+
+def test_a_cron_tz_that_names_no_zone_does_no_harm_where_cron_ignored_it():
+    text = "CRON_TZ=$TZ\n" + "".join(f"{minute} 4 * * * work\n" for minute in range(36))
+    converted = convert(text)
+    assert [entry.job.tz for entry in converted.entries] == [None] * 36
+    assert ["keep the host's zone" in note for note in converted.notes] == [True]
+    assert convert(text, cron=CRONIE).entries == []
+
+
+def machine(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    return crontab_host.installed(str(root))
+
+
+DEBIAN = {
+    "usr/sbin/cron": "Copyright by Paul Vixie",
+    "etc/pam.d/cron": "session required pam_env.so\n# pam_env.so envfile=/etc/no\n@include more\n",
+    "etc/pam.d/more": "session required pam_env.so envfile=/etc/default/locale\n",
+    "etc/environment": 'PATH="/usr/local/bin:/usr/bin:/snap/bin"\n# NO=1\nexport A="a b" # why\nB=$A\nHOME=/x\n',
+    "etc/default/locale": "LANG=nl_NL.UTF-8\n",
+    "etc/no": "NO=1\n",
+}
+
+
+def test_the_variables_that_pam_gave_are_carried_over(tmp_path):
+    debian = machine(tmp_path, DEBIAN)
+    env = dict(job_of("B=mine\n@daily work", cron=debian).env)
+    assert env.pop("PATH") == "/usr/bin:/bin:/usr/local/bin:/snap/bin:/usr/local/sbin:/usr/sbin:/sbin"
+    assert (debian.flavour, env) == (Flavour.VIXIE, {"A": "a b", "B": "mine", "LANG": "nl_NL.UTF-8"})
+    assert job_of("PATH=/opt\n@daily work", cron=debian).env["PATH"] == "/opt"
+
+
+def test_ubuntus_cron_passes_on_the_full_path(tmp_path):
+    ubuntu = machine(tmp_path, DEBIAN | {"lib/systemd/system/cron.service": "ExecStart=/usr/sbin/cron -f -P $EXTRA\n"})
+    assert ubuntu.path.startswith("/usr/local/bin:/usr/bin:/snap/bin:")
+    assert set(ubuntu.path.split(":")) >= set(JOB_PATH.split(":"))
+
+
+def test_a_cron_without_pam_gave_no_variables(tmp_path):
+    found = machine(tmp_path, {"usr/sbin/crond": "Paul Vixie, cronie 1.7", "etc/environment": "A=1\n"})
+    assert (found.flavour, found.variables) == (Flavour.CRONIE, {})
+
+
+def test_the_file_says_shared_keys_once_and_means_the_same():
+    converted = convert("A=1\n@daily one\nB=2\n@daily two\n")
+    tables = tomllib.loads(converted.render())
+    assert set(tables["defaults"]) == {"queue", "alert", "channels", "env"}
+    assert tables["jobs"] == {
+        "one": {"cron": "@daily", "command": "one"},
+        "two": {"cron": "@daily", "command": "two", "env": {"B": "2"}},
+    }
+    document, problems = jobs_file.parse(converted.render(), "/")
+    assert (document.jobs, problems) == ({entry.name: entry.job for entry in converted.entries}, [])
+
+
+@pytest.mark.parametrize(
+    ("text", "description"),
+    [
+        ("## Send the\n# digest ##\n@daily work", "Send the digest"),
+        ("# 5 mails go out each day\n@daily work", "5 mails go out each day"),
+        ("# Above\n@daily work # beside", "beside"),
+        ("# Far above\n\n@daily work", None),
+        ("# m h  dom mon dow   command\n@daily work", None),
+        ("# 0 5 * * 1 old\n@daily work", None),
+        ("#MAILTO=me\n@daily work", None),
+        ("# Long. " * 40 + "\n@daily work", None),
+    ],
+)
+def test_a_lines_comment_is_its_description(text, description):
+    converted = convert(text)
+    job = converted.entries[0].job
+    assert (job.description, job.command) == (description, "work")
+    assert description or text.partition("\n")[0].strip() in converted.render()
+
+
+@pytest.mark.parametrize("cron", [InstalledCron(), CRONIE], ids=["Debian", "cronie"])
+def test_an_export_reads_back_as_the_same_jobs(cron):
+    text = r"""
+        A=shared
+        MAILTO=ops@example.org
+        57 0 * * 0 [ $(date +\%d) -le 7 ] && one 'a\\b' \x
+        @reboot command -v two >/dev/null && two%first%second \% line
+        MAILTO=""
+        SHELL=/bin/bash
+        */5 * * * * three
     """
-    with subprocess.Popen(["unshare", "-m", "sh", "-c", script], env={"PATH": "/usr/bin:/bin"}) as daemon:
-        try:
-            until(lambda: sum(bool(path.stat().st_size) for path in seen.iterdir()) == 12, timeout=150)
-        finally:
-            daemon.terminate()
-    for path in seen.glob("*.False"):
-        assert path.with_suffix(".True").read_text() == path.read_text()
-    assert time.time() - lite.api.get(1).due_at.timestamp() < 120
+    first = convert(text, cron=cron)
+    exported = export({entry.name: entry.job for entry in first.entries}, cron, first.channels)
+    second = convert(exported.text, cron=cron)
+    assert [entry.job.with_keys(description=None) for entry in second.entries] == [each.job for each in first.entries]
+    assert exported.notes == []
+
+
+def test_an_exported_line_does_what_the_job_did(tmp_path):
+    keys = {"cron": "0/10 * * * *", "cwd": str(tmp_path), "only_if": "echo $A | grep -q it # quiet"}
+    script = r'printf "%s|%s|%s" "$A" "$PWD" "$0"'
+    jobs = {
+        "a": parse_job(keys | {"command": ["sh", "-c", script, r"\\ \%"], "env": {"A": "it's 100%"}}),
+        "b": parse_job(keys | {"command": "echo never"}),
+    }
+    lines = [entry.job for entry in convert(export(jobs).text).entries]
+    assert [line.cron for line in lines] == [("0-59/10 * * * *",)] * 2
+    assert [subprocess.getoutput(line.command) for line in lines] == [rf"it's 100%|{tmp_path}|\\ \%", ""]
+
+
+@pytest.mark.parametrize(
+    ("keys", "lines", "note"),
+    [
+        ({"timeout": "1h", "not_on": "12-25", "tz": "UTC"}, 1, "cron cannot express timeout, not_on, tz"),
+        ({"cron": ["@daily", "@weekly"]}, 2, "twice"),
+        ({"alert": "failure"}, 1, "silent failure"),
+        ({"cron": "0 0 L * *"}, 0, "no L, W or #"),
+        ({"cron": None, "every": "90m"}, 0, "no true intervals"),
+        ({"cron": None}, 0, "no schedule"),
+        ({"enabled": False}, 0, "disabled"),
+        ({"command": "one\n* * * * * two"}, 0, "line break"),
+        ({"command": "x" * 1000}, 0, "too long"),
+        ({"command": None, "steps": {"a": "true"}}, 0, "no chains"),
+    ],
+)
+def test_an_export_says_what_cron_cannot_express(keys, lines, note):
+    job = parse_job({"cron": "@daily", "command": "work", "alert": "output", "description": "x\n@daily y"} | keys)
+    exported = export({"job": job})
+    assert len(convert(exported.text).entries) == lines
+    assert [note in said and said.startswith("job: ") for said in exported.notes] == [True]
+    assert note in exported.text

@@ -1,127 +1,242 @@
 """Turns due times into runs. A run and its job's next due time are committed together."""
 
-from collections import defaultdict
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 
-from peewee import Case
+from peewee import fn
 
-from tsbridge.alerts import decide as alerts
-from tsbridge.db.models import Alert, Job, Run, insert_rows
-from tsbridge.jobs import definitions as spec
-from tsbridge.jobs import policies
-from tsbridge.jobs.definitions import Spec
-from tsbridge.scheduler import states as runs
-from tsbridge.scheduler.context import Round
-from tsbridge.text import counted, span, stamp, zone
+from tsbridge.db.alert_models import Alert
+from tsbridge.db.holds import Holds
+from tsbridge.db.models import Job, Run
+from tsbridge.db.statements import Statement, change, given, insert, insert_all, save_all
+from tsbridge.jobs import schedules
+from tsbridge.jobs.schedules import MOST_WAITING
+from tsbridge.jobs.timetable import Timetable
+from tsbridge.runner import processes
+from tsbridge.scheduler import transitions
+from tsbridge.scheduler.context import Cycle
+from tsbridge.scheduler.passed import Excused, Passed, sort_out
+from tsbridge.scheduler.transitions import Outcome
+from tsbridge.states import Origin, State, Waits
+from tsbridge.text import counted, span, stamp
 
-if TYPE_CHECKING:
-    from tsbridge.jobs.cron import Schedule
-
+CLOCK_SLACK = 90  # a smaller step back is not worth an alert
 CLOCK_CORRECTION = 3 * 3600  # as for cron, a larger step back means that the clock was wrong before
-PAUSED = "the job was paused"
+MOST_DROPPED_AT_ONCE = 1000
+
+_DUE = Statement(
+    Job,
+    lambda: (
+        Job.select()
+        .where(Job.next_due <= given("now"), Job.host == given("host"))
+        .order_by(Job.next_due, Job.id)
+        .limit(given("limit"))
+    ),
+)
+_LATEST_RUN = Statement(
+    Run, lambda: Run.select().where(Run.job == given("job"), Run.host == given("host")).order_by(Run.id.desc()).limit(1)
+)
+_RUNS_FOR_DUE_TIME = Statement(
+    Run,
+    lambda: Run.select(Run.id).where(
+        Run.job == given("job"), Run.due_at == given("due"), Run.host == given("host"), Run.state != State.MISSED
+    ),
+)
+_LARGE_PILES = Statement(
+    Run,
+    lambda: (
+        Run.select(Run.job, fn.COUNT(Run.id))
+        .where(Run.origin == Origin.SCHEDULE, Run.waits << list(Waits), Run.host == given("host"), Run.attempt == 1)
+        .group_by(Run.job)
+        .having(fn.COUNT(Run.id) >= MOST_WAITING)
+    ),
+)
 
 
-@lru_cache(maxsize=1024)
-def _schedule(expression: str, tz: str | None, host_zone: str) -> "Schedule":
-    from tsbridge.jobs import cron
-
-    return cron.Schedule(expression, zone(tz))
-
-
-def schedule_of(definition: Spec) -> "Schedule":
-    return _schedule(definition["cron"], definition.get("tz"), host_zone())
-
-
-def host_zone() -> str:
-    import zlib
-
-    try:
-        with open("/etc/localtime", "rb") as file:
-            return str(zlib.crc32(file.read()))
-    except FileNotFoundError:
-        return "UTC"
+def follow_clock(cycle: Cycle) -> None:
+    """Act on what has happened to the machine since the last tick: to its clock, its zone, or a reboot."""
+    host = cycle.host
+    went_back = (host.last_tick or 0) - cycle.now
+    if went_back > CLOCK_SLACK:
+        _shorten_delays(cycle, went_back)
+    zone = schedules.host_zone()
+    if went_back > CLOCK_CORRECTION:
+        _reschedule(cycle, _scheduled_jobs(cycle))
+    elif host.zone and host.zone != zone:
+        _reschedule(cycle, [job for job in _scheduled_jobs(cycle) if not job.definition.tz])
+    boot = processes.boot()
+    if host.boot and host.boot != boot:
+        _make_boot_runs(cycle)
+    if (host.zone, host.boot) != (zone, boot):
+        change(host, zone=zone, boot=boot)
 
 
-def next_due(definition: Spec, after: float) -> float | None:
-    return next(schedule_of(definition).after(after)) if "cron" in definition else None
+def _shorten_delays(cycle: Cycle, went_back: float) -> None:
+    """A delay that began under the old clock must not grow by the step. A time that the user named stays."""
+    body = f"The last tick was at {stamp(cycle.now + went_back)}. No due time that has had its run will get another."
+    cycle.alerts.system_alert("clock", f"the clock went back by {span(went_back)}", body)
+    is_delayed = (Run.waits == Waits.RETRY) | ((Run.waits == Waits.TIME) & (Run.origin == Origin.STEP))
+    Run.update(not_before=Run.not_before - went_back).where(is_delayed, Run.host == cycle.host.name).execute()
+    Alert.update(next_try=0).where(Alert.next_try > 0, Alert.host == cycle.host.name).execute()
 
 
-def follow_clock(round: Round) -> None:
-    """Work the due times out anew if the host's zone has changed, or its clock has been corrected."""
-    back = (round.host.last_tick or 0) - round.now
-    if back > 90:
-        text = f"The last tick was at {stamp(round.now + back)}. No due time that has had its run will get another."
-        alerts.notice(round, "clock", f"the clock went back by {span(back)}", text)
-        delayed = (Run.waits == "retry") | (
-            (Run.waits == "time") & Run.step.is_null(False)
-        )  # not a time that was named
-        Run.update(not_before=Run.not_before - back).where(delayed, Run.host == round.host.name).execute()
-        Alert.update(next_try=0).where(Alert.next_try > 0, Alert.host == round.host.name).execute()
-    if back > CLOCK_CORRECTION or round.host.zone != host_zone():
-        for job in Job.select().where(Job.host == round.host.name, Job.next_due > round.now):
-            try:
-                if back > CLOCK_CORRECTION or (round.host.zone and "tz" not in job.spec):
-                    job.change(next_due=next_due(job.spec, round.now))
-            except Exception as error:
-                _broken(round, job, error)
-        round.host.change(zone=host_zone())
+def _scheduled_jobs(cycle: Cycle) -> list[Job]:
+    jobs = Job.select().where(Job.host == cycle.host.name, Job.standby.is_null()).order_by(Job.id)
+    return [job for job in jobs if job.definition.has_schedule]
 
 
-def make_due_runs(round: Round, limit: int, broken: set[int]) -> bool:
-    """Deal with up to `limit` due jobs, and say whether there may be more. Those that fail join `broken`."""
-    due = Job.select().where(Job.next_due <= round.now, Job.host == round.host.name)
-    jobs = [job for job in due.order_by(Job.next_due, Job.id).limit(limit + len(broken)) if job.id not in broken]
-    rows: list[dict[str, Any]] = []
-    moved = defaultdict(list)
+def _reschedule(cycle: Cycle, jobs: list[Job]) -> None:
     for job in jobs:
-        try:
-            count, latest, following = schedule_of(job.spec).due(job.next_due or 0, round.now, policies.CATCH_UP_CAP)
-            wanted = [] if job.paused else policies.catch_up(spec.get(job.spec, "catch_up"), latest, round.now)
-        except Exception as error:  # such as a time zone that has left the system; the job stays due
-            _broken(round, job, error)
-            broken.add(job.id)
+        if job.next_due is None or job.next_due > cycle.now:
+            with _reporting_faults(cycle, job):
+                job.next_due = schedules.next_due(job.definition, cycle.now, job.scheduled_at)
+    save_all(jobs, "next_due")
+
+
+@contextmanager
+def _reporting_faults(cycle: Cycle, job: Job) -> Iterator[None]:
+    """One job's schedule must not stop the others. Its time zone may have left the system, for example."""
+    try:
+        yield
+    except Exception as error:
+        title = f"the job {job.name} cannot be scheduled"
+        cycle.alerts.system_alert(f"job {job.name}", title, f"{error}\nDefine it again.")
+
+
+def _make_boot_runs(cycle: Cycle) -> None:
+    due = cycle.now // 1
+    runs = _NewRuns(cycle)
+    for job in _scheduled_jobs(cycle):
+        if not schedules.runs_at_boot(job.definition):
             continue
-        if count > len(wanted):
-            rows += _not_run(round, job, count - len(wanted), made_up=bool(wanted))
-        for index, time in enumerate(wanted):
-            if time > job.last_due or not _has_run(job, time):
-                row = runs.of_job(job, time, round.now, another_waits=index > 0)
-                if row["state"] == "skipped":  # it counts among the job's recent results
-                    insert_rows(Run, rows)
-                    rows.clear()
-                    alerts.run_ended(round, Run.create(**row))
-                else:
-                    rows.append(row)
-        moved[following, latest[-1]].append(job.id)
-    insert_rows(Run, rows)
-    for (following, last), ids in moved.items():
-        highest = Case(None, [(Job.last_due > last, Job.last_due)], last)
-        Job.update(next_due=following, last_due=highest).where(Job.id << ids).execute()
+        passed = None
+        with _reporting_faults(cycle, job):
+            timetable = schedules.timetable(job.definition, job.scheduled_at)
+            if timetable.first <= due <= timetable.last:
+                passed = sort_out(replace(timetable, last=due), due, cycle.now, cycle.holds.of_job(job.name))
+        if passed:
+            runs.account_for(job, passed)
+    runs.store()
+
+
+def make_due_runs(cycle: Cycle, limit: int, broken: set[int]) -> bool:
+    """Deal with up to `limit` due jobs, and say whether there may be more. Those that fail join `broken`."""
+    jobs = _DUE.rows(now=cycle.now, host=cycle.host.name, limit=limit + len(broken))
+    jobs = [job for job in jobs if job.id not in broken]
+    if not jobs:
+        return False
+    holds = Holds(cycle.host.name, since=jobs[0].next_due or 0)
+    shared: dict[tuple[Timetable, float], Passed] = {}  # Many jobs have the same schedule.
+    runs = _NewRuns(cycle)
+    moved_on = []
+    for job in jobs:
+        passed = None
+        with _reporting_faults(cycle, job):
+            passed = _passed(job, cycle.now, holds, shared)
+        if passed is None:
+            broken.add(job.id)  # It stays due.
+            continue
+        runs.account_for(job, passed)
+        job.next_due = passed.following
+        job.last_due = max(job.last_due, passed.last)
+        moved_on.append(job)
+    runs.store()
+    save_all(moved_on, "next_due", "last_due")
+    _drop_oldest_of_piles(cycle)
     return len(jobs) >= limit
 
 
-def _has_run(job: Job, due: float) -> bool:
-    return (
-        Run.select().where(Run.job == job.name, Run.host == job.host, Run.due_at == due, Run.state != "missed").exists()
-    )
+def _passed(job: Job, now: float, holds: Holds, shared: dict[tuple[Timetable, float], Passed]) -> Passed:
+    timetable = schedules.timetable(job.definition, job.scheduled_at)
+    first = job.next_due or 0
+    if pauses := holds.of_job(job.name):
+        return sort_out(timetable, first, now, pauses)
+    if (timetable, first) not in shared:
+        shared[timetable, first] = sort_out(timetable, first, now, [])
+    return shared[timetable, first]
 
 
-def _not_run(round: Round, job: Job, times: int, made_up: bool) -> list[dict[str, Any]]:
-    """One row stands for all these due times, however many."""
-    row = runs.pending(job.host, job.spec, job.next_due or 0, round.now) | {"job": job.name, "times": times}
-    if job.paused:
-        last = Run.select().where(Run.job == job.name, Run.host == job.host).order_by(Run.id.desc()).first()
-        if last and last.reason == PAUSED:
-            last.change(times=last.times + times, ended_at=round.now)
-            return []
-        return [row | runs.never_ran("skipped", PAUSED, round.now)]
-    row |= runs.never_ran("missed", f"{counted(times, 'due time')} passed while no tick ran", round.now)
-    if made_up:
-        return [row]
-    alerts.run_ended(round, Run.create(**row))
-    return []
+class _NewRuns:
+    """Collects rows, so that a thousand jobs that are due together cost one insert."""
+
+    def __init__(self, cycle: Cycle) -> None:
+        self.cycle = cycle
+        self.unsaved: list[Run] = []
+
+    def store(self) -> None:
+        insert_all(self.unsaved)
+        self.unsaved = []
+
+    def account_for(self, job: Job, passed: Passed) -> None:
+        """Give each due time a run or a reason. The rows are in the order of their due times."""
+        wanted = schedules.catch_up(job.definition.catch_up, passed.latest, self.cycle.now)
+        excused = list(passed.excused)
+        if passed.count > len(wanted):
+            self._add_excused(job, excused, before=passed.first)
+            self._add_missed(job, passed.first, passed.count - len(wanted), is_made_up=bool(wanted))
+        for number, due in enumerate(wanted):
+            self._add_excused(job, excused, before=due)
+            self._add_run(job, due, another_waits=number > 0)
+        self._add_excused(job, excused, before=float("inf"))
+
+    def _add_run(self, job: Job, due: float, another_waits: bool) -> None:
+        if due <= job.last_due and _RUNS_FOR_DUE_TIME.tuples(job=job.name, host=job.host, due=due):
+            return  # The clock was set back, and has come to this time again.
+        start = due + schedules.jitter_of(job.host, job.name, job.definition)
+        run = transitions.of_job(job, Origin.SCHEDULE, due, self.cycle.now, start=start, another_waits=another_waits)
+        if run.state == State.SKIPPED:
+            self._store_and_report(run)
+        else:
+            self.unsaved.append(run)
+
+    def _add_missed(self, job: Job, first: float, times: int, is_made_up: bool) -> None:
+        reason = f"{counted(times, 'due time')} passed while no tick ran"
+        run = self._never_ran(job, first, times, Outcome(State.MISSED, self.cycle.now, reason=reason))
+        if is_made_up:
+            self.unsaved.append(run)
+        else:
+            self._store_and_report(run)
+
+    def _add_excused(self, job: Job, excused: list[Excused], before: float) -> None:
+        """Take those that began before this time off the list."""
+        while excused and excused[0].first < before:
+            stretch = excused.pop(0)
+            if not self._joins_latest_row(job, stretch):
+                outcome = Outcome(State.SKIPPED, self.cycle.now, reason=stretch.reason, skipped_by=stretch.skipped_by)
+                self.unsaved.append(self._never_ran(job, stretch.first, stretch.count, outcome))
+
+    def _joins_latest_row(self, job: Job, stretch: Excused) -> bool:
+        """One row counts the due times of a pause, or of one holiday, however many ticks see them."""
+        if self.unsaved and self.unsaved[-1].job == job.name:
+            return False
+        latest = _LATEST_RUN.first(job=job.name, host=job.host)
+        if latest is None or latest.skipped_by != stretch.skipped_by:
+            return False
+        if stretch.day and stretch.day != schedules.timetable(job.definition, job.scheduled_at).date_of(latest.due_at):
+            return False
+        change(latest, times=latest.times + stretch.count, ended_at=self.cycle.now)
+        return True
+
+    def _never_ran(self, job: Job, first: float, times: int, outcome: Outcome) -> Run:
+        """One row stands for all these due times, however many."""
+        run = transitions.new_run(
+            job.host, job.definition, Origin.SCHEDULE, first, self.cycle.now, job=job.name, times=times
+        )
+        return transitions.never_ran(run, outcome)
+
+    def _store_and_report(self, run: Run) -> None:
+        self.store()
+        self.cycle.alerts.run_ended(insert(run))
 
 
-def _broken(round: Round, job: Job, error: Exception) -> None:
-    alerts.notice(round, f"job {job.name}", f"the job {job.name} cannot be scheduled", f"{error}\nDefine it again.")
+def _drop_oldest_of_piles(cycle: Cycle) -> None:
+    """A job that is slower than its period must not gather due times for ever."""
+    outcome = Outcome(State.MISSED, cycle.now, reason=f"{MOST_WAITING} later due times were waiting behind it")
+    for job, pending in _LARGE_PILES.tuples(host=cycle.host.name):
+        scheduled = Run.job == job, Run.host == cycle.host.name, Run.origin == Origin.SCHEDULE, Run.attempt == 1
+        queued = Run.select().where(Run.state == State.QUEUED, Run.waits.is_null(), *scheduled).count()
+        too_many = min(pending + queued - MOST_WAITING, MOST_DROPPED_AT_ONCE)
+        oldest = Run.select().where(Run.waits << list(Waits), *scheduled).order_by(Run.id).limit(too_many)
+        for run in list(oldest):
+            transitions.finish(cycle, run, outcome)

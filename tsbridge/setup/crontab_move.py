@@ -1,171 +1,233 @@
-"""Edits crontabs: the tick's line, and the move of other lines into jobs."""
+"""Moves a crontab's lines into jobs, so that each due time belongs to exactly one of cron and tsbridge.
+
+A job *stands by* while cron may have its line: it is defined, and is never due. One write to the crontab then decides
+who runs it, and wherever a move or its undoing is interrupted, the next tick can read the answer there.
+"""
 
 import json
-import os
-import shutil
-import sys
 import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from datetime import datetime
-from pathlib import Path
 
-from tsbridge import programs
 from tsbridge.db.models import Host, Job
 from tsbridge.errors import InvalidInput, Unavailable
-from tsbridge.home import Home, account, python, quote
-from tsbridge.jobs import definitions as spec
-from tsbridge.runner import records as frames
-from tsbridge.scheduler import due as schedule
-from tsbridge.setup import crontab_syntax as crontab
-from tsbridge.text import local
+from tsbridge.home import Busy, Home, account
+from tsbridge.jobs import schedules
+from tsbridge.jobs.definitions import Definition
+from tsbridge.jobs.jobs_file import Document
+from tsbridge.jobs.queues import QueueDefinition
+from tsbridge.scheduler import health
+from tsbridge.setup import apply, crontab_file, crontab_host, crontab_syntax, review
+from tsbridge.setup.crontab_file import active_lines, clean, lines
+from tsbridge.setup.crontab_line import ENTRY, QUEUE
+from tsbridge.setup.crontab_syntax import MOST_SLOTS, MOVED, Converted, Entry
+
+LOCK = "crontab"
+LINES_FILE = "crontab-lines.json"  # for each job that stands by, what follows the times on its line
+# Around the turn of the minute, nobody can tell which version of a crontab cron will read.
+FIRST_SAFE_SECOND, LAST_SAFE_SECOND = 3, 55
 
 
-def _crontab(*arguments: str, stdin: bytes = b"") -> str:
-    env = {**os.environ, "PATH": os.environ.get("PATH", "/usr/bin:/bin"), "LC_ALL": "C"}
-    if not shutil.which("crontab", path=env["PATH"]):
-        raise Unavailable("there is no crontab command; install cron (sudo apt install cron)")
-    return programs.call(["crontab", *arguments], env, stdin=stdin)
+@dataclass(frozen=True)
+class MovedLine:
+    line: int
+    job: str
 
 
-def read(source: str | None = None) -> str:
-    """A file, or the user's crontab. Bytes that are not UTF-8 survive being written back."""
-    if source:
-        return os.fsdecode(Path(source).read_bytes())
-    try:
-        return _crontab("-l")
-    except programs.Failed as error:
-        if "no crontab for" in str(error) or ("can't open" in str(error) and "No such file" in str(error)):
-            return ""
-        raise  # taking this for an empty crontab would wipe it
+@dataclass(frozen=True)
+class Moved:
+    lines: list[MovedLine]
+    notes: list[str]
+    backup: str | None  # the path of the crontab as it was
 
 
-def _write(source: str | None, text: str) -> None:
-    if not source:
-        _crontab("-", stdin=os.fsencode(text))
-        return
-    draft = Path(source).with_name(f".{Path(source).name}.new")  # cron passes over names with a dot
-    shutil.copy2(source, draft)
-    draft.write_bytes(os.fsencode(text))
-    frames.sync(str(draft))
-    draft.replace(source)
-    frames.sync(str(draft.parent))
+def convert(text: str, system: bool, taken: tuple[str, ...] = ()) -> Converted:
+    user = account()
+    return crontab_syntax.convert(text, user.pw_name, user.pw_dir, system, taken, crontab_host.installed())
 
 
-def tick_line(home: Home) -> str:
-    script = os.path.abspath(sys.argv[0])
-    program = quote(script) if os.path.basename(script) == "tsbridge" else f"{quote(python())} -P -m tsbridge"
-    line = f"* * * * * {_escaped(f'TSBRIDGE_HOME={quote(home.path)} {program}')} tick"
-    if "\n" in line or len(line) > 990:
-        raise InvalidInput("cron cannot take a path that is this long, or that has a line break")
-    return line
+def move(home: Home, host: Host, source: str | None, system: bool) -> Moved:
+    """Load the jobs to stand by, and then comment their lines out, with the time."""
+    with home.lock(LOCK):
+        _take_over(home, host)
+        text = crontab_file.read(source)
+        left_over = [job for job in standing_by(host) if job.source == source]  # by a move that was interrupted
+        current = apply.stored(host.name)
+        others = {name: job for name, job in current.jobs.items() if name not in {job.name for job in left_over}}
+        converted = convert(text, system, tuple(others))
+        if not converted.entries:
+            return Moved([], converted.notes, None)
+        entries = _with_names_of_twins(converted.entries, others)
+        _refuse_clashes(source, text, converted, current)
+        document = _document([entry for entry in entries if entry.name not in others], converted, current, others)
+        backup = back_up(home, text)
+        if source:
+            crontab_file.set_tick(home, True)
+        moved = [MovedLine(entry.line, entry.name) for entry in entries]
+        remember_lines(home, host, text, moved)
+        Job.delete().where(Job.id << [job.id for job in left_over]).execute()
+        apply.load(home, host, document, standby=apply.Standby(home.now() // 1, source))
+        try:
+            _comment_out(home, source, text, moved)
+        except (Unavailable, OSError):
+            if _is_unmarked(source, moved):
+                apply.load(home, host, Document(removed_jobs=tuple(document.jobs)))
+            raise
+        _take_over(home, host)
+    health.expect_tick(home)
+    warnings = [str(warning) for warning in review.warnings(home, host.name, document)]
+    said = {note.partition(": ")[2] for note in converted.notes}
+    notes = converted.notes + [warning for warning in warnings if warning.partition(": ")[2] not in said]
+    return Moved(moved, notes, backup)
 
 
-def _escaped(command: str) -> str:
-    return command.replace("\\", "\\\\").replace("%", "\\%")
+def essence(job: Definition) -> str:
+    """What makes a job and a line the same work."""
+    return json.dumps([job.cron, job.tz, job.only_if, job.command, job.stdin])
 
 
-def is_tick(home: Home, line: str) -> bool:
-    """Ours, and not another home's. One that names no home is the default home's."""
-    if line.lstrip().startswith("#") or not crontab.TICK.search(line):
-        return False
-    if "TSBRIDGE_HOME=" not in line:
-        return home.path == f"{account().pw_dir}/.local/state/tsbridge"
-    return any(f"TSBRIDGE_HOME={_escaped(path)} " in line for path in (quote(home.path), home.path))
-
-
-def with_tick(home: Home, text: str, wanted: bool = True) -> str:
-    lines = [f"{line}\n" for line in text.removesuffix("\n").split("\n")] if text else []
-    place = next((index for index, line in enumerate(lines) if is_tick(home, line)), len(lines))
-    lines = [line for line in lines if not is_tick(home, line)]
-    return "".join([*lines[:place], *[tick_line(home) + "\n"] * wanted, *lines[place:]])
-
-
-def set_tick(home: Home, wanted: bool) -> bool:
-    """Say whether the crontab had to change."""
-    old = read()
-    if changed := (new := with_tick(home, old, wanted)) != old:
-        _write(None, new)
-    return changed
-
-
-def convert(text: str, system: bool, taken: tuple[str, ...] = ()) -> crontab.Converted:
-    return crontab.convert(text, account().pw_name, account().pw_dir, system, taken)
-
-
-def move(home: Home, host: Host, source: str | None, system: bool) -> tuple[crontab.Converted, str | None]:
-    """Move a crontab's lines into jobs. Return them, and the path of the backup.
-
-    The jobs are loaded to stand by, and one write then comments their lines out, with the time. Cron has every due
-    time before that write and tsbridge every one after, wherever this is interrupted: the tick can do the rest.
-    """
-    from tsbridge.setup import apply as definitions
-
-    take_over(host)
-    text = read(source)
-    Job.delete().where(Job.id << [job.id for job in _standing_by(host) if job.source == source]).execute()
-    current = definitions.stored(host.name)
-    converted = convert(text, system, tuple(current["jobs"]))
-    if not converted.entries:
-        return converted, None
-    # A line that is a job already, say from an earlier move, is only commented out.
-    twins = {_essence(job): name for name, job in current["jobs"].items()}
-    entries = [entry._replace(name=twins.pop(_essence(entry.job), entry.name)) for entry in converted.entries]
-    converted = converted._replace(entries=entries)
-    fresh = converted._replace(entries=[entry for entry in entries if entry.name not in current["jobs"]])
-    lines = crontab.lines(text)
-    live = set(map(crontab.clean, crontab.lines(read()))) if source else set()
-    if doubled := [entry.line for entry in converted.entries if crontab.clean(lines[entry.line - 1]) in live]:
-        raise InvalidInput(
-            f"{source}, line {doubled[0]} is in your crontab too, and would run twice; leave the file name out"
-        )
-    document = fresh.document(sum(spec.get(job, "queue") == crontab.QUEUE for job in current["jobs"].values()))
-    if clash := [
-        name for name, channel in converted.channels.items() if current["channels"].get(name, channel) != channel
-    ]:
-        raise InvalidInput(f"the channel {clash[0]} exists already, with another address; rename it")
-    backup = f"crontab-{datetime.now():%Y%m%d-%H%M%S-%f}.bak"
-    home.write(backup, text)
-    if source:
-        set_tick(home, True)
-    if problems := definitions.load(home, host, document, extra={"standby": int(time.time()), "source": source})[1]:
-        raise InvalidInput(str(problems[0]))
-    _comment_out(home, source, text, converted.entries)
-    take_over(host)
-    return converted, f"{home.path}/{backup}"
-
-
-def _essence(job: spec.Spec) -> str:
-    return json.dumps([job.get(key) for key in ("cron", "tz", "command", "stdin", "env")], sort_keys=True)
-
-
-def _comment_out(home: Home, source: str | None, text: str, entries: list[crontab.Entry]) -> None:
-    while not 3 <= time.time() % 60 <= 55:  # around the minute, nobody can tell which version cron will read
-        time.sleep(0.2)
-    lines, now = crontab.lines(text), local(int(time.time()))
+def _with_names_of_twins(entries: list[Entry], jobs: Mapping[str, Definition]) -> list[Entry]:
+    """A line that is a job already, say from the printed file, is only commented out."""
+    twins: dict[tuple[str, str], list[str]] = {}
+    for name, job in jobs.items():
+        if job.enabled:
+            twins.setdefault(_with_variables(job), []).append(name)
+    renamed = []
     for entry in entries:
-        line = lines[entry.line - 1].lstrip("\ufeff")
-        lines[entry.line - 1] = f"# [tsbridge {entry.name}, moved {now and now.isoformat()}] {line}"
-    if read(source) != text:
-        raise Unavailable("the crontab was edited meanwhile, and cron still runs all its lines; try again")
-    _write(source, "".join(lines) if source else with_tick(home, "".join(lines)))
+        names = twins.get(_with_variables(entry.job))
+        renamed.append(replace(entry, name=names.pop(0)) if names else entry)
+    return renamed
 
 
-def _standing_by(host: Host) -> list[Job]:
+def _with_variables(job: Definition) -> tuple[str, str]:
+    """PATH is left out, because `add` stores one that cron never had."""
+    return essence(job), json.dumps({**job.env, "PATH": ""}, sort_keys=True)
+
+
+def _refuse_clashes(source: str | None, text: str, converted: Converted, current: Document) -> None:
+    if source:
+        in_users_crontab = set(active_lines(crontab_file.read()))
+        all_lines = lines(text)
+        for entry in converted.entries:
+            if clean(all_lines[entry.line - 1]) in in_users_crontab:
+                raise InvalidInput(
+                    f"{source}, line {entry.line} is in your crontab too, and would run twice; leave the file name out"
+                )
+    for name, channel in converted.channels.items():
+        if current.channels.get(name, channel) != channel:
+            raise InvalidInput(f"the channel {name} exists already, with another address; rename it")
+
+
+def _document(new: list[Entry], converted: Converted, current: Document, others: Mapping[str, Definition]) -> Document:
+    """The queue gets a slot for each job, as cron runs them side by side, and keeps any more that it has."""
+    queue = current.queues.get(QUEUE, QueueDefinition())
+    in_queue = len(new) + sum(job.queue == QUEUE for job in others.values())
+    queues = {QUEUE: queue.with_keys(slots=max(queue.slots, min(in_queue, MOST_SLOTS)))} if new else {}
+    return Document(queues=queues, channels=converted.channels, jobs={entry.name: entry.job for entry in new})
+
+
+def back_up(home: Home, text: str) -> str:
+    name = f"crontab-{datetime.now():%Y%m%d-%H%M%S-%f}.bak"
+    home.write(name, text)
+    return f"{home.path}/{name}"
+
+
+def remember_lines(home: Home, host: Host, text: str, moved: list[MovedLine]) -> None:
+    """A job may be edited while it stands by, and its line must still be recognised."""
+    known = home.read(LINES_FILE)
+    remembered = {job.name: known[job.name] for job in standing_by(host) if job.name in known}
+    all_lines = lines(text)
+    for each in moved:
+        if match := ENTRY.fullmatch(clean(all_lines[each.line - 1])):
+            remembered[each.job] = match["rest"]
+    home.write(LINES_FILE, json.dumps(remembered))
+
+
+def wait_for_safe_second(home: Home, margin: float = 0) -> None:
+    """`margin` is the time that the caller needs before it writes."""
+    second = home.now() % 60
+    if second < FIRST_SAFE_SECOND or second > LAST_SAFE_SECOND - margin:
+        time.sleep((FIRST_SAFE_SECOND - second) % 60)
+
+
+def replace_text(source: str | None, old: str, new: str) -> None:
+    if crontab_file.read(source) != old:
+        raise Unavailable("the crontab was edited meanwhile, so it was left as it is; try again")
+    crontab_file.write(source, new)
+
+
+def _comment_out(home: Home, source: str | None, text: str, moved: list[MovedLine]) -> None:
+    wait_for_safe_second(home)
+    now = datetime.fromtimestamp(home.now() // 1).astimezone().isoformat()
+    edited = lines(text)
+    for each in moved:
+        line = edited[each.line - 1].lstrip("\ufeff")
+        edited[each.line - 1] = f"# [tsbridge {each.job}, moved {now}] {line}"
+    replace_text(source, text, "".join(edited) if source else crontab_file.with_tick(home, "".join(edited)))
+
+
+def _is_unmarked(source: str | None, moved: list[MovedLine]) -> bool:
+    """A write that reported an error may have happened all the same."""
+    return _marks(crontab_file.read(source)).keys().isdisjoint(each.job for each in moved)
+
+
+def standing_by(host: Host) -> list[Job]:
     return list(Job.select().where(Job.host == host.name, Job.standby > 0))
 
 
-def take_over(host: Host) -> None:
-    """Begin the schedule of each job whose line has been commented out, from that moment."""
-    jobs = _standing_by(host)
+def take_over(home: Home, host: Host) -> None:
+    """Begin the schedule of each job that stands by for a line that cron no longer has."""
+    with suppress(Busy), home.lock(LOCK, wait=0):  # A move that is under way sees to its own jobs.
+        _take_over(home, host)
+
+
+def _take_over(home: Home, host: Host) -> None:
+    jobs = standing_by(host)
+    if not jobs:
+        return
+    remembered = home.read(LINES_FILE)
+    # If a line has just vanished, cron had it at the last tick, and did not run it in this minute.
+    last_seen = max(host.last_tick or 0, home.now() - 60)
     for source in {job.source for job in jobs}:
         try:
-            marks = {
-                mark["name"]: datetime.fromisoformat(mark["at"]).timestamp()
-                for mark in crontab.MOVED.finditer(read(source))
-            }
-        except (OSError, ValueError, Unavailable):
-            continue  # `status` shows that they still stand by
+            text = crontab_file.read(source)
+        except (FileNotFoundError, NotADirectoryError):
+            text = ""
+        except (OSError, Unavailable):
+            continue  # Cron may still read it. `status` shows that they stand by.
+        marks = _marks(text)
+        active = _without_escapes("\n".join(active_lines(text)))
         for job in jobs:
-            if job.standby and job.source == source and marks.get(job.name, 0) >= job.standby:
-                Job.update(standby=None, next_due=schedule.next_due(job.spec, marks[job.name])).where(
-                    Job.id == job.id, Job.standby.is_null(False)
-                ).execute()
+            if job.source != source or job.standby is None:
+                continue
+            if marks.get(job.name, 0) >= job.standby:
+                _begin(job, marks[job.name])
+            elif not _has_line(active, job, str(remembered.get(job.name, ""))):
+                # An older mark is left by an undo that never got to write, so cron has not had the line since.
+                _begin(job, job.standby if job.name in marks else max(job.standby, last_seen))
+
+
+def _marks(text: str) -> dict[str, float]:
+    """When each job's line was commented out."""
+    marks = {}
+    for mark in MOVED.finditer(text):
+        with suppress(ValueError):
+            marks[mark["name"]] = datetime.fromisoformat(mark["at"]).timestamp()
+    return marks
+
+
+def _without_escapes(text: str) -> str:
+    return text.replace("\\", "")
+
+
+def _has_line(active: str, job: Job, remembered: str) -> bool:
+    """Any line with its command counts, whatever its times: to stand by for too long is safer than to run twice."""
+    commands = filter(None, [remembered, job.definition.command])
+    return any(_without_escapes(str(command)) in active for command in commands)
+
+
+def _begin(job: Job, after: float) -> None:
+    next_due = schedules.next_due(job.definition, after, job.scheduled_at)
+    Job.update(standby=None, next_due=next_due).where(Job.id == job.id, Job.standby.is_null(False)).execute()

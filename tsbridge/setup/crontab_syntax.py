@@ -1,245 +1,220 @@
-"""Reads a crontab as Debian's cron does, and says the same in jobs."""
+"""Reads a crontab as the installed cron does, and says the same in a jobs file."""
 
 import re
-import zlib
-from collections import Counter
-from collections.abc import Collection, Iterator
-from itertools import pairwise
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import count
 
 from tsbridge.errors import InvalidInput
-from tsbridge.jobs import definitions as spec
-from tsbridge.jobs.definitions import Spec
+from tsbridge.jobs.channels import Channel, parse_channel
+from tsbridge.jobs.definitions import Definition, parse_job
+from tsbridge.jobs.jobs_file import render_table, toml_key
+from tsbridge.jobs.values import Table
+from tsbridge.setup.crontab_file import clean, lines, variable_in
+from tsbridge.setup.crontab_host import Flavour, InstalledCron
+from tsbridge.setup.crontab_line import ENTRY, QUEUE, Reading, random_delay, read_line, zone_of
+from tsbridge.setup.crontab_names import names_for, slug
 from tsbridge.text import printable, quoted
 
-QUEUE = "cron"
-CRON_PATH = "/usr/bin:/bin"
 MOST_LINES = 10_000  # cron's own limit
+MOST_SLOTS = 500
+LONGEST_DESCRIPTION = 200
 MOVED = re.compile(r"# \[tsbridge (?P<name>\S+), moved (?P<at>\S+)\] ")
-TICK = re.compile(r"\btsbridge'? tick\b")
-VARIABLE = re.compile(r"""(?P<name>[^\s='"]++|'[^'=]++'|"[^"=]++")[ \t]*+=[ \t]*+(?P<value>.*)""")
-ENTRY = re.compile(r"(?P<cron>@\S++|(?=[*0-9])(?:\S++[ \t]++){4}\S++)[ \t]*+(?P<rest>.*)")
-FIELD_LIKE = re.compile(r"(?:[-*?,/0-9]|sun|mon|tue|wed|thu|fri|sat)++(?:\s|$)", re.IGNORECASE)
-USER_LIKE = re.compile(r"[a-z][\w-]*+\s++(?:\S*/s?bin/|(?:cd|test|bash|sh|php|python3?) )")
-SUSPECT = {
-    r"(?:> ?/dev/null 2> ?(?:&1|/dev/null)|2> ?/dev/null 1?> ?/dev/null|&>>? ?/dev/null)(?: #|$)": (
-        "all output goes to /dev/null, which leaves only the exit code to record"
-    ),
-    r"(?<![&>])&(?: ?[0-9]> ?\S+)?(?: #|$)": "the & ends the run at once, so the command's result will be unknown",
-}
-BASH_ONLY = re.compile(r"&>|\[\[ |<<<|<\(|\bRANDOM\b|(?:^|[;&|] ?)source ")
-# For names: a command that only prepares or tests, and a program that runs the one after it.
-PREPARES = re.compile(r"cd|test|sleep|source|export|set|umask|command|which|pgrep|for|\[\[?|\.")
-WRAPS = re.compile(
-    r"if|then|do|sudo|env|exec|time|nice|ionice|nohup|timeout|flock|chronic|run-one|bundle"
-    r"|(?:ba|da|z)?sh|php[\d.]*|python[\d.]*|perl|ruby|node"
-)
+COLUMN_HEADING = re.compile(r"\b(?:m|min|minute)\s+(?:h|hour)\s+(?:dom|day|mday)\b|^[-|.*\s]{6}", re.IGNORECASE)
+MAY_BE_DEFAULTS = ("tz", "jitter", "queue", "shell", "cwd", "alert", "channels")
 HEADER = """\
 # Each job runs as cron ran it and mails its output as cron did, with two differences: it does not overlap itself
 # (`overlap`), and it runs once after downtime (`catch_up`). The queue has a slot for every job.
 """
 
 
-class Entry(NamedTuple):
+@dataclass(frozen=True)
+class Entry:
     line: int
     name: str
-    job: Spec
-    comments: list[str]
+    job: Definition
+    comments: list[str]  # those above it, and the notes on it
 
 
-class Converted(NamedTuple):
+@dataclass(frozen=True)
+class Converted:
     entries: list[Entry]
-    channels: dict[str, Spec]
+    channels: dict[str, Channel]
     notes: list[str]
     last_comments: list[str]
 
-    def document(self, other_jobs: int = 0) -> Spec:
-        queues = {QUEUE: {"slots": min(len(self.entries) + other_jobs, 500)}} if self.entries else {}
-        return {"queues": queues, "channels": self.channels, "jobs": {entry.name: entry.job for entry in self.entries}}
-
     def render(self) -> str:
-        from tsbridge.jobs.jobs_file import render
-
-        def comments(lines: list[str]) -> str:
-            return "".join(printable(line, keep="\t") + "\n" for line in lines)
-
-        blocks = [HEADER, render(self.document() | {"jobs": {}})] if self.entries else []
-        blocks += [comments(entry.comments) + render({"jobs": {entry.name: entry.job}}) for entry in self.entries]
-        return "\n".join(filter(None, [*blocks, comments(self.last_comments)]))
-
-
-def lines(text: str) -> list[str]:
-    """With their ends, so that they join up to the same text."""
-    return re.findall(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+", text)
+        blocks = []
+        defaults = _shared_keys([entry.job for entry in self.entries])
+        if self.entries:
+            blocks += [HEADER, render_table(f"queues.{QUEUE}", {"slots": min(len(self.entries), MOST_SLOTS)})]
+        blocks += [render_table(f"channels.{toml_key(name)}", each.written) for name, each in self.channels.items()]
+        if defaults.written:
+            blocks.append(render_table("defaults", defaults.written))
+        for entry in self.entries:
+            table = render_table(f"jobs.{toml_key(entry.name)}", _own_keys(entry.job, defaults))
+            blocks.append(_as_lines(entry.comments) + table)
+        return "\n".join(filter(None, [*blocks, _as_lines(self.last_comments)]))
 
 
-def clean(line: str) -> str:
-    return line.lstrip("\ufeff").strip(" \t\r\n")
+def _as_lines(comments: list[str]) -> str:
+    return "".join(printable(comment, keep="\t") + "\n" for comment in comments)
 
 
-def convert(text: str, user: str, home: str, system: bool = False, taken: Collection[str] = ()) -> Converted:
+def _shared_keys(jobs: list[Definition]) -> Definition:
+    if len(jobs) < 2:
+        return Definition()
+    first = jobs[0]
+    shared: Table = {}
+    for key in MAY_BE_DEFAULTS:
+        if key in first.written and all(job.written.get(key) == first.written[key] for job in jobs):
+            shared[key] = first.written[key]
+    env = {name: value for name, value in first.env.items() if all(job.env.get(name) == value for job in jobs)}
+    return Definition.load(shared).with_keys(env=env or None)
+
+
+def _own_keys(job: Definition, defaults: Definition) -> Table:
+    own = {key: value for key, value in job.written.items() if key != "env" and key not in defaults.written}
+    if env := {name: value for name, value in job.env.items() if name not in defaults.env}:
+        own["env"] = env
+    return own
+
+
+def convert(
+    text: str,
+    user: str,
+    home: str,
+    system: bool = False,
+    taken: Collection[str] = (),
+    cron: InstalledCron | None = None,
+) -> Converted:
     """`taken` has the names that are not to be given to a job."""
-    if len(all_lines := lines(text.rstrip(" \t\r\n"))) > MOST_LINES:
+    all_lines = lines(text.rstrip(" \t\r\n"))
+    if len(all_lines) > MOST_LINES:
         raise InvalidInput(f"a crontab may have {MOST_LINES:,} lines")
-    env: dict[str, str] = {}
-    channels: dict[str, Spec] = {}
-    notes: dict[str, list[str]] = {}  # the lines that each remark is about
-    comments: list[str] = []
-    entries = []
-    for number, line in enumerate(map(clean, all_lines), 1):
-        if not line or line.startswith("#"):
-            if (line or any(comments[-1:])) and not MOVED.match(line):  # one blank line after a comment is kept
-                comments.append(line)
-            continue
-        remarks: list[str] = []
-        try:
-            if variable := VARIABLE.fullmatch(line):
-                name, value = _unquote(variable["name"]), _unquote(variable["value"])
-                env[name] = value
-                remarks += _variable_remarks(name, value)
-            else:
-                job = _job(line, env, user, home, system, remarks)
-                if mail := _recipient(env, user):
-                    channel = f"mail-{_slug(mail)[:20]}"
-                    if channel in channels and channels[channel]["mail"] != mail:
-                        channel += _checksum(mail)
-                    channels[channel] = {"mail": mail}
-                    job |= {"alert": "output", "channels": [channel]}
-                else:
-                    job["alert"] = "never"
-                entries.append(Entry(number, _name(job["command"]), job, comments))
-        except InvalidInput as error:
-            remarks = [f"not moved: {error}"]
-            comments.append(f"# {line}")
+    converter = _Converter(Reading(user, home, system, cron or InstalledCron()))
+    for number, line in enumerate(all_lines, 1):
+        converter.take(number, clean(line))
+    names = names_for([entry.job for entry in converter.entries], taken)
+    entries = [replace(entry, name=name) for entry, name in zip(converter.entries, names, strict=True)]
+    notes = [f"{'lines' if len(at) > 1 else 'line'} {', '.join(at)}: {said}" for said, at in converter.notes.items()]
+    return Converted(entries, converter.channels, notes, converter.comments)
+
+
+@dataclass
+class _Converter:
+    reading: Reading
+    variables: dict[str, str] = field(default_factory=dict)
+    entries: list[Entry] = field(default_factory=list)
+    channels: dict[str, Channel] = field(default_factory=dict)
+    notes: dict[str, list[str]] = field(default_factory=dict)  # the lines that each remark is about
+    comments: list[str] = field(default_factory=list)  # since the last job
+    just_above: int = 0  # how many of those stand directly above this line
+
+    def take(self, number: int, line: str) -> None:
+        if line.startswith("#") and not MOVED.match(line):
+            self.comments.append(line)
+            self.just_above = self.just_above + 1 if _is_prose(line) else 0
+            return
+        if not line and any(self.comments[-1:]):  # One blank line after a comment is kept.
+            self.comments.append("")
+        elif variable := variable_in(line):
+            name, value = variable
+            self.variables[name] = value
+            self._note(number, *_variable_remarks(name, value, self.reading.cron))
+        elif line and not MOVED.match(line):
+            self._take_job(number, line)
+        self.just_above = 0
+
+    def _note(self, number: int, *remarks: str) -> None:
         for remark in remarks:
-            notes.setdefault(remark, []).append(str(number))
-            comments.append(f"# Note: {remark}")
-        if entries and entries[-1].line == number:
-            comments = []
-    said = [f"line{'s' * (len(at) > 1)} {', '.join(at)}: {remark}" for remark, at in notes.items()]
-    return Converted(list(_named_apart(entries, taken)), channels, said, comments)
+            self.notes.setdefault(remark, []).append(str(number))
+            self.comments.append(f"# Note: {remark}")
+
+    def _take_job(self, number: int, line: str) -> None:
+        try:
+            read = read_line(line, self.variables, self.reading)
+            job = parse_job(read.keys)
+        except InvalidInput as error:
+            self.comments.append(f"# {line}")
+            self._note(number, f"not moved: {error}")
+            return
+        description = printable(read.comment) or self._take_comment_above()
+        job = Definition.load({"description": description, **job.written}) if description else job
+        # Without a recipient the job keeps the defaults, so that its failures go to whatever channels there are.
+        if recipient := _recipient(self.variables, self.reading.user):
+            alert = "failure" if read.mails_only_failures else "output"
+            job = job.with_keys(alert=alert, channels=[self._channel_for(recipient)])
+        self._note(number, *read.remarks)
+        self.entries.append(Entry(number, "", job, self.comments))
+        self.comments = []
+
+    def _take_comment_above(self) -> str:
+        """A long one is about more than the job, and stays a comment."""
+        first = len(self.comments) - self.just_above
+        words = " ".join(self.comments[first:]).split()
+        description = printable(" ".join(filter(None, (word.lstrip("#") for word in words if word.strip("#")))))
+        if len(description) > LONGEST_DESCRIPTION:
+            return ""
+        del self.comments[first:]
+        return description
+
+    def _channel_for(self, recipient: str) -> str:
+        channel = parse_channel({"mail": recipient})
+        stem = f"mail-{slug(recipient)[:20]}".rstrip("-")
+        names = (f"{stem}-{number}" if number > 1 else stem for number in count(1))
+        return next(name for name in names if self.channels.setdefault(name, channel) == channel)
 
 
-def _unquote(text: str) -> str:
-    return text[1:-1].rstrip(" \t") if len(text) > 1 and text[0] == text[-1] in "'\"" else text
+def _is_prose(comment: str) -> bool:
+    """Not a heading of the columns, a rule, or a line that was commented out."""
+    text = comment.strip("# \t")
+    if COLUMN_HEADING.search(text) or variable_in(text) or not re.search(r"[^\W\d]", text):
+        return False
+    entry = ENTRY.fullmatch(text)
+    return not entry or not re.fullmatch(r"@\w+|[-~*,/0-9]+\s+[-~*,/0-9]+\s.*", entry["cron"])
 
 
-def _variable_remarks(name: str, value: str) -> Iterator[str]:
+def _recipient(variables: Mapping[str, str], user: str) -> str:
+    """Empty if cron sent no mail."""
+    written = variables.get("MAILTO", user)
+    return written if not written or _is_address(written) else user
+
+
+def _is_address(text: str) -> bool:
+    try:
+        parse_channel({"mail": text})
+    except InvalidInput:
+        return False
+    return True
+
+
+def _variable_remarks(name: str, value: str, cron: InstalledCron) -> Iterator[str]:
+    if name == "CRON_TZ":
+        yield from _zone_remarks(value, cron)
+        return
     if "$" in value or value.startswith("~"):
         yield f"cron does not expand $ or ~ in {printable(name)}, and neither will tsbridge"
     if re.search(r"\s#", value):
         yield f"cron takes the comment for part of the value of {printable(name)}, and so will tsbridge"
-    if name == "CRON_TZ":
-        yield "the jobs below follow CRON_TZ, as under cronie; Debian's cron ignores it, so there their times will move"
-    if name in ("MAILFROM", "CONTENT_TYPE", "RANDOM_DELAY"):
+    if name == "RANDOM_DELAY" and random_delay(value):
+        if cron.flavour != Flavour.CRONIE:
+            yield "the jobs below get RANDOM_DELAY as their `jitter`, though only cronie acts on it"
+    elif name in ("MAILFROM", "CONTENT_TYPE", "CRON_WITHIN", "RANDOM_DELAY"):
         yield f"tsbridge passes {name} to the commands, but does not act on it"
-    if name == "MAILTO" and value and _recipient({name: value}, "") == "":
+    if name == "MAILTO" and value and not _is_address(value):
         yield "MAILTO is not a mail address, so the mail will go to the crontab's owner"
 
 
-def _recipient(env: dict[str, str], user: str) -> str:
-    try:
-        return env.get("MAILTO", user) and str(spec.channel({"mail": env.get("MAILTO", user)})["mail"])
-    except InvalidInput:
-        return user
-
-
-def _job(line: str, env: dict[str, str], user: str, home: str, system: bool, remarks: list[str]) -> Spec:
-    if not (entry := ENTRY.fullmatch(line)):
-        raise InvalidInput("it is neither a variable nor five time fields and a command")
-    cron, rest = " ".join(entry["cron"].split()), entry["rest"]
-    if cron.lower() == "@reboot":
-        raise InvalidInput("@reboot is not a time, so it stays with cron")
-    if TICK.search(rest):
-        raise InvalidInput("it is the tick, which stays with cron")
-    spec.table({"cron": cron}, spec.JOB_KEYS)
-    if FIELD_LIKE.match(rest):
-        raise InvalidInput("it seems to have more than five time fields")
-    first, after = [*rest.split(maxsplit=1), "", ""][:2]
-    if system and first != user:
-        raise InvalidInput(f"it runs as {quoted(first)}, not as {user}; import it as that user")
-    if not system and first in (user, "root", "www-data") and re.match(r"[^-<>|&#]", after):
-        raise InvalidInput(f"it seems to have a user column ({first}); if so, use --system")
-    if not system and USER_LIKE.match(rest) and not (PREPARES.fullmatch(first) or WRAPS.fullmatch(first)):
-        remarks.append(f"if {quoted(first)} is a user and not a program, use --system")
-    command, stdin = _split(after if system else rest)
-    shell, tz = env.get("SHELL", "/bin/sh"), env.get("CRON_TZ") or None
-    job = {"cron": cron, "tz": tz, "command": command, "stdin": stdin, "queue": QUEUE}
-    job |= {
-        "shell": None if shell == "/bin/sh" else shell,
-        "cwd": None if env.get("HOME", home) == home else env["HOME"],
-    }
-    variables = {"PATH": CRON_PATH} | {name: value for name, value in env.items() if name not in ("SHELL", "LOGNAME")}
-    if re.search(r"\bflock (?:\S+ )?(?:-[a-z]*n|--nonblock|--nb)", command):
-        job["overlap"] = "skip"  # as its lock does; otherwise runs would pile up behind a long one
-    remarks += [remark for pattern, remark in SUSPECT.items() if re.search(pattern, " ".join(command.split()))]
-    if stdin is not None:
-        remarks.append("a bare % ends the command, even in quotes, and the rest is its input; \\% would keep it")
-    if shell == "/bin/sh" and BASH_ONLY.search(command):
-        remarks.append("it seems to use bash syntax, but runs under /bin/sh")
-    return spec.job(job | {"env": variables})
-
-
-def _split(text: str) -> tuple[str, str | None]:
-    """The command, and its input: what follows the first bare %, in which each further one is a new line."""
-    command, percent, stdin = re.findall(r"^((?:[^\\%]|\\.?)*+)(%?)(.*)", text)[0]
-    command = re.sub(r"\\(.)", lambda match: match[1] if match[1] in "%\\" else match[0], command)
-    stdin = re.sub(r"\\.|%", lambda match: {"%": "\n", "\\%": "%"}.get(match[0], match[0]), stdin)
-    return command, (stdin + "\n" * (not stdin.endswith("\n")) if stdin else None) if percent else None
-
-
-def _slug(text: str) -> str:
-    import unicodedata
-
-    plain = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode()
-    return re.sub(r"[^a-z0-9_]+", "-", plain.lower()).strip("-")
-
-
-def _work(command: str) -> list[str]:
-    """The program that does the work, and its arguments: not the `cd`, `flock` or interpreter before it."""
-    for part in re.split(r"&&|\|\||[;|]", re.sub(r"\s#.*|['\"(){}]", "", command[:1000])):
-        words = re.sub(
-            r"[0-9&]?[<>].*|(?<!\S)(?:\S*(?:sudo -u|envdir|flock(?: -\S+(?: [0-9]+)?)*) \S+|\$\w+ +(?=[\w/$]))",
-            "",
-            part,
-        ).split()
-        for index, word in enumerate(words):
-            program = word.rstrip("/").rpartition("/")[2]
-            if PREPARES.fullmatch(program):
-                break
-            option = re.search(r"^-|=|^[0-9]+[smhd]?$|[./]lock|lock/|\.pid$", word)
-            stem = re.sub(r"(?<=.)\.\w{1,4}$", "", program)
-            if not (option or WRAPS.fullmatch(program)) and re.search("[a-z]", _slug(stem)[:40]):
-                return [stem, *words[index + 1 :]]
-    return ["job"]
-
-
-def _name(command: str) -> str:
-    program, *arguments = _work(command)
-    return _slug("-".join([program, *(verb for verb in arguments[:1] if re.fullmatch(r"[a-z][\w:-]+", verb))]))[:40]
-
-
-def _details(command: str) -> list[str]:
-    """The arguments that could go in a name. An option's value or a URL could be a password."""
-    plain = [word for before, word in pairwise(_work(command)) if word[0] == "/" or before[0] != "-"]
-    return [_slug(match[1]) for word in plain if (match := re.fullmatch(r"(?:[^:=]*/)?([A-Za-z][\w.-]+)/?", word))]
-
-
-def _checksum(text: str) -> str:
-    return f"-{zlib.crc32(text.encode(errors='replace')) % 0x10000:04x}"
-
-
-def _named_apart(entries: list[Entry], taken: Collection[str]) -> Iterator[Entry]:
-    """A shared name gets an argument that only this line has, or else a checksum: the lines' order plays no part."""
-    names = Counter(entry.name for entry in entries)
-    longer = [[f"{entry.name}-{word}"[:50] for word in _details(entry.job["command"])] for entry in entries]
-    claims = Counter(name for choices in longer for name in set(choices)) + names
-    used = Counter(taken)
-    for entry, choices in zip(entries, longer, strict=True):
-        name = entry.name
-        if names[name] > 1:
-            name = next((choice for choice in choices if claims[choice] == 1), name)
-        if names[name] > 1 or name in taken:
-            name += _checksum(f"{entry.job['cron']} {entry.job['command']}")
-        used[name] += 1
-        yield entry._replace(name=name if used[name] == 1 else f"{name}.{used[name]}")
+def _zone_remarks(value: str, cron: InstalledCron) -> Iterator[str]:
+    if not value or cron.flavour == Flavour.CRONIE:
+        return
+    if not cron.ignores_cron_tz:
+        yield "the jobs below follow CRON_TZ, as under cronie; if your cron ignores it, their times will move"
+    elif zone_of(value, cron):
+        yield (
+            f"the jobs below follow CRON_TZ, which {cron.flavour.value} ignores, so their times will move; "
+            "to keep those, delete this line first"
+        )
+    else:
+        yield f"{quoted(value)} is not a time zone, and {cron.flavour.value} ignores it: the jobs keep the host's zone"

@@ -1,0 +1,132 @@
+"""Runs for due times in the past, and the holes that they leave when they fail."""
+
+from dataclasses import dataclass
+from itertools import islice, takewhile
+
+from peewee import chunked, fn
+
+from tsbridge.db.fields import db
+from tsbridge.db.models import Job, Run
+from tsbridge.db.statements import ROWS_AT_ONCE, Statement, given, insert, insert_all, tuples
+from tsbridge.errors import InvalidInput
+from tsbridge.jobs import schedules, timing
+from tsbridge.scheduler import transitions
+from tsbridge.scheduler.transitions import Outcome
+from tsbridge.states import FAILURES, UNFINISHED, Origin, State
+from tsbridge.text import zone
+
+MOST_DUE_TIMES = 100_000
+
+
+@dataclass(frozen=True)
+class Hole:
+    """A due time whose back-fill ended badly, and which nothing has filled since."""
+
+    job: str
+    due_at: float
+    run: int
+    state: State
+
+
+def _bounds(job: Job, first_day: str, last_day: str) -> tuple[float, float]:
+    place = zone(job.definition.tz)
+    first, last = timing.beginning(first_day, place), timing.end(last_day, place)
+    if last < first:
+        raise InvalidInput(f"the back-fill ends on {last_day}, before it begins")
+    return first, last
+
+
+def due_times_between(job: Job, first_day: str, last_day: str, now: float) -> list[float]:
+    """Both ends are included. What the schedule has yet to come to is left to it."""
+    definition = job.definition
+    timetable = schedules.timetable(definition, job.scheduled_at)
+    if not timetable.expressions and not timetable.interval:
+        raise InvalidInput(f"the job {job.name} has no schedule to back-fill")
+    if not definition.enabled:
+        raise InvalidInput(f"the job {job.name} is disabled; run: tsbridge set {job.name} --enabled")
+    first, last = _bounds(job, first_day, last_day)
+    if first > now:
+        raise InvalidInput(f"{first_day} has not come yet")
+    last = min(last, now)
+    if job.next_due is not None:
+        last = min(last, job.next_due - 1)
+    wanted = takewhile(lambda time: time <= last, timetable.due_times(first - 1))
+    times = list(islice(wanted, MOST_DUE_TIMES + 1))
+    if len(times) > MOST_DUE_TIMES:
+        raise InvalidInput(f"those days have more than the limit of {MOST_DUE_TIMES:,} due times; take fewer at once")
+    return times
+
+
+def covered(job: Job, times: list[float]) -> dict[float, State]:
+    """Those of the due times that need no run, each with the state of the run that it has."""
+    if not times:
+        return {}
+    runs = Run.select(Run.due_at, Run.state, Run.origin).where(
+        Run.job == job.name,
+        Run.due_at.between(times[0], times[-1]),
+        Run.host == job.host,
+        Run.origin != Origin.STEP,
+    )
+    found: dict[float, State] = {}
+    for due, state, origin in tuples(runs.order_by(Run.due_at, Run.id)):
+        if state == State.SUCCEEDED or state in UNFINISHED:
+            found[due] = state
+        elif origin == Origin.BACKFILL and state in FAILURES and found.get(due) == State.SUCCEEDED:
+            del found[due]  # It was done again, and that may have undone the earlier work.
+    return found
+
+
+def make_runs(job: Job, times: list[float], now: float) -> dict[float, int]:
+    """Return each due time's run. No overlap policy skips them, and the old due time sets no deadline."""
+    ids = {}
+    for part in chunked(times, ROWS_AT_ONCE):
+        with db.atomic():  # Short transactions keep nobody else waiting.
+            for due in part:
+                ids[due] = insert(_new_run(job, due, now)).id
+    return ids
+
+
+def _new_run(job: Job, due: float, now: float) -> Run:
+    return transitions.new_run(job.host, job.definition, Origin.BACKFILL, due, now, job=job.name)
+
+
+def give_up(job: Job, times: list[float], now: float) -> None:
+    """Close the holes at these due times without filling them."""
+    outcome = Outcome(State.SKIPPED, now, reason="its back-fill was given up")
+    with db.atomic():
+        insert_all(transitions.never_ran(_new_run(job, due, now), outcome) for due in times)
+
+
+def _open_holes() -> object:
+    later = Run.alias()
+    is_being_filled = later.state << (State.SUCCEEDED, *UNFINISHED)
+    # A back-fill that failed again is the hole now. One that was cancelled has filled nothing.
+    is_replaced = (later.origin == Origin.BACKFILL) & (later.state != State.CANCELLED)
+    closing = later.select(later.id).where(
+        later.job == Run.job,
+        later.due_at == Run.due_at,
+        later.host == Run.host,
+        later.id > Run.id,
+        later.origin != Origin.STEP,
+        is_being_filled | is_replaced,
+    )
+    job = Job.select(Job.id).where(Job.name == Run.job, Job.host == Run.host)
+    return (
+        Run.select(Run.job, Run.due_at, Run.id, Run.state)
+        .where(Run.origin == Origin.BACKFILL, Run.waits.is_null(), Run.state << FAILURES, Run.host == given("host"))
+        .where(fn.EXISTS(job), ~fn.EXISTS(closing))
+        .order_by(Run.job, Run.due_at)
+    )
+
+
+_HOLES = Statement(Run, _open_holes)
+
+
+def holes(host: str, now: float | None = None) -> list[Hole]:
+    """By job, and the oldest first. A success for another due time does not close one."""
+    return [Hole(job, due, run, State(state)) for job, due, run, state in _HOLES.tuples(host=host)]
+
+
+def holes_between(job: Job, first_day: str, last_day: str) -> list[float]:
+    first, last = _bounds(job, first_day, last_day)
+    return [hole.due_at for hole in holes(job.host) if hole.job == job.name and first <= hole.due_at <= last]
