@@ -6,12 +6,16 @@ from pathlib import Path
 
 import pytest
 
+from tsbridge.chains import names
 from tsbridge.chains import rules as language
-from tsbridge.chains.evaluate import RUNNING, SCHEDULED, STOPPED_STEP, Decision, Start, Step, completed, evaluate
-from tsbridge.chains.graph import dot, mermaid
+from tsbridge.chains.evaluate import STOPPED_STEP, Decision, Start, Step, StepState, completed, evaluate
+from tsbridge.chains.graph import dot, layout, mermaid
 from tsbridge.chains.rules import parse
 from tsbridge.errors import InvalidInput
+from tsbridge.jobs.definitions import parse_job
 
+RUNNING = StepState.RUNNING
+SCHEDULED = StepState.SCHEDULED
 CASES = json.loads((Path(__file__).parent / "cases" / "chains.json").read_text())
 STATES = {
     "waiting": Step(),
@@ -145,7 +149,7 @@ def test_a_mistake_is_pointed_at(when, do, message):
         (["a\n"], [], "a letter followed by"),
         (["a" * 65], [], "at most 64 characters"),
         (["copy", "COPY"], [], '"copy" and "COPY" have the same name'),
-        ([f"s{n}" for n in range(language.MAX_STEPS + 1)], [], "at most 1,000 steps"),
+        ([f"s{n}" for n in range(names.MAX_STEPS + 1)], [], "at most 1,000 steps"),
         (["a"], [("TRUE", "END")] * (language.MAX_RULES + 1), "5,000 rules"),
         (["a"], [("TRUE" + " " * 90_000, "END")] * 12, "1,000,000 characters in all"),
     ],
@@ -178,14 +182,12 @@ def test_a_damaged_rule_is_either_read_or_refused_in_one_printable_line():
     assert 100 < accepted < 4900
 
 
-DRAWN = parse(
-    ["end", "b#"],
-    [
-        ("TRUE", "AFTER 00:01:00 START end, b#"),
-        ('"end"\nERROR_CODE > 1', "STOP b#"),
-        ("end COMPLETED AND b# COMPLETED", "END end.ERROR_CODE"),
-    ],
-)
+DRAWN_RULES = [
+    {"when": "TRUE", "do": "AFTER 00:01:00 START end, b#"},
+    {"when": '"end"\nERROR_CODE > 1', "do": "STOP b#"},
+    {"when": "end COMPLETED AND b# COMPLETED", "do": "END end.ERROR_CODE"},
+]
+DRAWN = layout(parse_job({"steps": {"end": "true", "b#": "true"}, "rules": DRAWN_RULES}))
 
 
 def test_mermaid():

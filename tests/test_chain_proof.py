@@ -8,11 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from tsbridge.chains.evaluate import NOT_STARTED, RUNNING, SCHEDULED, STOPPED_STEP, Step, completed, evaluate
+from tsbridge.chains.evaluate import STOPPED_STEP, Step, StepState, completed, evaluate
 from tsbridge.chains.prover import prove
 from tsbridge.chains.prover.prove import examine
 from tsbridge.chains.rules import parse
 
+NOT_STARTED = StepState.NOT_STARTED
+SCHEDULED = StepState.SCHEDULED
+RUNNING = StepState.RUNNING
 CASES = json.loads((Path(__file__).parent / "cases" / "chains.json").read_text())
 STALL = ": nothing is running and no rule ends the chain"
 BACKUP = [

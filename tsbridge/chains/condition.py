@@ -8,7 +8,12 @@ condition comes down to tests of "this step's value is in this mask" under AND a
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-WAITING, DELAYED, WORKING, HALTED, SUCCESS = 1, 2, 4, 8, 16  # exit code n is SUCCESS << n
+WAITING = 1  # NOT_STARTED, in the rules' words
+DELAYED = 2  # SCHEDULED
+WORKING = 4  # RUNNING
+HALTED = 8  # STOPPED
+SUCCESS = 16  # exit code 0; the other codes have the 255 bits above it
+
 ACTIVE = DELAYED | WORKING
 UNFINISHED = WAITING | ACTIVE
 ANYTHING = (SUCCESS << 256) - 1
@@ -24,7 +29,7 @@ class Test(NamedTuple):
 
 
 class Group(NamedTuple):
-    every: bool  # AND, or else OR
+    is_and: bool  # or else it is an OR
     parts: frozenset["Test | Group"]
 
 
@@ -33,36 +38,60 @@ TRUE = Group(True, frozenset())
 FALSE = Group(False, frozenset())
 
 
+def exit_value(code: int) -> int:
+    return SUCCESS << code
+
+
+def codes(mask: int) -> list[int]:
+    """The exit codes in a mask."""
+    return [code for code in range(256) if mask & exit_value(code)]
+
+
 def holds(condition: Condition, values: Sequence[int]) -> bool:
     """Whether the condition is true. Given several possible values for a step, whether it might be."""
     if isinstance(condition, Test):
         return bool(values[condition.step] & condition.mask)
+    # One false part decides an AND, and one true part decides an OR.
+    deciding = not condition.is_and
     for part in condition.parts:
-        if holds(part, values) != condition.every:
-            return not condition.every
-    return condition.every
+        if holds(part, values) == deciding:
+            return deciding
+    return condition.is_and
 
 
-def join(every: bool, parts: Iterable[Condition]) -> Condition:
+def all_of(parts: Iterable[Condition]) -> Condition:
+    return join(True, parts)
+
+
+def any_of(parts: Iterable[Condition]) -> Condition:
+    return join(False, parts)
+
+
+def join(is_and: bool, parts: Iterable[Condition]) -> Condition:
     """The AND or OR of the parts: flat, without constants, and with one test for each step."""
     masks: dict[int, int] = {}
     kept: set[Condition] = set()
     for part in parts:
-        for item in operands(every, part):
+        for item in operands(is_and, part):
             if isinstance(item, Test):
                 earlier = masks.get(item.step, item.mask)
-                masks[item.step] = earlier & item.mask if every else earlier | item.mask
+                masks[item.step] = earlier & item.mask if is_and else earlier | item.mask
             elif item.parts:
                 kept.add(item)
             else:
+                # This is FALSE in an AND, or TRUE in an OR. The other constant has no operands.
                 return item
     kept.update(Test(step, mask) for step, mask in masks.items())
-    return kept.pop() if len(kept) == 1 else Group(every, frozenset(kept))
+    if len(kept) == 1:
+        return kept.pop()
+    return Group(is_and, frozenset(kept))
 
 
-def operands(every: bool, condition: Condition) -> Iterable[Condition]:
+def operands(is_and: bool, condition: Condition) -> Iterable[Condition]:
     """The parts of the condition, read as an AND or as an OR."""
-    return condition.parts if isinstance(condition, Group) and condition.every == every else (condition,)
+    if isinstance(condition, Group) and condition.is_and == is_and:
+        return condition.parts
+    return (condition,)
 
 
 def tests(condition: Condition) -> Iterator[Test]:
@@ -78,29 +107,34 @@ def assume(condition: Condition, known: Mapping[int, int]) -> Condition:
     if isinstance(condition, Test):
         possible = known.get(condition.step, ANYTHING)
         mask = condition.mask & possible
-        return TRUE if mask == possible else Test(condition.step, mask) if mask else FALSE
+        if mask == possible:
+            return TRUE
+        return Test(condition.step, mask) if mask else FALSE
+    # Only the parts that can change are joined again, since a group may have a thousand.
     touched = [part for part in condition.parts if isinstance(part, Group) or part.step in known]
     if not touched:
         return condition
-    changed = join(condition.every, [assume(part, known) for part in touched])
-    if changed == (FALSE if condition.every else TRUE):
+    changed = join(condition.is_and, [assume(part, known) for part in touched])
+    deciding = FALSE if condition.is_and else TRUE
+    if changed == deciding:
         return changed
-    parts = condition.parts.difference(touched).union(operands(condition.every, changed))
-    return next(iter(parts)) if len(parts) == 1 else Group(condition.every, parts)
-
-
-def codes(mask: int) -> list[int]:
-    """The exit codes in a mask."""
-    return [code for code in range(256) if mask & SUCCESS << code]
+    parts = condition.parts.difference(touched).union(operands(condition.is_and, changed))
+    if len(parts) == 1:
+        return next(iter(parts))
+    return Group(condition.is_and, parts)
 
 
 def narrow(condition: Condition, known: Mapping[int, int]) -> Condition:
     """Tighten each part of an AND by the tests beside it, so that a guarded NOT reads as the plain test that it is."""
     if isinstance(condition, Test):
         return assume(condition, known)
-    beside = [part for part in condition.parts if condition.every and isinstance(part, Test)]
-    inner = {**known, **{step: mask & known.get(step, ANYTHING) for step, mask in beside}} if beside else known
-    return join(condition.every, (narrow(part, known if isinstance(part, Test) else inner) for part in condition.parts))
+    known_inside = dict(known)
+    if condition.is_and:
+        for part in condition.parts:
+            if isinstance(part, Test):
+                known_inside[part.step] = part.mask & known.get(part.step, ANYTHING)
+    narrowed = (narrow(part, known if isinstance(part, Test) else known_inside) for part in condition.parts)
+    return join(condition.is_and, narrowed)
 
 
 def monotone(condition: Condition) -> bool:

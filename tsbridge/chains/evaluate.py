@@ -1,27 +1,48 @@
-"""One evaluation of a chain's rules. The runner calls `evaluate`; the prover shares `holds` and `decide` with it."""
+"""One evaluation of a chain's rules. The runner and the prover both come to `holds` and `decide` for it."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from enum import StrEnum
 from typing import NamedTuple
 
 from tsbridge.chains import condition as c
-from tsbridge.chains.rules import Chain
+from tsbridge.chains.rules import Action, Chain, Verb
 
-NOT_STARTED = "NOT_STARTED"
-SCHEDULED = "SCHEDULED"
-RUNNING = "RUNNING"
-SUCCEEDED = "SUCCEEDED"
-FAILED = "FAILED"
-STOPPED = "STOPPED"
 
-_VALUES = {NOT_STARTED: c.WAITING, SCHEDULED: c.DELAYED, RUNNING: c.WORKING, SUCCEEDED: c.SUCCESS, STOPPED: c.HALTED}
+class StepState(StrEnum):
+    """A step as the rules see it."""
+
+    NOT_STARTED = "NOT_STARTED"
+    SCHEDULED = "SCHEDULED"
+    RUNNING = "RUNNING"
+    SUCCEEDED = "SUCCEEDED"
+    FAILED = "FAILED"
+    STOPPED = "STOPPED"
+
+
+_VALUES = {
+    StepState.NOT_STARTED: c.WAITING,
+    StepState.SCHEDULED: c.DELAYED,
+    StepState.RUNNING: c.WORKING,
+    StepState.SUCCEEDED: c.SUCCESS,
+    StepState.STOPPED: c.HALTED,
+}
 
 
 class Step(NamedTuple):
-    state: str = NOT_STARTED
+    state: StepState = StepState.NOT_STARTED
     code: int | None = None
 
+    @property
+    def value(self) -> int:
+        if self.state != StepState.FAILED:
+            return _VALUES[self.state]
+        if self.code and 0 < self.code <= 255:
+            return c.exit_value(self.code)
+        # A failure with no usable code must still be a failure to the rules.
+        return c.exit_value(1)
 
-STOPPED_STEP = Step(STOPPED, c.STOPPED_CODE)
+
+STOPPED_STEP = Step(StepState.STOPPED, c.STOPPED_CODE)
 
 
 class Start(NamedTuple):
@@ -37,13 +58,14 @@ class Decision(NamedTuple):
 
 
 def completed(code: int) -> Step:
-    return Step(FAILED if code else SUCCEEDED, code)
+    return Step(StepState.FAILED if code else StepState.SUCCEEDED, code)
 
 
 def evaluate(chain: Chain, snapshot: Mapping[str, Step]) -> Decision:
     """Test every rule against one snapshot of all the steps, and say what is to be done."""
-    values = [_value(snapshot[name]) for name in chain.steps]
-    return decide(chain, [index for index, rule in enumerate(chain.rules) if c.holds(rule.condition, values)], values)
+    values = [snapshot[name].value for name in chain.steps]
+    fired = [index for index, rule in enumerate(chain.rules) if c.holds(rule.condition, values)]
+    return decide(chain, fired, values)
 
 
 def decide(chain: Chain, fired: Iterable[int], values: Sequence[int]) -> Decision:
@@ -52,28 +74,57 @@ def decide(chain: Chain, fired: Iterable[int], values: Sequence[int]) -> Decisio
     start: dict[str, Start] = {}
     stop: dict[str, None] = {}
     for index in fired:
-        verb, steps, delay, code = chain.rules[index].action
-        if verb == "END":
-            end = end or (_code(values[steps[0]]) if steps else code)
-        elif verb == "STOP":
-            stop.update((chain.steps[step], None) for step in steps if values[step] & c.ACTIVE)
-        else:
-            for name in (chain.steps[step] for step in steps if values[step] == c.WAITING):
-                if name not in start or delay < start[name].delay:
-                    start[name] = Start(delay, index)
+        action = chain.rules[index].action
+        if action.verb == Verb.START:
+            for step in action.steps:
+                if values[step] != c.WAITING:
+                    continue
+                name = chain.steps[step]
+                if name not in start or action.delay < start[name].delay:
+                    start[name] = Start(action.delay, index)
+        elif action.verb == Verb.STOP:
+            stop.update((chain.steps[step], None) for step in action.steps if values[step] & c.ACTIVE)
+        elif not end:  # the first code that is not 0 wins
+            end = _end_code(action, values)
     if end is not None:
         return Decision(end, {}, tuple(stop), stalled=False)
-    return Decision(None, start, tuple(stop), stalled=not (start or c.WORKING in values or c.DELAYED in values))
+    goes_on = bool(start) or c.WORKING in values or c.DELAYED in values
+    return Decision(None, start, tuple(stop), stalled=not goes_on)
 
 
-def _value(step: Step) -> int:
-    if step.state != FAILED:
-        return _VALUES[step.state]
-    # A failure with no usable code must still be a failure to the rules.
-    return c.SUCCESS << (step.code if step.code and 0 < step.code <= 255 else 1)
-
-
-def _code(value: int) -> int:
+def _end_code(action: Action, values: Sequence[int]) -> int:
+    if not action.steps:
+        return action.code
+    value = values[action.steps[0]]
     if value & c.UNFINISHED:
         return 1
-    return c.STOPPED_CODE if value == c.HALTED else value.bit_length() - c.SUCCESS.bit_length()
+    if value == c.HALTED:
+        return c.STOPPED_CODE
+    return value.bit_length() - c.SUCCESS.bit_length()
+
+
+def possible_values(chain: Chain, ended: Mapping[str, int], started: Iterable[str], barred: Iterable[str]) -> list[int]:
+    """At least every value that each step can come to have, given the codes of those that have ended."""
+    index = {name: step for step, name in enumerate(chain.steps)}
+    possible = [c.WAITING] * len(chain.steps)
+    for name, code in ended.items():
+        possible[index[name]] = c.exit_value(code)
+    for name in started:
+        possible[index[name]] = c.ANYTHING
+    never = {index[name] for name in barred}
+    readers: list[list[int]] = [[] for _ in chain.steps]
+    start_rules = [place for place, rule in enumerate(chain.rules) if rule.action.verb == Verb.START]
+    for place in start_rules:
+        for test in c.tests(chain.rules[place].condition):
+            readers[test.step].append(place)
+
+    todo = set(start_rules)
+    while todo:
+        rule = chain.rules[todo.pop()]
+        if not c.holds(rule.condition, possible):
+            continue
+        for step in rule.action.steps:
+            if possible[step] == c.WAITING and step not in never:
+                possible[step] = c.ANYTHING
+                todo.update(readers[step])
+    return possible

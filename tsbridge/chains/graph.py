@@ -1,61 +1,132 @@
 """Draws a chain. Steps are boxes and ENDs are round; a rule that reads several steps is a node of its own."""
 
-from tsbridge.chains.rules import Chain
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from tsbridge.chains.after import Dependencies
+from tsbridge.chains.outline import outline_of
+from tsbridge.chains.rules import Action, Chain, Verb
+from tsbridge.jobs.definitions import Definition
+from tsbridge.text import clip
 
 MAX_LABEL = 120
-
-Nodes = dict[str, tuple[str, str]]  # id: (kind, label). Ids are made up, so no step's name can be taken for a keyword.
-Edges = list[tuple[str, str, str, bool]]  # from, to, label, and whether it is a STOP
+BEGIN = "begin"
 
 
-def mermaid(chain: Chain) -> str:
+class NodeKind(StrEnum):
+    STEP = "step"
+    RULE = "rule"
+    TERMINAL = "terminal"
+
+
+@dataclass(frozen=True)
+class Node:
+    id: str  # it is made up, so that no step's name can be taken for a keyword
+    kind: NodeKind
+    label: str
+
+
+@dataclass(frozen=True)
+class Edge:
+    source: str
+    target: str
+    label: str = ""
+    is_dashed: bool = False  # it is a STOP, or leads from a step to its clean-up
+
+
+@dataclass(frozen=True)
+class Layout:
+    nodes: list[Node] = field(default_factory=list)
+    edges: list[Edge] = field(default_factory=list)
+
+
+def layout(definition: Definition) -> Layout:
+    outline = outline_of(definition)
+    ids = {name: f"s{index}" for index, name in enumerate(outline.steps)}
+    drawing = Layout([Node(BEGIN, NodeKind.TERMINAL, "BEGIN")])
+    drawing.nodes.extend(Node(node, NodeKind.STEP, name) for name, node in ids.items())
+    if isinstance(outline, Dependencies):
+        _add_dependencies(drawing, outline, ids)
+    else:
+        _add_rules(drawing, outline, ids)
+    for clean_up, undone in outline.undoes.items():
+        drawing.edges.append(Edge(ids[undone], ids[clean_up], "clean-up", is_dashed=True))
+    return Layout(list(dict.fromkeys(drawing.nodes)), list(dict.fromkeys(drawing.edges)))
+
+
+def _add_dependencies(drawing: Layout, outline: Dependencies, ids: dict[str, str]) -> None:
+    for name in outline.steps:
+        if not outline.waits_for[name]:
+            drawing.edges.append(Edge(BEGIN, ids[name]))
+        drawing.edges.extend(Edge(ids[earlier], ids[name]) for earlier in outline.after[name])
+
+
+def _add_rules(drawing: Layout, chain: Chain, ids: dict[str, str]) -> None:
+    for rule in chain.rules:
+        sources = [ids[name] for name in sorted(rule.reads)] or [BEGIN]
+        labels = []
+        if len(sources) > 1:
+            source = f"r{rule.number}"
+            drawing.nodes.append(Node(source, NodeKind.RULE, _one_line(rule.when)))
+            drawing.edges.extend(Edge(step, source) for step in sources)
+        else:
+            source = sources[0]
+            if rule.when.strip().upper() != "TRUE":
+                labels.append(_one_line(rule.when))
+
+        action = rule.action
+        if action.delay:
+            labels.append(f"AFTER {action.delay // 3600:02}:{action.delay // 60 % 60:02}:{action.delay % 60:02}")
+        if action.verb == Verb.STOP:
+            labels.append("STOP")
+        if action.verb == Verb.END:
+            end = _end_node(chain, action)
+            drawing.nodes.append(end)
+            targets = [end.id]
+        else:
+            targets = [ids[chain.steps[step]] for step in action.steps]
+        drawing.edges.extend(Edge(source, target, ": ".join(labels), action.verb == Verb.STOP) for target in targets)
+
+
+def _end_node(chain: Chain, action: Action) -> Node:
+    if action.steps:
+        step = action.steps[0]
+        return Node(f"end_s{step}", NodeKind.TERMINAL, f"END {chain.steps[step]}.ERROR_CODE")
+    return Node(f"end_{action.code}", NodeKind.TERMINAL, f"END {action.code}")
+
+
+def _one_line(text: str) -> str:
+    words = "".join(char if char.isprintable() else " " for char in text).split()
+    return clip(" ".join(words), MAX_LABEL)
+
+
+def mermaid(drawing: Layout) -> str:
     def quote(text: str) -> str:
         return '"' + "".join(f"#{ord(char)};" if char in '"#$&<>`|\\' else char for char in text) + '"'
 
-    shapes = {"step": ("[", "]"), "rule": ("{{", "}}"), "terminal": ("([", "])")}
-    nodes, edges = _layout(chain)
-    lines = [node + quote(label).join(shapes[kind]) for node, (kind, label) in nodes.items()]
-    for source, target, label, stops in edges:
-        lines.append(f"{source} {'-.->' if stops else '-->'}{f'|{quote(label)}|' if label else ''} {target}")
-    return "flowchart TD\n" + "".join(f"    {line}\n" for line in lines)
+    brackets = {NodeKind.STEP: ("[", "]"), NodeKind.RULE: ("{{", "}}"), NodeKind.TERMINAL: ("([", "])")}
+    lines = []
+    for node in drawing.nodes:
+        opening, closing = brackets[node.kind]
+        lines.append(f"{node.id}{opening}{quote(node.label)}{closing}")
+    for edge in drawing.edges:
+        arrow = "-.->" if edge.is_dashed else "-->"
+        label = f"|{quote(edge.label)}|" if edge.label else ""
+        lines.append(f"{edge.source} {arrow}{label} {edge.target}")
+    return "flowchart TD\n" + _indented(lines)
 
 
-def dot(chain: Chain, name: str) -> str:
+def dot(drawing: Layout, name: str) -> str:
     def quote(text: str) -> str:
-        return '"' + _plain(text).replace("\\", "\\\\").replace('"', '\\"') + '"'
+        return '"' + _one_line(text).replace("\\", "\\\\").replace('"', '\\"') + '"'
 
-    shapes = {"step": "box", "rule": "hexagon", "terminal": "oval"}
-    nodes, edges = _layout(chain)
-    lines = [f"{node} [label={quote(label)}, shape={shapes[kind]}];" for node, (kind, label) in nodes.items()]
-    for source, target, label, stops in edges:
-        lines.append(f"{source} -> {target} [label={quote(label)}{', style=dashed' if stops else ''}];")
-    return f"digraph {quote(name)} {{\n" + "".join(f"    {line}\n" for line in lines) + "}\n"
-
-
-def _layout(chain: Chain) -> tuple[Nodes, Edges]:
-    ids = {name: f"s{index}" for index, name in enumerate(chain.steps)}
-    nodes: Nodes = {"begin": ("terminal", "BEGIN")} | {node: ("step", name) for name, node in ids.items()}
-    edges: Edges = []
-    for number, rule in enumerate(chain.rules, 1):
-        verb, steps, delay, code = rule.action
-        sources = [ids[name] for name in sorted(rule.reads)] or ["begin"]
-        source, labels = sources[0], [] if rule.when.strip().upper() == "TRUE" else [_plain(rule.when)]
-        if len(sources) > 1:
-            source = f"r{number}"
-            nodes[source] = ("rule", labels.pop())
-            edges += [(step, source, "", False) for step in sources]
-        if delay:
-            labels.append(f"AFTER {delay // 3600:02}:{delay // 60 % 60:02}:{delay % 60:02}")
-        if verb == "STOP":
-            labels.append("STOP")
-        targets = [f"s{step}" for step in steps]
-        if verb == "END":
-            targets = [f"end_{targets[0] if steps else code}"]
-            nodes[targets[0]] = ("terminal", f"END {chain.steps[steps[0]]}.ERROR_CODE" if steps else f"END {code}")
-        edges += [(source, target, ": ".join(labels), verb == "STOP") for target in targets]
-    return nodes, edges
+    shapes = {NodeKind.STEP: "box", NodeKind.RULE: "hexagon", NodeKind.TERMINAL: "oval"}
+    lines = [f"{node.id} [label={quote(node.label)}, shape={shapes[node.kind]}];" for node in drawing.nodes]
+    for edge in drawing.edges:
+        style = ", style=dashed" if edge.is_dashed else ""
+        lines.append(f"{edge.source} -> {edge.target} [label={quote(edge.label)}{style}];")
+    return f"digraph {quote(name)} {{\n{_indented(lines)}}}\n"
 
 
-def _plain(text: str) -> str:
-    line = " ".join("".join(char if char.isprintable() else " " for char in text).split())
-    return line if len(line) <= MAX_LABEL else line[: MAX_LABEL - 3] + "..."
+def _indented(lines: list[str]) -> str:
+    return "".join(f"    {line}\n" for line in lines)

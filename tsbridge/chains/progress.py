@@ -1,21 +1,33 @@
 """What the rows of a chain and of its steps say, beyond what any run's row does."""
 
 from dataclasses import dataclass, field
+from enum import StrEnum
+
+# The row that tests a chain's `only_if`. No step of the user's can have this name.
+CONDITION_STEP = "(only_if)"
+OPERATOR = "the operator"
 
 
 @dataclass(frozen=True)
 class ChainPlan:
-    """How a run of a chain was asked to begin. It is written once."""
+    """How a run of a chain was asked to begin. Only `scratch` is added later, when it does begin."""
 
     start: list[str] = field(default_factory=list)
     marks: dict[str, int] = field(default_factory=dict)  # steps that count as ended, with their exit codes
     resumes: int | None = None  # the run whose steps it keeps
     scratch: str | None = None
+    keeps: dict[str, int] = field(default_factory=dict)  # those steps, with the ids of their rows
+    passes_over: list[str] = field(default_factory=list)  # the steps that do not run, because of `start`
+
+    @property
+    def is_given(self) -> bool:
+        """Whether it differs from an ordinary run."""
+        return bool(self.start or self.marks or self.resumes)
 
     @property
     def is_partial(self) -> bool:
         """Some steps were passed over on an operator's word, so its success says nothing of the job's health."""
-        return bool(self.marks) or (bool(self.start) and self.resumes is None)
+        return bool(self.marks or self.passes_over)
 
 
 @dataclass(frozen=True)
@@ -25,3 +37,19 @@ class StepCause:
     started_by: str
     after: list[str] = field(default_factory=list)  # the ended steps that its rule read
     kept_from: int | None = None  # the row of an earlier run that did the work, and has the output
+    is_marked: bool = False
+    delayed_until: float | None = None  # by the AFTER of its rule
+    is_final: bool = False  # it is a clean-up that started when the chain's result was already decided
+
+    @property
+    def is_preset(self) -> bool:
+        """The step had ended before its chain began."""
+        return self.is_marked or self.kept_from is not None
+
+
+class Seen(StrEnum):
+    """How far the evaluator has taken in a step's row. Until it has, the row has none of these."""
+
+    STOPPING = "stopping"  # a rule has stopped it, and its processes may still be there
+    STOPPED = "stopped"  # they have gone; to the rules it is STOPPED, whatever it exited with
+    ENDED = "ended"

@@ -1,32 +1,176 @@
-"""Which steps of an ended chain a resumed run may keep."""
+"""Plans for a chain that does not begin at its beginning: by `--start` and `--mark`, or by `resume`."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 
+from tsbridge.chains import condition as c
+from tsbridge.chains.after import Dependencies
+from tsbridge.chains.evaluate import Step, evaluate, possible_values
+from tsbridge.chains.names import listing
+from tsbridge.chains.outline import Outline, predecessors, with_followers
+from tsbridge.chains.progress import ChainPlan
 from tsbridge.errors import InvalidInput
-from tsbridge.jobs.definitions import Spec
 
 
-def kept(steps: Mapping[str, Spec], first: Collection[str], marked: Collection[str]) -> dict[str, Spec]:
-    """`steps` are in the order in which they started, each with the ended steps that it was started `after`.
+@dataclass(frozen=True)
+class PastStep:
+    """A step of the run that is resumed."""
 
-    A step that started in answer to a failure is a clean-up: it has undone what the failed step needs, so that one
-    cannot simply run again. An operator who starts at that step, or before it, has taken that decision.
-    """
-    unfinished = {name for name, step in steps.items() if step["state"] != "SUCCEEDED" and name not in marked}
-    chosen = _with_followers(steps, first)
-    for name, step in steps.items():
-        if answered := [other for other in step.get("after", []) if other in unfinished - chosen]:
+    row: int
+    has_succeeded: bool
+    has_started: bool
+    is_marked: bool
+    after: Sequence[str]  # the ended steps that its rule read
+
+
+def plan_start(outline: Outline, start: list[str], marks: dict[str, int]) -> ChainPlan:
+    """The names must be spelt as the chain spells them."""
+    passes_over = _passed_over(outline, start, marks)
+    will_run = set(outline.steps) - set(passes_over) - marks.keys()
+    if start:
+        will_run &= with_followers(start, predecessors(outline))
+    for clean_up, undone in outline.undoes.items():
+        is_out_of_turn = clean_up in start and not isinstance(outline, Dependencies)
+        if undone in will_run and (clean_up in marks or is_out_of_turn):
+            raise InvalidInput(f"{clean_up} cleans up after {undone}, which would run, so it must run in its turn")
+    return ChainPlan(start, marks, passes_over=passes_over)
+
+
+def _passed_over(outline: Outline, start: list[str], marks: Mapping[str, int]) -> list[str]:
+    if not start:
+        return []
+    if not isinstance(outline, Dependencies):
+        entry = evaluate(outline, dict.fromkeys(outline.steps, Step())).start
+        return [name for name in entry if name not in start and name not in marks]
+
+    chosen = with_followers(start, outline.waits_for)
+    taken_as_done = {name for name in outline.steps if any(outline.comes_after(first, name) for first in start)}
+    for name in outline.in_order:
+        if name not in chosen or name in marks or name in outline.undoes:
+            continue
+        missing = [other for other in outline.after[name] if other not in chosen and other not in taken_as_done]
+        missing = [other for other in missing if other not in marks]
+        if missing:
             raise InvalidInput(
-                f"{name} has already run because {answered[0]} did not succeed, so {answered[0]} would not find things "
-                "as it needs them; use `retry` to start afresh, or choose with --start STEP or --mark STEP=succeeded"
+                f"{name} also comes after {listing(missing)}, which would not run; "
+                f"add --start {missing[0]} or --mark {missing[0]}=succeeded"
             )
-    again = chosen | _with_followers(steps, unfinished)
-    return {name: step for name, step in steps.items() if name not in again}
+    # A clean-up is never passed over. It is skipped in its turn, unless its step has run or is marked.
+    return [name for name in outline.steps if name not in chosen and name not in marks and name not in outline.undoes]
 
 
-def _with_followers(steps: Mapping[str, Spec], names: Collection[str]) -> set[str]:
-    found = set(names)
-    for name, step in steps.items():
-        if found.intersection(step.get("after", [])):
-            found.add(name)
-    return found
+def plan_resume(
+    outline: Outline, earlier: ChainPlan, past: Mapping[str, PastStep], start: list[str], marks: dict[str, int]
+) -> ChainPlan:
+    """`past` has the rows of the earlier run. The caller adds `resumes` and `scratch`."""
+    resumption = _Resumption(outline, past, start, marks)
+    if isinstance(outline, Dependencies):
+        chosen = with_followers(start, outline.waits_for)
+        resumption.passed_over = {name for name in earlier.passes_over if name in outline.after} - chosen - set(marks)
+    else:
+        resumption.refuse_undeclared_clean_ups()
+    resumption.repeat_undone_steps()
+    return resumption.plan()
+
+
+class _Resumption:
+    def __init__(self, outline: Outline, past: Mapping[str, PastStep], start: list[str], marks: dict[str, int]) -> None:
+        self.outline = outline
+        self.past = {name: past[name] for name in outline.steps if name in past}
+        self.start = list(start)
+        self.marks = dict(marks)
+        self.passed_over: set[str] = set()
+        self.unfinished = {name for name, step in self.past.items() if not step.has_succeeded and name not in marks}
+        self.came_after = self._what_each_came_after()
+        # A step that the operator has done again by hand needs its clean-up again.
+        owed = [clean_up for clean_up, undone in outline.undoes.items() if undone in marks and clean_up not in marks]
+        self.again = with_followers([*start, *self.unfinished, *owed], self.came_after)
+
+    def _what_each_came_after(self) -> dict[str, Collection[str]]:
+        """A step runs again if one of these does. A clean-up that has succeeded depends only on its own step."""
+        if isinstance(self.outline, Dependencies):
+            came_after: dict[str, Collection[str]] = dict(self.outline.waits_for)
+        else:
+            came_after = {name: step.after for name, step in self.past.items()}
+        for clean_up, undone in self.outline.undoes.items():
+            came_after[clean_up] = [undone]
+        return came_after
+
+    def refuse_undeclared_clean_ups(self) -> None:
+        """A step that started in answer to a failure may have undone what the failed step needs.
+
+        Without `cleans_up` nothing says what that was. An operator who starts at the failed step, or before it, has
+        taken the decision.
+        """
+        undecided = self.unfinished - with_followers(self.start, self.came_after)
+        for name, step in self.past.items():
+            answered = [other for other in step.after if other in undecided]
+            if answered and name not in self.outline.undoes:
+                raise InvalidInput(
+                    f"{name} has already run because {answered[0]} did not succeed, so {answered[0]} would not find "
+                    "things as it needs them; use `retry` to start afresh, or choose with --start STEP or "
+                    "--mark STEP=succeeded"
+                )
+
+    def repeat_undone_steps(self) -> None:
+        """Run an undone step again if work that needs it is left. That may in turn need an earlier undone step."""
+        undone_by = {name: step for name, step in self.outline.undoes.items() if self._has_cleaned_up(name)}
+        while True:
+            to_run = self._steps_to_run()
+            needed = [
+                step
+                for clean_up, step in undone_by.items()
+                if step not in to_run and step not in self.marks and to_run & self._steps_between(step, clean_up)
+            ]
+            if not needed:
+                break
+            self.passed_over -= with_followers(needed, self.came_after)
+            self.again |= with_followers(needed, self.came_after)
+
+        for clean_up, step in self.outline.undoes.items():
+            if step in to_run:
+                self.marks.pop(clean_up, None)
+                self.again |= with_followers([clean_up], self.came_after)
+                # The rules must lead to these, after the step that they need.
+                later = with_followers([step], predecessors(self.outline)) - {step}
+                self.start = [name for name in self.start if name not in later]
+
+    def _has_cleaned_up(self, clean_up: str) -> bool:
+        """One that failed may have done its work all the same."""
+        was_started = clean_up in self.past and self.past[clean_up].has_started
+        return was_started or clean_up in self.marks or clean_up in self.start
+
+    def _kept(self) -> list[str]:
+        return [name for name in self.past if name not in self.again and name not in self.marks]
+
+    def _steps_to_run(self) -> set[str]:
+        ended = dict.fromkeys(self._kept(), 0) | self.marks
+        if isinstance(self.outline, Dependencies):
+            return set(self.outline.steps) - ended.keys() - self.passed_over
+        possible = possible_values(self.outline, ended, self.start, barred=())
+        return {name for name, values in zip(self.outline.steps, possible, strict=True) if values == c.ANYTHING}
+
+    def _steps_between(self, undone: str, clean_up: str) -> set[str]:
+        """The steps that count on the undone step's work being in place. In doubt, a step does."""
+        earlier = predecessors(self.outline)
+        between = with_followers([undone], earlier) - with_followers([clean_up], earlier) - {undone}
+        if isinstance(self.outline, Dependencies):
+            return {name for name in between if not self._was_beside(self.outline, name, clean_up)}
+        # Under rules only the past tells: a step that started on the same news as the clean-up ran beside it.
+        news = set(self.past[clean_up].after) if clean_up in self.past else set()
+        beside = [name for name, step in self.past.items() if news and news <= set(step.after)]
+        return between - with_followers(beside, self.came_after)
+
+    @staticmethod
+    def _was_beside(chain: Dependencies, name: str, clean_up: str) -> bool:
+        """Whether the chain lets the clean-up start without waiting for this step."""
+        is_next_to_undone = chain.undoes[clean_up] in chain.after[name]
+        return bool(chain.after[clean_up]) and not chain.comes_after(clean_up, name) and not is_next_to_undone
+
+    def plan(self) -> ChainPlan:
+        kept = self._kept()
+        # What was marked stays marked, so that the run is still known to be partial.
+        marks = {name: 0 for name in kept if self.past[name].is_marked} | self.marks
+        keeps = {name: self.past[name].row for name in kept if name not in marks}
+        passes_over = [name for name in self.outline.steps if name in self.passed_over]
+        return ChainPlan(self.start, marks, keeps=keeps, passes_over=passes_over)

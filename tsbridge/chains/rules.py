@@ -1,21 +1,22 @@
 """Reads a chain's rules, in the syntax of Oracle's DBMS_SCHEDULER."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from enum import StrEnum
 from typing import NamedTuple, NoReturn, TypeVar
 
 from tsbridge.chains import condition as c
+from tsbridge.chains import names
+from tsbridge.chains.names import NAME, quote
 from tsbridge.errors import InvalidInput
+from tsbridge.text import unknown
 
-MAX_STEPS = 1_000
 MAX_RULES = 5_000
-MAX_NAME = 64
 MAX_RULE_LENGTH = 100_000
 MAX_TOTAL_LENGTH = 1_000_000
 MAX_NESTING = 50
 
-_NAME = r"[A-Za-z][A-Za-z0-9_$#]*"
-_TOKEN = re.compile(rf"""{_NAME}|"[^"]*"|'[^']*'|[0-9]+:[0-9:]*|[-+]?[0-9]+|[<>!]=|<>|\S""")
+_TOKEN = re.compile(rf"""{NAME}|"[^"]*"|'[^']*'|[0-9]+:[0-9:]*|[-+]?[0-9]+|[<>!]=|<>|\S""")
 _OUTCOMES = {"SUCCEEDED": c.SUCCESS, "FAILED": c.FAILURE, "STOPPED": c.HALTED, "COMPLETED": c.FINISHED}
 _STATES = {
     "NOT_STARTED": c.WAITING,
@@ -41,14 +42,21 @@ _COMPARISONS = {
 T = TypeVar("T")
 
 
+class Verb(StrEnum):
+    START = "START"
+    STOP = "STOP"
+    END = "END"
+
+
 class Action(NamedTuple):
-    verb: str  # START, STOP or END
+    verb: Verb
     steps: tuple[int, ...] = ()  # indexes into Chain.steps; for END, the step whose code it passes on, if any
     delay: int = 0
     code: int = 0
 
 
 class Rule(NamedTuple):
+    number: int  # as written, from 1; a rule that starts clean-ups is split into several with the same number
     when: str
     do: str
     reads: frozenset[str]
@@ -60,34 +68,47 @@ class Rule(NamedTuple):
 class Chain(NamedTuple):
     steps: tuple[str, ...]
     rules: tuple[Rule, ...]
+    undoes: Mapping[str, str]  # for each clean-up, the step that it undoes
 
 
-def parse(steps: Sequence[str], rules: Sequence[tuple[str, str]]) -> Chain:
+def parse(steps: Sequence[str], rules: Sequence[tuple[str, str]], cleans_up: Mapping[str, str] | None = None) -> Chain:
     """Make a chain of step names and (when, do) pairs. Raises InvalidInput, pointing at the first mistake."""
-    if len(steps) > MAX_STEPS or len(rules) > MAX_RULES:
-        raise InvalidInput(f"a chain may have at most {MAX_STEPS:,} steps and {MAX_RULES:,} rules")
+    if len(rules) > MAX_RULES:
+        raise InvalidInput(f"a chain may have at most {MAX_RULES:,} rules")
     if sum(len(when) + len(do) for when, do in rules) > MAX_TOTAL_LENGTH:
         raise InvalidInput(f"a chain's rules may have at most {MAX_TOTAL_LENGTH:,} characters in all")
-    index: dict[str, int] = {}
-    for position, name in enumerate(steps):
-        if len(name) > MAX_NAME or not re.fullmatch(_NAME, name):
-            form = f"a letter followed by letters, digits, _, $ or #, at most {MAX_NAME} characters in all"
-            raise InvalidInput(f"step {_quote(name)}: a step's name is {form}")
-        if (first := index.setdefault(name.upper(), position)) != position:
-            raise InvalidInput(f'steps "{steps[first]}" and "{name}" have the same name, since rules ignore case')
+    index = names.index_steps(steps)
+    undoes = names.check_clean_ups(steps, index, cleans_up or {})
+    undone_by = {index[clean_up.upper()]: index[undone.upper()] for clean_up, undone in undoes.items()}
     parsed = []
     for number, (when, do) in enumerate(rules, 1):
         reader = _Reader(when, f"rule {number}, when", steps, index)
-        condition = reader.either(negated=False, depth=0)
-        reader.expect("", wanted="AND, OR or the end of the condition")
+        condition = reader.condition()
         action = _Reader(do, f"rule {number}, do", steps, index).action()
-        parsed.append(Rule(when, do, frozenset(reader.reads), condition, action, tuple(reader.impossible_codes)))
-    return Chain(tuple(steps), tuple(parsed))
+        rule = Rule(number, when, do, frozenset(reader.reads), condition, action, tuple(reader.impossible_codes))
+        parsed += _guard_clean_ups(rule, steps, undone_by)
+    return Chain(tuple(steps), tuple(parsed), undoes)
 
 
-def _quote(text: str) -> str:
-    shown = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:MAX_NAME])
-    return f'"{shown}..."' if len(text) > MAX_NAME else f'"{shown}"'
+def _guard_clean_ups(rule: Rule, steps: Sequence[str], undone_by: Mapping[int, int]) -> list[Rule]:
+    """Let a rule start a clean-up only once the step that it undoes has ended.
+
+    That is put into the condition, so the evaluator and the prover cannot understand it differently.
+    """
+    action = rule.action
+    clean_ups = [step for step in action.steps if step in undone_by]
+    if not clean_ups or action.verb == Verb.END:
+        return [rule]
+    if action.verb == Verb.STOP:
+        raise InvalidInput(f"rule {rule.number}, do: {steps[clean_ups[0]]} is a clean-up, which no rule may stop")
+    parts = []
+    others = tuple(step for step in action.steps if step not in undone_by)
+    if others:
+        parts.append(rule._replace(action=action._replace(steps=others)))
+    for step in clean_ups:
+        guarded = c.all_of([rule.condition, c.Test(undone_by[step], c.FINISHED)])
+        parts.append(rule._replace(condition=guarded, action=action._replace(steps=(step,))))
+    return parts
 
 
 class _Reader:
@@ -96,32 +117,51 @@ class _Reader:
     def __init__(self, text: str, place: str, steps: Sequence[str], index: dict[str, int]) -> None:
         if len(text) > MAX_RULE_LENGTH:
             raise InvalidInput(f"{place}: longer than {MAX_RULE_LENGTH:,} characters")
-        self.text, self.place, self.steps, self.index = text, place, steps, index
-        self.tokens = [(match[0], match.start()) for match in _TOKEN.finditer(text)] + [("", len(text))] * 2
+        self.text = text
+        self.place = place
+        self.steps = steps
+        self.index = index
+        self.tokens = [(match[0], match.start()) for match in _TOKEN.finditer(text)]
+        self.tokens += [("", len(text))] * 2  # so that looking ahead never runs off the end
         self.at = 0
         self.reads: set[str] = set()
         self.impossible_codes: list[int] = []
 
+    def condition(self) -> c.Condition:
+        condition = self.either(negated=False, depth=0)
+        self.expect("", wanted="AND, OR or the end of the condition")
+        return condition
+
     def action(self) -> Action:
         if self.accept("AFTER"):
-            hours, minutes, seconds = self.match(r"([0-9]{1,4}):([0-5]?[0-9]):([0-5]?[0-9])", "hh:mm:ss").groups()
-            delay = int(hours) * 3600 + int(minutes) * 60 + int(seconds)
-            action = Action(self.expect("START"), self.several(self.step), delay)
-        elif not self.accept("END"):
-            action = Action(self.expect("START", "STOP", wanted="START, AFTER, STOP or END"), self.several(self.step))
-        elif self.at_integer():
-            action = Action("END", code=self.integer())
-            if not 0 <= action.code <= 255:
-                self.fail("END needs a code from 0 to 255", back=1)
-        elif self.peek():
-            self.accept(":")
-            action = Action("END", (self.step(),))
-            self.expect(".", wanted=".ERROR_CODE")
-            self.expect("ERROR_CODE")
+            action = self.delayed_start()
+        elif self.accept("END"):
+            action = self.end()
         else:
-            action = Action("END")
+            verb = self.expect("START", "STOP", wanted="START, AFTER, STOP or END")
+            action = Action(Verb(verb), self.several(self.step))
         self.expect("", wanted="the end of the action (a rule has one action; commas separate steps)")
         return action
+
+    def delayed_start(self) -> Action:
+        hours, minutes, seconds = self.match(r"([0-9]{1,4}):([0-5]?[0-9]):([0-5]?[0-9])", "hh:mm:ss").groups()
+        delay = int(hours) * 3600 + int(minutes) * 60 + int(seconds)
+        self.expect("START")
+        return Action(Verb.START, self.several(self.step), delay)
+
+    def end(self) -> Action:
+        if not self.peek():
+            return Action(Verb.END)
+        if self.at_integer():
+            code = self.integer()
+            if not 0 <= code <= 255:
+                self.fail("END needs a code from 0 to 255", back=1)
+            return Action(Verb.END, code=code)
+        self.accept(":")
+        step = self.step()
+        self.expect(".", wanted=".ERROR_CODE")
+        self.expect("ERROR_CODE")
+        return Action(Verb.END, (step,))
 
     def either(self, negated: bool, depth: int) -> c.Condition:
         """Under a NOT, AND and OR change places and each test is reversed, which leaves *unknown* unknown."""
@@ -142,33 +182,47 @@ class _Reader:
             inner = self.either(negated, depth + 1)
             self.expect(")", wanted='AND, OR or ")"')
             return inner
-        if not names_step and (word := self.accept("TRUE", "FALSE")):
-            return c.TRUE if (word == "TRUE") != negated else c.FALSE
-        if self.at_integer():
-            left, (less, equal, greater), right = self.integer(), self.comparison(), self.integer()
-            return c.TRUE if (less if left < right else equal if left == right else greater) != negated else c.FALSE
-        return self.test(negated)
+        if not names_step and self.peek() in ("TRUE", "FALSE"):
+            is_true = self.accept("TRUE", "FALSE") == "TRUE"
+        elif self.at_integer():
+            is_true = self.compare_integers()
+        else:
+            return self.test(negated)
+        return c.FALSE if is_true == negated else c.TRUE
+
+    def compare_integers(self) -> bool:
+        left = self.integer()
+        if_less, if_equal, if_greater = self.comparison()
+        right = self.integer()
+        if left == right:
+            return if_equal
+        return if_less if left < right else if_greater
 
     def test(self, negated: bool) -> c.Test:
-        sql = self.accept(":")
+        is_sql = self.accept(":")
         step = self.step()
         self.reads.add(self.steps[step])
-        if sql:
+        if is_sql:
             self.expect(".", wanted=".state, .completed or .error_code")
         if self.accept("ERROR_CODE"):
             mask = self.code_mask()
-            if mask & c.SUCCESS << c.STOPPED_CODE:
+            if mask & c.exit_value(c.STOPPED_CODE):
                 mask |= c.HALTED
+            # A step that has no code yet passes neither the test nor its opposite.
             return c.Test(step, c.FINISHED & ~mask if negated else mask)
-        if sql:
-            attribute = self.expect("STATE", "COMPLETED", wanted="state, completed or error_code")
-            words = _STATES if attribute == "STATE" else _COMPLETED
-            quoted = [f"'{word}'" for word in words]
-            mask = self.membership(lambda: words[self.expect(*quoted)[1:-1]], "=, != or IN")
-        else:
-            negated ^= bool(self.accept("NOT"))
-            mask = _OUTCOMES[self.expect(*_OUTCOMES, wanted="SUCCEEDED, FAILED, STOPPED, COMPLETED or ERROR_CODE")]
+        mask = self.attribute_mask() if is_sql else self.outcome_mask()
         return c.Test(step, c.ANYTHING & (~mask if negated else mask))
+
+    def attribute_mask(self) -> int:
+        attribute = self.expect("STATE", "COMPLETED", wanted="state, completed or error_code")
+        words = _STATES if attribute == "STATE" else _COMPLETED
+        masks = {f"'{word}'": mask for word, mask in words.items()}
+        return self.membership(lambda: masks[self.expect(*masks)], "=, != or IN")
+
+    def outcome_mask(self) -> int:
+        is_opposite = self.accept("NOT")
+        mask = _OUTCOMES[self.expect(*_OUTCOMES, wanted="SUCCEEDED, FAILED, STOPPED, COMPLETED or ERROR_CODE")]
+        return ~mask if is_opposite else mask
 
     def code_mask(self) -> int:
         if self.peek() not in _COMPARISONS:
@@ -181,7 +235,7 @@ class _Reader:
         if not 0 <= code <= 255:
             self.impossible_codes.append(code)
             return (0, 0, c.EXITED) if code < 0 else (c.EXITED, 0, 0)
-        bit = c.SUCCESS << code
+        bit = c.exit_value(code)
         return c.EXITED & (bit - 1), bit, c.EXITED & ~(2 * bit - 1)
 
     def membership(self, item: Callable[[], int], wanted: str) -> int:
@@ -198,20 +252,17 @@ class _Reader:
         return mask if word == "IN" else ~mask
 
     def step(self) -> int:
-        name = self.match(rf'{_NAME}|"[^"]*"', "a step's name")[0].strip('"')
+        name = self.match(rf'{NAME}|"[^"]*"', "a step's name")[0].strip('"')
         if name.upper() not in self.index:
-            from difflib import get_close_matches  # slow to import, and only a mistake needs it
-
-            near = get_close_matches(name[:MAX_NAME].upper(), self.index, n=1)
-            hint = f'; did you mean "{self.steps[self.index[near[0]]]}"?' if near else ""
-            self.fail(f"unknown step {_quote(name)}{hint}", back=1)
+            self.fail(unknown("step", name, self.steps), back=1)
         return self.index[name.upper()]
 
     def comparison(self) -> tuple[bool, bool, bool]:
         return _COMPARISONS[self.expect(*_COMPARISONS, wanted="a comparison")]
 
     def at_integer(self) -> bool:
-        return self.peek()[-1:].isdigit() and not self.peek()[0].isalpha()
+        token = self.peek()
+        return token[-1:].isdigit() and not token[0].isalpha()
 
     def integer(self) -> int:
         return int(self.match(r"[-+]?[0-9]{1,18}", "an integer of at most 18 digits")[0])
@@ -226,7 +277,8 @@ class _Reader:
         return self.tokens[self.at + ahead][0].upper()
 
     def accept(self, *words: str) -> str:
-        if (word := self.peek()) not in words:
+        word = self.peek()
+        if word not in words:
             return ""
         self.at += 1
         return word
@@ -237,13 +289,15 @@ class _Reader:
         return self.accept(*words)
 
     def match(self, pattern: str, wanted: str) -> re.Match[str]:
-        found = re.fullmatch(pattern, self.tokens[self.at][0]) or self.unexpected(wanted)
+        found = re.fullmatch(pattern, self.tokens[self.at][0])
+        if not found:
+            self.unexpected(wanted)
         self.at += 1
         return found
 
     def unexpected(self, wanted: str) -> NoReturn:
         token = self.tokens[self.at][0]
-        self.fail(f"expected {wanted}, found {_quote(token) if token else 'nothing'}")
+        self.fail(f"expected {wanted}, found {quote(token) if token else 'nothing'}")
 
     def fail(self, problem: str, back: int = 0) -> NoReturn:
         before = self.text[: self.tokens[self.at - back][1]].split("\n")

@@ -4,62 +4,103 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from tsbridge.chains import condition as c
-from tsbridge.chains.prover.search import Budget, Moment, OverBudget, Search, outcomes_of
-from tsbridge.chains.rules import Chain
+from tsbridge.chains.evaluate import possible_values
+from tsbridge.chains.finding import Finding
+from tsbridge.chains.names import listing
+from tsbridge.chains.prover.search import Budget, Moment, OverBudget, Search
+from tsbridge.chains.prover.simplify import outcomes_of
+from tsbridge.chains.rules import Chain, Rule, Verb
+from tsbridge.text import clip
 
-MAX_LISTED = 10
 
-
-def warnings(chain: Chain, skipped: frozenset[str], units: int) -> Iterator[tuple[str, str]]:
-    """Yield (kind, message). Each of three searches may spend `units`."""
-    if odd := [f"{code} in rule {n}" for n, rule in enumerate(chain.rules, 1) for code in rule.impossible_codes]:
-        yield "code_out_of_range", f"exit codes run from 0 to 255, so no step can have {_listing(odd)}"
-    waiting = [c.WAITING] * len(chain.steps)
-    ends = {index: rule.condition for index, rule in enumerate(chain.rules) if rule.action.verb == "END"}
-    if early := [index for index, condition in ends.items() if c.holds(condition, waiting)]:
-        problem = f"the chain ends before any step has run, by {_rules(chain, early)}"
-        advice = '"x NOT SUCCEEDED" holds before x starts, so write "x COMPLETED AND x NOT SUCCEEDED"'
-        yield "ends_at_once", problem if c.monotone(ends[early[0]]) else f"{problem}: {advice}"
+def warnings(chain: Chain, skipped: frozenset[str], units: int) -> Iterator[Finding]:
+    """Each of two searches may spend `units`."""
+    yield from _codes_out_of_range(chain)
+    at_once = _ends_at_once(chain)
+    if at_once:
+        yield at_once
         return
 
-    survey = _Survey(chain, skipped)
-    survey.run(units, every_order=False)
-    complete = survey.run(units, every_order=True)
-    unstarted = [step for step in range(len(chain.steps)) if step not in survey.rank]
-    unfired = [index for index in range(len(chain.rules)) if index not in survey.fired]
-    overridden = sorted(survey.overridden - survey.effective)
-    if not complete:
+    lint = _LintSearch(chain, skipped)
+    lint.run(units, every_order=False)
+    is_complete = lint.run(units, every_order=True)
+    started = set(lint.start_order)
+    fired = set(lint.fired)
+    overridden = [chain.rules[index] for index in sorted(lint.overridden - lint.effective)]
+    if not is_complete:
         # What a part of the runs never did is only a suspicion. Keep what the rules alone confirm.
-        possible = [c.ANYTHING] * len(chain.steps)
-        survey.budget = Budget(units)
-        with suppress(OverBudget):
-            possible = survey.reach([rule.condition for rule in chain.rules], waiting)
-        unstarted = [step for step in unstarted if possible[step] == c.WAITING]
-        unfired = [index for index in unfired if not c.holds(chain.rules[index].condition, possible)]
-        any_end = c.join(False, ends.values())
-        overridden = [i for i in overridden if c.join(False, [any_end, chain.rules[i].condition]) == any_end]
+        possible = possible_values(chain, ended={}, started=(), barred=())
+        started.update(step for step, values in enumerate(possible) if values != c.WAITING)
+        fired.update(index for index, rule in enumerate(chain.rules) if c.holds(rule.condition, possible))
+        any_end = c.any_of(rule.condition for rule in _ends(chain.rules))
+        overridden = [rule for rule in overridden if c.any_of([any_end, rule.condition]) == any_end]
 
-    if unstarted:
-        yield "never_starts", f"{_listing(chain.steps[step] for step in unstarted)} can never start"
+    yield from _never_starts(chain, {chain.steps[step] for step in started})
+    fired_numbers = {chain.rules[index].number for index in fired}
+    unfired = [rule for rule in chain.rules if rule.number not in fired_numbers]
     if unfired:
-        yield "never_fires", f"{_rules(chain, unfired)} can never fire"
+        yield Finding("never_fires", f"{_named(unfired)} can never fire")
+    # A clean-up runs after an END too.
+    overridden = [rule for rule in overridden if chain.steps[rule.action.steps[0]] not in chain.undoes]
     if overridden:
-        yield "start_overridden", f"an END always wins over the START of {_rules(chain, overridden)}"
-    if moment := survey.false_success:
-        failed = next(chain.steps[step] for step, value in moment.story() if survey.is_failure(step, value))
-        rule = _rules(chain, [index for index in moment.fired if index in ends][:1])
-        yield "success_after_failure", f"{rule} can end the chain with 0 after {failed} has failed: no alert is sent"
+        yield Finding("start_overridden", f"an END always wins over the START of {_named(overridden)}")
+    if lint.false_success:
+        yield _success_after_failure(lint, lint.false_success)
 
 
-class _Survey(Search):
+def _ends(rules: Iterable[Rule]) -> list[Rule]:
+    return [rule for rule in rules if rule.action.verb == Verb.END]
+
+
+def _codes_out_of_range(chain: Chain) -> Iterator[Finding]:
+    places = dict.fromkeys(f"{code} in rule {rule.number}" for rule in chain.rules for code in rule.impossible_codes)
+    if places:
+        yield Finding("code_out_of_range", f"exit codes run from 0 to 255, so no step can have {listing(list(places))}")
+
+
+def _ends_at_once(chain: Chain) -> Finding | None:
+    nothing_started = [c.WAITING] * len(chain.steps)
+    early = [rule for rule in _ends(chain.rules) if c.holds(rule.condition, nothing_started)]
+    if not early:
+        return None
+    message = f"the chain ends before any step has run, by {_named(early)}"
+    if not c.monotone(early[0].condition):
+        message += ': "x NOT SUCCEEDED" holds before x starts, so write "x COMPLETED AND x NOT SUCCEEDED"'
+    return Finding("ends_at_once", message)
+
+
+def _never_starts(chain: Chain, started: set[str]) -> Iterator[Finding]:
+    # A clean-up needs no rule: it starts if the step that it undoes does.
+    unstarted = [name for name in chain.steps if chain.undoes.get(name, name) not in started]
+    if unstarted:
+        yield Finding("never_starts", f"{listing(unstarted)} can never start")
+
+
+def _success_after_failure(lint: "_LintSearch", moment: Moment) -> Finding:
+    chain = lint.chain
+    failed = next(chain.steps[step] for step, value in moment.story() if lint.is_failure(step, value))
+    rule = _named(_ends(chain.rules[index] for index in moment.fired)[:1])
+    message = f"{rule} can end the chain with 0 after {failed} has failed: no alert is sent"
+    return Finding("success_after_failure", message)
+
+
+def _named(rules: Iterable[Rule]) -> str:
+    texts = {rule.number: " ".join(rule.when.split()) for rule in rules}
+    return listing([f"rule {number} (when {clip(text, 60)})" for number, text in texts.items()])
+
+
+class _LintSearch(Search):
     """Notes what happens in any run. Skips are temporary, so rules for a skipped step's failure still count."""
 
-    FAILED, UNREAL = 1, 2
+    HAS_FAILURE = 1
+    CANNOT_SUCCEED = 2  # a skipped step has failed, which it never does, or a clean-up has, which fails the chain
 
     def __init__(self, chain: Chain, skipped: frozenset[str]) -> None:
         super().__init__(chain, outcomes_of(chain, frozenset()), Budget(0))
-        self.skipped = {self.index[name] for name in skipped if name in self.index}
-        self.roles = [~role if step in self.skipped else role for step, role in enumerate(self.roles)]
+        self.excused = {self.index[name] for name in (*skipped, *chain.undoes) if name in self.index}
+        # Their failures mean something else, so they cannot stand in for other steps.
+        for step in self.excused:
+            self.roles[step] += len(chain.steps)
         self.every_order = False
         self.fired: set[int] = set()
         self.effective: set[int] = set()
@@ -68,20 +109,30 @@ class _Survey(Search):
 
     def run(self, units: int, every_order: bool) -> bool:
         """Whether the walk was finished. A single order is cheap, and reaches the far end of a large chain."""
-        self.budget, self.every_order = Budget(units), every_order
+        self.budget = Budget(units)
+        self.every_order = every_order
         with suppress(OverBudget):
             for moment in self.walk():
-                self.fired.update(moment.fired)
-                for index in moment.fired:
-                    verb, steps, _, _ = self.chain.rules[index].action
-                    if verb == "START" and any(
-                        not moment.before or moment.before.values[s] == c.WAITING for s in steps
-                    ):
-                        (self.effective if moment.decision.end is None else self.overridden).add(index)
-                if moment.decision.end == 0 and moment.mark == self.FAILED:
-                    self.false_success = self.false_success or moment
+                self._note(moment)
             return True
         return False
+
+    def _note(self, moment: Moment) -> None:
+        self.fired.update(moment.fired)
+        starts = [index for index in moment.fired if self._has_a_step_to_start(moment, index)]
+        if moment.decision.end is None:
+            self.effective.update(starts)
+        else:
+            self.overridden.update(starts)
+        if moment.decision.end == 0 and moment.mark == self.HAS_FAILURE and self.false_success is None:
+            self.false_success = moment
+
+    def _has_a_step_to_start(self, moment: Moment, rule: int) -> bool:
+        if rule not in self.start_rules:
+            return False
+        if moment.before is None:
+            return True
+        return any(moment.before.values[step] == c.WAITING for step in self.chain.rules[rule].action.steps)
 
     def is_failure(self, step: int, value: int) -> bool:
         """A code that a condition singles out, as in `poll ERROR_CODE = 101`, is an answer that the author expects."""
@@ -93,22 +144,11 @@ class _Survey(Search):
     def mark(self, moment: Moment) -> int:
         mark = moment.before.mark if moment.before else 0
         for step, value in moment.events.items():
-            if step in self.skipped and value & c.FAILURE:
-                mark = self.UNREAL
-            elif self.is_failure(step, value):
-                mark = mark or self.FAILED
+            if step in self.excused and value & c.FAILURE:
+                mark = self.CANNOT_SUCCEED
+            elif not mark and self.is_failure(step, value):
+                mark = self.HAS_FAILURE
         return mark
 
     def needs(self, rule: int) -> bool:
         return rule not in self.fired
-
-
-def _rules(chain: Chain, indexes: list[int]) -> str:
-    texts = ((index + 1, " ".join(chain.rules[index].when.split())) for index in indexes)
-    return _listing(f"rule {n} (when {text if len(text) <= 60 else text[:57] + '...'})" for n, text in texts)
-
-
-def _listing(items: Iterable[str]) -> str:
-    every = list(items)
-    more = len(every) - MAX_LISTED
-    return ", ".join(every[:MAX_LISTED]) + (f" and {more} more" if more > 0 else "")

@@ -3,40 +3,54 @@
 from typing import NamedTuple
 
 from tsbridge.chains import condition as c
-from tsbridge.chains.prover.search import Budget, Moment, Outcomes, Search, merged
-from tsbridge.chains.rules import Action, Chain
+from tsbridge.chains.prover.search import Budget, Moment, Search, Story
+from tsbridge.chains.prover.simplify import Outcomes, merged
+from tsbridge.chains.rules import Action, Chain, Rule, Verb
 
-PRUNING_ROUNDS = 3  # enough for a failure, its clean-up and its report; more would only save the search some work
+# Three are enough for a failure, the step that answers it and a report. More would only save the search some work.
+PRUNING_PASSES = 3
 
 
-def find_stall(chain: Chain, outcomes: Outcomes, budget: Budget, shortest: bool = True) -> list[tuple[int, int]] | None:
-    """The events of a run that stalls, as (step, value), or None if there is no such run. Raises OverBudget."""
-    search = _StallSearch(*_without_certain_ends(chain, outcomes, budget), budget)
-    return next((moment.story() for moment in search.walk(depth_first=not shortest) if moment.decision.stalled), None)
+def find_stall(chain: Chain, outcomes: Outcomes, budget: Budget, shortest: bool = True) -> Story | None:
+    """None if no run stalls. Raises OverBudget."""
+    chain, outcomes = _without_certain_ends(chain, outcomes, budget)
+    for moment in _StallSearch(chain, outcomes, budget).walk(depth_first=not shortest):
+        if moment.decision.stalled:
+            return moment.story()
+    return None
 
 
 def _without_certain_ends(chain: Chain, outcomes: Outcomes, budget: Budget) -> tuple[Chain, Outcomes]:
     """Drop the exits that are enough for an END. To start a step that has no other exit is as good as an END."""
     rules = list(chain.rules)
-    fatal = [0] * len(outcomes)
-    for _ in range(PRUNING_ROUNDS):
+    fatal = [0] * len(outcomes)  # for each step, the values that are enough for an END
+    for _ in range(PRUNING_PASSES):
         budget.spend(sum(5 for rule in rules for _ in c.tests(rule.condition)))
-        ends = c.join(False, (rule.condition for rule in rules if rule.action.verb == "END"))
-        for part in c.operands(False, ends):
+        any_end = c.any_of(rule.condition for rule in rules if rule.action.verb == Verb.END)
+        for part in c.operands(is_and=False, condition=any_end):
             if isinstance(part, c.Test):
                 fatal[part.step] |= part.mask
         outcomes = [tuple(way for way in ways if not way & fatal[step]) for step, ways in enumerate(outcomes)]
-        stops = [rule.action for rule in rules if rule.action.verb == "STOP" and rule.condition != c.FALSE]
-        stoppable = {step for action in stops for step in action.steps}
-        possible = {
-            step: c.UNFINISHED | c.HALTED * (step in stoppable) | sum(ways) for step, ways in enumerate(outcomes)
-        }
+        possible = _values_left(rules, outcomes)
         doomed = {step for step, values in possible.items() if not values & c.FINISHED & ~fatal[step]}
-        for index, rule in enumerate(rules):
-            certain = rule.action.verb == "START" and not doomed.isdisjoint(rule.action.steps)
-            action = Action("END") if certain else rule.action
-            rules[index] = rule._replace(condition=c.assume(rule.condition, possible), action=action)
-    return merged(chain, rules, lambda _: 1), outcomes
+        rules = [_pruned(rule, possible, doomed) for rule in rules]
+    return merged(chain, rules, end_code=lambda _: 1), outcomes
+
+
+def _values_left(rules: list[Rule], outcomes: Outcomes) -> dict[int, int]:
+    possible = {step: c.UNFINISHED | sum(ways) for step, ways in enumerate(outcomes)}
+    for rule in rules:
+        if rule.action.verb == Verb.STOP and rule.condition != c.FALSE:
+            for step in rule.action.steps:
+                possible[step] |= c.HALTED
+    return possible
+
+
+def _pruned(rule: Rule, possible: dict[int, int], doomed: set[int]) -> Rule:
+    action = rule.action
+    if action.verb == Verb.START and not doomed.isdisjoint(action.steps):
+        action = Action(Verb.END)
+    return rule._replace(condition=c.assume(rule.condition, possible), action=action)
 
 
 class _Tie(NamedTuple):
@@ -45,8 +59,11 @@ class _Tie(NamedTuple):
     condition: c.Condition
     reads: set[int]
     stops: set[int]
-    negated: bool
-    everyone: bool  # it reacts to a start, which is noticed at the next evaluation, whichever step causes that
+    is_negated: bool
+    ties_all: bool  # it reacts to a start, which is noticed at the next evaluation, whichever step causes that
+
+    def touches(self, steps: set[int]) -> bool:
+        return not (steps.isdisjoint(self.reads) and steps.isdisjoint(self.stops))
 
 
 class _StallSearch(Search):
@@ -59,56 +76,72 @@ class _StallSearch(Search):
 
     def __init__(self, chain: Chain, outcomes: Outcomes, budget: Budget) -> None:
         super().__init__(chain, outcomes, budget)
-        self.ordered = [i for i, rule in enumerate(chain.rules) if i in self.restless or not c.monotone(rule.condition)]
+        self.tying_rules = [
+            index
+            for index, rule in enumerate(chain.rules)
+            if index in self.always_tested or not c.monotone(rule.condition)
+        ]
 
     def choices(self, moment: Moment, active: list[int]) -> list[int]:
-        best = super().choices(moment, active)
-        if len(best) <= 1:
-            return best
-        ties = [self._tie(moment, index) for index in self.ordered if moment.conditions[index] != c.FALSE]
-        for seed in dict.fromkeys([*best[:2], best[-1]]):
+        fewest = super().choices(moment, active)
+        if len(fewest) <= 1:
+            return fewest
+        ties = [self._tie(moment, index) for index in self.tying_rules if moment.conditions[index] != c.FALSE]
+        # Any group will do, so only a few are tried in the hope of a small one.
+        for seed in dict.fromkeys([*fewest[:2], fewest[-1]]):
             group = self._group(moment, seed, ties)
-            if not group and len(best) > 2 and not self.timed:
-                # A rule that waits for a step which cannot start before the seed has finished ties nothing yet.
-                reach = self.reach(moment.conditions, moment.values, held=seed)
-                possible = [c.UNFINISHED if value == c.WAITING else c.ANYTHING for value in reach]
-                group = self._group(moment, seed, [tie for tie in ties if c.holds(tie.condition, possible)])
-            if group:
-                best = min(best, super().choices(moment, [step for step in active if step in group]), key=len)
-                if len(best) <= 2:
-                    break
-        return best
+            if not group and len(fewest) > 2 and not self.visible_delays:
+                group = self._group(moment, seed, self._ties_in_reach(moment, seed, ties))
+            if not group:
+                continue
+            in_group = super().choices(moment, [step for step in active if step in group])
+            if len(in_group) < len(fewest):
+                fewest = in_group
+            if len(fewest) <= 2:
+                break
+        return fewest
+
+    def _ties_in_reach(self, moment: Moment, seed: int, ties: list[_Tie]) -> list[_Tie]:
+        """A rule that waits for a step which cannot start before the seed has finished ties nothing yet."""
+        reach = self.possible_while_running(moment, seed)
+        possible = [c.UNFINISHED if value == c.WAITING else c.ANYTHING for value in reach]
+        return [tie for tie in ties if c.holds(tie.condition, possible)]
 
     def _tie(self, moment: Moment, index: int) -> _Tie:
-        self.budget.spend(20 + self.sizes[index])
-        condition, action = moment.conditions[index], self.chain.rules[index].action
+        self.budget.spend(20 + self.costs[index])
+        condition = moment.conditions[index]
+        action = self.chain.rules[index].action
         tests = list(c.tests(condition))
-        stops = {step for step in action.steps if action.verb == "STOP" and moment.values[step] & c.UNFINISHED}
-        unfinished = {mask & c.UNFINISHED for _, mask in tests} - {0}
-        everyone = (
-            bool(unfinished - {c.UNFINISHED})
+        stops = set()
+        if action.verb == Verb.STOP:
+            stops = {step for step in action.steps if moment.values[step] & c.UNFINISHED}
+        unfinished_masks = {mask & c.UNFINISHED for _, mask in tests} - {0}
+        sees_a_start = bool(unfinished_masks - {c.UNFINISHED})
+        ties_all = (
+            sees_a_start
             or any(moment.values[step] == c.WAITING for step in stops)
             or (bool(stops) and c.holds(condition, moment.values))
         )
-        return _Tie(condition, {step for step, _ in tests}, stops, bool(unfinished), everyone)
+        return _Tie(condition, {step for step, _ in tests}, stops, bool(unfinished_masks), ties_all)
 
     def _group(self, moment: Moment, seed: int, ties: list[_Tie]) -> set[int]:
         """The steps tied to the seed. Empty if one has yet to start, since any other step might start it."""
-        if any(tie.everyone for tie in ties):
+        if any(tie.ties_all for tie in ties):
             return set()
-        group, negated = {seed}, False
+        group = {seed}
+        has_negation = False
         while all(moment.values[step] & c.ACTIVE for step in group):
             self.budget.spend(len(moment.values) // 2 + sum(3 + len(tie.reads) // 2 for tie in ties))
-            before = len(group), negated
-            held = [c.UNFINISHED if step in group else c.ANYTHING for step in range(len(moment.values))]
+            before = (len(group), has_negation)
+            while_group_runs = [c.UNFINISHED if step in group else c.ANYTHING for step in range(len(moment.values))]
             for tie in ties:
-                if not (tie.stops or tie.negated) or (group.isdisjoint(tie.reads) and group.isdisjoint(tie.stops)):
+                if not (tie.stops or tie.is_negated) or not tie.touches(group):
                     continue
-                negated |= tie.negated
+                has_negation |= tie.is_negated
                 # A monotone STOP that waits for a member cannot get in first, whatever else it reads.
-                if negated or (not group.isdisjoint(tie.stops) and c.holds(tie.condition, held)):
+                if has_negation or (not group.isdisjoint(tie.stops) and c.holds(tie.condition, while_group_runs)):
                     group |= tie.reads
                 group |= tie.stops
-            if before == (len(group), negated):
+            if before == (len(group), has_negation):
                 return group
         return set()

@@ -1,0 +1,290 @@
+"""The course of one run of a chain: it is told how steps ended, and says what to do next.
+
+It takes the ends one at a time, with one evaluation each. It keeps nothing that cannot be told to it again from the
+steps' rows, so any process can take over at any point.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tsbridge.chains.after import Dependencies
+from tsbridge.chains.evaluate import STOPPED_STEP, Step, StepState, completed
+from tsbridge.chains.orders import EVERY_STEP, AfterOrder, Due, Order, Outputs, RuleOrder
+from tsbridge.chains.outline import Outline
+from tsbridge.chains.progress import OPERATOR, ChainPlan, Seen, StepCause
+
+AT_THE_END = "the chain's end"
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How a step ended."""
+
+    step: Step
+    started_at: float | None = None  # None if its command never began, so that there is nothing to clean up
+    is_blocked: bool = False  # it was skipped, because a step in front of it did not succeed
+    outputs: Mapping[str, str] = field(default_factory=dict)
+    masked_outputs: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def has_succeeded(self) -> bool:
+        return self.step.state == StepState.SUCCEEDED
+
+
+BLOCKED = Ending(STOPPED_STEP, is_blocked=True)
+NOT_NEEDED = Ending(completed(0))
+
+
+@dataclass(frozen=True)
+class StartStep:
+    name: str
+    cause: StepCause
+    variables: Mapping[str, str]  # the outputs of the steps before it
+
+
+@dataclass(frozen=True)
+class SkipStep:
+    name: str
+    cause: StepCause
+    reason: str
+    is_blocked: bool
+
+
+@dataclass(frozen=True)
+class SeeStep:
+    """Note on the step's row how far it has been taken in. With STOPPING, also stop it."""
+
+    name: str
+    seen: Seen
+
+
+@dataclass(frozen=True)
+class HastenStep:
+    """End a clean-up's delay, since the chain waits for nothing else."""
+
+    name: str
+
+
+Move = StartStep | SkipStep | SeeStep | HastenStep
+
+
+class Course:
+    def __init__(self, outline: Outline, plan: ChainPlan, end_code: int | None = None) -> None:
+        self.outline = outline
+        self.end_code = end_code  # once the rules have decided it
+        self.is_closing = end_code is not None  # nothing but clean-ups will start
+        self.skips_clean_up = False
+        self.endings: dict[str, Ending] = {}  # in the order in which they were taken in
+        self.stopped_by_rule: set[str] = set()
+        self.open: set[str] = set()  # the steps that have started, and whose end has not been taken in
+
+        self._order: Order = AfterOrder(outline) if isinstance(outline, Dependencies) else RuleOrder(outline)
+        self._first_steps = plan.start
+        self._passed_over = set(plan.passes_over)
+        self._has_begun = False
+        self._places: dict[str, int] = {}  # in the order of starting
+        self._delayed: dict[str, float] = {}
+        self._arrived: dict[str, Ending] = {}  # the ends that have yet to be taken in
+        self._stopping: list[str] = []
+        self._clean_ups_of: dict[str, list[str]] = {}
+        for clean_up, undone in outline.undoes.items():
+            self._clean_ups_of.setdefault(undone, []).append(clean_up)
+        self._owed: set[str] = set()  # the clean-ups whose step has run, and that have not started
+        self._due_clean_ups: dict[str, Due] = {}  # those of them that wait only for other clean-ups
+        self._outputs = Outputs()
+        self._masked_outputs = Outputs()
+        self._moves: list[Move] = []
+        if isinstance(outline, Dependencies):
+            for name in plan.passes_over:
+                self._order.note(name, NOT_NEEDED.step)
+
+    # What it is told.
+
+    def restore(self, name: str, cause: StepCause, seen: Seen | None, ending: Ending | None) -> None:
+        """Tell it of a step's row: first of those that have ended, in the order in which they did."""
+        self._has_begun |= not cause.is_preset
+        self.is_closing |= cause.is_final
+        self._open(name, cause.delayed_until)
+        if seen == Seen.STOPPING:
+            self._begin_stopping(name)
+        if seen == Seen.STOPPED:
+            self.stopped_by_rule.add(name)
+        if ending is None:
+            return
+        if seen in (Seen.STOPPED, Seen.ENDED):
+            self._take_in(name, ending)
+        else:
+            self.step_ended(name, ending)
+
+    def step_ended(self, name: str, ending: Ending) -> None:
+        if name in self.open:
+            self._arrived[name] = ending
+
+    def close(self, skips_clean_up: bool = False) -> None:
+        """The chain has been cut off. Whoever says so also stops the steps that are not clean-ups."""
+        self.is_closing = True
+        self.skips_clean_up = skips_clean_up
+
+    # What follows from that.
+
+    def advance(self, now: float) -> list[Move]:
+        """Carry out the moves in their order. If no step is `open` afterwards, the chain is over."""
+        if not self._has_begun:
+            self._has_begun = True
+            self._begin(now)
+        elif isinstance(self.outline, Dependencies):
+            # Under `after` an evaluation is harmless at any time, and finds the clean-ups that were waiting.
+            self._evaluate(now)
+        while self._take_next_end():
+            self._evaluate(now)
+        self._start_a_clean_up()
+        moves, self._moves = self._moves, []
+        return moves
+
+    def unended(self) -> list[str]:
+        """The open steps that may still have processes, or wait to start."""
+        return [name for name in self.open if name not in self._arrived]
+
+    def outputs(self) -> tuple[dict[str, str], dict[str, str]]:
+        """Those of all its steps, plain and masked."""
+        return self._outputs.of(EVERY_STEP), self._masked_outputs.of(EVERY_STEP)
+
+    def _begin(self, now: float) -> None:
+        if self.is_closing or isinstance(self.outline, Dependencies) or not self._first_steps:
+            self._evaluate(now)
+            return
+        for name in self._first_steps:
+            self._start(name, StepCause(OPERATOR))
+
+    def _take_next_end(self) -> bool:
+        """After a STOP, no other end is taken in until the stopped steps have gone and been evaluated."""
+        if self._stopping:
+            if not all(name in self._arrived for name in self._stopping):
+                return False
+            for name in self._stopping:
+                self._take_in(name, self._arrived.pop(name))
+                self._moves.append(SeeStep(name, Seen.STOPPED))
+            self._stopping = []
+            return True
+        if not self._arrived:
+            return False
+        name = next(iter(self._arrived))
+        self._take_in(name, self._arrived.pop(name))
+        self._moves.append(SeeStep(name, Seen.ENDED))
+        return True
+
+    def _take_in(self, name: str, ending: Ending) -> None:
+        if name in self.stopped_by_rule:
+            ending = Ending(STOPPED_STEP, ending.started_at)
+        self.open.discard(name)
+        self._delayed.pop(name, None)
+        self.endings[name] = ending
+        self._order.note(name, ending.step)
+        if ending.has_succeeded and ending.outputs:
+            self._outputs.add(self._order.bit(name), ending.outputs)
+            self._masked_outputs.add(self._order.bit(name), ending.masked_outputs)
+        if ending.started_at is not None:
+            self._owed.update(other for other in self._clean_ups_of.get(name, ()) if other not in self._places)
+
+    def _evaluate(self, now: float) -> None:
+        if self.is_closing:
+            return
+        for name in [name for name, until in self._delayed.items() if until <= now]:
+            del self._delayed[name]
+            self._order.note(name, Step(StepState.RUNNING))
+        evaluation = self._order.evaluate()
+        to_stop = list(evaluation.stop)
+        if evaluation.end is not None:
+            self.end_code = evaluation.end
+            self.is_closing = True
+            to_stop += [name for name in self._delayed if name not in self.outline.undoes]
+        for name in dict.fromkeys(to_stop):
+            self._begin_stopping(name)
+            self._moves.append(SeeStep(name, Seen.STOPPING))
+        for due in evaluation.due:
+            if due.name not in self._passed_over:
+                self._take_turn(due, now)
+
+    def _take_turn(self, due: Due, now: float) -> None:
+        delayed_until = now + due.delay if due.delay else None
+        cause = StepCause(due.started_by, due.after, delayed_until=delayed_until)
+        undone = self.outline.undoes.get(due.name)
+        is_blocked = due.blocked_by is not None
+        if undone is None and is_blocked:
+            self._skip(due.name, cause, f"it comes after {due.blocked_by}, which did not succeed", is_blocked)
+        elif undone is None:
+            self._start(due.name, cause)
+        elif due.name not in self._owed and due.name not in self._first_steps:
+            self._skip(due.name, cause, f"{undone} never started, so there is nothing to clean up", is_blocked)
+        elif isinstance(self.outline, Dependencies):
+            self._due_clean_ups[due.name] = due
+        else:
+            self._start(due.name, cause)
+
+    def _start(self, name: str, cause: StepCause) -> None:
+        sources = EVERY_STEP if cause.is_final else self._order.sources(name)
+        self._moves.append(StartStep(name, cause, self._outputs.of(sources)))
+        self._open(name, cause.delayed_until)
+
+    def _skip(self, name: str, cause: StepCause, reason: str, is_blocked: bool) -> None:
+        self._moves.append(SkipStep(name, StepCause(cause.started_by, cause.after), reason, is_blocked))
+        self._open(name, None)
+        self._arrived[name] = BLOCKED if is_blocked else NOT_NEEDED
+
+    def _open(self, name: str, delayed_until: float | None) -> None:
+        self.open.add(name)
+        self._places[name] = len(self._places)
+        self._owed.discard(name)
+        self._due_clean_ups.pop(name, None)
+        if delayed_until is None:
+            self._order.note(name, Step(StepState.RUNNING))
+        else:
+            self._delayed[name] = delayed_until
+            self._order.note(name, Step(StepState.SCHEDULED))
+
+    def _begin_stopping(self, name: str) -> None:
+        self._stopping.append(name)
+        self.stopped_by_rule.add(name)
+        self._delayed.pop(name, None)
+
+    # Clean-ups that no rule has started.
+
+    def _start_a_clean_up(self) -> None:
+        if not self.open and not isinstance(self.outline, Dependencies):
+            self.is_closing = True  # if no rule has ended it, it has stalled
+        if self.skips_clean_up:
+            return
+        if self.is_closing:
+            self._start_a_final_clean_up()
+        elif self._due_clean_ups:
+            self._start_a_due_clean_up()
+
+    def _start_a_final_clean_up(self) -> None:
+        if self.open and self.open <= self._delayed.keys() & self.outline.undoes.keys():
+            self._moves += [HastenStep(name) for name in self._delayed]
+            self._delayed.clear()
+        if self.open or not self._owed:
+            return
+        free = [name for name in self._owed if not self._comes_after_an_owed_one(name)]
+        self._start(max(free, key=self._undoing_order), StepCause(AT_THE_END, is_final=True))
+
+    def _comes_after_an_owed_one(self, name: str) -> bool:
+        outline = self.outline
+        return isinstance(outline, Dependencies) and any(outline.comes_after(name, other) for other in self._owed)
+
+    def _start_a_due_clean_up(self) -> None:
+        assert isinstance(self.outline, Dependencies)
+        after = self.outline.after
+        # One with no `after` waits until nothing else can run.
+        ready = [name for name in self._due_clean_ups if after[name] or not self.open]
+        running = [name for name in self.outline.undoes if name in self.open]
+        first = max(ready + running, key=self._undoing_order, default=None)
+        if first in ready:
+            started_by = self._due_clean_ups[first].started_by if after[first] else AT_THE_END
+            self._start(first, StepCause(started_by))
+
+    def _undoing_order(self, clean_up: str) -> tuple[float, int, str]:
+        """The clean-up of the step that started last is the greatest, and goes first."""
+        undone = self.outline.undoes[clean_up]
+        started_at = self.endings[undone].started_at if undone in self.endings else None
+        return started_at or 0, self._places.get(undone, 0), clean_up

@@ -1,0 +1,14 @@
+"""What `check` has to say about a chain."""
+
+from typing import NamedTuple
+
+
+class Finding(NamedTuple):
+    kind: str
+    message: str
+    rule: tuple[str, str] | None = None  # a (when, do) to add after the other rules
+
+    @property
+    def is_stall(self) -> bool:
+        """The chain can stall, or may. Every other finding is a warning."""
+        return self.kind in ("can_stall", "not_proved")
