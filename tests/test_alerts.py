@@ -1,70 +1,57 @@
-import email
-import email.policy
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+"""When a run alerts, and what the alert says."""
 
 import pytest
-from aiosmtpd.controller import Controller
 from harness import until
-from servers import free_port
 
-DAY = 86400
+from tsbridge.alerts import folding
+from tsbridge.alerts.folding import DAY, HOUR
+from tsbridge.db.alert_models import Failure, Streak
+from tsbridge.errors import InvalidInput, NotFound
 
-
-@pytest.fixture
-def web():
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            if server.status == 200:
-                server.heard.append((self.path, body))
-            self.send_response(server.status)
-            self.end_headers()
-
-        do_POST = do_GET
-
-        def log_message(self, *arguments):
-            return
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.status, server.heard, server.address = 200, [], f"127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield server
-        server.shutdown()
+BACKUP = """
+[jobs.backup]
+{keys}
+params = {{ TARGET = "/backup" }}
+[jobs.backup.steps]
+shutdown = "stop"
+copyfiles = {{ command = "copy", after = "shutdown", timeout = "1h" }}
+startup = {{ command = "start", after = "copyfiles", cleans_up = "shutdown" }}
+upload = {{ command = "upload", after = "copyfiles" }}
+"""
 
 
-def play(site, codes):
+def play(rig, codes, output=b"", job="job", **options):
     for code in codes:
-        site.wait(site.api.run("job", env={"CODE": code}))
+        run = rig.api.run(job, **options)
+        rig.cycle()
+        rig.finish(run, int(code), output if int(code) else b"")
+    return run
 
 
-def test_a_failure_alerts_with_the_facts(site):
-    site.listen()
-    site.define("job", "echo the cause; exit 3")
-    site.wait(site.api.run("job"))
-    (alert,) = site.alerts()
-    assert (alert["job"], alert["run"], alert["exit_code"], alert["output"]) == ("job", 1, 3, "the cause\n")
-    assert alert["host"] in alert["title"]
-    assert alert["duration"] >= 0
-    assert [row["delivery"] for row in site.json("alerts")] == ["delivered"]
+def play_chain(rig, run, codes=None, until=None):
+    """Finish its steps as they start, with these codes or else 0, until that step runs or the chain has ended."""
+    rig.cycle()
+    while running := [step for step in rig.api.get(run).steps.values() if step.state == "running"]:
+        if running[0].name == until:
+            break
+        rig.finish(running[0].run, (codes or {}).get(running[0].name, 0), f"{running[0].name} said this".encode())
+    return run
 
 
-def test_without_a_channel_the_tick_prints_an_alert_once(site):
-    site.wait(site.submit("echo the cause; exit 3"))
-    printed = site.tick().stdout
-    assert ("failed with exit code 3" in printed, "the cause" in printed, site.tick().stdout) == (True, True, "")
+def kinds(rig):
+    return [alert["kind"] for alert in rig.alerts()]
 
 
-def test_repeats_fold_into_a_reminder_and_recovery_is_told_once(site):
-    site.listen()
-    site.define("job", "exit $CODE")
-    play(site, "1111")
-    site.cli("tick", shift=DAY - 60)
-    assert len(site.alerts()) == 1
-    site.cli("tick", shift=DAY + 60)
-    play(site, "100")
-    assert [(alert["kind"], alert["count"]) for alert in site.alerts()] == [
+def test_repeats_fold_into_a_reminder_and_recovery_is_told_once(rig):
+    rig.api.define("job", "work")
+    play(rig, "1111")
+    rig.advance(DAY - 60)
+    rig.tick()
+    assert len(rig.alerts()) == 1
+    rig.advance(120)
+    rig.tick()
+    play(rig, "100")
+    assert [(alert["kind"], alert["count"]) for alert in rig.alerts()] == [
         ("failure", 1),
         ("reminder", 4),
         ("recovery", 5),
@@ -72,27 +59,156 @@ def test_repeats_fold_into_a_reminder_and_recovery_is_told_once(site):
 
 
 @pytest.mark.parametrize(
-    ("options", "command", "runs"),
+    ("options", "output", "runs"),
     [
-        ({"alert_after": 2}, "exit $CODE", [4, 5]),
-        ({"alert": "always"}, "exit $CODE", [1, 2, 3, 4, 5]),
-        ({"alert": "never"}, "exit $CODE", []),
-        ({"alert": "output"}, "test $CODE = 0 || echo said", [1, 3, 4]),
-        ({"alert": "output"}, "exit $CODE", [1, 2, 3, 5]),
+        ({"alert_after": 2}, b"", [4, 5]),
+        ({"alert": "always"}, b"", [1, 2, 3, 4, 5]),
+        ({"alert": "never"}, b"", []),
+        ({"alert": "output"}, b"said", [1, 3, 4]),
+        ({"alert": "output"}, b"", [1, 2, 3, 5]),
     ],
 )
-def test_when_a_job_alerts(lite, options, command, runs):
+def test_when_a_job_alerts(rig, options, output, runs):
+    rig.api.define("job", "work", **options)
+    play(rig, "10110", output)
+    assert [alert["run"] for alert in rig.alerts()] == runs
+
+
+def test_only_the_same_exit_code_folds(rig):
+    rig.api.define("job", "work")
+    play(rig, "1122")
+    assert [(alert["kind"], alert["exit_code"]) for alert in rig.alerts()] == [("failure", 1), ("failure", 2)]
+
+
+def test_a_failure_in_another_step_does_not_fold(rig):
+    rig.api.apply_text(BACKUP.format(keys=""))
+    for step in ("copyfiles", "copyfiles", "upload"):
+        play_chain(rig, rig.api.run("backup"), {step: 1})
+    assert [alert["steps"]["upload"] for alert in rig.alerts()] == ["skipped", "failed"]
+
+
+def test_failures_that_keep_changing_alert_at_a_bounded_rate(rig):
+    rig.api.define("job", "work")
+    play(rig, range(1, 21))
+    rig.advance(DAY)
+    rig.tick()
+    assert kinds(rig) == ["failure"] * 5 + ["reminder"]
+    assert rig.alerts()[-1]["count"] == 20
+
+
+@pytest.mark.parametrize("option", ["env", "params"])
+def test_only_a_run_with_the_same_inputs_recovers_a_job(rig, option):
+    rig.api.define("job", "work", params={"DAY": "0"} if option == "params" else None)
+    play(rig, "1", **{option: {"DAY": "3"}})
+    play(rig, "0", **{option: {"DAY": "4"}})
+    play(rig, "0")
+    assert (kinds(rig), rig.api.status().failing) == (["failure"], ["job"])
+    play(rig, "0", **{option: {"DAY": "3"}})
+    assert (kinds(rig), rig.api.status().failing) == (["failure", "recovery"], [])
+
+
+def test_a_job_recovers_after_its_default_was_changed(rig):
+    rig.api.define("job", "work", params={"TARGET": "/full"})
+    play(rig, "1")
+    rig.api.define("job", "work", params={"TARGET": "/roomy"})
+    play(rig, "0")
+    assert [(alert["kind"], alert["params"]) for alert in rig.alerts()] == [
+        ("failure", {"TARGET": "/full"}),
+        ("recovery", {"TARGET": "/roomy"}),
+    ]
+    assert "Parameters: TARGET=/full" in rig.alerts()[0]["body"]
+
+
+def test_an_experiment_that_failed_does_not_mark_a_job_for_good(rig):
+    rig.api.define("job", "work")
+    play(rig, "1", env={"DEBUG": "1"})
+    rig.advance(8 * DAY)
+    play(rig, "0")
+    assert (kinds(rig), rig.api.status().failing) == (["failure"], [])
+
+
+def test_failures_with_other_inputs_do_not_use_up_the_alert_of_an_ordinary_run(rig):
+    rig.api.define("job", "work")
+    for day in range(8):
+        play(rig, "1", env={"DAY": str(day)})
+    failed = play(rig, "1")
+    mended = play(rig, "0")
+    assert [(alert["kind"], alert["run"]) for alert in rig.alerts()[5:]] == [("failure", failed), ("recovery", mended)]
+    assert rig.api.status().failing == ["job"]
+
+
+def test_a_run_with_marked_steps_is_neither_a_recovery_nor_a_success(rig):
+    rig.api.apply_text(BACKUP.format(keys=""))
+    play_chain(rig, rig.api.run("backup"), {"copyfiles": 1})
+    marked = play_chain(rig, rig.api.run("backup", start=["upload"], mark={"copyfiles": 0}))
+    (job,) = rig.api.status().jobs
+    assert (rig.api.get(marked).state, kinds(rig)) == ("succeeded", ["failure"])
+    assert (job.failures, job.last_success) == (1, None)
+
+
+@pytest.mark.parametrize("how", ["cancel", "timeout"])
+def test_a_chain_that_is_cut_off_names_the_stopped_step_and_those_that_never_ran(lite, how):
     lite.listen()
-    lite.define("job", command, **options)
-    play(lite, "10110")
-    assert [alert["run"] for alert in lite.alerts()] == runs
+    lite.apply(f"""
+        [jobs.backup]
+        timeout = "1h"
+        [jobs.backup.steps]
+        copyfiles = 'echo half way; {lite.gate()}'
+        upload = {{ command = "true", after = "copyfiles" }}
+    """)
+    run = lite.api.run("backup")
+    until(lambda: lite.lines("gate.pids"))
+    if how == "cancel":
+        lite.api.cancel(run)
+    else:
+        lite.cli("tick", shift=HOUR + 60)
+    lite.wait(run)
+    (alert,) = [alert for alert in lite.alerts() if alert["run"] == run and alert["kind"] != "recovery"]
+    assert (alert["stopped"], alert["never_ran"]) == (["copyfiles"], ["upload"])
+    assert "==> copyfiles <==\nhalf way" in alert["body"]
 
 
-def test_many_failing_one_offs_make_a_summary(site):
-    site.listen()
-    site.api.submit_many(["false"] * 100)
-    site.drain()
-    assert [(alert["kind"], alert["count"]) for alert in site.alerts()] == [
+def test_cancelling_what_has_not_begun_raises_no_alert(rig):
+    rig.api.apply_text(BACKUP.format(keys=""))
+    rig.api.submit("holds the slot")
+    rig.cycle()
+    run = rig.api.run("backup")
+    rig.cycle()
+    rig.api.cancel(run)
+    rig.cycle()
+    assert (rig.api.get(run).state, kinds(rig)) == ("cancelled", [])
+
+
+@pytest.mark.parametrize("keys", ["", 'alert = "never"', "alert_after = 9"])
+def test_a_failed_clean_up_alerts_every_time(rig, keys):
+    rig.api.apply_text(BACKUP.format(keys=keys))
+    runs = [play_chain(rig, rig.api.run("backup"), {"startup": 1}) for _ in range(7)]
+    assert [alert["run"] for alert in rig.alerts()] == runs
+    assert rig.alerts()[-1]["title"].endswith("the clean-up of backup failed")
+    assert "startup said this" in rig.alerts()[-1]["output"]
+
+
+def test_a_run_skipped_by_its_guard_raises_no_alert(lite):
+    lite.listen()
+    lite.define("job", "true", only_if="false", alert="always")
+    assert lite.wait(lite.api.run("job")).state == "skipped"
+    assert lite.alerts() == []
+
+
+def test_cut_output_alerts_once_a_day(lite):
+    lite.listen()
+    lite.define("job", "seq 100000", max_output="64KiB")
+    for _ in range(2):
+        assert lite.wait(lite.api.run("job")).state == "succeeded"
+    (alert,) = lite.alerts()
+    assert (alert["kind"], alert["job"], "max_output of 64" in alert["body"]) == ("output_cut", "job", True)
+
+
+def test_many_failing_one_offs_make_a_summary(lite):
+    lite.listen()
+    lite.api.submit_many(["false"] * 100)
+    lite.drain()
+    assert [(alert["kind"], alert["count"]) for alert in lite.alerts()] == [
         ("failure", 1),
         ("failure", 2),
         ("failure", 3),
@@ -100,96 +216,104 @@ def test_many_failing_one_offs_make_a_summary(site):
     ]
 
 
-def test_a_job_chooses_its_channels_and_a_hung_one_holds_up_nothing(lite):
-    lite.apply(f"""
-        channels.hung.command = "sleep 999"
-        channels.file.command = "cat >> {lite.dir}/alerts"
-        channels.other.command = "touch {lite.dir}/other"
-    """)
-    for _ in range(2):
-        lite.wait(lite.submit("false", channels=["hung", "file"]))
-    assert len(lite.alerts()) == 2
-    assert {(row["channel"], row["delivery"]) for row in lite.json("alerts")} == {
-        ("hung", "pending"),
-        ("file", "delivered"),
-    }
+def test_a_one_off_that_was_retried_with_success_no_longer_counts(rig):
+    run = rig.api.submit("work")
+    rig.tick()
+    rig.finish(run, 1)
+    retry = rig.api.retry(run)
+    rig.cycle()
+    assert rig.api.status().failed_one_off == run
+    rig.finish(retry, 0)
+    assert rig.api.status().ok
 
 
-def test_mail_goes_through_sendmail_and_output_stays_in_the_body(lite):
-    lite.program("sendmail", f'cat > "{lite.dir}/draft"; mv "{lite.dir}/draft" "{lite.dir}/mail"')
-    lite.apply('channels.ops.mail = "ops@example.org, root"')
-    lite.wait(lite.submit("printf '.\\nBcc: x@example.org\\n\\303\\251%02000d' 0; false"))
-    until((lite.dir / "mail").exists)
-    mail = email.message_from_bytes((lite.dir / "mail").read_bytes(), policy=email.policy.default)
-    assert (mail["To"], mail["Bcc"], "failed with exit code 1" in mail["Subject"]) == (
-        "ops@example.org, root",
-        None,
-        True,
-    )
-    assert "0" * 1900 in mail.get_content()
+def test_what_is_still_wrong_when_a_silence_ends_alerts_then(rig):
+    for job in ("broken", "mended", "other"):
+        rig.api.define(job, "work")
+    rig.api.silence(duration="2h")
+    play(rig, "11", job="broken")
+    play(rig, "10", job="mended")
+    rig.tick()
+    assert (kinds(rig), rig.api.status().failing) == ([], ["broken"])
+    rig.advance(2 * HOUR)
+    rig.tick()
+    assert [(alert["kind"], alert["job"], alert["count"]) for alert in rig.alerts()] == [("failure", "broken", 2)]
 
 
-def test_a_url_channel_speaks_smtp(lite):
-    class Inbox(list):
-        async def handle_DATA(self, server, session, envelope):
-            self.append(envelope)
-            return "250 OK"
-
-    server = Controller(inbox := Inbox(), hostname="127.0.0.1", port=free_port())
-    server.start()
-    try:
-        lite.apply(f'channels.ops.url = "mailto://127.0.0.1:{server.port}?from=ts@example.org&to=ops@example.org"')
-        lite.wait(lite.submit("echo '<b>cause</b>'; false"))
-        (envelope,) = until(lambda: inbox)
-    finally:
-        server.stop()
-    mail = email.message_from_bytes(envelope.content, policy=email.policy.default)
-    assert envelope.rcpt_tos == ["ops@example.org"]
-    assert (mail.get_content_type(), "<b>cause</b>" in mail.get_content()) == ("text/plain", True)
+def test_a_silence_of_one_job_spares_the_others_and_can_be_ended(rig):
+    rig.api.define("job", "work", alert="always")
+    rig.api.define("other", "work")
+    rig.api.silence("job", duration="2h")
+    play(rig, "01")
+    play(rig, "1", job="other")
+    assert [alert["job"] for alert in rig.alerts()] == ["other"]
+    assert (rig.api.end_silence("job"), rig.api.end_silence("job")) == (True, False)
+    rig.cycle()
+    assert [alert["job"] for alert in rig.alerts()] == ["other", "job"]
 
 
-def test_a_webhook_that_was_down_gets_the_alert_from_a_later_tick_and_its_url_stays_secret(site, web):
-    web.status = 503
-    said = [site.apply(f'channels.hook.url = "json://{web.address}/hunter2"')]
-    site.wait(site.submit("false"))
-    until(lambda: site.json("alerts")[0]["delivery"] == "retrying")
-    said += [site.tick(), site.cli("status"), site.cli("alerts"), site.cli("export"), site.cli("doctor", code=1)]
-    said += [site.cli("alerts", "--test", code=1), site.apply(said[4].stdout, "--prune")]
-    assert ("has not taken" in said[1].stdout, "has not taken" in said[2].stdout) == (True, True)
-    assert "hunter2" not in str([(done.stdout, done.stderr) for done in said])
-    web.status = 200
-    site.cli("tick", shift=600)
-    ((path, body),) = until(lambda: web.heard)
-    assert (path, "failed" in json.loads(body)["title"]) == ("/hunter2", True)
-    assert site.cli("alerts", "--test").stdout == "hook: sent\n"
+@pytest.mark.parametrize(("codes", "kind"), [("0", "recovery"), ("1", "reminder"), ("01", "reminder")])
+def test_after_a_silence_the_operator_hears_how_a_known_failure_stands(rig, codes, kind):
+    rig.api.define("job", "work")
+    play(rig, "1")
+    rig.api.silence("job", duration="1h")
+    play(rig, codes)
+    assert kinds(rig) == ["failure"]
+    rig.advance(HOUR)
+    rig.tick()
+    assert kinds(rig) == ["failure", kind]
 
 
-def test_the_heartbeat_follows_only_a_healthy_tick(lite, web):
-    lite.listen()
-    lite.apply(f'settings.heartbeat = "http://{web.address}/hunter2"')
-    lite.tick()
-    lite.submit("true", at="+1h")
-    lite.cli("tick", shift=3601, env={"TSBRIDGE_TS": "/no/ts"}, code=1)
-    assert len(web.heard) == 1
-    web.status = 500
-    lite.cli("tick", shift=3602)
-    assert lite.alerts()[-1]["title"].endswith("the heartbeat failed: 500")
+def test_one_offs_that_fail_in_a_silence_are_summed_up_after_it(rig):
+    rig.api.silence(duration="10m")
+    for run in rig.api.submit_many(["work"] * 2):
+        rig.cycle()
+        rig.finish(run, 1)
+    assert kinds(rig) == []
+    rig.advance(600)
+    rig.tick()
+    assert [(alert["kind"], alert["count"]) for alert in rig.alerts()] == [("summary", 2)]
 
 
-def test_a_growing_backlog_alerts(lite):
-    lite.listen()
-    lite.define("job", lite.gate(), cron="* * * * *")
-    for step in range(1, 9):
-        lite.cli("tick", shift=step * 610)
-    assert [alert["title"].partition(": ")[2] for alert in lite.alerts()] == [
-        "the backlog of the queue default keeps growing"
-    ]
+def test_a_silence_needs_a_known_job_and_a_duration(rig):
+    rig.api.define("job", "work")
+    with pytest.raises(NotFound, match='did you mean "job"'):
+        rig.api.silence("jbo", duration="1h")
+    with pytest.raises(InvalidInput, match="not a duration"):
+        rig.api.silence(duration="soon")
 
 
-def test_more_and_more_jobs_that_keep_up_are_no_backlog(lite):
-    lite.listen()
-    for step in range(1, 8):
-        lite.define(f"job{step}", "true", cron="* * * * *")
-        lite.cli("tick", shift=step * 610)
-        lite.drain()
-    assert lite.alerts() == []
+@pytest.mark.parametrize("after", [1, 3])
+def test_600_failures_make_one_alert_daily_reminders_and_a_recovery(after):
+    streak = Streak()
+    raised = []
+    for number in range(600):
+        streak, kind = folding.job_failed(streak, after, now=number * 300)
+        if kind:
+            raised.append((kind, streak.failures))
+    assert raised == [("failure", after), ("reminder", after + 288), ("reminder", after + 576)]
+    assert folding.job_succeeded(streak, [Failure(600, 0, count=600)], Failure(601, 0)) == (Streak(), [], True)
+
+
+def test_a_reminder_set_by_a_wrong_clock_is_due():
+    assert folding.job_failed(Streak(1, 0, 1, remind_at=1000 * DAY), 1, now=0)[1] == "reminder"
+
+
+def test_a_failure_that_nobody_heard_of_needs_no_recovery():
+    streak, _ = folding.job_failed(Streak(), 2, 0)
+    assert folding.job_succeeded(streak, [Failure(1, 0)], Failure(2, 0)) == (Streak(), [], False)
+
+
+def test_a_trickle_of_failing_one_offs_is_told_in_full_in_a_few_alerts_an_hour():
+    streak = Streak()
+    counts = []
+    for now in range(0, 3 * HOUR + 1, 10):
+        if now < 2.5 * HOUR:
+            streak, kind = folding.one_off_failed(streak, now)
+            if kind:
+                counts.append(1)
+        if streak.unreported and (after := folding.summary(streak, is_drained=True, now=now)):
+            counts.append(streak.unreported)
+            streak = after
+    assert sum(counts) == 900
+    assert len(counts) <= 15

@@ -86,15 +86,13 @@ def assess(home: Home, host: Host, now: float) -> Verdict:
     work = Snapshot(host.name, now)
     late = overdue.find(work)
     is_here = host.name == home.host
-    expected_since = home.read(TICK_EXPECTED).get("since") if is_here else None
-    is_new = host.last_tick is None and expected_since is not None and abs(now - expected_since) < TICK_LATE
 
     found = []
     warnings = []
-    if is_new:
+    if first_tick_is_due(home, host, now):
         warnings.append("The tick is installed, and its first run is due within a minute.")
     elif stopped := tick_problem(host, now):
-        was_installed = host.last_tick is not None or expected_since is not None
+        was_installed = host.last_tick is not None or _tick_installed_at(home, host) is not None
         found.append(_problem(f"{stopped}. Run `tsbridge {'doctor' if was_installed else 'init'}`."))
     found += _restore(work)
     found += [_overdue_problem(each) for each in late]
@@ -123,6 +121,16 @@ def next_review(host: str) -> float | None:
 def expect_tick(home: Home) -> None:
     """The tick has just been installed, so its absence is no problem yet."""
     home.write(TICK_EXPECTED, json.dumps({"since": home.now()}))
+
+
+def first_tick_is_due(home: Home, host: Host, now: float) -> bool:
+    since = _tick_installed_at(home, host)
+    return host.last_tick is None and since is not None and abs(now - since) < TICK_LATE
+
+
+def _tick_installed_at(home: Home, host: Host) -> float | None:
+    since = home.read(TICK_EXPECTED).get("since")
+    return since if host.name == home.host and isinstance(since, int | float) else None
 
 
 def tick_problem(host: Host, now: float) -> str | None:

@@ -1,0 +1,256 @@
+"""Alerts on their way out: real channels, and mocks of the services behind them."""
+
+import base64
+import email
+import email.policy
+import json
+import threading
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+import pytest
+from aiosmtpd.controller import Controller
+from harness import until
+from servers import free_port
+
+from tsbridge.alerts import heartbeat, messages, push
+from tsbridge.alerts import web as requests
+from tsbridge.errors import InvalidInput, Unavailable
+from tsbridge.home import Home
+from tsbridge.jobs.channels import parse_channel, parse_settings
+
+
+@pytest.fixture
+def web():
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            status = 200 if self.path == "/moved" else server.status
+            if status == 200:
+                server.heard.append((self.path, body))
+                server.headers = self.headers
+            self.send_response(status)
+            self.send_header("Location", "/moved")
+            self.end_headers()
+
+        do_POST = do_GET
+
+        def log_message(self, *arguments):
+            return
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.status, server.heard, server.address = 200, [], f"127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_failure_alerts_with_the_facts(site):
+    site.listen()
+    site.define("job", "echo the cause; exit 3")
+    site.wait(site.api.run("job"))
+    (alert,) = site.alerts()
+    assert (alert["job"], alert["run"], alert["exit_code"], alert["output"]) == ("job", 1, 3, "the cause\n")
+    assert alert["host"] in alert["title"]
+    assert alert["duration"] >= 0
+    assert [row["delivery"] for row in site.json("alerts")] == ["delivered"]
+
+
+def test_without_a_channel_the_tick_prints_an_alert_once(site):
+    site.wait(site.submit("echo the cause; exit 3"))
+    printed = site.tick().stdout
+    assert ("failed with exit code 3" in printed, "the cause" in printed, site.tick().stdout) == (True, True, "")
+
+
+def test_a_job_chooses_its_channels_and_a_hung_one_holds_up_nothing(lite):
+    lite.apply(f"""
+        channels.hung.command = "sleep 999"
+        channels.file.command = "cat >> {lite.dir}/alerts"
+        channels.other.command = "touch {lite.dir}/other"
+    """)
+    for _ in range(2):
+        lite.wait(lite.submit("false", channels=["hung", "file"]))
+    assert len(lite.alerts()) == 2
+    assert {(row["channel"], row["delivery"]) for row in lite.json("alerts")} == {
+        ("hung", "pending"),
+        ("file", "delivered"),
+    }
+
+
+def test_mail_goes_through_sendmail_and_output_stays_in_the_body(lite):
+    lite.program("sendmail", f'cat > "{lite.dir}/draft"; mv "{lite.dir}/draft" "{lite.dir}/mail"')
+    lite.apply('channels.ops.mail = "ops@example.org, root"')
+    lite.wait(lite.submit("printf '.\\nBcc: x@example.org\\n\\303\\251%02000d' 0; false"))
+    until((lite.dir / "mail").exists)
+    mail = email.message_from_bytes((lite.dir / "mail").read_bytes(), policy=email.policy.default)
+    assert (mail["To"], mail["Bcc"], "failed with exit code 1" in mail["Subject"]) == (
+        "ops@example.org, root",
+        None,
+        True,
+    )
+    assert "0" * 1900 in mail.get_content()
+
+
+def test_a_url_channel_speaks_smtp(lite):
+    class Inbox(list):
+        async def handle_DATA(self, server, session, envelope):
+            self.append(envelope)
+            return "250 OK"
+
+    server = Controller(inbox := Inbox(), hostname="127.0.0.1", port=free_port())
+    server.start()
+    try:
+        lite.apply(f'channels.ops.url = "mailto://127.0.0.1:{server.port}?from=ts@example.org&to=ops@example.org"')
+        lite.wait(lite.submit("echo '<b>cause</b>'; false"))
+        (envelope,) = until(lambda: inbox)
+    finally:
+        server.stop()
+    mail = email.message_from_bytes(envelope.content, policy=email.policy.default)
+    assert envelope.rcpt_tos == ["ops@example.org"]
+    assert (mail.get_content_type(), "<b>cause</b>" in mail.get_content()) == ("text/plain", True)
+
+
+def test_a_service_that_was_down_gets_the_alert_from_a_later_tick_and_its_url_stays_secret(site, web):
+    web.status = 503
+    said = [site.apply(f'channels.hook.url = "json://{web.address}/hunter2"')]
+    site.wait(site.submit("false"))
+    until(lambda: site.json("alerts")[0]["delivery"] == "retrying")
+    said += [site.tick(), site.cli("status"), site.cli("alerts"), site.cli("export"), site.cli("doctor", code=1)]
+    said += [site.cli("alerts", "--test", code=1), site.apply(said[4].stdout, "--prune")]
+    assert ("has not taken" in said[1].stdout, "has not taken" in said[2].stdout) == (True, True)
+    assert "hunter2" not in str([(done.stdout, done.stderr) for done in said])
+    web.status = 200
+    site.cli("tick", shift=600)
+    ((path, body),) = until(lambda: web.heard)
+    assert (path, "failed" in json.loads(body)["title"]) == ("/hunter2", True)
+    assert site.cli("alerts", "--test").stdout == "hook: sent\n"
+
+
+def test_the_heartbeat_follows_only_a_healthy_tick(lite, web):
+    lite.listen()
+    lite.apply(f'settings.heartbeat = "http://{web.address}/hunter2"')
+    lite.tick()
+    lite.submit("true", at="+1h")
+    lite.cli("tick", shift=3601, env={"TSBRIDGE_TS": "/no/ts"}, code=1)
+    assert len(web.heard) == 1
+    web.status = 500
+    lite.cli("tick", shift=3602)
+    assert lite.alerts()[-1]["title"].endswith("the heartbeat failed: 500")
+
+
+def test_a_webhook_gets_the_json_with_its_url_from_a_file(lite, web):
+    (lite.dir / "hook.url").write_text(f"http://ops:p%40ss@{web.address}/hunter2\n")
+    lite.apply('channels.hook.webhook_file = "hook.url"')
+    run = lite.wait(lite.submit("echo the cause; exit 3"))
+    ((path, body),) = until(lambda: web.heard)
+    alert = json.loads(body)
+    assert (path, alert["kind"], alert["run"], alert["output"]) == ("/hunter2", "failure", run.id, "the cause\n")
+    assert web.headers["Content-Type"] == "application/json"
+    assert web.headers["Authorization"] == "Basic " + base64.b64encode(b"ops:p@ss").decode()
+    assert f'webhook_file = "{lite.dir}/hook.url"' in lite.cli("export").stdout
+
+
+def test_a_test_alert_takes_the_way_of_real_ones_and_is_not_tried_again(lite):
+    lite.apply(f"""
+        channels.bad.command = "echo no such room >&2; exit 7"
+        channels.good.command = 'echo "$FROM_CALLER" > {lite.dir}/seen; cat > {lite.dir}/alert'
+    """)
+    said = lite.cli("alerts", "--test", env={"FROM_CALLER": "leaked"}, code=1).stdout
+    assert said == "bad: the command exited with 7: no such room\ngood: sent\n"
+    assert lite.lines("seen") == [""]
+    assert len(json.loads(lite.lines("alert")[0])["body"]) > messages.TAIL
+    assert [row["delivery"] for row in lite.json("alerts")] == ["delivered", "failed"]
+    assert not any("has not taken" in problem for problem in lite.json("status")["problems"])
+
+
+def test_with_no_channel_and_no_sendmail_alerts_go_to_the_system_log_and_status_says_so(rig, monkeypatch, tmp_path):
+    logger = tmp_path / "only" / "logger"
+    logger.parent.mkdir()
+    logger.write_text(f'#!/bin/sh\necho "$@" > {tmp_path}/logged; /bin/cat >> {tmp_path}/logged\n')
+    logger.chmod(0o755)
+    monkeypatch.setattr(Home, "environment", lambda home: {"PATH": str(logger.parent)})
+    run = rig.api.submit("false")
+    rig.cycle()
+    rig.finish(run, 3, b"the cause")
+    rig.tick()
+    logged = (tmp_path / "logged").read_text()
+    assert logged.startswith("-t tsbridge -p user.err\n")
+    assert "failed with exit code 3" in logged
+    assert "Alerts reach nobody" in rig.api.status().warnings[0]
+
+
+def test_a_webhook_that_redirects_has_not_taken_the_alert(web):
+    web.status = 302
+    with pytest.raises(Unavailable, match="302"):
+        requests.post_json(f"http://{web.address}/in", b"{}", 5)
+    assert web.heard == []
+
+
+def test_a_heartbeat_sends_its_password_as_basic_authentication(web, tmp_path):
+    (tmp_path / "url").write_text(f"http://user:pw@{web.address}/ping")
+    heartbeat.beat({"heartbeat_file": str(tmp_path / "url")})
+    assert (web.heard, web.headers["Authorization"]) == ([("/ping", b"")], "Basic dXNlcjpwdw==")
+
+
+def test_a_password_does_not_follow_a_redirect(web):
+    web.status = 302
+    heartbeat.beat({"heartbeat": f"http://user:pw@{web.address}/ping"})
+    assert (web.heard, web.headers["Authorization"]) == ([("/moved", b"")], None)
+
+
+@pytest.mark.parametrize(("content", "cause"), [(None, "No such file"), ("hunter2", "must be an http or https URL")])
+def test_a_bad_url_file_is_named_and_its_content_is_not(tmp_path, content, cause):
+    if content:
+        (tmp_path / "url").write_text(content)
+    with pytest.raises(Unavailable, match=f"heartbeat_file: .*{tmp_path}/url.*{cause}") as raised:
+        heartbeat.beat({"heartbeat_file": str(tmp_path / "url")})
+    assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("parse", "table", "cause"),
+    [
+        (parse_channel, {"url": "http://host/hunter2"}, "use `webhook`"),
+        (parse_channel, {"url": "HTTPS://host/hunter2"}, "use `webhook`"),
+        (parse_channel, {"webhook": "ntfy://hunter2"}, "http or https"),
+        (parse_channel, {"webhook": "https://user:hunter2/x@host/"}, "bad host or port"),
+        (parse_channel, {"webhook": "https://host/hunter2", "webhook_file": "x"}, "exactly one of"),
+        (parse_settings, {"heartbeat": "https://host/hunter2", "heartbeat_file": "x"}, "both"),
+    ],
+)
+def test_a_url_that_cannot_work_is_refused_without_being_shown(parse, table, cause):
+    with pytest.raises(InvalidInput, match=cause) as raised:
+        parse(table)
+    assert "hunter2" not in str(raised.value)
+
+
+def test_the_web_address_that_a_service_hands_out_is_an_apprise_url():
+    url = f"https://discord.com/api/webhooks/{'1' * 18}/{'a' * 64}"
+    assert parse_channel({"url": url}).url == url
+
+
+@pytest.mark.parametrize("output", ["plain words ", "<&>*_`[", "语言"])
+@pytest.mark.parametrize(
+    ("url", "field", "limit"),
+    [
+        (f"discord://{'1' * 18}/{'a' * 64}", "content", 2000),
+        (f"pover://{'u' * 30}@{'a' * 30}", "message", 1024),
+        (f"tgram://123456789:{'a' * 35}/12345", "text", 4096),
+        (f"twilio://AC{'a' * 32}:{'b' * 32}@15551230000/15551231111", "Body", 160),
+    ],
+)
+def test_an_alert_fits_its_service_and_keeps_its_end(monkeypatch, url, field, limit, output):
+    sent = []
+
+    def request(session, method, url, data=None, **options):
+        sent.append(json.loads(data) if isinstance(data, str | bytes) else data)
+        return SimpleNamespace(status_code=200, content=b"{}", text="{}", headers={})
+
+    monkeypatch.setattr("requests.Session.request", request)  # so nothing leaves this process
+    alert = replace(messages.test("db1", 0), body=f"Job: etl\n{output * 2000}\nthe cause")
+    push.notify(url, alert, 5)
+    (text,) = [each[field] for each in sent]
+    assert limit / 5 < len(text) <= limit
+    assert "Job: etl" in text
+    assert "the cause" in text

@@ -1,0 +1,327 @@
+"""Work that is not getting done is reported, whatever the cause."""
+
+from datetime import UTC, datetime
+
+import pytest
+
+from tsbridge.alerts.folding import DAY, HOUR
+from tsbridge.db.access import open_home
+from tsbridge.db.models import Job, Queue, Run
+from tsbridge.scheduler import backlog, dispatch, due, health
+
+MINUTE = 60
+
+
+def daily(rig, name, after, **keys):
+    """Define a job that is due each day, first this many seconds from now."""
+    time = datetime.fromtimestamp(rig.now + after, UTC)
+    rig.api.define(name, "work", cron=f"{time.minute} {time.hour} * * *", tz="UTC", **keys)
+
+
+def tick_after(rig, *waits):
+    for wait in waits:
+        rig.advance(wait)
+        rig.tick()
+
+
+def latest(rig, job):
+    return next(iter(rig.api.history(job, limit=1))).id
+
+
+def verdict(rig):
+    with open_home(rig.api.home) as host:
+        return health.assess(rig.api.home, host, rig.now)
+
+
+def kinds(rig):
+    return [alert["kind"] for alert in rig.alerts()]
+
+
+@pytest.fixture(autouse=True)
+def on_the_minute(request):
+    if "rig" in request.fixturenames:
+        rig = request.getfixturevalue("rig")
+        tick_after(rig, MINUTE - rig.now % MINUTE)
+
+
+@pytest.mark.parametrize("overlap", ["queue", "merge"])
+def test_a_hung_job_with_the_only_slot_is_one_cause_with_one_alert_and_one_recovery(rig, overlap):
+    daily(rig, "hangs", MINUTE, overlap=overlap)
+    daily(rig, "backup", 30 * MINUTE, overlap=overlap)
+    tick_after(rig, MINUTE, 29 * MINUTE, 30 * MINUTE)
+    hung, backup = latest(rig, "hangs"), latest(rig, "backup")
+    assert verdict(rig).ok
+    assert f"behind run {hung} (hangs)" in rig.api.get(backup).reason
+
+    tick_after(rig, MINUTE, HOUR, 8 * HOUR)
+    (alert,) = rig.alerts()
+    assert (alert["kind"], alert["run"], alert["waiting"]) == ("overdue", hung, [backup])
+    assert f"run {hung} (hangs) has run for 1h" in alert["title"]
+    assert f"tsbridge cancel {hung}" in alert["body"]
+    (line,) = verdict(rig).lines
+    assert "Behind it: backup" in line
+    assert not rig.api.status().ok
+
+    rig.finish(hung)
+    tick_after(rig, MINUTE)
+    assert kinds(rig) == ["overdue"]
+    rig.finish(backup)
+    tick_after(rig, MINUTE)
+    assert (kinds(rig), verdict(rig).ok) == (["overdue", "recovery"], True)
+
+
+def test_what_stays_overdue_is_told_again_each_day(rig):
+    daily(rig, "hangs", MINUTE)
+    tick_after(rig, MINUTE, *[6 * HOUR] * 9)
+    assert kinds(rig) == ["overdue"] * 3
+    assert "still overdue" in rig.alerts()[-1]["title"]
+
+
+def test_a_victim_that_is_late_first_names_the_run_in_its_way_and_that_is_not_told_twice(rig):
+    daily(rig, "hangs", MINUTE)
+    daily(rig, "urgent", 2 * MINUTE, warn_after="10m")
+    tick_after(rig, MINUTE, MINUTE, 10 * MINUTE, 2 * HOUR)
+    assert [(alert["kind"], alert["job"]) for alert in rig.alerts()] == [("overdue", "hangs")]
+
+
+def test_two_hung_jobs_are_two_causes(rig):
+    rig.api.set_slots("default", 2)
+    daily(rig, "one", MINUTE)
+    daily(rig, "two", MINUTE)
+    tick_after(rig, MINUTE, HOUR)
+    assert sorted(alert["job"] for alert in rig.alerts()) == ["one", "two"]
+
+
+def test_a_job_that_waits_behind_the_backup_every_night_is_quiet_from_the_second(rig):
+    daily(rig, "backup", MINUTE)
+    daily(rig, "report", 2 * MINUTE)
+    for _ in range(3):
+        tick_after(rig, MINUTE, MINUTE, 2 * HOUR)
+        rig.finish(latest(rig, "backup"))
+        tick_after(rig, MINUTE)
+        rig.finish(latest(rig, "report"))
+        tick_after(rig, DAY - 2 * HOUR - 3 * MINUTE)
+    assert kinds(rig) == ["overdue", "recovery"]
+
+
+@pytest.mark.parametrize(("usual", "allowed"), [(MINUTE, 16 * MINUTE), (40 * MINUTE, 80 * MINUTE)])
+def test_the_learnt_limit_is_twice_the_longest_and_at_least_15_minutes_more(rig, usual, allowed):
+    daily(rig, "job", MINUTE)
+    tick_after(rig, MINUTE, usual)
+    rig.finish(latest(rig, "job"))
+    tick_after(rig, DAY - usual, allowed - 10)
+    assert kinds(rig) == []
+    tick_after(rig, 20)
+    assert f"usually takes {usual // MINUTE}m" in rig.alerts()[0]["title"]
+
+
+@pytest.mark.parametrize(("keys", "allowed"), [({}, DAY), ({"warn_after": "5m"}, 5 * MINUTE)])
+def test_a_one_off_is_timed_from_its_start(rig, keys, allowed):
+    run = rig.api.submit("work", at="+3h", **keys)
+    tick_after(rig, 3 * HOUR, allowed - 10)
+    assert verdict(rig).ok
+    tick_after(rig, 20)
+    assert [(alert["kind"], alert["run"]) for alert in rig.alerts()] == [("overdue", run)]
+
+
+def test_never_means_never_but_what_waits_behind_it_is_still_told(rig):
+    daily(rig, "server", MINUTE, warn_after="never", overlap="skip")
+    tick_after(rig, MINUTE, 30 * DAY)
+    assert verdict(rig).overdue == []
+    daily(rig, "backup", MINUTE)
+    tick_after(rig, MINUTE, HOUR)
+    assert [alert["job"] for alert in rig.alerts() if alert["kind"] == "overdue"] == ["server"]
+
+
+def test_time_in_a_paused_queue_does_not_count(rig):
+    daily(rig, "job", MINUTE)
+    rig.api.pause(queue="default")
+    tick_after(rig, MINUTE, 5 * HOUR)
+    rig.api.unpause(queue="default")
+    tick_after(rig, 0, 59 * MINUTE)
+    assert kinds(rig) == []
+    tick_after(rig, 2 * MINUTE)
+    assert kinds(rig) == ["overdue"]
+
+
+def test_a_pause_does_not_excuse_a_run_that_hangs(rig):
+    daily(rig, "job", MINUTE)
+    tick_after(rig, MINUTE)
+    rig.api.pause("job")
+    tick_after(rig, HOUR)
+    assert kinds(rig) == ["overdue"]
+
+
+@pytest.mark.parametrize("is_scheduled", [True, False])
+def test_a_retry_delay_does_not_count(rig, is_scheduled):
+    daily(rig, "job", MINUTE if is_scheduled else 12 * HOUR, retries=1, retry_delay="3h")
+    if not is_scheduled:
+        rig.api.run("job")
+    tick_after(rig, MINUTE)
+    rig.finish(latest(rig, "job"), 1)
+    tick_after(rig, 2 * HOUR, HOUR, 50 * MINUTE)
+    assert kinds(rig) == []
+    tick_after(rig, 20 * MINUTE)
+    assert kinds(rig) == ["overdue"]
+
+
+def test_a_delay_in_a_chains_rules_does_not_count(rig):
+    rig.api.apply_text("""
+        [jobs.chain]
+        steps = { a = "work" }
+        rules = [{ when = "TRUE", do = "AFTER 03:00:00 START a" }, { when = "a COMPLETED", do = "END" }]
+    """)
+    rig.api.run("chain")
+    tick_after(rig, 0, 2 * HOUR, HOUR, 50 * MINUTE)
+    assert kinds(rig) == []
+    tick_after(rig, 20 * MINUTE)
+    assert "(chain.a) has run for 1h10m" in rig.alerts()[0]["title"]
+
+
+def test_a_run_that_catches_up_after_downtime_is_not_overdue_at_once(rig):
+    daily(rig, "job", MINUTE)
+    tick_after(rig, 10 * HOUR, MINUTE)
+    assert verdict(rig).ok
+
+
+def test_a_back_fill_is_timed_from_its_start_and_its_hole_stays_visible(rig):
+    daily(rig, "job", 12 * HOUR)
+    day = datetime.fromtimestamp(rig.now - 10 * DAY, UTC).date()
+    rig.api.backfill("job", day, day)
+    tick_after(rig, 0, 30 * MINUTE)
+    assert verdict(rig).ok
+    rig.finish(latest(rig, "job"), 1)
+    run = rig.api.run("job")
+    rig.cycle()
+    rig.finish(run)
+    assert "The back-fill of job has 1 hole" in verdict(rig).lines[0]
+    assert kinds(rig) == ["failure"]
+
+    rig.api.backfill("job", day, day)
+    rig.cycle()
+    rig.finish(latest(rig, "job"))
+    assert (verdict(rig).ok, kinds(rig)) == (True, ["failure", "recovery"])
+
+
+@pytest.mark.parametrize(("keys", "alerts"), [("", 1), ('warn_after = "5h"', 0)])
+def test_a_hung_step_is_named_with_the_command_that_ends_its_chain(rig, keys, alerts):
+    rig.api.apply_text(f'[jobs.chain]\n{keys}\nsteps = {{ a = "work" }}')
+    run = rig.api.run("chain")
+    tick_after(rig, 0, 2 * HOUR)
+    assert [f"tsbridge cancel {run}`" in alert["body"] for alert in rig.alerts()] == [True] * alerts
+
+
+def test_runs_that_wait_beside_a_free_slot_are_overdue_for_any_reason(rig, monkeypatch):
+    with monkeypatch.context() as broken:
+        broken.setattr(dispatch, "hand_over", lambda *arguments, **options: None)
+        runs = rig.api.submit_many(["work"] * 3)
+        tick_after(rig, 0, 4 * MINUTE)
+        assert verdict(rig).ok
+        tick_after(rig, MINUTE, MINUTE)
+        (alert,) = rig.alerts()
+        assert f"run {runs[0]} (one-off) has waited 5m beside a free slot" in alert["title"]
+        assert "3 runs waiting" in alert["body"]
+    tick_after(rig, MINUTE, MINUTE)
+    assert kinds(rig) == ["overdue", "recovery"]
+
+
+def test_a_long_line_that_moves_is_not_overdue(rig):
+    runs = rig.api.submit_many(["work"] * 4)
+    rig.cycle()
+    for run in runs:
+        tick_after(rig, 3 * HOUR)
+        rig.finish(run)
+    assert kinds(rig) == []
+
+
+@pytest.mark.parametrize(("reason", "is_stuck"), [("PartitionTimeLimit", True), ("Priority", False)])
+def test_a_run_that_slurm_holds_is_overdue_only_if_the_reason_will_not_clear(rig, reason, is_stuck):
+    run = rig.api.submit("work", at="+1h")
+    with open_home(rig.api.home):
+        Run.update(state="queued", waits=None, not_before=None, token="t").execute()
+        queue = Queue.get()
+        definition = queue.definition.with_keys(engine="slurm")
+        Queue.update(definition=definition, spooler_reasons={"t": reason}, stuck=["t"] if is_stuck else []).execute()
+    rig.advance(2 * HOUR)
+    assert rig.api.get(run).reason == f"Slurm says: {reason}"
+    assert [reason in each.title for each in verdict(rig).overdue] == ([True] if is_stuck else [])
+
+
+def test_due_times_with_no_run_are_one_cause(rig, monkeypatch):
+    daily(rig, "one", MINUTE)
+    daily(rig, "two", MINUTE)
+    monkeypatch.setattr(due, "make_due_runs", lambda *arguments: False)
+    tick_after(rig, 5 * MINUTE)
+    assert verdict(rig).ok
+    tick_after(rig, MINUTE, MINUTE)
+    (alert,) = rig.alerts()
+    assert (alert["kind"], alert["count"], "has no run" in alert["title"]) == ("overdue", 2, True)
+
+
+def test_a_job_that_stands_by_past_its_due_time_is_overdue(rig):
+    daily(rig, "job", HOUR)
+    with open_home(rig.api.home):
+        Job.update(standby=rig.now, next_due=None).execute()
+    rig.advance(HOUR)
+    assert verdict(rig).overdue == []
+    rig.advance(5 * MINUTE)
+    assert "stands by" in verdict(rig).overdue[0].remedy
+
+
+def test_a_silence_holds_back_the_alert_but_not_the_verdict(rig):
+    daily(rig, "job", MINUTE)
+    rig.api.silence("job", duration="3h")
+    tick_after(rig, MINUTE, 2 * HOUR)
+    assert (kinds(rig), verdict(rig).ok) == ([], False)
+    tick_after(rig, HOUR)
+    assert kinds(rig) == ["overdue"]
+
+
+def test_a_tick_that_was_just_installed_is_given_time(lite):
+    lite.cli("init")
+    assert lite.json("status")["problems"] == []
+    assert "Run `tsbridge doctor`" in lite.json("status", shift=600)["problems"][0]
+
+
+def test_status_metrics_and_doctor_agree_on_a_hung_run(lite):
+    lite.listen()
+    lite.block(warn_after="1m")
+    lite.cli("tick", shift=90)
+    assert "Overdue" in lite.cli("status", "--check", shift=90, code=1).stdout.splitlines()[0]
+    assert "tsbridge_problems 1" in lite.cli("metrics", shift=90).stdout
+    assert "Overdue" in lite.cli("doctor", shift=90, code=1).stdout
+    assert [alert["kind"] for alert in lite.alerts()] == ["overdue"]
+
+
+def test_a_growing_backlog_alerts(rig):
+    rig.api.define("job", "work", cron="* * * * *", warn_after="never")
+    tick_after(rig, *[610] * 8)
+    assert [alert["title"].partition(": ")[2] for alert in rig.alerts()] == [
+        "the backlog of the queue default keeps growing"
+    ]
+
+
+def test_more_and_more_jobs_that_keep_up_are_no_backlog(rig):
+    for count in range(1, 8):
+        rig.api.define(f"job{count}", "work", cron="* * * * *")
+        tick_after(rig, 610)
+        while running := rig.api.status().running:
+            rig.finish(running[0].id)
+    assert rig.alerts() == []
+
+
+@pytest.mark.parametrize(
+    ("sizes", "alerts"),
+    [
+        ([1, 2, 3, 4, 5], True),
+        ([1, 1, 2, 1, 3, 3, 4, 5], True),
+        ([900, 800, 700, 600, 500], False),
+        ([1, 2, 3, 0, 4, 5], False),
+        ([5000, 9, 10, 11, 12, 13, 14], True),
+    ],
+)
+def test_backlog(sizes, alerts):
+    seen = backlog.Backlog()
+    for number, size in enumerate(sizes, 1):
+        seen, is_growing = backlog.follow(seen, size, number * 600)
+    assert is_growing == alerts
