@@ -1,7 +1,6 @@
 """What a job, a step or a one-off is. A new key is one field of `Definition`."""
 
 import json
-import os
 import re
 import shlex
 from collections.abc import Mapping
@@ -15,6 +14,9 @@ from tsbridge.jobs.values import Table, require
 from tsbridge.text import printable, seconds, unknown
 
 NOT_ON_STEPS = On.JOB | On.ONE_OFF
+MERGED_KEYS = ("env", "params")  # tables that are changed variable by variable
+NOT_ON_CHAINS = ("stdin", "ok_codes")
+NOT_IN_DEFAULTS = ("command", "steps", "rules")
 
 
 class Overlap(StrEnum):
@@ -63,7 +65,7 @@ def _load_each(written: Mapping[str, Table]) -> dict[str, "Definition"]:
     return {name: Definition.load(table) for name, table in written.items()}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Definition(Written):
     """Durations are in seconds."""
 
@@ -253,7 +255,7 @@ class Definition(Written):
         changes: Table = {}
         for name, path in (("cwd", self.cwd), ("env_file", self.env_file)):
             if path is not None:
-                changes[name] = os.path.abspath(os.path.join(folder, os.path.expanduser(path)))
+                changes[name] = values.absolute(path, folder)
         if self.is_chain:
             changes["steps"] = {name: step.anchored(folder).written for name, step in self.steps.items()}
         return self.with_keys(**changes)
@@ -295,8 +297,39 @@ def command_line(command: str | list[str] | None) -> str:
     return printable(command or "")
 
 
-def parse_job(value: object) -> Definition:
+def overlaid(base: Mapping[str, object], keys: Mapping[str, object]) -> Table:
+    """The keys over those of `base`."""
+    merged = {**base, **keys}
+    for name in MERGED_KEYS:
+        under, over = base.get(name), keys.get(name)
+        if isinstance(under, Mapping) and isinstance(over, Mapping):
+            merged[name] = {**under, **over}
+    return merged
+
+
+def parse_defaults(value: object) -> Table:
+    """The keys that all the jobs of a file share."""
+    defaults = Definition.check(value, On.JOB)
+    for name in NOT_IN_DEFAULTS:
+        require(name not in defaults, f"`{name}` belongs on a job")
+    return defaults
+
+
+def _with_defaults(own: Table, defaults: Mapping[str, object]) -> Table:
+    """A job takes those defaults that it could have written beside its own keys."""
+    unfit: list[str] = []
+    if "steps" in own:
+        unfit += NOT_ON_CHAINS
+    if "cron" in own or "every" in own:
+        unfit += ["cron", "every"]
+    fitting = {name: value for name, value in defaults.items() if name not in unfit}
+    return own | overlaid(fitting, own)
+
+
+def parse_job(value: object, defaults: Mapping[str, object] | None = None) -> Definition:
     written = Definition.check(value, On.JOB)
+    if defaults:
+        written = _with_defaults(written, defaults)
     values.exactly_one(written, "command", "steps")
     job = Definition.load(written)
     if job.is_chain:
@@ -312,7 +345,7 @@ def parse_job(value: object) -> Definition:
 
 def _check_chain(chain: Definition) -> None:
     require(chain.steps, "a chain needs at least one step")
-    for name in ("stdin", "ok_codes"):
+    for name in NOT_ON_CHAINS:
         require(name not in chain.written, f"`{name}` belongs on a step, not on the chain")
     ordered_by_after = any(step.after for step in chain.steps.values())
     require(chain.rules is None or not ordered_by_after, "a chain has `rules` or `after`, not both")

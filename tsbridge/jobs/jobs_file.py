@@ -1,26 +1,71 @@
-"""Reads and writes the jobs file, and checks what its definitions say of each other."""
+"""Reads and writes the jobs file."""
 
 import json
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
-
-import tomli_w
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from typing import TypeVar
 
 from tsbridge.errors import InvalidInput
-from tsbridge.jobs import definitions as spec
-from tsbridge.jobs.definitions import Spec
-from tsbridge.text import unknown
+from tsbridge.jobs import values
+from tsbridge.jobs.channels import HIDDEN, SECRET_KEYS, Channel, Settings, parse_channel, parse_settings
+from tsbridge.jobs.definitions import Definition, parse_defaults, parse_job
+from tsbridge.jobs.keys import Written
+from tsbridge.jobs.queues import QueueDefinition, parse_queue
+from tsbridge.jobs.toml import LARGEST_FILE, read_toml
+from tsbridge.jobs.toml import render_table as render_table
+from tsbridge.jobs.toml import toml_key as toml_key
+from tsbridge.jobs.values import Table
+from tsbridge.text import size_in_words, unknown
 
-DEEPEST_NESTING = 20
-MOST_STEPS = 100_000  # in one run, with those of nested chains
+W = TypeVar("W", bound=Written)
+MOST_PROBLEMS = 100
 
 
-class Problem(NamedTuple):
-    job: str | None
-    kind: str
+class Section(StrEnum):
+    SETTINGS = "settings"
+    QUEUES = "queues"
+    CHANNELS = "channels"
+    JOBS = "jobs"
+
+    @property
+    def noun(self) -> str:
+        return self.removesuffix("s")
+
+
+@dataclass(frozen=True)
+class Document:
+    """What a jobs file says, or what a host has stored."""
+
+    settings: Settings = field(default_factory=Settings)
+    queues: Mapping[str, QueueDefinition] = field(default_factory=dict)
+    channels: Mapping[str, Channel] = field(default_factory=dict)
+    jobs: Mapping[str, Definition] = field(default_factory=dict)
+    removed_jobs: tuple[str, ...] = ()  # no file can say this, but `remove` does
+
+    def entries(self, section: Section) -> Mapping[str, Written]:
+        """By name. The settings are one entry, with an empty name."""
+        by_section: dict[Section, Mapping[str, Written]] = {
+            Section.SETTINGS: {"": self.settings},
+            Section.QUEUES: self.queues,
+            Section.CHANNELS: self.channels,
+            Section.JOBS: self.jobs,
+        }
+        return by_section[section]
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.settings.written or self.queues or self.channels or self.jobs)
+
+
+@dataclass(frozen=True)
+class Problem:
     message: str
+    job: str | None = None
+    kind: str = "invalid"
     fatal: bool = True
-    rule: dict[str, str] | None = None  # a rule to add
+    rule: Mapping[str, str] | None = None  # a rule that would mend a chain
 
     def __str__(self) -> str:
         if not self.rule:
@@ -29,122 +74,126 @@ class Problem(NamedTuple):
         return f"{self.message}\n  add as the last rule: {{ when = {when}, do = {do} }}"
 
 
+class Refused(InvalidInput):
+    def __init__(self, problems: list[Problem]) -> None:
+        super().__init__(problems)
+        self.problems = problems
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.problems))
+
+
 def refuse(problems: Iterable[Problem]) -> None:
-    if fatal := [str(problem) for problem in problems if problem.fatal]:
-        raise InvalidInput("\n".join(fatal))
+    if fatal := [problem for problem in problems if problem.fatal]:
+        raise Refused(fatal)
 
 
-def parse(text: str, folder: str) -> tuple[Spec, list[Problem]]:
-    """The valid part of a file, and the first problem of each definition that is not."""
-    import tomllib
+def needs(job: Definition) -> Iterator[tuple[Section, str]]:
+    """The channels, queues and jobs that a job names."""
+    for channel in job.channels or ():
+        yield Section.CHANNELS, channel
+    for part in (job, *job.steps.values()):
+        if "queue" in part.written:
+            yield Section.QUEUES, part.queue
+        if part.job:
+            yield Section.JOBS, part.job
 
+
+def parse(text: str, folder: str) -> tuple[Document, list[Problem]]:
+    """The valid part of a file, and the first problem of each definition that is not. Paths start at `folder`."""
     try:
-        raw = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        cause = "nested too deeply" if isinstance(error, RecursionError) else error
-        return {}, [Problem(None, "invalid", f"not valid TOML: {cause}")]
-    document: Spec = {}
-    problems = []
-    for section, entries in raw.items():
-        apart = isinstance(entries, dict) and section in ("jobs", "queues", "channels")
-        for part in [{name: entry} for name, entry in entries.items()] if apart else [entries]:
-            try:
-                document.setdefault(section, {}).update(spec.table({section: part}, spec.FILE_KEYS)[section])
-            except InvalidInput as error:
-                problems.append(
-                    Problem(next(iter(part)) if apart and section == "jobs" else None, "invalid", str(error))
-                )
-    document["jobs"] = {name: spec.anchored(job, folder) for name, job in document.get("jobs", {}).items()}
-    return document, problems
+        reader = _Reader(read_toml(text), folder)
+    except InvalidInput as error:
+        return Document(), [Problem(str(error))]
+    return reader.document(), reader.problems
 
 
-def render(document: Spec) -> str:
+class _Reader:
+    """Goes on after a faulty definition, so that one `check` finds them all."""
+
+    def __init__(self, tables: Table, folder: str) -> None:
+        self.tables = tables
+        self.folder = folder
+        self.problems: list[Problem] = []
+        self.defaults: Table = {}
+
+    def document(self) -> Document:
+        known = [*Section, "defaults"]
+        strangers = [name for name in self.tables if name not in known]
+        self.problems += [Problem(unknown("key", name, known)) for name in strangers[:MOST_PROBLEMS]]
+        settings = Settings()
+        with self._noting(), values.at(Section.SETTINGS):
+            settings = parse_settings(self.tables.get(Section.SETTINGS, {})).anchored(self.folder)
+        with self._noting(), values.at("defaults"):
+            self.defaults = self._defaults()
+        return Document(
+            settings,
+            queues=self._section(Section.QUEUES, values.short_name, parse_queue),
+            channels=self._section(Section.CHANNELS, values.short_name, self._channel),
+            jobs=self._section(Section.JOBS, values.job_name, self._job),
+        )
+
+    @contextmanager
+    def _noting(self, job: str | None = None) -> Iterator[None]:
+        try:
+            yield
+        except InvalidInput as error:
+            self.problems.append(Problem(str(error), job))
+
+    def _section(self, section: Section, check_name: values.Check, parse_one: Callable[[object], W]) -> dict[str, W]:
+        tables = self.tables.get(section, {})
+        if not isinstance(tables, dict):
+            self.problems.append(Problem(f"{section}: must be a table"))
+            return {}
+        parsed = {}
+        for name, table in tables.items():
+            if len(self.problems) >= MOST_PROBLEMS:
+                self.problems.append(Problem(f"{section}: the rest was not read, after {MOST_PROBLEMS} problems"))
+                break
+            with self._noting(name if section == Section.JOBS else None), values.at(section):
+                check_name(name)
+                with values.at(name):
+                    parsed[name] = parse_one(table)
+        return parsed
+
+    def _defaults(self) -> Table:
+        defaults = parse_defaults(self.tables.get("defaults", {}))
+        jobs = self.tables.get(Section.JOBS)
+        copies = len(jobs) if isinstance(jobs, dict) else 0
+        values.require(
+            len(json.dumps(defaults)) * copies <= LARGEST_FILE,
+            f"written out for each job, they are larger than the limit of {size_in_words(LARGEST_FILE)}",
+        )
+        return defaults
+
+    def _channel(self, value: object) -> Channel:
+        return parse_channel(value).anchored(self.folder)
+
+    def _job(self, value: object) -> Definition:
+        return parse_job(value, self.defaults).anchored(self.folder)
+
+
+def without_secrets(table: W) -> W:
+    return table.with_keys(**{key: HIDDEN for key in SECRET_KEYS if key in table.written})
+
+
+def hidden(document: Document) -> Document:
+    """As it may be shown."""
+    channels = {name: without_secrets(channel) for name, channel in document.channels.items()}
+    return replace(document, settings=without_secrets(document.settings), channels=channels)
+
+
+def render(document: Document) -> str:
     """A table for each definition, with a line for each key, step and rule."""
-    blocks = [("settings", document["settings"])] if document.get("settings") else []
-    for section in ("queues", "channels", "jobs"):
-        for name, table in document.get(section, {}).items():
-            blocks.append((f"{section}.{_key(name)}", {key: value for key, value in table.items() if key != "steps"}))
-            blocks += [(f"{section}.{_key(name)}.steps", table["steps"])] if "steps" in table else []
-    return "\n".join(f"[{title}]\n" + "".join(f"{_pair(*item)}\n" for item in table.items()) for title, table in blocks)
-
-
-def _key(name: str) -> str:
-    return tomli_w.dumps({name: 0}).removesuffix(" = 0\n")
-
-
-def _pair(key: str, value: Any) -> str:
-    return f"{_key(key)} = {_inline(value)}"
-
-
-def _inline(value: Any) -> str:
-    if isinstance(value, dict):
-        return f"{{ {', '.join(_pair(*item) for item in value.items())} }}"
-    if isinstance(value, list) and value and isinstance(value[0], dict):
-        return "[\n" + "".join(f"  {_inline(item)},\n" for item in value) + "]"
-    if isinstance(value, list):
-        return f"[{', '.join(map(_inline, value))}]"
-    return tomli_w.dumps({"": value}).removeprefix('"" = ').removesuffix("\n")
-
-
-def needs(job: Spec) -> Iterator[tuple[str, str]]:
-    """The queues, channels and jobs that a job names, as (section, name)."""
-    yield from (("channels", name) for name in job.get("channels", []))
-    for part in (job, *job.get("steps", {}).values()):
-        yield from ((section, part[key]) for key, section in (("queue", "queues"), ("job", "jobs")) if key in part)
-
-
-def references(jobs: Mapping[str, Spec], queues: Collection[str], channels: Collection[str]) -> list[Problem]:
-    """Check that all that one host's jobs name exists, and that no chain contains itself."""
-    known = {"queues": {"default", *queues}, "channels": channels, "jobs": jobs}
-    problems = [
-        Problem(name, "invalid", f"jobs.{name}: {unknown(section[:-1], needed, known[section])}")
-        for name, job in jobs.items()
-        for section, needed in dict.fromkeys(needs(job))
-        if needed not in known[section]
-    ]
-    sizes: dict[str, tuple[int, int]] = {}
-    for name in jobs:
-        try:
-            _size(name, jobs, (), sizes)
-        except InvalidInput as error:
-            return [*problems, Problem(name, "invalid", f"jobs.{name}: {error}")]
-    return problems
-
-
-def _size(
-    name: str, jobs: Mapping[str, Spec], path: tuple[str, ...], sizes: dict[str, tuple[int, int]]
-) -> tuple[int, int]:
-    """How many steps a run of the job has in all, and how deeply they nest."""
-    if name in path:
-        raise InvalidInput(f"a chain cannot contain itself: {' -> '.join((*path, name))}")
-    if name not in sizes and len(path) <= DEEPEST_NESTING:
-        steps = jobs.get(name, {}).get("steps", {}).values()
-        inner = [_size(step["job"], jobs, (*path, name), sizes) for step in steps if "job" in step]
-        sizes[name] = len(steps) + sum(count for count, _ in inner), bool(steps) + max((d for _, d in inner), default=0)
-    if name not in sizes or sizes[name][1] > DEEPEST_NESTING or sizes[name][0] > MOST_STEPS:
-        raise InvalidInput(f"chains may nest {DEEPEST_NESTING} deep, and have {MOST_STEPS:,} steps in all")
-    return sizes[name]
-
-
-def proofs(jobs: Mapping[str, Spec]) -> list[Problem]:
-    """Parse each chain's rules, and look for stalls and slips."""
-    problems = []
-    for name, job in jobs.items():
-        if "steps" not in job:
-            continue
-        from tsbridge.chains import rules as language
-        from tsbridge.chains.prover import prove
-
-        try:
-            chain = language.parse(list(job["steps"]), [(rule["when"], rule["do"]) for rule in job["rules"]])
-        except InvalidInput as error:
-            problems.append(Problem(name, "invalid", f"jobs.{name}: {error}"))
-            continue
-        for finding in prove.examine(
-            chain, frozenset(step for step, value in job["steps"].items() if value.get("skip"))
-        ):
-            fatal = finding.kind in ("can_stall", "not_proved") and not job.get("allow_stall")
-            lead = "can stall: " if finding.kind == "can_stall" else ""
-            rule = {"when": finding.rule[0], "do": finding.rule[1]} if finding.rule else None
-            problems.append(Problem(name, finding.kind, f"jobs.{name}: {lead}{finding.message}", fatal, rule))
-    return problems
+    blocks = []
+    if document.settings.written:
+        blocks.append(render_table(Section.SETTINGS, document.settings.written))
+    for section in (Section.QUEUES, Section.CHANNELS, Section.JOBS):
+        for name, entry in document.entries(section).items():
+            title = f"{section}.{toml_key(name)}"
+            keys = dict(entry.written)
+            steps = keys.pop("steps", None)
+            blocks.append(render_table(title, keys))
+            if isinstance(steps, Mapping):
+                blocks.append(render_table(f"{title}.steps", steps))
+    return "\n".join(blocks)

@@ -58,11 +58,11 @@ def key(
 ) -> Any:
     metadata = {"key": Key(check, convert, on, inherited, option)}
     if isinstance(default, dict):
-        return field(default_factory=dict, metadata=metadata)
+        return field(default_factory=lambda: default, metadata=metadata)  # shared, since nothing changes it
     return field(default=default, metadata=metadata)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Written:
     """A table as typed fields. It keeps the written form too, so that `export` gives back what `apply` took."""
 
@@ -75,7 +75,7 @@ class Written:
     @classmethod
     def check(cls, value: object, on: On = On.ALL) -> Table:
         """Check each key of what a user wrote."""
-        return values.table(value, {name: key.check for name, key in cls.declared().items() if key.on & on})
+        return values.table(value, _checks(cls, on))
 
     @classmethod
     def load(cls, written: Mapping[str, object]) -> Self:
@@ -96,3 +96,8 @@ class Written:
 @cache
 def _declared(cls: type[Written]) -> Mapping[str, Key]:
     return {each.name: each.metadata["key"] for each in fields(cls) if each.metadata}
+
+
+@cache
+def _checks(cls: type[Written], on: On) -> Mapping[str, Check]:
+    return {name: key.check for name, key in _declared(cls).items() if key.on & on}

@@ -35,13 +35,25 @@ class Misplaced(InvalidInput):
 @contextmanager
 def at(*keys: str) -> Iterator[None]:
     """Put these keys in front of the place that any error inside names."""
-    path = tuple(printable(key[:80]) for key in keys)
     try:
         yield
-    except Misplaced as error:
-        raise Misplaced(path + error.path, error.cause) from None
     except InvalidInput as error:
-        raise Misplaced(path, str(error)) from None
+        raise _placed(error, *keys) from None
+
+
+def _placed(error: InvalidInput, *keys: str) -> Misplaced:
+    path = tuple(printable(key[:80]) for key in keys)
+    if isinstance(error, Misplaced):
+        return Misplaced(path + error.path, error.cause)
+    return Misplaced(path, str(error))
+
+
+def _check_at(key: str | int, check: Check, value: object) -> object:
+    """Entering `at` would take longer than most checks do."""
+    try:
+        return check(value)
+    except InvalidInput as error:
+        raise _placed(error, str(key)) from None
 
 
 def require(condition: object, message: str) -> None:
@@ -148,11 +160,7 @@ def list_of(item: Check) -> Callable[[object], list[object]]:
         if not isinstance(value, list | tuple):
             raise InvalidInput("must be a list in square brackets")
         require(len(value) <= LONGEST_LIST, f"has more than the limit of {LONGEST_LIST:,} entries")
-        checked = []
-        for number, entry in enumerate(value, 1):
-            with at(str(number)):
-                checked.append(item(entry))
-        return checked
+        return [_check_at(number, item, entry) for number, entry in enumerate(value, 1)]
 
     return check
 
@@ -177,8 +185,7 @@ def named(name: Check, item: Check) -> Callable[[object], Table]:
         checked = {}
         for key, entry in value.items():
             name(key)
-            with at(key):
-                checked[key] = item(entry)
+            checked[key] = _check_at(key, item, entry)
         return checked
 
     return check
@@ -191,10 +198,9 @@ def table(value: object, keys: Mapping[str, Check]) -> Table:
     checked = {}
     for key, entry in value.items():
         if key not in keys:
-            raise InvalidInput(unknown("key", key, keys))
+            raise InvalidInput(unknown("key", str(key), keys))
         if entry is not None:
-            with at(key):
-                checked[key] = keys[key](entry)
+            checked[key] = _check_at(key, keys[key], entry)
     return checked
 
 
@@ -209,6 +215,10 @@ def command(value: object) -> str | list[str]:
     argv = [str(word) for word in list_of(string)(value)]
     require(argv and argv[0], "must not be empty")
     return argv
+
+
+def absolute(path: str, folder: str) -> str:
+    return os.path.abspath(os.path.join(folder, os.path.expanduser(path)))
 
 
 def zone(value: object) -> str:

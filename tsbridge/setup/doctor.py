@@ -1,77 +1,76 @@
 """Checks each thing that a run depends on. Every finding says how to mend it."""
 
 import os
-import re
 import shutil
-import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
-from tsbridge.alerts import channels
-from tsbridge.db.access import file_errors, session
-from tsbridge.db.models import Alert, Host, Queue
+from tsbridge.alerts import channels, send
+from tsbridge.db.access import file_errors, open_home
+from tsbridge.db.models import Host, Queue
 from tsbridge.errors import Error, Unavailable
-from tsbridge.home import FOLDERS, Home, quote
-from tsbridge.jobs.definitions import Spec
-from tsbridge.reports import status
-from tsbridge.runner import receipts, tickets
+from tsbridge.home import ERROR_LOG, FOLDERS, Home, quote
+from tsbridge.jobs.channels import Channel
+from tsbridge.jobs.jobs_file import Document
+from tsbridge.runner.output import DISK_FLOOR
+from tsbridge.scheduler import health
 from tsbridge.scheduler.context import spooler_of
-from tsbridge.setup import apply as definitions
-from tsbridge.setup import crontab_move as crontab
-from tsbridge.setup import preflight
+from tsbridge.setup import crontab_file, preflight, round_trip, systemd
+from tsbridge.setup.stored import PROBE_QUEUE, stored
 from tsbridge.spoolers import ts
-from tsbridge.text import span
-
-LOW_DISK = 100 << 20
+from tsbridge.text import size_in_words, span, stamp
 
 
-class Finding(NamedTuple):
+@dataclass(frozen=True)
+class Finding:
     subject: str
     ok: bool
     message: str
 
 
 def examine(home: Home) -> Iterator[Finding]:
-    def run(subject: str, check: Callable[[], str]) -> Finding:
-        try:
-            with file_errors(home):
-                return Finding(subject, True, check())
-        except Error as error:
-            return Finding(subject, False, str(error))
-
     try:
-        with session(home) as host:
+        with open_home(home) as host:
             home.install()
-            queues = list(Queue.select().where(Queue.host == host.name))
-            defined = definitions.stored(host.name)
-            refused = {
-                alert.channel: alert.error
-                for alert in Alert.select().where(Alert.next_try >= 0)
-                if alert.host == host.name
-            }
+            queues = list(Queue.select().where(Queue.host == host.name, Queue.name != PROBE_QUEUE))
+            defined = stored(host.name)
+            refusals = send.refusals(host)
+            verdict = health.assess(home, host, home.now())
     except Error as error:
         yield Finding("home", False, str(error))
+        yield from _last_error(home)
         return
-    yield run("permissions", partial(_permissions, home))
-    yield run("disk", partial(_disk, home))
-    yield (binary := run("ts", lambda: "{1} ({0})".format(*ts.find(home))))
+    finding = partial(_finding, home)
+    yield finding("permissions", partial(_permissions, home))
+    yield finding("disk", partial(_disk, home))
+    binary = finding("ts", partial(_ts, home))
+    yield binary
     if binary.ok:
-        yield run("hook", partial(_round_trip, home))
-    yield run("crontab", partial(_crontab_line, home, host))
-    yield run("tick", partial(_tick, home, host))
-    spoolers = {queue.name: spooler_of(home, queue) for queue in queues}
+        yield finding("hook", partial(round_trip.check, home))
+    if systemd.has_timer(home):
+        yield finding("timer", partial(systemd.check, home))
+    else:
+        yield finding("crontab", partial(_crontab_line, home, host))
+    yield finding("tick", partial(_tick, home, host))
     for queue in queues:
-        if queue.error or not spoolers[queue.name].local:
-            yield run(f"queue {queue.name}", spoolers[queue.name].check)
+        if queue.error or queue.definition.engine != "ts":  # The round trip has tried ts.
+            yield finding(f"queue {queue.name}", spooler_of(home, queue).check)
+    if nobody := channels.reach_nobody(home, host):
+        yield Finding("alerts", False, nobody)
     for name, channel in host.channels.items():
-        yield run(f"channel {name}", partial(_channel, home, channel, refused.get(name)))
-    found = [
-        Finding(f"job {name}", False, fault)
-        for name, job in defined["jobs"].items()
-        for fault in preflight.faults(job, defined["queues"])
-    ]
-    yield from found or [Finding("jobs", True, "every program and directory is there")]
+        yield finding(f"channel {name}", partial(_channel, home, channel, refusals.get(name)))
+    yield from _jobs(defined)
+    yield from _last_error(home)
+    yield Finding("health", verdict.ok, " ".join(verdict.lines) or "all is well")
+
+
+def _finding(home: Home, subject: str, check: Callable[[], str]) -> Finding:
+    try:
+        with file_errors(home):
+            return Finding(subject, True, check())
+    except Error as error:
+        return Finding(subject, False, str(error))
 
 
 def _permissions(home: Home) -> str:
@@ -83,69 +82,64 @@ def _permissions(home: Home) -> str:
 
 def _disk(home: Home) -> str:
     free = shutil.disk_usage(home.path).free
-    if free < LOW_DISK:
-        raise Unavailable(
-            f"only {free >> 20} MiB is free for {home.path}; make room, or run `tsbridge prune --logs 1d`"
-        )
-    return f"{free / (1 << 30):.1f} GiB free"
+    if free < DISK_FLOOR:
+        advice = "make room, or run `tsbridge prune --logs 1d`"
+        raise Unavailable(f"only {size_in_words(free)} is free for {home.path}; {advice}")
+    return f"{size_in_words(free)} free"
 
 
-def _round_trip(home: Home) -> str:
-    """Through a ts server of its own, so that it does not wait behind a long job."""
-    spooler, token, begun = ts.Ts(home, "-doctor", 1, ()), tickets.new_token("doctor", tickets.PROBE), time.monotonic()
-
-    def level() -> int | None:
-        return next((r["level"] for r in receipts.load(home.path).values() if r.get("token") == token), None)
-
-    def wait(until: Callable[[], bool], fault: str) -> None:
-        while not until():
-            if time.monotonic() - begun > 15:
-                raise Unavailable(f"{fault}; check that programs in {home.path}/bin may run, and reinstall tsbridge")
-            time.sleep(0.01)
-
-    try:
-        with home.lock("advance"):
-            list(spooler.enqueue({token: "doctor"}))
-            wait(lambda: level() == 0, "ts did not run the worker and the hook")
-        wait(lambda: level() is None, "the hook could not start the advancing process")
-    finally:
-        spooler.shut_down()
-    return f"a round trip through ts, the worker and the hook took {span(time.monotonic() - begun)}"
+def _ts(home: Home) -> str:
+    binary, version = ts.find(home)
+    return f"{version} ({binary})"
 
 
 def _crontab_line(home: Home, host: Host) -> str:
-    text = crontab.read()
-    line = next((line for line in text.split("\n") if crontab.is_tick(home, line)), None)
-    if line is None:
-        if not status.tick_problem(host, time.time()):
-            return "it has no line for the tick, but something else has just called it"
+    is_ticking = not health.tick_problem(host, home.now())
+    if is_ticking and not shutil.which("crontab"):
+        return "there is none, but something else has just called the tick"
+    lines = crontab_file.lines(crontab_file.read())
+    place = next((index for index, line in enumerate(lines) if crontab_file.is_tick(home, line)), None)
+    if place is None and is_ticking:
+        return "it has no line for the tick, but something else has just called it"
+    if place is None:
         raise Unavailable("it has no line for the tick; run `tsbridge init`")
-    mail_to = re.findall(r"^\s*MAILTO\s*=(.*)", text[: text.index(line)], re.MULTILINE)
-    if not host.channels and ((mail_to and not mail_to[-1].strip(" '\"")) or not _sendmail(home)):
-        raise Unavailable("alerts go nowhere: there is no channel, and cron cannot mail here; define a channel")
+    variables = dict(filter(None, map(crontab_file.variable_in, lines[:place])))
+    if variables.get("MAILTO") == "" and not host.channels:
+        raise Unavailable(
+            'alerts go nowhere: there is no channel, and the tick is below MAILTO=""; run `tsbridge init`'
+        )
     return "it has the tick's line"
 
 
 def _tick(home: Home, host: Host) -> str:
-    if late := status.tick_problem(host, time.time()):
-        advice = "if its line has been in the crontab for a minute, start cron, and try `tsbridge tick` by hand"
+    if health.first_tick_is_due(home, host, home.now()):
+        return "it was just installed; in a minute, run this again to see that it comes"
+    if late := health.tick_problem(host, home.now()):
+        advice = "if it has been installed for a minute, start cron, and try `tsbridge tick` by hand"
         raise Unavailable(f"{late[0].lower()}{late[1:]}; {advice}")
     if renamed := home.check_machine():
         raise Unavailable(renamed)
-    return f"the last was {span(time.time() - (host.last_tick or 0))} ago"
+    return f"the last was {span(home.now() - (host.last_tick or 0))} ago"
 
 
-def _sendmail(home: Home) -> str | None:
-    return shutil.which("sendmail", path=home.environment()["PATH"])
-
-
-def _channel(home: Home, channel: Spec, refusal: str | None) -> str:
-    if "url" in channel:
-        channels.apprise_for(channel["url"])
-    elif "mail" in channel and not _sendmail(home):
-        raise Unavailable("there is no sendmail; install a mail transfer agent (such as msmtp-mta), or use a `url`")
-    elif "command" in channel and (fault := preflight.missing(channel["command"], "/", home.environment()["PATH"])):
+def _channel(home: Home, channel: Channel, refusal: send.Refusal | None) -> str:
+    channels.check(home, channel)
+    if channel.command and (fault := preflight.missing(channel.command, "/", home.environment()["PATH"])):
         raise Unavailable(fault)
     if refusal:
-        raise Unavailable(f"{refusal}; mend that, and try `tsbridge alerts --test`")
+        raise Unavailable(f"{refusal.error}; mend that, and try `tsbridge alerts --test`")
     return "ready; `tsbridge alerts --test` sends through it"
+
+
+def _jobs(defined: Document) -> list[Finding]:
+    looker = preflight.Preflight(defined.queues)
+    found = [Finding(f"job {name}", False, fault) for name, job in defined.jobs.items() for fault in looker.faults(job)]
+    return found or [Finding("jobs", True, "every program and directory is there")]
+
+
+def _last_error(home: Home) -> Iterator[Finding]:
+    """It is shown for what it may explain. Whether it still matters is for the other findings to say."""
+    if error := home.last_error():
+        when, text = error
+        cause = text.strip().rpartition("\n")[2]
+        yield Finding("last error", True, f"at {stamp(when)}, {cause} (more in {home.path}/{ERROR_LOG})")

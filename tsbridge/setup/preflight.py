@@ -4,11 +4,12 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import cache
 
 from tsbridge.home import cron_environment
-from tsbridge.jobs import definitions as spec
-from tsbridge.jobs.definitions import Spec
+from tsbridge.jobs.definitions import Definition
+from tsbridge.jobs.queues import QueueDefinition
 from tsbridge.runner import env_file
 
 SHELL_WORDS = re.compile(
@@ -17,51 +18,63 @@ SHELL_WORDS = re.compile(
 )
 
 
-def faults(job: Spec, queues: Spec) -> Iterator[str]:
-    """What would keep a job's commands from starting. Those that run on other machines are not judged."""
-    steps = {
-        f"step {name}: ": spec.step_of(job, step, {})
-        for name, step in job.get("steps", {}).items()
-        if "job" not in step
-    }
-    for lead, part in (steps or {"": job}).items():
-        if (
-            "command" not in part
-            or part.get("skip")
-            or spec.get(queues.get(spec.get(part, "queue"), {}), "engine") != "ts"
-        ):
-            continue
-        env = cron_environment() | part.get("env", {})
-        try:
-            env |= env_file.read(part["env_file"]) if "env_file" in part else {}
-        except (OSError, ValueError) as error:
-            yield f"{lead}its env_file cannot be read ({error}); mend the file or the path"
-        cwd = part.get("cwd", cron_environment()["HOME"])
+class Preflight:
+    """One look at the machine. Many jobs share their programs, so each is looked for once."""
+
+    def __init__(self, queues: Mapping[str, QueueDefinition]) -> None:
+        self._elsewhere = {name for name, queue in queues.items() if queue.engine != "ts"}
+        self._environment = cron_environment()
+        self._missing_program = cache(_missing_program)
+
+    def faults(self, job: Definition) -> Iterator[str]:
+        """What would keep a job's commands from starting. Those that run on other machines are not judged."""
+        if not job.is_chain:
+            yield from self._faults_of(job, job.params)
+        for name, step in job.steps.items():
+            if step.command and not step.skip:
+                yield from (f"step {name}: {fault}" for fault in self._faults_of(job.of_step(name), job.params))
+
+    def _faults_of(self, part: Definition, params: Mapping[str, str]) -> Iterator[str]:
+        if part.queue in self._elsewhere:
+            return
+        env = {**self._environment, **part.env, **params}
+        if part.env_file:
+            try:
+                env |= env_file.load(part.env_file, env).values
+            except (OSError, ValueError) as error:
+                yield f"its env_file cannot be read ({error}); mend the file or the path"
+        cwd = part.cwd or self._environment["HOME"]
         if not os.path.isdir(cwd):
-            yield f"{lead}the directory {cwd} does not exist; make it, or change `cwd`"
-        elif fault := missing([spec.get(part, "shell")], cwd, env["PATH"]) or missing(
-            part["command"], cwd, env["PATH"]
-        ):
-            yield lead + fault
+            yield f"the directory {cwd} does not exist; make it, or change `cwd`"
+            return
+        for program in (part.shell, program_of(part.only_if), program_of(part.command)):
+            if program and (fault := self._missing_program(program, cwd, env["PATH"])):
+                yield fault
+                return
+
+
+def program_of(command: str | list[str] | None) -> str | None:
+    """Of a shell command, only a plain first word is taken for a program."""
+    if not command:
+        return None
+    if isinstance(command, list):
+        return command[0]
+    word = re.match(r"\s*([\w./+-]+)(?:\s+(?!\()|$)", command)
+    if not word or SHELL_WORDS.fullmatch(word[1]):
+        return None
+    return word[1]
 
 
 def missing(command: str | list[str], cwd: str, path: str) -> str | None:
-    """Of a shell command, only a plain first word is judged."""
-    if isinstance(command, str):
-        word = re.match(r"\s*([\w./+-]+)(?:\s+(?!\()|$)", command)
-        if not word or SHELL_WORDS.fullmatch(word[1]):
+    program = program_of(command)
+    return _missing_program(program, cwd, path) if program else None
+
+
+def _missing_program(program: str, cwd: str, path: str) -> str | None:
+    if "/" in program:
+        if shutil.which(os.path.join(cwd, program)):
             return None
-        command = [word[1]]
-    if "/" in command[0]:
-        found = shutil.which(os.path.join(cwd, command[0]))
-        return (
-            None
-            if found
-            else f"{shlex.quote(command[0])} is not found, or not executable; mend the path, or chmod +x it"
-        )
-    found = shutil.which(command[0], path=path)
-    return (
-        None
-        if found
-        else f"{shlex.quote(command[0])} is not found on the job's PATH; install it, or give its full path"
-    )
+        return f"{shlex.quote(program)} is not found, or not executable; mend the path, or chmod +x it"
+    if shutil.which(program, path=path):
+        return None
+    return f"{shlex.quote(program)} is not found on the job's PATH; install it, or give its full path"

@@ -1,0 +1,192 @@
+"""Defines jobs and queues, one by one or from a jobs file."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import datetime
+
+from tsbridge.api.base import Base, Command, Path, as_here
+from tsbridge.db.models import Host, Job
+from tsbridge.errors import InvalidInput
+from tsbridge.home import Home
+from tsbridge.jobs import jobs_file, schedules, values
+from tsbridge.jobs.definitions import Definition, parse_job
+from tsbridge.jobs.jobs_file import Document, Problem, refuse
+from tsbridge.jobs.keys import On
+from tsbridge.jobs.queues import QueueDefinition, parse_queue
+from tsbridge.jobs.toml import LARGEST_FILE
+from tsbridge.scheduler.lookup import find_job
+from tsbridge.setup import edits, hosts, review, stored
+from tsbridge.setup.apply import load
+from tsbridge.setup.plan import Change, plan, plan_for_new_home
+from tsbridge.setup.rename import rename
+from tsbridge.setup.review import Review
+from tsbridge.text import local, read_text
+
+
+@dataclass(frozen=True)
+class Defined(Review):
+    """What became of one job."""
+
+    schedule: str | None = None  # in words
+    next_due: datetime | None = None
+
+
+class Definitions(Base):
+    def define(self, name: str, command: Command | None = None, **keys: object) -> list[str]:
+        """Define a job, or replace its definition. The keys are the jobs file's. Return the warnings about it."""
+        defined = self.add(name, command, replace=True, **keys)
+        return [str(problem) for problem in defined.problems]
+
+    def add(self, name: str, command: Command | None = None, *, replace: bool = False, **keys: object) -> Defined:
+        """Like `define`, but unless `replace` is true it refuses to drop a key that the job has."""
+        job = parse_job({"command": command, **keys})
+        problems = _proved(values.job_name(name), job)
+        with self._editing() as (home, host):
+            job = as_here(job, host)
+            if not replace:
+                _refuse_loss(host, name, job)
+            return _define(home, host, name, job, problems)
+
+    def set(self, name: str, command: Command | None = None, *, unset: Sequence[str] = (), **keys: object) -> Defined:
+        """Change only these keys of a job. `env` and `params` change by variable, and `unset` may name `env.NAME`."""
+        given = Definition.load(Definition.check({"command": command, **keys}, On.JOB)).anchored(os.curdir)
+        paths = [values.words(path) for path in ([unset] if isinstance(unset, str) else unset)]
+        values.require(given.written or paths, "name a key to set or to unset")
+        with self._editing() as (home, host):
+            job = edits.edited(_own_job(host, name).definition, given, paths)
+            return _define(home, host, name, job, _proved(name, job))
+
+    def rename(self, old: str, new: str) -> list[str]:
+        """Its history, pause, next due time and runs go with it. Return the chains that now name it so."""
+        values.job_name(new)
+        with self._editing() as (home, host):
+            return rename(home, host, _own_job(host, old), new)
+
+    def remove(self, name: str) -> None:
+        """Remove a job, and cancel its runs that have not started. Its history stays."""
+        with self._editing() as (home, host):
+            _own_job(host, name)
+            try:
+                load(home, host, Document(removed_jobs=(name,)))
+            except InvalidInput as error:
+                raise InvalidInput(f"without {name}, {error}") from None
+
+    def set_slots(self, queue: str, slots: int) -> None:
+        """Define a queue, or change its slots at once."""
+        values.short_name(queue)
+        with self._editing() as (home, host):
+            old = stored.queues_of(host.name).get(queue, QueueDefinition())
+            with values.at("queues", queue):
+                new = parse_queue({**old.written, "slots": slots})
+            load(home, host, Document(queues={queue: new}))
+
+    def apply(self, file: Path, *, prune: bool = False, dry_run: bool = False) -> Review:
+        """Load a jobs file, all or nothing. `prune` removes this host's definitions that it lacks."""
+        return _accepted(self._review_file(os.fspath(file), prune, dry_run))
+
+    def apply_text(self, text: str, *, prune: bool = False, dry_run: bool = False, folder: Path = ".") -> Review:
+        """The same for a file's text. Relative paths start at `folder`."""
+        return _accepted(self._review(text, os.fspath(folder), prune, dry_run))
+
+    def check(self, file: Path) -> Review:
+        """All that `apply` would say of a jobs file, as a result and not as an exception. It creates no home."""
+        return self._review_file(os.fspath(file), prune=False, dry_run=True)
+
+    def check_text(self, text: str, *, folder: Path = ".") -> Review:
+        return self._review(text, os.fspath(folder), prune=False, dry_run=True)
+
+    def export(self, name: str | None = None) -> str:
+        """The definitions, or one job's, as a jobs file. Secret URLs are hidden; `apply` keeps the stored ones."""
+        with self._opened() as (_, host):
+            if name is not None:
+                return jobs_file.render(Document(jobs={name: find_job(host.name, name).definition}))
+            return jobs_file.render(jobs_file.hidden(stored.exported(host.name)))
+
+    @contextmanager
+    def _editing(self) -> Iterator[tuple[Home, Host]]:
+        """Of two edits of one definition at the same time, neither may undo the other."""
+        with self._changing() as (home, host), home.lock("definitions"):
+            yield home, host
+
+    def _review_file(self, file: str, prune: bool, dry_run: bool) -> Review:
+        try:
+            text = read_text(file, LARGEST_FILE)
+        except InvalidInput as error:
+            return Review([Problem(str(error))])
+        found = self._review(text, os.path.dirname(file), prune, dry_run)
+        problems = [replace(problem, message=f"{file}: {problem.message}") for problem in found.problems]
+        return replace(found, problems=problems)
+
+    def _review(self, text: str, folder: str, prune: bool, dry_run: bool) -> Review:
+        document, faults = jobs_file.parse(text.removeprefix("\ufeff"), folder)
+        proofs = Review(faults + review.proofs(document.jobs))
+        if faults:  # A reference to a faulty part would only be a second message about it.
+            return proofs
+        only_looks = dry_run or not proofs.ok
+        found = self._look(document, prune) if only_looks else self._load(document, prune)
+        return replace(found, problems=proofs.problems + found.problems)
+
+    def _look(self, document: Document, prune: bool) -> Review:
+        if not hosts.is_made(self.home):
+            me = hosts.first_name()
+            planned = plan_for_new_home(me, document)
+            warnings = review.warnings_with(document.queues, me, document, self.home.now())
+            return Review(planned.problems + warnings, [review.describe(each, me) for each in planned.changes])
+        with self._opened() as (home, host):
+            planned = plan(host.name, document, prune)
+            return _reviewed(home, host, document, planned.changes, planned.problems)
+
+    def _load(self, document: Document, prune: bool) -> Review:
+        with self._editing() as (home, host):
+            try:
+                changes = load(home, host, document, prune)
+            except jobs_file.Refused as refused:
+                return Review(refused.problems)
+            return _reviewed(home, host, document, changes, [])
+
+
+def _accepted(found: Review) -> Review:
+    refuse(found.problems)
+    return found
+
+
+def _proved(name: str, job: Definition) -> list[Problem]:
+    """The warnings about a chain that is accepted."""
+    problems = review.proofs({name: job})
+    refuse(problems)
+    return problems
+
+
+def _reviewed(home: Home, host: Host, document: Document, changes: list[Change], problems: list[Problem]) -> Review:
+    return Review(
+        problems + review.warnings(home, host.name, document),
+        [review.describe(each, host.name) for each in changes],
+        hosts.tick_warnings(home, changes),
+    )
+
+
+def _define(home: Home, host: Host, name: str, job: Definition, problems: list[Problem]) -> Defined:
+    document = Document(jobs={name: job})
+    found = _reviewed(home, host, document, load(home, host, document), problems)
+    schedule = schedules.describe(job) if job.has_schedule else None
+    next_due = local(find_job(job.host or host.name, name).next_due)
+    return Defined(found.problems, found.changes, found.notes, schedule, next_due)
+
+
+def _own_job(host: Host, name: str) -> Job:
+    job = find_job(host.name, name)
+    if host.name not in (job.host, job.defined_by):
+        raise InvalidInput(f"{name} belongs to the host {job.host}; change or remove it there")
+    return job
+
+
+def _refuse_loss(host: Host, name: str, job: Definition) -> None:
+    for old in stored.rows_named([name]):
+        is_replaced = old.host in (host.name, job.host) or old.defined_by == host.name
+        if is_replaced and (lost := edits.lost_keys(old.definition, job)):
+            raise InvalidInput(
+                f"{name} exists, and would lose: {', '.join(lost)}; "
+                f"change some keys with `tsbridge set {name}`, or replace them all with --replace"
+            )

@@ -1,0 +1,62 @@
+"""Sets a host up, and looks after it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tsbridge.api.base import Base
+from tsbridge.errors import InvalidInput
+from tsbridge.jobs.channels import Settings
+from tsbridge.scheduler import context, retention
+from tsbridge.scheduler.lookup import find_queue
+from tsbridge.scheduler.tick import tick
+from tsbridge.setup import doctor, hosts, install
+from tsbridge.setup.doctor import Finding
+from tsbridge.setup.install import Installed, Uninstalled
+from tsbridge.spoolers.ts import Ts
+
+
+@dataclass(frozen=True)
+class Pruned:
+    runs: int
+    logs: int
+
+
+class Setup(Base):
+    def init(
+        self, *, db: str | None = None, host: str | None = None, crontab: bool = True, systemd: bool = False
+    ) -> Installed:
+        """Save the settings that the tick needs, and have cron, or else a systemd timer, call it each minute."""
+        return install.install(self.home, db, host, crontab, systemd)
+
+    def uninstall(self) -> Uninstalled:
+        """Stop the ticks. The home, the definitions and the history stay."""
+        return install.uninstall(self.home)
+
+    def forget_host(self, name: str) -> None:
+        """Remove another host, which has gone for good, and its definitions."""
+        with self._opened() as (home, me):
+            hosts.forget_host(me, name, home.now())
+
+    def tick(self) -> None:
+        """What cron calls once a minute. Jobs inherit the surroundings of the process that calls this."""
+        tick(self.home)
+
+    def ts_exports(self, queue: str = "default") -> dict[str, str]:
+        """The variables that point plain ts at a queue and at the hook."""
+        with self._opened() as (home, host):
+            home.install()
+            spooler = context.spooler_of(home, find_queue(host.name, queue))
+            if not isinstance(spooler, Ts):
+                raise InvalidInput(f"the queue {queue} does not run on ts")
+            return spooler.exports()
+
+    def doctor(self) -> Iterator[Finding]:
+        """Check all that a run depends on. Each finding comes as soon as it is known."""
+        return doctor.examine(self.home)
+
+    def prune(self, *, older_than: str | None = None, logs: str | None = None) -> Pruned:
+        """Remove old runs and log files. The durations default to the settings `keep_history` and `keep_logs`."""
+        given = Settings.check({"keep_history": older_than, "keep_logs": logs})
+        with self._opened() as (home, host):
+            files, runs = retention.prune(home, host, host.settings.with_keys(**given), home.now())
+        return Pruned(runs, files)

@@ -1,0 +1,61 @@
+"""Checks what one host's definitions say of each other."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tsbridge.errors import InvalidInput
+from tsbridge.jobs.definitions import Definition
+from tsbridge.jobs.jobs_file import Document, Problem, needs
+from tsbridge.text import unknown
+
+DEEPEST_NESTING = 20
+MOST_STEPS = 100_000  # in one run, with those of nested chains
+MOST_SUGGESTIONS = 20  # each one compares a name with all the others
+TOO_LARGE = f"chains may nest {DEEPEST_NESTING} deep, and have {MOST_STEPS:,} steps in all"
+
+
+@dataclass(frozen=True)
+class _Size:
+    steps: int = 0
+    depth: int = 0
+
+
+def examine(document: Document) -> list[Problem]:
+    """All that the jobs name must exist, and no chain may contain itself."""
+    problems: list[Problem] = []
+    for name, job in document.jobs.items():
+        for section, needed in dict.fromkeys(needs(job)):
+            known = document.entries(section)
+            if needed in known:
+                continue
+            cause = unknown(section.noun, needed, known if len(problems) < MOST_SUGGESTIONS else ())
+            problems.append(Problem(f"jobs.{name}: {cause}", name))
+    sizes: dict[str, _Size] = {}
+    for name in document.jobs:
+        try:
+            _size(name, document.jobs, (), sizes)
+        except InvalidInput as error:
+            return [*problems, Problem(f"jobs.{name}: {error}", name)]
+    return problems
+
+
+def _size(name: str, jobs: Mapping[str, Definition], path: tuple[str, ...], sizes: dict[str, _Size]) -> _Size:
+    """How many steps a run of the job has in all, and how deeply they nest."""
+    if name in path:
+        raise InvalidInput(f"a chain cannot contain itself: {' -> '.join((*path, name))}")
+    if name in sizes:
+        return sizes[name]
+    if name not in jobs or not jobs[name].is_chain:
+        return _Size()
+    if len(path) >= DEEPEST_NESTING:
+        raise InvalidInput(TOO_LARGE)
+    steps = jobs[name].steps.values()
+    inner = [_size(step.job, jobs, (*path, name), sizes) for step in steps if step.job]
+    size = _Size(
+        steps=len(steps) + sum(each.steps for each in inner),
+        depth=1 + max((each.depth for each in inner), default=0),
+    )
+    if size.depth > DEEPEST_NESTING or size.steps > MOST_STEPS:
+        raise InvalidInput(TOO_LARGE)
+    sizes[name] = size
+    return size

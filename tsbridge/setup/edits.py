@@ -1,0 +1,46 @@
+"""Changes to some keys of one job, for `add` and `set`."""
+
+from collections.abc import Iterable, Mapping
+
+from tsbridge.errors import InvalidInput
+from tsbridge.jobs.definitions import MERGED_KEYS, Definition, overlaid, parse_job
+from tsbridge.jobs.keys import On
+from tsbridge.jobs.values import Table, require
+from tsbridge.text import unknown
+
+
+def lost_keys(old: Definition, new: Definition) -> list[str]:
+    """The keys and variables that the old definition has and the new one lacks."""
+    lost = []
+    for name, value in old.written.items():
+        kept = new.written.get(name)
+        if kept is None:
+            lost.append(name)
+        elif isinstance(value, Mapping) and isinstance(kept, Mapping):
+            lost += [f"{name}.{inner}" for inner in value if inner not in kept]
+    return lost
+
+
+def edited(old: Definition, keys: Definition, unset: Iterable[str]) -> Definition:
+    """With `keys` over its own, and without those of `unset`, which may name one variable as `env.NAME`."""
+    written = dict(old.written)
+    for path in unset:
+        _remove(written, path, keys)
+    return parse_job(overlaid(written, keys.written))
+
+
+def _remove(written: Table, path: str, keys: Definition) -> None:
+    name, dot, variable = path.partition(".")
+    name = name.replace("-", "_")
+    known = [each for each, key in Definition.declared().items() if key.on & On.JOB]
+    if name not in known:
+        raise InvalidInput(unknown("key", name, known))
+    if not dot:
+        # Unsetting a table and setting some of its variables replaces the table.
+        require(name not in keys.written or name in MERGED_KEYS, f"`{name}` is both set and unset")
+        written.pop(name, None)
+        return
+    require(name in MERGED_KEYS, f"only {' and '.join(MERGED_KEYS)} have variables that can be unset one by one")
+    table = written.pop(name, None)
+    if isinstance(table, Mapping) and (rest := {each: value for each, value in table.items() if each != variable}):
+        written[name] = rest

@@ -1,0 +1,110 @@
+"""Gives a job another name, wherever the old one is kept."""
+
+from peewee import chunked
+
+from tsbridge.db.alert_models import Incident, JobStats, is_step_of, step_subject
+from tsbridge.db.fields import db
+from tsbridge.db.models import Hold, Host, Job, Run
+from tsbridge.db.statements import change, save_all, tuples
+from tsbridge.errors import InvalidInput
+from tsbridge.home import Home
+from tsbridge.jobs.definitions import Definition
+from tsbridge.scheduler import context, stops
+from tsbridge.setup.apply import JOB_HOLDS
+from tsbridge.setup.stored import NAMES_AT_ONCE, chains_naming, rows_named
+from tsbridge.states import ACTIVE, State, Waits
+
+RUNS_AT_ONCE = 5000
+
+
+def rename(home: Home, me: Host, job: Job, new: str) -> list[str]:
+    """Return the names of the chains that were changed with it."""
+    _refuse_if_impossible(me, job, new)
+    old = job.name
+    # A long history goes first, in short transactions that hold nobody up. The job still has its old name
+    # meanwhile, so a rename that is interrupted can be repeated.
+    while len(ids := _oldest_runs(job.host, old)) == RUNS_AT_ONCE and _have_ended(ids):
+        with db.atomic():
+            _rename_runs(ids, old, new)
+    # A ticket has the job's name among its variables.
+    stops.recall(home, Run.state == State.QUEUED, (Run.job == old) | (Run.chain_job == old), Run.host == job.host)
+    with context.changing(home, me):
+        while ids := _oldest_runs(job.host, old):
+            _rename_runs(ids, old, new)
+        chains = chains_naming(job.host, old)
+        for chain in chains:
+            change(chain, definition=_renamed_inside(chain.definition, old, new))
+        _rename_in_unfinished_chains(job.host, old, new)
+        _rename_stats(job.host, old, new)
+        Hold.update(name=new).where(Hold.kind << JOB_HOLDS, Hold.name == old, Hold.host == job.host).execute()
+        Incident.update(job=new).where(Incident.job == old, Incident.host == job.host).execute()
+        change(job, name=new)
+    return [chain.name for chain in chains]
+
+
+def _refuse_if_impossible(me: Host, job: Job, new: str) -> None:
+    for other in rows_named([new]):
+        if other.host in (job.host, me.name) or other.defined_by == me.name:
+            raise InvalidInput(f"there is a job {new} already")
+    if job.standby:
+        raise InvalidInput(f"{job.name} is still being moved from cron, whose line names it; finish the move first")
+
+
+def _oldest_runs(host: str, name: str) -> list[int]:
+    runs = Run.select(Run.id).where(Run.job == name, Run.host == host).order_by(Run.id).limit(RUNS_AT_ONCE)
+    return [number for (number,) in tuples(runs)]
+
+
+def _have_ended(ids: list[int]) -> bool:
+    return not Run.select().where(Run.id << ids, Run.ended_at.is_null()).exists()
+
+
+def _rename_runs(ids: list[int], old: str, new: str) -> None:
+    Run.update(job=new).where(Run.id << ids).execute()
+    # No index has a step's chain, so the steps are found from their parents, a level at a time.
+    while chains := _chains_among(ids):
+        ids = []
+        for part in chunked(chains, NAMES_AT_ONCE):
+            steps = Run.parent << part, Run.chain_job == old
+            ids += [number for (number,) in tuples(Run.select(Run.id).where(*steps, ~Run.has_command))]
+            Run.update(chain_job=new).where(*steps).execute()
+
+
+def _chains_among(ids: list[int]) -> list[int]:
+    parts = (Run.select(Run.id).where(Run.id << part, ~Run.has_command) for part in chunked(ids, RUNS_AT_ONCE))
+    return [number for part in parts for (number,) in tuples(part)]
+
+
+def _rename_in_unfinished_chains(host: str, old: str, new: str) -> None:
+    """Each has a copy of the definitions, from which it makes the steps that have not started."""
+    chains = Run.select().where(Run.host == host, ~Run.has_command)
+    changed = []
+    for run in (*chains.where(Run.state << ACTIVE), *chains.where(Run.waits << list(Waits))):
+        renamed = _renamed_inside(run.definition, old, new)
+        if renamed.written != run.definition.written:
+            run.definition = renamed
+            run.revision += 1
+            changed.append(run)
+    save_all(changed, "definition", "revision")
+
+
+def _renamed_inside(definition: Definition, old: str, new: str) -> Definition:
+    changes: dict[str, object] = {}
+    if definition.job == old:
+        changes["job"] = new
+    if definition.steps:
+        changes["steps"] = {name: _renamed_inside(step, old, new).written for name, step in definition.steps.items()}
+    if definition.jobs:
+        inner = {name: _renamed_inside(job, old, new).written for name, job in definition.jobs.items()}
+        if old in inner:
+            inner[new] = inner.pop(old)
+        changes["jobs"] = inner
+    return definition.with_keys(**changes) if changes else definition
+
+
+def _rename_stats(host: str, old: str, new: str) -> None:
+    # A job that once had the new name may have left some.
+    JobStats.delete().where((JobStats.subject == new) | is_step_of(new), JobStats.host == host).execute()
+    JobStats.update(subject=new).where(JobStats.subject == old, JobStats.host == host).execute()
+    for stats in list(JobStats.select().where(is_step_of(old), JobStats.host == host)):
+        change(stats, subject=step_subject(new, stats.subject.removeprefix(step_subject(old, ""))))
