@@ -1,50 +1,73 @@
 """Makes the tables, or brings them up to date. One process at a time does so, also across hosts."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
 
 import peewee
 
-from tsbridge.db.models import TABLES, Version, db
+from tsbridge.db.fields import db
+from tsbridge.db.models import Version
+from tsbridge.db.statements import Statement, change
 from tsbridge.errors import Unavailable
+from tsbridge.home import Home
+from tsbridge.runner import format1
 
-# Entry N takes the tables from version N + 1 to N + 2. MariaDB cannot undo a change to a table, so each must be safe
-# to run again. A new database is made from the models, at the latest version.
-MIGRATIONS: list[Callable[[peewee.Database], None]] = []
+FORMAT = 2
 
-LOCK_ID = 0x7473627269646765
-LOCKS = {
-    peewee.PostgresqlDatabase: (f"SELECT pg_advisory_lock({LOCK_ID})", f"SELECT pg_advisory_unlock({LOCK_ID})"),
-    peewee.MySQLDatabase: ("SELECT GET_LOCK('tsbridge', 3600)", "SELECT RELEASE_LOCK('tsbridge')"),
-    peewee.SqliteDatabase: ("PRAGMA journal_mode = wal", "SELECT 1"),  # here the transaction is the lock
-}
+# MariaDB cannot undo a change to a table, so an upgrade goes in steps, and the version row counts them: 2003 means
+# that three steps towards format 2 are done. To an earlier tsbridge that is a later format, which it leaves alone.
+UNDER_WAY = 1000
+
+Step = Callable[[], None]
+
+_NUMBER = Statement(Version, lambda: Version.select(Version.number))
+
+
+def steps_to(target: int) -> Sequence[Step]:
+    """From the format before it. A step either changes only rows, or changes tables and is safe to run again."""
+    from tsbridge.db import upgrade_format1  # only an upgrade needs it
+
+    return {2: upgrade_format1.STEPS}[target]
 
 
 def is_current() -> bool:
-    with suppress(peewee.PeeweeException):  # no tables yet, or no connection any more
-        return bool(Version.select(Version.number).scalar() == len(MIGRATIONS) + 1)
-    return False
-
-
-@contextmanager
-def _locked() -> Iterator[None]:
-    take, release = LOCKS[type(db.obj)]
-    db.execute_sql(take)
     try:
-        yield
-    finally:
-        db.execute_sql(release)
+        return _NUMBER.tuples() == [(FORMAT,)]
+    except peewee.PeeweeException:  # no tables yet, or no connection any more
+        return False
 
 
-def migrate() -> None:
-    latest = len(MIGRATIONS) + 1
-    with _locked(), db.atomic():
+def migrate(home: Home) -> None:
+    from tsbridge.db import schema
+
+    with home.lock("schema", wait=3600), db.changing_schema():
         version = Version.get_or_none() if db.table_exists(Version._meta.table_name) else None
         if version is None:
-            db.create_tables(TABLES)
-            version = Version.create(number=latest)
-        if version.number > latest:
-            raise Unavailable(f"the database has format {version.number}, and this tsbridge knows {latest}; upgrade it")
-        for number in range(version.number, latest):
-            MIGRATIONS[number - 1](db.obj)
-            version.change(number=number + 1)
+            schema.create_tables()
+            Version.create(number=FORMAT)
+            return
+        if version.number == 1:
+            format1.hush_background_process(home.path)
+        while version.number != FORMAT:
+            _upgrade(version)
+
+
+def _upgrade(version: Version) -> None:
+    """Go on to the next format."""
+    if version.number < FORMAT:
+        target, done = version.number + 1, 0
+    elif version.number < UNDER_WAY:
+        raise _too_new(version.number)
+    else:
+        target, done = divmod(version.number, UNDER_WAY)
+    if target > FORMAT:
+        raise _too_new(target)
+    change(version, number=target * UNDER_WAY + done)
+    for step in steps_to(target)[done:]:
+        with db.transaction():
+            step()
+            change(version, number=version.number + 1)
+    change(version, number=target)
+
+
+def _too_new(number: int) -> Unavailable:
+    return Unavailable(f"the database has format {number}, and this tsbridge knows {FORMAT}; upgrade it")

@@ -4,20 +4,16 @@ from dataclasses import dataclass
 
 from tsbridge.jobs import values
 from tsbridge.jobs.keys import Written, key
+from tsbridge.jobs.sbatch import check_option
 
 MOST_TS_SLOTS = 500
-
-_sbatch_option = values.matching(
-    r"(?!--(array|wrap|wait|test-only|clusters?)\b(?!-)|-[aWM])-.+",
-    "must be one sbatch option with its value, like --partition=batch, and not --array, --wrap, --wait or --clusters",
-)
 
 
 @dataclass(frozen=True)
 class QueueDefinition(Written):
     slots: int = key(1, values.integer(1, 10_000))
     engine: str = key("ts", values.choice("ts", "slurm"))
-    sbatch: tuple[str, ...] = key((), values.list_of(_sbatch_option), tuple)
+    sbatch: tuple[str, ...] = key((), values.list_of(check_option), tuple)
 
 
 def parse_queue(value: object) -> QueueDefinition:

@@ -1,32 +1,57 @@
-"""The one module that knows Slurm. It asks only the controller, so no accounting database is needed."""
+"""The one module that knows Slurm's programs. It asks only the controller, so no accounting database is needed."""
 
+import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
+from typing import ClassVar, NamedTuple
 
 from tsbridge import programs
 from tsbridge.errors import Unavailable
-from tsbridge.runner import tickets
-from tsbridge.spoolers.protocol import Spooler
+from tsbridge.home import AWAY
+from tsbridge.jobs import sbatch
+from tsbridge.jobs.definitions import Definition
+from tsbridge.runner import passes
+from tsbridge.runner.tickets import Claim
+from tsbridge.spoolers.protocol import Entry, Spooler
 
-ENDED = {
-    "BOOT_FAIL",
-    "CANCELLED",
-    "COMPLETED",
-    "DEADLINE",
-    "FAILED",
-    "NODE_FAIL",
-    "OUT_OF_MEMORY",
-    "PREEMPTED",
-    "TIMEOUT",
-}
+INHERITED = ("SLURM", "CUDA_", "ROCR_", "GPU_", "ZE_", "TMPDIR")
+
+CARRIES_FOR = 30.0  # as long as the controller takes to notice a time limit
+MARGIN = 30.0  # for the worker's own start and end
+LONG_LIMIT = 3600.0  # of which CARRIES_FOR is less than a hundredth
+
+# A state that is not here counts as alive, since a later Slurm may have new ones.
+ENDED = re.compile("BOOT_FAIL|CANCELLED|COMPLETED|DEADLINE|FAILED|NODE_FAIL|OUT_OF_MEMORY|PREEMPTED|TIMEOUT")
+# The reasons for waiting that stay until somebody changes the job or the cluster's rules.
+STUCK = re.compile(
+    r"Partition(TimeLimit|NodeLimit|Config|Inactive)|BadConstraints|DependencyNeverSatisfied|Invalid(Account|QOS)"
+    r"|(Account|QOS)NotAllowed|(Assoc|QOS)Max\w*Per(Job|Node)\w*|QOSMin\w*|MaxMemPerLimit|ReservationDeleted"
+    r"|JobHeld\w*|JobHoldMaxRequeue|.*requeued.held.*"
+)
+# `sbatch --test-only` also fails while nodes or a partition are down, and such a job may well wait in Slurm's line.
+NEVER_STARTS = re.compile(r"time limit is invalid|Node count specification invalid|More processors requested")
+# A pass's token, or a ticket's of release 0.1.0.
+TOKEN = re.compile(r"[\w-]+\.(?:[a-z]\d*\.[0-9a-f]{13}\.[0-9a-f]{8}|\d+\.[0-9a-f]{12})", re.ASCII)
+
+_tried_out: set[tuple[str, ...]] = set()  # the options that this process need not ask the controller about again
+
+
+class Job(NamedTuple):
+    id: str
+    state: str
+    reason: str
 
 
 class Slurm(Spooler):
-    local = False
     lookahead = 0  # Slurm does not know the slots, so it is given no more than may run
-    patience = 15.0
-    inherit = ("SLURM", "CUDA_", "ROCR_", "GPU_", "ZE_", "TMPDIR")
+    poll_interval = 15.0
+    needs_polling = True
+    lock_proves_life = False
+    keeps_places = True
+    variables: ClassVar[Mapping[str, str]] = {AWAY: "1"}
+    why_dropped = "It was cancelled from outside while it waited, or the node cannot run the worker in the home."
 
     def _call(self, *argv: str, stdin: bytes = b"") -> str:
         return programs.call(argv, self.home.environment(), cwd=self.home.path, stdin=stdin)
@@ -37,38 +62,99 @@ class Slurm(Spooler):
 
     def check(self) -> str:
         self.find()
-        self._call("sbatch", *self.options, "--test-only", stdin=b"#!/bin/sh\n")
+        self._try_out()
         return self._call("sbatch", "--version").strip()
 
+    def _try_out(self) -> None:
+        self._call("sbatch", *self.definition.sbatch, "--test-only", stdin=b"#!/bin/sh\n")
+
+    @cached_property
+    def _undisturbed_for(self) -> float | None:
+        return sbatch.undisturbed_for(self.definition.sbatch)
+
+    def carrying(self, definition: Definition) -> bool:
+        """A carried run begins up to CARRIES_FOR into its job's time, so the limit must have that to spare."""
+        if self._undisturbed_for is None:
+            return False
+        if definition.timeout is None:
+            return self._undisturbed_for >= LONG_LIMIT
+        return self._undisturbed_for >= CARRIES_FOR + definition.timeout + definition.grace + MARGIN
+
+    def pass_for(self, ts_id: int) -> passes.Pass:
+        return passes.Pass(ts_id=ts_id, at_home=False, inherit=INHERITED, carries_for=CARRIES_FOR)
+
     def enqueue(self, labels: Mapping[str, str]) -> Iterator[int]:
+        self._refuse_what_never_starts()
+        for token, label in labels.items():
+            # A warning that comes while Python starts must not kill it.
+            script = f"#!/bin/sh\ntrap '' {' '.join(sbatch.PASSED_SIGNALS)}\nexec {passes.WORKER} {token}\n"
+            said = self._call("sbatch", *self._options(token, label), stdin=script.encode())
+            # A site's plug-in may print lines of its own, and the cluster's name may follow the id.
+            ids = re.findall(r"^(\d+)(?:;\S+)?$", said, re.MULTILINE | re.ASCII)
+            if not ids:
+                raise Unavailable("sbatch did not answer with a job id")
+            yield int(ids[-1])
+
+    def _refuse_what_never_starts(self) -> None:
+        """By default Slurm accepts a job that is over its partition's limits, and holds it for ever."""
+        if not self.definition.sbatch or self.definition.sbatch in _tried_out:
+            return
+        try:
+            self._try_out()
+        except programs.Hung:
+            raise
+        except programs.Failed as error:
+            if NEVER_STARTS.search(str(error)):
+                raise Unavailable(f"Slurm would never start a job with the queue's `sbatch`: {error}") from None
+        _tried_out.add(self.definition.sbatch)
+
+    def _options(self, token: str, label: str) -> list[str]:
+        """Of two options, the later one wins."""
         folder = f"{self.home.path}/output"  # a pattern to Slurm, in which any backslash turns % off
         folder = folder.replace("\\", "\\\\") if "\\" in folder else folder.replace("%", "%%")
-        for token, label in labels.items():
-            # These come last, and so win. A requeued job would only find its ticket gone.
-            ours = ["--parsable", "--no-requeue", f"--job-name={label}", f"--comment={token}", "--chdir=."]
-            ours += ["--open-mode=append", f"--output={folder}/{token}.out", f"--error={folder}/{token}.out"]
-            script = f"#!/bin/sh\nexec {tickets.WORKER} {token}\n"
-            said = self._call("sbatch", *self.options, *ours, stdin=script.encode()).partition(";")[0].strip()
-            if not said.isdecimal():
-                raise Unavailable("sbatch did not answer with a job id")
-            yield int(said)
+        return [
+            f"--comment={token}",
+            *self.definition.sbatch,
+            f"--job-name={label}:{token}",
+            "--parsable",
+            "--no-requeue",  # a requeued job would only find its pass gone
+            "--chdir=.",
+            "--open-mode=append",
+            f"--output={folder}/{token}.out",
+            f"--error={folder}/{token}.out",
+        ]
 
-    def _jobs(self) -> dict[str, tuple[str, str]]:
-        """The id and state of each token's job, unless it has ended. A state that is new to us counts as alive."""
-        rows = self._call("squeue", "--me", "--all", "--states=all", "--noheader", "--format=%i %T %k").splitlines()
-        jobs = (words for row in rows if len(words := row.split()) == 3)
-        return {token: (job, state) for job, state, token in jobs if state not in ENDED}
+    def _jobs(self) -> dict[str, Job]:
+        """The jobs that have not ended, by the token in their name; or in their comment, if they were renamed.
 
-    def held(self) -> set[str]:
-        return set(self._jobs())
+        An id alone would not do: an sbatch that timed out gave none, and a new controller uses them again.
+        """
+        listing = self._call("squeue", "--me", "--all", "--states=all", "--noheader", "--format=%i|%T|%r|%j|%k")
+        jobs = {}
+        for number, state, reason, texts in re.findall(r"^(\d+)\|(\w+)\|([^|\n]*)\|(.*)", listing, re.MULTILINE):
+            if not ENDED.fullmatch(state):
+                jobs |= dict.fromkeys(TOKEN.findall(texts), Job(number, state, reason))
+        return jobs
+
+    def poll(self) -> Mapping[str, Entry]:
+        return {token: _entry_of(job) for token, job in self._jobs().items()}
 
     def withdraw(self, tokens: Sequence[str]) -> None:
-        # By token, not by the stored id: an sbatch that timed out gave none, and a new controller reuses them.
-        if jobs := [job for token, (job, _) in self._jobs().items() if token in tokens]:
-            self._call("scancel", *jobs)
+        jobs = self._jobs()
+        if ids := [jobs[token].id for token in tokens if token in jobs]:
+            self._call("scancel", *ids)
 
-    def stop(self, token: str) -> None:
-        if found := self._jobs().get(token):
-            # The signal alone leaves the grace period to the worker, but Slurm cannot signal a suspended job.
-            with suppress(programs.Failed):  # it has just ended; or else the next tick asks again
-                self._call("scancel", *["--batch", "--signal=TERM"] * (found[1] == "RUNNING"), found[0])
+    def stop(self, claim: Claim) -> None:
+        job = self._jobs().get(claim.worker_token)
+        if job is None:
+            return
+        # The signal alone leaves the grace period to the worker, but Slurm cannot signal a suspended job.
+        how = ["--batch", "--signal=TERM"] if job.state == "RUNNING" else []
+        with suppress(programs.Failed):  # it has just ended; or else the next tick asks again
+            self._call("scancel", *how, job.id)
+
+
+def _entry_of(job: Job) -> Entry:
+    if job.state not in ("PENDING", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT") or job.reason in ("", "None"):
+        return Entry()
+    return Entry(job.reason, is_stuck=bool(STUCK.fullmatch(job.reason)))

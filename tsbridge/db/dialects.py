@@ -1,0 +1,152 @@
+"""What each of the three databases needs beyond peewee's own class for it."""
+
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import peewee
+
+BUSY_WAIT = 40  # the seconds that a write waits for another's lock
+DOOR_WAIT = 0.5
+PAGES_AT_ONCE = 1000
+SCHEMA_LOCK_ID = 0x7473627269646765
+
+
+def _is_lone_write(database: peewee.Database, sql: str) -> bool:
+    return sql.startswith(("INSERT", "UPDATE", "DELETE")) and not database.in_transaction()
+
+
+class Sqlite(peewee.SqliteDatabase):
+    """Writers take turns.
+
+    SQLite keeps no line: a waiting writer sleeps and tries again, so one that runs transactions back to back would shut
+    it out for good. Here a writer holds a second lock, the door, while it waits. Whoever has just committed must pass
+    that door too, and so cannot get in first.
+    """
+
+    def __init__(self, path: str) -> None:
+        if not os.path.exists(path):  # closing a descriptor of an open database would drop its locks
+            os.close(os.open(path, os.O_CREAT, 0o600))
+        super().__init__(
+            path,
+            pragmas={"synchronous": "full", "journal_size_limit": 1 << 22},
+            timeout=BUSY_WAIT,
+            lock_type="IMMEDIATE",
+            check_same_thread=False,
+            thread_safe=False,
+            autoconnect=False,
+        )
+        self._door_path = f"{path}-door"
+
+    def begin(self, lock_type: str | None = None) -> None:
+        with self._at_the_door():
+            super().begin(lock_type)
+
+    def execute_sql(self, sql: str, params: Any = None) -> Any:
+        if not _is_lone_write(self, sql):
+            return super().execute_sql(sql, params)
+        with self.transaction():
+            return super().execute_sql(sql, params)
+
+    @contextmanager
+    def _at_the_door(self) -> Iterator[None]:
+        """The door is only a courtesy, so a process that was suspended in it delays the others but stops nobody."""
+        door = os.open(self._door_path, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            give_up = time.monotonic() + DOOR_WAIT
+            while not _try_lock(door) and time.monotonic() < give_up:
+                time.sleep(0.001)
+            yield
+        finally:
+            os.close(door)
+
+    @contextmanager
+    def changing_schema(self) -> Iterator[None]:
+        if not self.get_tables():  # this can only be chosen for a new file
+            self.execute_sql("PRAGMA auto_vacuum = incremental")
+        self.execute_sql("PRAGMA journal_mode = wal")
+        with self.transaction():
+            yield
+
+    def return_some_space(self) -> bool:
+        """Give free pages back to the file system, and say whether there were any. A file of 0.1.0 only reuses them."""
+        if not self.pragma("auto_vacuum") or self.pragma("freelist_count") < PAGES_AT_ONCE:
+            return False
+        with self.transaction():
+            for _ in range(PAGES_AT_ONCE):  # Python's driver stops the statement after its first page
+                self.execute_sql("PRAGMA incremental_vacuum(1)").close()
+        return True
+
+
+def _try_lock(fd: int) -> bool:
+    try:
+        fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+class Postgres(peewee.PostgresqlDatabase):
+    """Nothing outlives a transaction, neither settings, locks nor prepared statements, so PgBouncer may pool it."""
+
+    def __init__(self, parameters: dict[str, object]) -> None:
+        super().__init__(
+            "postgresql://",  # with this, peewee leaves the database's name to the parameters
+            prefer_psycopg3=True,
+            prepare_threshold=None,
+            thread_safe=False,
+            autoconnect=False,
+            **parameters,
+        )
+
+    def begin(self, isolation_level: object = None) -> None:
+        self.execute_sql(f"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '{BUSY_WAIT}s'")
+
+    def execute_sql(self, sql: str, params: Any = None) -> Any:
+        if not _is_lone_write(self, sql):
+            return super().execute_sql(sql, params)
+        with self.transaction():  # for its limit on waiting
+            return super().execute_sql(sql, params)
+
+    @contextmanager
+    def changing_schema(self) -> Iterator[None]:
+        with self.transaction():
+            self.execute_sql("SET LOCAL lock_timeout = '1h'; SET LOCAL statement_timeout = 0")
+            self.execute_sql(f"SELECT pg_advisory_xact_lock({SCHEMA_LOCK_ID})")
+            yield
+
+
+class MariaDb(peewee.MySQLDatabase):
+    def __init__(self, name: str, parameters: dict[str, object]) -> None:
+        super().__init__(
+            name,
+            field_types={"TEXT": "LONGTEXT", "BLOB": "LONGBLOB"},
+            init_command="SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED",
+            thread_safe=False,
+            autoconnect=False,
+            **parameters,
+        )
+
+    @contextmanager
+    def changing_schema(self) -> Iterator[None]:
+        """There is no transaction around it, since MariaDB commits with each change to a table."""
+        usual = self.connect_params
+        self._reconnect(usual | {"read_timeout": None})  # a large table takes minutes to change
+        try:
+            granted = self.execute_sql("SELECT GET_LOCK('tsbridge', 3600)").fetchone()[0]
+            if not granted:
+                raise peewee.OperationalError("another process has been changing its tables for an hour")
+            yield
+        finally:
+            self._reconnect(usual)  # which also gives up the lock
+
+    def _reconnect(self, parameters: dict[str, object]) -> None:
+        self.close()
+        self.connect_params = parameters
+        self.connect()
+
+
+Database = Sqlite | Postgres | MariaDb
