@@ -1,121 +1,177 @@
-"""The two faces of `status`: a screen for people, and metrics for Prometheus."""
+"""What `status` prints: the verdict first, and then as much as fits."""
 
 import locale
 import sys
 import textwrap
-import time
-from collections.abc import Iterator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
 
 from tsbridge.cli import screen
-from tsbridge.jobs import policies
-from tsbridge.jobs.definitions import Spec
-from tsbridge.text import clip, counted, printable
+from tsbridge.reports.status import BatchProgress, JobStatus, LastResult, QueueStatus, RunStatus, Status
+from tsbridge.states import FAILURES, State
+from tsbridge.text import printable, span, tell_apart
+
+LONGEST_NAME = 60
+SHORTEST_NAME = 24
+OTHER_COLUMNS = 27  # what a run's id, state and time take, with the gaps
 
 
-def lines(report: Spec, room: int) -> list[str]:
-    """The verdict first. On a terminal, the jobs that are well give way to keep it within `room` lines."""
-    queues = [
-        [
-            queue["name"] + " (paused)" * queue["paused"],
-            f"{queue['running']} of {queue['slots']}",
-            f"{queue['waiting']:,}",
-        ]
-        for queue in report["queues"]
+@dataclass(frozen=True)
+class Section:
+    header: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    more: str  # what follows "and 7 more"
+    flexible: int = 0
+    unread: int = 0  # the rows that the status only counts
+
+    def height(self, most_rows: int) -> int:
+        """With the empty line above it, and the one that says what is left out."""
+        if len(self.rows) > most_rows or self.unread:
+            return min(len(self.rows), most_rows) + 3
+        return len(self.rows) + 2
+
+    def lines(self, most_rows: int) -> list[str]:
+        lines = ["", *screen.table(self.header, self.rows[:most_rows], self.flexible)]
+        hidden = len(self.rows[most_rows:])
+        if hidden:
+            lines.append(f"and {hidden + self.unread:,} more {self.more} (--all lists more)")
+        elif self.unread:
+            lines.append(f"and {self.unread:,} more waiting")
+        return lines
+
+
+def lines(status: Status, room: int) -> list[str]:
+    """At most `room` lines. The longest tables give way first."""
+    top = _verdict(status, room=max(2, room // 2))
+    sections = [section for section in _sections(status) if section.rows]
+    bottom = [] if status.jobs or status.one_offs.last else ["", "No jobs yet: see `tsbridge add --help`."]
+
+    left = room - len(top) - len(bottom)
+    most_rows = min(room, max((len(section.rows) for section in sections), default=1))
+    while most_rows > 1 and sum(section.height(most_rows) for section in sections) > left:
+        most_rows -= 1
+    whole = [*top, *(line for section in sections for line in section.lines(most_rows)), *bottom]
+    if len(whole) > room:
+        return [*whole[: max(1, room - 1)], "... (--all shows the rest)"][:room]
+    return whole
+
+
+def _verdict(status: Status, room: int) -> list[str]:
+    tick = ""
+    if status.last_tick and status.ticking:
+        tick = f"The last tick on {status.host} was {screen.ago(status.last_tick, status.time)} ago."
+    if status.ok:
+        first, *rest = _wrapped(f"All is well. {tick}")
+        verdict, stop, after = first.partition(".")
+        found = [screen.paint((verdict + stop, "green"), bold=True).coloured + after, *rest]
+    else:
+        found = [*_problems(status, room), *_wrapped(tick)]
+    for warning in status.warnings:
+        found += [screen.paint((line, "yellow")).coloured for line in _wrapped(warning)]
+    return found
+
+
+def _problems(status: Status, room: int) -> list[str]:
+    found: list[str] = []
+    for place, text in enumerate(status.verdict):
+        wrapped = _wrapped(f"!! {text}" if text in status.problems else text)
+        if found and len(found) + len(wrapped) > room:
+            found.append(f"and {len(status.verdict) - place:,} more (--all lists them)")
+            break
+        found += wrapped
+    return [screen.paint((line, "red"), bold=True).coloured for line in found]
+
+
+def _wrapped(text: str) -> list[str]:
+    """textwrap counts characters, so text with wide ones is wrapped more narrowly until it fits."""
+    columns = screen.size().columns
+    for width in range(columns, 3, -1):
+        wrapped = textwrap.wrap(printable(text), width, subsequent_indent="   ", break_on_hyphens=False)
+        if all(screen.width(line) <= columns for line in wrapped):
+            return wrapped
+    return [screen.cut(printable(text), columns)]
+
+
+def _sections(status: Status) -> list[Section]:
+    now = status.time
+    holds = [[hold.what, _end(hold.until, now), hold.reason] for hold in status.holds]
+    runs = _runs([*status.running, *status.waiting], now)
+    unread = status.waiting_count - len(status.waiting)
+    jobs = [_job(job, now) for job in sorted(status.jobs, key=lambda job: not job.failures)]
+    if status.one_offs.last:
+        jobs.append(["(one-offs)", _recent(status.one_offs.recent), _last(status.one_offs.last, now), ""])
+    batch_header = ["BATCH", "DONE", "FAILED", "RUNNING", "WAITING", "TIME LEFT"]
+    return [
+        Section(["HELD BACK", "UNTIL", "REASON"], holds, "pauses and silences", flexible=2),
+        Section(["QUEUE", "RUNNING", "WAITING"], [_queue(queue) for queue in status.queues], "queues"),
+        Section(batch_header, [_batch(batch) for batch in status.batches], "batches"),
+        Section(["RUN", "WHAT", "STATE", "FOR", "WHY"], runs, "runs", flexible=1, unread=max(0, unread)),
+        Section(["JOB", "RECENT", "LAST", "NEXT"], jobs, "jobs"),
     ]
-    work = [
-        [run["id"], clip(run["name"], 60), screen.state(run["state"]), _since(run), run["why"]]
-        for run in report["running"] + report["waiting"]
+
+
+def _end(until: datetime | None, now: datetime) -> str:
+    return screen.ahead(until, now) if until else "further notice"
+
+
+def _queue(queue: QueueStatus) -> list[object]:
+    name = f"{queue.name} (paused)" if queue.paused else queue.name
+    return [name, f"{queue.running} of {queue.slots}", f"{queue.waiting:,}"]
+
+
+def _batch(batch: BatchProgress) -> list[object]:
+    failed = screen.paint((f"{batch.failed:,}", "red" if batch.failed else None))
+    left = "not known yet" if batch.time_left is None else f"about {span(batch.time_left)}"
+    return [batch.name, f"{batch.done:,} of {batch.total:,}", failed, batch.running, f"{batch.waiting:,}", left]
+
+
+def _runs(runs: list[RunStatus], now: datetime) -> list[list[object]]:
+    """Where room is short, a reason only names the run in the way."""
+    room = screen.size().columns - OTHER_COLUMNS
+    reasons = [run.why or "" for run in runs]
+    if max(map(len, reasons), default=0) > room - SHORTEST_NAME:
+        reasons = [f"behind {run.behind}" if run.behind else run.why or "" for run in runs]
+    room -= max(map(len, reasons), default=0)
+    names = _names(runs, min(LONGEST_NAME, max(SHORTEST_NAME, room)))
+    return [
+        [run.id, name, screen.state(run.state), _since(run, now), reason]
+        for run, name, reason in zip(runs, names, reasons, strict=True)
     ]
-    more = report["waiting_count"] - len(report["waiting"])
-    top = [
-        list(_verdict(report)),
-        screen.table(["QUEUE", "RUNNING", "WAITING"], queues, flexible=0),
-        screen.table(["RUN", "WHAT", "STATE", "FOR", "WHY"], work, flexible=1)
-        + [f"and {more:,} more waiting"] * (more > 0),
-    ]
-    jobs = sorted(report["jobs"], key=lambda job: not job["failures"])
-    shown = max(5, len(report["failing"]), room - sum(len(block) + 1 for block in top if block) - 4)
-    rows = [[job["name"], _recent(job["recent"]), _last(job["last"]), _next(job)] for job in jobs[:shown]]
-    if report["one_offs"]["last"]:
-        rows.append(["(one-offs)", _recent(report["one_offs"]["recent"]), _last(report["one_offs"]["last"]), ""])
-    bottom = screen.table(["JOB", "RECENT", "LAST", "NEXT"], rows, flexible=0) or [
-        "No jobs yet: see `tsbridge add --help`."
-    ]
-    bottom += [f"and {len(jobs) - shown:,} more, none failing (--all lists them)"] * (len(jobs) > shown)
-    return [line for block in (*top, bottom) if block for line in (*block, "")][:-1]
 
 
-def _verdict(report: Spec) -> Iterator[str]:
-    loud = [f"!! {problem}" for problem in report["problems"]]
-    if failing := report["failing"]:
-        verb = "is" if len(failing) == 1 else "are"
-        loud.append(f"{counted(len(failing), 'job')} {verb} failing: {clip(', '.join(failing), 55)}")
-    if number := report["failed_one_off"]:
-        loud.append(f"A one-off failed within the last day: see `tsbridge show {number}`.")
-    for text in loud:
-        for line in textwrap.wrap(printable(text), screen.size().columns, subsequent_indent="   "):
-            yield screen.paint((line, "red"), bold=True).coloured
-    tick = (
-        f"The last tick on {report['host']} was {screen.ago(report['last_tick'])} ago." if report["last_tick"] else ""
-    )
-    if not loud:
-        yield f"{screen.paint(('All is well.', 'green'), bold=True).coloured} {tick}"
-    elif report["ticking"]:
-        yield tick
+def _names(runs: list[RunStatus], width: int) -> list[str]:
+    """One-offs are told apart by their place in their batch, and by where their commands differ."""
+    places = [f"#{run.position} " if run.batch else "" for run in runs]
+    names = tell_apart([run.name for run in runs], width - max(map(len, places), default=0))
+    return [screen.cut(place + name, width) for place, name in zip(places, names, strict=True)]
 
 
-def _since(run: Spec) -> str:
-    return screen.ago(run["since"]) if run["since"].timestamp() <= time.time() else ""
+def _since(run: RunStatus, now: datetime) -> str:
+    return screen.ago(run.since, now) if run.since and run.since <= now else ""
 
 
-def _recent(states: list[str]) -> screen.Painted:
-    good, bad = "✓✗" if sys.stdout.isatty() and "UTF" in locale.setlocale(locale.LC_CTYPE).upper() else ".x"
-    marks = [good if state == "succeeded" else bad if state in policies.FAILURES else "-" for state in states]
-    return screen.paint(*zip(marks, map(screen.COLOURS.get, states), strict=True))
+def _job(job: JobStatus, now: datetime) -> list[object]:
+    return [job.name, _recent(job.recent), _last(job.last, now), job.instead_of_next or _next(job, now)]
 
 
-def _last(last: Spec | None) -> str:
-    if not last:
+def _next(job: JobStatus, now: datetime) -> str:
+    return screen.ahead(job.next_due, now) if job.next_due else ""
+
+
+def _recent(states: Sequence[str]) -> screen.Painted:
+    shows_unicode = sys.stdout.isatty() and "UTF" in locale.setlocale(locale.LC_CTYPE).upper()
+    good, bad = "✓✗" if shows_unicode else ".x"
+    signs: dict[str, str] = {State.SUCCEEDED: good} | dict.fromkeys(FAILURES, bad)
+    return screen.paint(*((signs.get(state, "-"), screen.COLOURS.get(state)) for state in states))
+
+
+def _last(last: LastResult | None, now: datetime) -> str:
+    if last is None:
         return "not run yet"
-    code = f" ({last['exit_code']})" if last["state"] == "failed" else ""
-    return screen.state(last["state"], f"{last['state']}{code} {screen.ago(last['ended_at'])} ago")
-
-
-def _next(job: Spec) -> str:
-    if job["paused"] or job["standby"]:
-        return "paused" if job["paused"] else "cron still runs it"
-    return screen.ahead(job["next_due"]) if job["next_due"] else "when asked"
-
-
-def metrics(report: Spec) -> Iterator[str]:
-    """Names of jobs and queues need no escaping: they have only letters, digits and _ . -"""
-    jobs = {f'{{job_name="{job["name"]}"}}': job for job in report["jobs"]}
-    queues = {f'{{queue="{queue["name"]}"}}': queue for queue in report["queues"]}
-    tick = {"": report} if report["last_tick"] else {}
-    families = [
-        ("tick_age_seconds", "Time since the last tick.", tick, lambda r: time.time() - r["last_tick"].timestamp()),
-        ("problems", "Loud lines in status.", {"": report}, lambda r: len(r["problems"])),
-        (
-            "job_last_success_timestamp_seconds",
-            "When the job last succeeded, or 0.",
-            jobs,
-            lambda j: j["last_success"].timestamp() if j["last_success"] else 0,
-        ),
-        (
-            "job_last_duration_seconds",
-            "How long its last run took.",
-            jobs,
-            lambda j: j["last"] and j["last"]["duration"],
-        ),
-        ("job_consecutive_failures", "Its failures since it last succeeded.", jobs, lambda j: j["failures"]),
-        ("job_failures_total", "Its failures since it was defined.", jobs, lambda j: j["total_failures"]),
-        ("queue_waiting_runs", "Runs that are due and have not started.", queues, lambda q: q["waiting"]),
-        ("queue_running_runs", "Commands that are running.", queues, lambda q: q["running"]),
-        ("queue_slots", "Commands that may run at once.", queues, lambda q: q["slots"]),
-    ]
-    for name, meaning, subjects, measure in families:
-        yield f"# HELP tsbridge_{name} {meaning}"
-        yield f"# TYPE tsbridge_{name} {'counter' if name.endswith('_total') else 'gauge'}"
-        for labels, subject in subjects.items():
-            if (value := measure(subject)) is not None:  # type: ignore[no-untyped-call]
-                yield f"tsbridge_{name}{labels} {round(value, 3)}"
+    words = last.state
+    if last.state == State.FAILED and last.exit_code is not None:
+        words += f" ({last.exit_code})"
+    if last.ended_at:
+        words += f" {screen.ago(last.ended_at, now)} ago"
+    return screen.state(last.state, words)

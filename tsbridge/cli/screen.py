@@ -148,5 +148,9 @@ def as_json(value: object) -> str:
     return json.dumps(plain(value))
 
 
+def indented_json(value: object) -> str:
+    return json.dumps(plain(value), indent=2)
+
+
 def print_json(value: object) -> None:
-    print(json.dumps(plain(value), indent=2))
+    print(indented_json(value))

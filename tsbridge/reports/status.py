@@ -1,140 +1,259 @@
 """Gathers the answer to "is all well?". Its cost does not depend on the length of the history."""
 
-from typing import Any
+from dataclasses import dataclass, field, replace
+from datetime import datetime
 
-from peewee import fn
-
-from tsbridge.alerts.decide import ONE_OFFS, RECENT
-from tsbridge.db.models import Alert, Host, Job, Queue, Run, Tally, tuples
+from tsbridge.db.alert_models import JobStats, LastRun, new_stats
+from tsbridge.db.holds import in_force
+from tsbridge.db.models import Hold, HoldKind, Host, Job, Run
+from tsbridge.db.statements import Statement, given
 from tsbridge.home import Home
-from tsbridge.jobs import definitions as spec
-from tsbridge.jobs import policies
-from tsbridge.jobs.definitions import Spec
-from tsbridge.text import counted, local, span
+from tsbridge.jobs import schedules
+from tsbridge.scheduler import health
+from tsbridge.scheduler.batches import BatchProgress as BatchProgress
+from tsbridge.scheduler.batches import open_batches
+from tsbridge.scheduler.waiting import Snapshot
+from tsbridge.states import State, Waits
+from tsbridge.text import local
 
-TICK_LATE = 150
 SHOWN = 8  # waiting runs
+RECENT = 10  # results of one-offs
+
+_WAITING = Statement(
+    Run, lambda: Run.select().where(Run.waits == given("waits"), Run.host == given("host")).limit(SHOWN)
+)
 
 
-def tick_problem(host: Host, now: float) -> str | None:
-    if host.last_tick is None:
-        return "The tick has never run, so no schedule is kept"
-    age = now - host.last_tick
-    return f"The tick has stopped: the last was {span(age)} ago" if age > TICK_LATE else None
+@dataclass(frozen=True)
+class QueueStatus:
+    name: str
+    engine: str
+    slots: int
+    paused: bool
+    error: str | None
+    waiting: int
+    running: int
 
 
-def gather(home: Home, host: Host, now: float) -> Spec:
-    queues = {queue.name: queue for queue in Queue.select().where(Queue.host == host.name).order_by(Queue.name)}
-    tallies = {tally.subject: tally for tally in Tally.select().where(Tally.host == host.name)}
-    untried = Tally(recent=[], streak=())
-    jobs = [
-        _job(job, tallies.get(job.name, untried))
-        for job in Job.select().where(Job.host == host.name).order_by(Job.name)
-    ]
-    active = sorted(Run.active(host.name), key=lambda run: (-run.rank, run.id))
-    running = [run for run in active if run.state == "running"]
-    backlog = Run.backlog(host.name)
-    later = Run.select().where(Run.waits << ("time", "retry"), Run.host == host.name).count()
-    waiting = [run for run in active if run.state == "queued"]
-    for waits in ("slot", "turn", "retry", "time"):
-        if len(waiting) < min(SHOWN, backlog.total() + later):
-            waiting.extend(Run.select().where(Run.waits == waits, Run.host == host.name).limit(SHOWN))
-    paused = {job["name"] for job in jobs if job["paused"]}
-    one_offs = Run.select().where(Run.job.is_null(), Run.waits.is_null(), Run.host == host.name).order_by(Run.id.desc())
-    ended = [run for run in one_offs.limit(RECENT + len(active)) if run.ended_at][:RECENT]
-    failed = [tally.last for subject, tally in tallies.items() if subject.startswith(ONE_OFFS)]
-    problems = _problems(home, host, now, list(queues.values()))
-    failing = [job["name"] for job in jobs if job["failures"]]
-    failed_lately = sorted(last["run"] for last in failed if now - last["ended_at"] < policies.DAY)
-    return {
-        "host": host.name,
-        "ok": not (problems or failing or failed_lately),
-        "last_tick": local(host.last_tick),
-        "ticking": not tick_problem(host, now),
-        "problems": problems,
-        "failing": failing,
-        "failed_one_off": failed_lately[-1] if failed_lately else None,
-        "queues": [
-            {"name": name, "engine": spec.get(queue.spec, "engine"), "slots": spec.get(queue.spec, "slots")}
-            | {"paused": queue.paused, "error": queue.error, "waiting": backlog[name]}
-            | {"running": sum(run.queue == name and not run.slotless for run in running)}
-            for name, queue in queues.items()
-        ],
-        "running": [_run(run, run.started_at, "stopping" if run.stop else None) for run in running],
-        "waiting": [_run(run, run.due_at, _why(run, queues.get(run.queue), paused, now)) for run in waiting[:SHOWN]],
-        "waiting_count": backlog.total() + later,
-        "jobs": jobs,
-        "one_offs": {
-            "recent": [run.state for run in reversed(ended)],
-            "last": _last(ended[0].summary) if ended else None,
-        },
-    }
+@dataclass(frozen=True)
+class RunStatus:
+    id: int
+    name: str  # its job and step, or a one-off's command
+    queue: str
+    state: State
+    ts_id: int | None
+    since: datetime | None
+    why: str | None
+    behind: str | None  # the run that it waits for
+    job: str | None
+    batch: str | None
+    position: int | None
 
 
-def _problems(home: Home, host: Host, now: float, queues: list[Queue]) -> list[str]:
-    problems = []
-    if late := tick_problem(host, now):
-        problems.append(f"{late}. Run `tsbridge {'doctor' if host.last_tick else 'init'}`.")
-    if host.name == home.host:
-        problems += [f"{renamed[0].upper()}{renamed[1:]}."] if (renamed := home.check_machine()) else []
-        others = Host.select().where(Host.id != host.id, Host.home.is_null(False) | (Host.name << Job.select(Job.host)))
-        problems += [f"Host {other.name}: {late}." for other in others if (late := tick_problem(other, now))]
-    problems += [f"The queue {queue.name} cannot be served: {queue.error}" for queue in queues if queue.error]
-    refused = Alert.select(Alert.channel, fn.COUNT(Alert.id)).where(
-        Alert.next_try >= 0, Alert.tries > 0, Alert.host == host.name
+@dataclass(frozen=True)
+class LastResult:
+    run: int
+    state: str
+    exit_code: int | None
+    ended_at: datetime | None
+    duration: float | None
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    name: str
+    cron: object  # as it was written: text, a list, or None
+    queue: str
+    paused: bool
+    standby: bool
+    enabled: bool
+    next_due: datetime | None
+    instead_of_next: str | None  # why it has no next time, in words
+    recent: list[str]
+    last: LastResult | None
+    last_success: datetime | None
+    failures: int
+    total_failures: int
+
+
+@dataclass(frozen=True)
+class OneOffs:
+    recent: list[str]
+    last: LastResult | None
+
+
+@dataclass(frozen=True)
+class HoldStatus:
+    """A pause or a silence."""
+
+    kind: HoldKind
+    name: str | None
+    what: str
+    since: datetime
+    until: datetime | None
+    reason: str | None
+
+
+@dataclass(frozen=True)
+class Status:
+    host: str
+    time: datetime
+    ok: bool
+    verdict: list[str]  # all that is wrong, in sentences
+    warnings: list[str]  # worth saying, though all may be well
+    last_tick: datetime | None
+    ticking: bool
+    problems: list[str]  # the verdict without the failures
+    overdue: list[int]
+    failing: list[str]
+    failed_one_off: int | None
+    holds: list[HoldStatus]
+    queues: list[QueueStatus]
+    batches: list[BatchProgress]
+    running: list[RunStatus]
+    waiting: list[RunStatus]
+    waiting_count: int
+    jobs: list[JobStatus]
+    one_offs: OneOffs
+    other_hosts: list["Status"] = field(default_factory=list)
+
+
+def gather(home: Home, host: Host, now: float, all_hosts: bool = False) -> Status:
+    status = status_of(host, Snapshot(host.name, now), health.assess(home, host, now))
+    if not all_hosts:
+        return status
+    others = Host.select().where(Host.id != host.id).order_by(Host.name)
+    return replace(status, other_hosts=[gather(home, other, now) for other in others])
+
+
+def status_of(host: Host, work: Snapshot, verdict: health.Verdict) -> Status:
+    later = Run.select().where(Run.waits << (Waits.TIME, Waits.RETRY, Waits.HOLD), Run.host == host.name).count()
+    return Status(
+        host=host.name,
+        time=local(work.now),
+        ok=verdict.ok,
+        verdict=verdict.lines,
+        warnings=verdict.warnings,
+        last_tick=local(host.last_tick),
+        ticking=verdict.ticking,
+        problems=verdict.problems,
+        overdue=sorted({run.id for cause in verdict.overdue for run in cause.late}),
+        failing=verdict.failing,
+        failed_one_off=verdict.failed_one_off,
+        holds=[_hold(hold) for hold in work.holds.all if hold.kind != HoldKind.RESTORED and in_force([hold], work.now)],
+        queues=_queues(work),
+        batches=open_batches(host.name, work.now),
+        running=[_run(run, run.started_at, "stopping" if run.stop else None) for run in work.running],
+        waiting=_waiting(work),
+        waiting_count=work.backlog.total() + later,
+        jobs=_jobs(work),
+        one_offs=_one_offs(work),
     )
-    for channel, count in tuples(refused.group_by(Alert.channel)):
-        problems.append(f"The channel {channel} has not taken {counted(count, 'alert')}. See `tsbridge alerts`.")
-    return problems
 
 
-def _last(last: Spec | None) -> Spec | None:
-    return last and last | {"ended_at": local(last["ended_at"])}
+def _hold(hold: Hold) -> HoldStatus:
+    what = {
+        HoldKind.JOB: f"{hold.name} is paused",
+        HoldKind.QUEUE: f"the queue {hold.name} is paused",
+        HoldKind.ALL: "everything is paused",
+        HoldKind.SILENCE: f"{hold.name} is silenced" if hold.name else "all alerts are silenced",
+    }[hold.kind]
+    return HoldStatus(hold.kind, hold.name, what, local(hold.since), local(hold.until), hold.reason)
 
 
-def _job(job: Job, tally: Tally) -> Spec:
-    return {
-        "name": job.name,
-        "cron": job.spec.get("cron"),
-        "queue": spec.get(job.spec, "queue"),
-        "paused": job.paused,
-        "standby": bool(job.standby),
-        "next_due": local(job.next_due),
-        "recent": tally.recent,
-        "last": _last(tally.last),
-        "last_success": local(tally.last_success),
-        "failures": policies.Streak(*tally.streak).failures,
-        "total_failures": tally.total_failures,
-    }
+def _queues(work: Snapshot) -> list[QueueStatus]:
+    return [
+        QueueStatus(
+            name=name,
+            engine=queue.definition.engine,
+            slots=queue.definition.slots,
+            paused=work.holds.queue_pause(name, work.now) is not None,
+            error=queue.error,
+            waiting=work.backlog[name],
+            running=sum(1 for run in work.running if run.queue == name and run.has_command),
+        )
+        for name, queue in sorted(work.queues.items())
+    ]
 
 
-def _run(run: Run, since: float | None, why: str | None) -> dict[str, Any]:
-    name = run.title if run.owner else spec.command_line(run.spec)
-    return {
-        "id": run.id,
-        "name": name,
-        "queue": run.queue,
-        "state": run.state,
-        "ts_id": run.ts_id,
-        "since": local(since),
-        "why": why,
-    }
+def _waiting(work: Snapshot) -> list[RunStatus]:
+    """Runs of jobs come first, so that no batch hides them."""
+    runs = sorted(work.waiting, key=lambda run: (run.owner is None, run.state != State.QUEUED))
+    for waits in (Waits.SLOT, Waits.TURN, Waits.RETRY, Waits.TIME, Waits.HOLD):
+        if len(runs) < SHOWN:
+            runs += [run for run in _WAITING.rows(waits=waits.value, host=work.host) if run not in runs]
+    found = []
+    for run in runs[:SHOWN]:
+        wait = work.wait_of(run)
+        behind = f"run {wait.behind.id} ({wait.behind.title})" if wait.behind else None
+        found.append(_run(run, run.ready_at if run.step else run.due_at, wait.reason, behind))
+    return found
 
 
-def why(run: Run, now: float) -> str:
-    """What a pending run waits for."""
-    paused = Job.select(Job.name).where(Job.name == run.job, Job.host == run.host, Job.paused)
-    queue = Queue.get_or_none(Queue.host == run.host, Queue.name == run.queue)
-    return _why(run, queue, {job.name for job in paused}, now)
+def _run(run: Run, since: float | None, why: str | None, behind: str | None = None) -> RunStatus:
+    name = run.title if run.owner else run.definition.command_line
+    return RunStatus(
+        run.id, name, run.queue, run.state, run.ts_id, local(since), why, behind, run.owner, run.batch, run.position
+    )
 
 
-def _why(run: Run, queue: Queue | None, paused_jobs: set[str], now: float) -> str:
-    if run.not_before:
-        return f"{f'attempt {run.attempt}' if run.waits == 'retry' else 'starts'} in {span(run.not_before - now)}"
-    if run.job in paused_jobs:
-        return "the job is paused"
-    if run.waits == "turn":
-        return "an earlier run has not ended"
-    if queue and (queue.paused or queue.error):
-        return f"the queue {queue.name} {'is paused' if queue.paused else 'cannot be served'}"
-    return f"needs a slot in {run.queue}"
+def _jobs(work: Snapshot) -> list[JobStatus]:
+    names = Job.select(Job.name).where(Job.host == work.host)
+    columns = ("subject", "recent", "last", "last_success", "streak", "total_failures")
+    rows = JobStats.select(*(getattr(JobStats, name) for name in columns))
+    stats = {row.subject: row for row in rows.where(JobStats.subject << names, JobStats.host == work.host)}
+    untried = new_stats(work.host, "")
+    jobs = Job.select().where(Job.host == work.host).order_by(Job.name)
+    return [_job(job, stats.get(job.name, untried), work) for job in jobs]
+
+
+def _job(job: Job, stats: JobStats, work: Snapshot) -> JobStatus:
+    is_paused = work.holds.job_pause(job.name, work.now) is not None
+    next_due = schedules.next_run(job.definition, job.next_due, job.scheduled_at)
+    return JobStatus(
+        name=job.name,
+        cron=job.definition.written.get("cron"),
+        queue=job.definition.queue,
+        paused=is_paused,
+        standby=bool(job.standby),
+        enabled=job.definition.enabled,
+        next_due=local(next_due),
+        instead_of_next=_instead_of_next(job, is_paused, next_due),
+        recent=stats.recent or [],
+        last=_last(stats.last),
+        last_success=local(stats.last_success),
+        failures=stats.failures,
+        total_failures=stats.total_failures,
+    )
+
+
+def _instead_of_next(job: Job, is_paused: bool, next_due: float | None) -> str | None:
+    if not job.definition.enabled:
+        return "disabled"
+    if is_paused:
+        return "paused"
+    if job.standby:
+        return "cron still runs it"
+    if next_due is not None:
+        return None
+    if schedules.runs_at_boot(job.definition):
+        return "at the next boot"
+    return "schedule has ended" if job.definition.has_schedule else "when asked"
+
+
+def _last(last: LastRun | None) -> LastResult | None:
+    if last is None:
+        return None
+    return LastResult(last.run, last.state, last.exit_code, local(last.ended_at), last.duration)
+
+
+def _one_offs(work: Snapshot) -> OneOffs:
+    # The steps of chains have no job either. The limit is on all rows, so that many steps cannot make this slow.
+    latest = Run.select(Run.id, Run.step, Run.state, Run.exit_code, Run.started_at, Run.ended_at)
+    latest = latest.where(Run.job.is_null(), Run.waits.is_null(), Run.host == work.host).order_by(Run.id.desc())
+    ended = [run for run in latest.limit(20 * RECENT + len(work.active)) if run.ended_at and not run.step][:RECENT]
+    if not ended:
+        return OneOffs([], None)
+    last = ended[0]
+    result = LastResult(last.id, last.state, last.exit_code, local(last.ended_at), last.duration)
+    return OneOffs([run.state for run in reversed(ended)], result)

@@ -1,0 +1,63 @@
+"""How all is going: the status, the metrics, the forecast and the page."""
+
+import os
+from typing import TYPE_CHECKING
+
+from tsbridge.api.base import Base, Path, When
+from tsbridge.errors import InvalidInput
+from tsbridge.reports.metrics import metrics_of
+from tsbridge.reports.status import Status, gather
+from tsbridge.text import moment, quoted
+
+if TYPE_CHECKING:
+    from tsbridge.reports.forecast import Forecast
+
+
+class Reports(Base):
+    """The forecast and the page are imported on use, since `status` must start fast."""
+
+    def status(self, *, all_hosts: bool = False) -> Status:
+        """Whether all is well, what runs and waits, and each job's recent results."""
+        with self._opened() as (home, host):
+            return gather(home, host, home.now(), all_hosts)
+
+    def metrics(self) -> str:
+        """The status in the Prometheus text format."""
+        return metrics_of(self.status())
+
+    def forecast(self, *, until: When = "24h") -> "Forecast":
+        """What runs until then, and behind whom, if everything takes its usual time."""
+        from tsbridge.reports.forecast import forecast
+
+        with self._opened() as (home, host):
+            now = home.now()
+            return forecast(host.name, now, _future(until, now))
+
+    def page(self, *, since: When = "24h", until: When = "12h", no_output: bool = False) -> str:
+        """One self-contained HTML page. `no_output` leaves out commands, parameters, reasons and output."""
+        from tsbridge.reports.page.axis import Axis
+        from tsbridge.reports.page.render import render
+
+        with self._opened() as (home, host):
+            now = home.now()
+            return render(home, host, Axis(_past(since, now), now, _future(until, now)), no_output)
+
+    def report(self, path: Path, *, since: When = "24h", until: When = "12h", no_output: bool = False) -> None:
+        """Write the page in one step. A new file is private; one that exists keeps its permissions."""
+        from tsbridge.reports.page.publish import publish
+
+        publish(os.fspath(path), self.page(since=since, until=until, no_output=no_output))
+
+
+def _past(since: When, now: float) -> float:
+    time = moment(since, now, past=True)
+    if time > now - 1:
+        raise InvalidInput(f"since: {quoted(since)} is not in the past")
+    return time
+
+
+def _future(until: When, now: float) -> float:
+    time = moment(until, now)
+    if time < now:
+        raise InvalidInput(f"until: {quoted(until)} has passed")
+    return time

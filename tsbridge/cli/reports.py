@@ -1,0 +1,168 @@
+"""The commands that say how all is going."""
+
+import sys
+import time
+from collections import Counter
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Exit
+
+from tsbridge.api.reports import Reports
+from tsbridge.cli import dashboard, screen
+from tsbridge.cli.common import AllHosts, Json, option, say, switch
+from tsbridge.errors import InvalidInput, Unavailable
+from tsbridge.reports.status import Status
+from tsbridge.text import counted, printable, span
+
+if TYPE_CHECKING:
+    from tsbridge.reports.forecast import Expected, Forecast
+
+REFRESH = 2  # seconds
+FREQUENT = 24  # a job with more due times than this is not listed for each
+TOP_LEFT, CLEAR_LINE, CLEAR_BELOW = "\033[H", "\033[K", "\033[J"
+
+bridge = Reports()
+
+
+def status(
+    json: Json = False,
+    check: Annotated[bool, switch("--check", "Exit with 1 unless all is well.")] = False,
+    watch: Annotated[bool, switch("--watch", "Refresh every two seconds.")] = False,
+    everything: Annotated[bool, switch("--all", "List every job, also past the terminal's height.")] = False,
+    all_hosts: AllHosts = False,
+) -> None:
+    """Show whether all is well: what runs, what waits and why, and each job's recent results.
+
+    Example: tsbridge status --check
+    """
+    if watch and check:
+        raise InvalidInput("--watch never ends, so it cannot be used with --check")
+    if watch:
+        _watch(json, everything, all_hosts)
+    found = bridge.status(all_hosts=all_hosts)
+    # One line is left for the shell's prompt.
+    print("\n".join(_lines(found, json, all_hosts, screen.UNLIMITED if everything else screen.size().lines - 1)))
+    if check and not all(each.ok for each in (found, *found.other_hosts)):
+        raise Exit(1)
+
+
+def _watch(json: bool, everything: bool, all_hosts: bool) -> None:
+    while True:
+        height = screen.size().lines
+        try:
+            lines = _lines(
+                bridge.status(all_hosts=all_hosts), json, all_hosts, screen.UNLIMITED if everything else height
+            )
+        except Unavailable as error:
+            lines = [printable(f"!! {error}")]
+        if sys.stdout.isatty() and not json:
+            # Nothing may scroll, or the verdict would be the first to go.
+            print(TOP_LEFT + "\n".join(CLEAR_LINE + line for line in lines[:height]) + _below(lines, height), end="")
+        else:
+            print("\n".join(lines))
+        sys.stdout.flush()
+        time.sleep(REFRESH)
+
+
+def _below(lines: list[str], height: int) -> str:
+    return f"\n{CLEAR_BELOW}" if len(lines) < height else ""
+
+
+def _lines(found: Status, json: bool, all_hosts: bool, room: int) -> list[str]:
+    if json:
+        return [screen.indented_json(found)]
+    if not all_hosts:
+        return dashboard.lines(found, max(1, room))
+    hosts = [found, *found.other_hosts]
+    each = max(1, (room + 1) // len(hosts) - 2)
+    return [line for host in hosts for line in ("", f"== {host.host} ==", *dashboard.lines(host, each))][1:]
+
+
+def metrics() -> None:
+    """Print metrics in the Prometheus text format.
+
+    Example: tsbridge metrics > tsbridge.prom
+    """
+    print(bridge.metrics(), end="")
+
+
+def report(
+    path: Annotated[str, option("The HTML file to write, or - for standard output.", "FILE", "--output", "-o")],
+    since: Annotated[str, option("How far back the timeline goes. Default: 24h.", "TIME")] = "24h",
+    until: Annotated[str, option("How far ahead the forecast goes. Default: 12h.", "TIME")] = "12h",
+    no_output: Annotated[bool, switch("--no-output", "Leave out commands, parameters, reasons and output.")] = False,
+) -> None:
+    """Write a web page: the verdict, a timeline with the forecast, the jobs and their runs.
+
+    Example: tsbridge report -o tsbridge.html
+    """
+    if path == "-":
+        sys.stdout.buffer.write(bridge.page(since=since, until=until, no_output=no_output).encode())
+    else:
+        bridge.report(path, since=since, until=until, no_output=no_output)
+
+
+def print_forecast(until: str, as_json: bool) -> None:
+    """For `next` without a name."""
+    forecast = bridge.forecast(until=until)
+    if as_json:
+        screen.print_json(forecast)
+        return
+    if not forecast.runs:
+        say(f"Nothing is due until {screen.ahead(forecast.until, forecast.time)}.")
+        return
+
+    counts = Counter(run.job for run in forecast.runs if run.job and run.state is None)
+    frequent = {job: count for job, count in counts.items() if count > FREQUENT}
+    rows = [_row(run, forecast) for run in _without_repeats(forecast, set(frequent))]
+    print("\n".join(screen.table(["DUE", "WHAT", "QUEUE", "USUALLY", "EXPECTED"], rows, flexible=1)))
+    if frequent:
+        print("\nListed only at first, and when they are held up (--json has all):")
+        for job, count in sorted(frequent.items()):
+            print(f"  {job}: {'over ' if job in forecast.cut_short else ''}{counted(count, 'time')}")
+
+
+def _without_repeats(forecast: "Forecast", frequent: set[str]) -> list["Expected"]:
+    """A frequent job is listed again when something new happens to it."""
+    listed = []
+    last_news: dict[str, tuple[str, str | None]] = {}
+    for run in forecast.runs:
+        if run.job not in frequent:
+            listed.append(run)
+            continue
+        blocker = run.waits_for if _wait(run) >= 60 else None
+        if run.waits_for == run.name and run.name in last_news:
+            blocker = last_news[run.name][1]
+        news = (run.fate, blocker)
+        if run.name not in last_news or news not in (last_news[run.name], ("runs", None)):
+            listed.append(run)
+        last_news[run.name] = news
+    return listed
+
+
+def _wait(run: "Expected") -> float:
+    return (run.starts_at - run.due_at).total_seconds() if run.starts_at else 0
+
+
+def _row(run: "Expected", forecast: "Forecast") -> list[object]:
+    what = run.name
+    if run.count > 1:
+        what += f" x{run.count:,}"
+    elif run.run:
+        what += f" (run {run.run})"
+    usual = "unknown" if run.usual_duration is None else span(run.usual_duration)
+    return [screen.ahead(run.due_at, forecast.time), what, run.queue, usual, _outlook(run, forecast)]
+
+
+def _outlook(run: "Expected", forecast: "Forecast") -> str:
+    if run.state == "running":
+        return screen.state(run.state)
+    blocker = "its earlier run" if run.waits_for == run.job else run.waits_for
+    if run.starts_at is None:
+        return screen.paint((f"{run.fate}, behind {blocker}" if run.waits_for else str(run.fate), "yellow"))
+    wait = (run.starts_at - max(run.due_at, forecast.time)).total_seconds()
+    if wait < 1:
+        return ""
+    if run.waits_for:
+        return f"waits {span(wait)} for {blocker}"
+    return f"starts {screen.ahead(run.starts_at, forecast.time)}"

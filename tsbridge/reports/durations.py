@@ -1,0 +1,94 @@
+"""How long the work of a run should take, judged by the runs before it."""
+
+from tsbridge.db.alert_models import JobStats, step_subject
+from tsbridge.db.models import Run
+from tsbridge.jobs.definitions import Definition
+from tsbridge.reports.playback import Task
+from tsbridge.scheduler.batches import usual_in_batch
+from tsbridge.scheduler.chain_rows import steps_of
+from tsbridge.scheduler.overdue import usual_duration
+from tsbridge.states import State
+
+UNKNOWN = 1.0  # the seconds that work with no history is played with, so that it still takes its turn
+SEARCHED = 20  # how far back to look for a chain's last success
+
+
+class Durations:
+    def __init__(self, host: str, now: float) -> None:
+        self._host = host
+        self._now = now
+        self._stats = {stats.subject: stats for stats in JobStats.select().where(JobStats.host == host)}
+        self._batches: dict[str, float | None] = {}
+        self._chains: dict[str, tuple[Task, ...]] = {}
+
+    def usual(self, job: str | None, batch: str | None = None) -> float | None:
+        if job:
+            return usual_duration(self._stats.get(job))
+        if batch is None:
+            return None
+        if batch not in self._batches:
+            self._batches[batch] = usual_in_batch(self._host, batch)
+        return self._batches[batch]
+
+    def one_offs(self, queue: str, batch: str | None, count: int) -> tuple[Task, ...]:
+        return (Task(queue, _or_unknown(self.usual(None, batch)), times=count),)
+
+    def tasks(self, job: str, definition: Definition) -> tuple[Task, ...]:
+        """For a run that has not begun."""
+        if definition.is_chain and self._steps(job):
+            return self._steps(job)
+        return (Task(definition.queue, _or_unknown(self.usual(job))),)
+
+    def tasks_left(self, run: Run) -> tuple[Task, ...]:
+        if run.state != State.RUNNING:
+            return self.tasks(run.job, run.definition) if run.job else self.one_offs(run.queue, run.batch, 1)
+        if not run.definition.is_chain:
+            return (self._running(run, self.usual(run.job, run.batch)),)
+
+        job = run.job or ""
+        tasks = {task.name: task for task in self._steps(job)}
+        for step in steps_of(run):
+            name = step.step or ""
+            tasks.pop(name, None)
+            if step.state == State.RUNNING:
+                tasks[name] = self._running(step, self._usual_of_step(job, step))
+            elif step.ended_at is None:
+                delay = max(0, (step.not_before or 0) - self._now)
+                tasks[name] = Task(step.queue, _or_unknown(self._usual_of_step(job, step)), name, delay=delay)
+        return tuple(tasks.values()) or (Task(run.queue, 0, is_running=True),)
+
+    def _running(self, run: Run, usual: float | None) -> Task:
+        """One that is past its usual time may hang, so it is given as long again as it is late."""
+        elapsed = self._now - (run.started_at or self._now)
+        left = abs(_or_unknown(usual) - elapsed)
+        if run.definition.timeout:
+            left = min(left, max(0, run.definition.timeout - elapsed))
+        return Task(run.queue, left, run.step or "", is_running=True)
+
+    def _steps(self, job: str) -> tuple[Task, ...]:
+        """A chain is expected to take the way that it took when it last succeeded."""
+        if job not in self._chains:
+            chain = self._last_whole_success(job)
+            steps = steps_of(chain) if chain else ()
+            self._chains[job] = tuple(self._step(job, step) for step in steps if step.started_at)
+        return self._chains[job]
+
+    def _last_whole_success(self, job: str) -> Run | None:
+        latest = Run.select().where(Run.job == job, Run.waits.is_null(), Run.host == self._host)
+        for run in latest.order_by(Run.id.desc()).limit(SEARCHED):
+            is_whole = run.plan is None or not (run.plan.is_partial or run.plan.resumes)
+            if run.state == State.SUCCEEDED and is_whole:
+                return run
+        return None
+
+    def _step(self, job: str, step: Run) -> Task:
+        after = frozenset(step.cause.after if step.cause else ())
+        return Task(step.queue, _or_unknown(self._usual_of_step(job, step)), step.step or "", after, step.delayed)
+
+    def _usual_of_step(self, job: str, step: Run) -> float | None:
+        usual = self.usual(step_subject(job, step.step or ""))
+        return step.duration if usual is None else usual
+
+
+def _or_unknown(duration: float | None) -> float:
+    return UNKNOWN if duration is None else duration

@@ -1,0 +1,190 @@
+"""What will run when, and behind whom, if everything takes its usual time."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from datetime import datetime
+from itertools import chain, takewhile
+
+from peewee import SQL, fn
+
+from tsbridge.db.holds import Holds
+from tsbridge.db.models import Hold, Job, Queue, Run
+from tsbridge.db.statements import tuples
+from tsbridge.jobs import schedules
+from tsbridge.jobs.definitions import Definition
+from tsbridge.reports.durations import Durations
+from tsbridge.reports.playback import Fate, Played, Slots, Work, play
+from tsbridge.states import ACTIVE, Origin, Precedence, State, Waits
+from tsbridge.text import local
+
+MOST_DUE_TIMES = 100_000
+MOST_WAITING = 2000  # runs of jobs, and groups of one-offs
+AT_THE_FRONT = 1 << 30  # the priority of a run that ts has already
+ONE_OFFS = "(one-offs)"
+
+
+@dataclass(frozen=True)
+class Expected:
+    """A due time, a run that has not ended, or several waiting one-offs of the same kind."""
+
+    name: str  # its job, its batch, or "(one-offs)"
+    job: str | None
+    queue: str
+    due_at: datetime
+    usual_duration: float | None
+    run: int | None = None
+    state: State | None = None  # if it is a run already
+    count: int = 1
+    fate: Fate = Fate.PAUSED
+    starts_at: datetime | None = None
+    ends_at: datetime | None = None
+    waits_for: str | None = None
+
+
+@dataclass(frozen=True)
+class Forecast:
+    host: str
+    time: datetime
+    until: datetime
+    runs: list[Expected]  # in the order of their due times
+    cut_short: list[str]  # the jobs that are due so often that their later times were left out
+
+
+Entry = tuple[Expected, Work | None]  # there is no work if a pause keeps it from running
+
+
+def forecast(host: str, now: float, until: float, most_due_times: int = MOST_DUE_TIMES) -> Forecast:
+    reader = _Reader(host, now, until)
+    due_times, cut_short = reader.due_times(most_due_times)
+    entries = [*reader.runs(), *reader.waiting_one_offs()]
+    for job, times in due_times.items():
+        entries += reader.of_schedule(job, times)
+
+    results = iter(play([work for _, work in entries if work], reader.slots(), now))
+    runs = [_with_result(expected, next(results)) if work else expected for expected, work in entries]
+    runs.sort(key=lambda run: (run.due_at, run.starts_at or run.due_at))
+    return Forecast(host, local(now), local(until), runs, cut_short)
+
+
+def _with_result(expected: Expected, played: Played) -> Expected:
+    starts_at, ends_at = local(played.starts_at), local(played.ends_at)
+    return replace(expected, fate=played.fate, starts_at=starts_at, ends_at=ends_at, waits_for=played.waits_for)
+
+
+class _Reader:
+    def __init__(self, host: str, now: float, until: float) -> None:
+        self.host = host
+        self.now = now
+        self.until = until
+        self.holds = Holds(host, now)
+        self.durations = Durations(host, now)
+
+    def slots(self) -> dict[str, Slots]:
+        return {
+            queue.name: Slots(queue.definition.slots, _free_from(self.holds.of_queue(queue.name), self.now))
+            for queue in Queue.select().where(Queue.host == self.host)
+        }
+
+    def due_times(self, most: int) -> tuple[dict[Job, list[float]], list[str]]:
+        """The jobs take turns, so that a limit cuts short only those that are due most often."""
+        jobs = Job.select().where(Job.host == self.host, Job.next_due <= self.until, Job.standby.is_null())
+        found: dict[Job, list[float]] = {job: [] for job in jobs.order_by(Job.next_due, Job.id)}
+        sources = [(job.name, self._times_of(job), times) for job, times in found.items()]
+        while sources:
+            upcoming = [(next(source[1], None), source) for source in sources]
+            sources = [source for time, source in upcoming if time is not None]
+            if most <= 0:
+                break
+            for time, (_, _, times) in upcoming:
+                if time is not None:
+                    times.append(time)
+            most -= len(sources)
+        return found, sorted(name for name, _, _ in sources)
+
+    def _times_of(self, job: Job) -> Iterator[float]:
+        """A due time that has passed without a tick is taken to run at once."""
+        first = schedules.next_run(job.definition, job.next_due, job.scheduled_at)
+        if first is None:
+            return iter(())
+        later = schedules.due_times(job.definition, max(first, self.now), job.scheduled_at)
+        return takewhile(lambda time: time <= self.until, chain([first], later))
+
+    def of_schedule(self, job: Job, times: list[float]) -> Iterator[Entry]:
+        definition = job.definition
+        jitter = schedules.jitter_of(self.host, job.name, definition)
+        usual = self.durations.usual(job.name)
+        tasks = self.durations.tasks(job.name, definition)
+        pauses = self.holds.of_job(job.name)
+        for time in times:
+            expected = Expected(job.name, job.name, definition.queue, local(time), usual)
+            if _free_from(pauses, time) > time:
+                yield expected, None
+                continue
+            work = Work(job.name, time + jitter, tasks, job.name, definition.priority, overlap=definition.overlap)
+            work.expires_at = _deadline(definition, time + jitter)
+            yield expected, work
+
+    def runs(self) -> Iterator[Entry]:
+        """All that have not ended, but for steps and the one-offs that wait."""
+        own = Run.select().where(Run.host == self.host, Run.origin != Origin.STEP)
+        is_single = (Run.state == State.RUNNING) | (Run.origin != Origin.ONE_OFF)
+        origins = [origin for origin in Origin if origin not in (Origin.ONE_OFF, Origin.STEP)]
+        pending = Run.select().where(Run.origin << origins, Run.waits << list(Waits), Run.host == self.host)
+        runs = [*own.where(Run.state << ACTIVE, is_single), *pending.limit(MOST_WAITING)]
+        for run in sorted(runs, key=lambda run: run.id):
+            if (run.not_before or 0) <= self.until:
+                yield self._of_run(run)
+
+    def _of_run(self, run: Run) -> Entry:
+        name = name_of(run.job, run.batch)
+        usual = self.durations.usual(run.job, run.batch)
+        expected = Expected(name, run.job, run.queue, local(run.due_at), usual, run.id, run.state)
+        ready_at = max(run.due_at, run.not_before or 0)
+        work = Work(name, ready_at, self.durations.tasks_left(run), run.job, run.priority, run.precedence)
+        work.overlap = run.definition.overlap
+        work.is_accepted = True
+        if run.state == State.RUNNING:
+            work.has_begun = True
+            work.ready_at = min(run.started_at or self.now, self.now)
+        elif run.state == State.QUEUED:
+            work.priority = AT_THE_FRONT
+        else:
+            work.expires_at = run.expires_at or math.inf
+            if not run.is_forced:
+                work.ready_at = max(ready_at, _free_from(self.holds.of_job(run.job), self.now))
+        return expected, work if math.isfinite(work.ready_at) else None
+
+    def waiting_one_offs(self) -> Iterator[Entry]:
+        """The database counts them, since a batch may have very many."""
+        kind = (Run.queue, Run.batch, Run.priority, Run.not_before)
+        query = Run.select(*kind, fn.COUNT(SQL("*")), fn.MIN(Run.id), fn.MIN(Run.due_at)).where(
+            Run.state << (State.PENDING, State.QUEUED),
+            Run.job.is_null(),
+            Run.step.is_null(),
+            Run.host == self.host,
+            fn.COALESCE(Run.not_before, 0) <= self.until,
+        )
+        groups = tuples(query.group_by(*kind).order_by(fn.MIN(Run.due_at), fn.MIN(Run.id)).limit(MOST_WAITING))
+        for queue, batch, priority, not_before, count, first, due_at in groups:
+            name = name_of(None, batch)
+            usual = self.durations.usual(None, batch)
+            expected = Expected(name, None, queue, local(due_at), usual, first, State.PENDING, count)
+            tasks = self.durations.one_offs(queue, batch, count)
+            yield expected, Work(name, not_before or due_at, tasks, None, priority, Precedence.ORDINARY)
+
+
+def name_of(job: str | None, batch: str | None) -> str:
+    return job or (batch and f"batch {batch}") or ONE_OFFS
+
+
+def _deadline(definition: Definition, ready_at: float) -> float:
+    return math.inf if definition.deadline is None else ready_at + definition.deadline
+
+
+def _free_from(holds: Iterable[Hold], time: float) -> float:
+    """The first moment from `time` on that none of the holds covers. It is infinite if one has no end."""
+    for hold in sorted(holds, key=lambda hold: hold.since):
+        if hold.since <= time:
+            time = max(time, math.inf if hold.until is None else hold.until)
+    return time

@@ -1,0 +1,175 @@
+"""What the page says of a chosen run. With `no_output`, what must stay private never gets into these types."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from tsbridge.alerts.durations import stats_of, usual_duration
+from tsbridge.chains.graph import layout
+from tsbridge.db.models import Attempt, Run
+from tsbridge.db.statements import Statement, given
+from tsbridge.errors import InvalidInput, NotFound
+from tsbridge.home import Home
+from tsbridge.reports import output
+from tsbridge.reports.history import AttemptInfo, StepInfo, assignments, attempt_info, infos
+from tsbridge.reports.page.graph import Drawing, draw
+from tsbridge.scheduler.chain_rows import steps_of
+from tsbridge.scheduler.lookup import run_by_id
+from tsbridge.scheduler.waiting import Snapshot
+from tsbridge.states import ACTIVE, FAILURES, State, result_in_words
+from tsbridge.text import clip, counted, printable, size_in_words, span, stamp
+
+MOST_RUNS = 500
+MOST_ATTEMPTS = 20
+MOST_STEPS_DRAWN = 100
+MOST_STEPS_WITH_OUTPUT = 3
+LONGEST_FACT = 1000
+TAIL_BYTES = 2000
+TAIL_LINES = 25
+
+_ATTEMPTS = Statement(
+    Attempt,
+    lambda: Attempt.select().where(Attempt.run == given("run")).order_by(Attempt.id.desc()).limit(MOST_ATTEMPTS),
+)
+
+
+@dataclass(frozen=True)
+class Fact:
+    label: str
+    text: str
+    is_code: bool = False
+    run: int | None = None
+
+
+@dataclass(frozen=True)
+class Tail:
+    step: str | None
+    text: str
+
+
+@dataclass(frozen=True)
+class Details:
+    id: int
+    title: str
+    state: State
+    result: str
+    facts: list[Fact]
+    outputs: list[Tail]
+    steps: dict[str, StepInfo]
+    drawing: Drawing | None
+    attempts: list[AttemptInfo]
+
+
+def details_of(home: Home, work: Snapshot, wanted: Sequence[int], no_output: bool) -> Iterator[Details]:
+    return islice(_Reader(home, work, no_output).read(wanted), MOST_RUNS)
+
+
+class _Reader:
+    def __init__(self, home: Home, work: Snapshot, no_output: bool) -> None:
+        self.home = home
+        self.work = work
+        self.no_output = no_output
+
+    def read(self, wanted: Sequence[int]) -> Iterator[Details]:
+        """The steps that went wrong or still run follow their chain at once, and the other steps come last."""
+        line = deque(wanted)
+        seen: set[int] = set()
+        while line:
+            number = line.popleft()
+            if number in seen:
+                continue
+            seen.add(number)
+            try:
+                run = run_by_id(number)
+            except NotFound:  # it has been pruned
+                continue
+            steps = steps_of(run) if run.definition.is_chain else []
+            notable = [step for step in steps if step.state in (*FAILURES, *ACTIVE)][:MOST_STEPS_WITH_OUTPUT]
+            line.extendleft(step.id for step in notable)
+            details = self._details(run, notable)
+            line.extend(step.run for step in details.steps.values() if step.run)
+            yield details
+
+    def _details(self, run: Run, notable: list[Run]) -> Details:
+        attempts = [attempt_info(row) for row in reversed(_ATTEMPTS.rows(run=run.id))]
+        steps = infos([run])[0].steps if run.definition.is_chain else None
+        reason = run.skipped_by if self.no_output else run.reason
+        facts = [*self._when(run), *self._where(run), *_cost(attempts)]
+        tails = []
+        if not self.no_output:
+            facts += _inputs_and_outputs(run)
+            tails = [Tail(each.step if notable else None, self._tail(each)) for each in notable or [run]]
+        return Details(
+            id=run.id,
+            title=run.title,
+            state=run.state,
+            result=clip(result_in_words(run.state, run.exit_code, run.signal, reason), LONGEST_FACT),
+            facts=[fact for fact in facts if fact.text],
+            outputs=[tail for tail in tails if tail.text],
+            steps={step.name: replace(step, started_by=None, reason=None, outputs={}) for step in steps or ()},
+            drawing=_drawing(run),
+            attempts=attempts if run.attempt > 1 else [],
+        )
+
+    def _when(self, run: Run) -> Iterator[Fact]:
+        if run.state in (State.PENDING, State.QUEUED) and not self.no_output:
+            yield Fact("Waits", self.work.why_waiting(run))
+        due = run.ready_at if run.step else run.due_at
+        if not run.step:
+            yield Fact("Due", stamp(due) + (f", the first of {counted(run.times, 'time')}" if run.times > 1 else ""))
+        if run.started_at is not None:
+            wait = run.started_at - due
+            yield Fact("Started", stamp(run.started_at) + (f", after waiting {span(wait)}" if wait >= 1 else ""))
+        if run.duration is not None:
+            yield Fact("Took", span(run.duration) + _usually(run))
+        elif run.state == State.RUNNING and run.started_at:
+            yield Fact("So far", span(self.work.now - run.started_at) + _usually(run))
+
+    def _where(self, run: Run) -> Iterator[Fact]:
+        yield Fact("Queue", run.queue if run.ts_id is None else f"{run.queue}, ts id {run.ts_id}")
+        if run.batch:
+            yield Fact("Batch", f"{run.batch}, number {run.position}")
+        if run.parent:
+            yield Fact("Step of", f"run {run.parent}", run=run.parent)
+        if run.retried_as:
+            yield Fact("Retried as", f"run {run.retried_as}", run=run.retried_as)
+
+    def _tail(self, run: Run) -> str:
+        data = output.tail(self.home, run)[-TAIL_BYTES:]
+        lines = printable(data, keep="\n\t").rstrip().split("\n")
+        if len(data) == TAIL_BYTES and len(lines) > 1:
+            del lines[0]  # it is probably cut
+        return "\n".join(lines[-TAIL_LINES:])
+
+
+def _usually(run: Run) -> str:
+    usual = usual_duration(stats_of(run))
+    return "" if usual is None else f"; usually {span(usual)}"
+
+
+def _cost(attempts: list[AttemptInfo]) -> Iterator[Fact]:
+    if not attempts:
+        return
+    last = attempts[-1]
+    if last.cpu_time is not None:
+        yield Fact("CPU", span(last.cpu_time))
+    if last.peak_memory is not None:
+        yield Fact("Memory", f"{size_in_words(last.peak_memory)} at most")
+    if last.output_dropped:
+        yield Fact("Output", f"{size_in_words(last.output_dropped)} of it was not kept")
+
+
+def _inputs_and_outputs(run: Run) -> Iterator[Fact]:
+    yield Fact("Command", clip(run.definition.command_line, LONGEST_FACT), is_code=True)
+    for label, pairs in (("Parameters", run.params), ("Outputs", run.masked_outputs)):
+        yield Fact(label, clip(assignments(pairs or {}), LONGEST_FACT), is_code=True)
+
+
+def _drawing(run: Run) -> Drawing | None:
+    if not run.definition.is_chain or len(run.definition.steps) > MOST_STEPS_DRAWN:
+        return None
+    try:
+        return draw(layout(run.definition))
+    except InvalidInput:  # an old run's rules may no longer be accepted
+        return None

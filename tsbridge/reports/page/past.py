@@ -1,0 +1,149 @@
+"""Reads the runs that ended in a stretch of time: singly where they are few, and as bands where they are many."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from peewee import SQL, chunked, fn
+
+from tsbridge.db.models import Run
+from tsbridge.db.statements import tuples
+from tsbridge.reports.forecast import name_of
+from tsbridge.reports.page.tones import Tone, tone_of
+from tsbridge.states import State
+
+MOST_IN_A_LANE = 60
+MOST_SINGLE = {Tone.GOOD: 2400, Tone.BAD: 1000, Tone.IDLE: 400}
+MOST_SLICES = 3000  # of all jobs together
+MOST_BATCHES = 20  # that get lanes of their own
+
+
+@dataclass(slots=True)
+class Stretch:
+    """One run, or several of one lane."""
+
+    queue: str
+    name: str
+    state: State
+    start: float
+    end: float
+    run: int  # the latest
+    count: int = 1
+    due: float | None = None  # only of a single run
+    is_step: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class _Slice:
+    """The runs of one kind that ended alike, and at about the same time."""
+
+    stretch: Stretch
+    first_run: int
+    job: str | None
+    chain_job: str | None
+    batch: str | None
+
+
+def ended_since(host: str, since: float, now: float, queue_of_job: Mapping[str, str]) -> list[Stretch]:
+    groups: dict[Tone, dict[tuple[str, str], list[_Slice]]] = defaultdict(lambda: defaultdict(list))
+    for each in _slices(host, since, now, queue_of_job):
+        groups[tone_of(each.stretch.state)][each.stretch.queue, each.stretch.name].append(each)
+
+    stretches: list[Stretch] = []
+    single: list[_Slice] = []
+    for tone, lanes in groups.items():
+        counts = [sum(each.stretch.count for each in slices) for slices in lanes.values()]
+        limit = most_in_a_lane(counts, MOST_SINGLE[tone])
+        for slices, count in zip(lanes.values(), counts, strict=True):
+            is_batch = tone != Tone.BAD and slices[0].batch is not None
+            if count > limit or is_batch:
+                stretches += bands([each.stretch for each in slices], now - since, joins_regular=tone != Tone.BAD)
+            else:
+                single += slices
+    return stretches + _singly(host, since, single)
+
+
+def most_in_a_lane(counts: Iterable[int], most_in_all: int) -> int:
+    """The most runs that a lane may have and still show each. The fullest lanes are the first to become bands."""
+    for count in sorted(counts):
+        most_in_all -= count
+        if count > MOST_IN_A_LANE or most_in_all < 0:
+            return min(count - 1, MOST_IN_A_LANE)
+    return MOST_IN_A_LANE
+
+
+def bands(stretches: list[Stretch], whole: float, joins_regular: bool = True) -> list[Stretch]:
+    """Join them, but keep a gap that can be seen and that is longer than is usual among them."""
+    stretches = sorted(stretches, key=lambda stretch: stretch.start)
+    longest_gap = whole / 200
+    if joins_regular:
+        spacing = (stretches[-1].end - stretches[0].start) / sum(stretch.count for stretch in stretches)
+        longest_gap = max(longest_gap, 2.5 * spacing)
+    joined = [replace(stretches[0])]
+    for stretch in stretches[1:]:
+        last = joined[-1]
+        if stretch.start - last.end > longest_gap:
+            joined.append(replace(stretch))
+            continue
+        last.end = max(last.end, stretch.end)
+        last.run = max(last.run, stretch.run)
+        last.count += stretch.count
+        last.due = None
+    return joined
+
+
+def _slices(host: str, since: float, now: float, queue_of_job: Mapping[str, str]) -> list[_Slice]:
+    """The database sums the runs up, since a day may have hundreds of thousands."""
+    parts = min(96, max(8, MOST_SLICES // (len(queue_of_job) or 1)))
+    part = fn.ROUND((Run.ended_at - since) / ((now - since) / parts))
+    kind = (Run.queue, Run.job, Run.chain_job, Run.batch, Run.state)
+    times = (fn.MIN(fn.COALESCE(Run.started_at, Run.ended_at)), fn.MAX(Run.ended_at))
+    query = Run.select(*kind, *times, fn.MIN(Run.id), fn.MAX(Run.id), fn.COUNT(SQL("*"))).where(
+        Run.ended_at >= since, Run.ended_at <= now + 60, Run.host == host, Run.step.is_null() | Run.has_command
+    )
+    slices = []
+    for queue, job, chain_job, batch, state, start, end, first, last, count in tuples(query.group_by(*kind, part)):
+        # A chain's own bar covers its steps, but for those that take slots in another queue.
+        if chain_job is None or queue != queue_of_job.get(chain_job):
+            stretch = Stretch(queue, name_of(chain_job or job, batch), state, start, end, last, count)
+            stretch.is_step = chain_job is not None
+            slices.append(_Slice(stretch, first, job, chain_job, batch))
+    return _with_few_batches(slices)
+
+
+def _with_few_batches(slices: list[_Slice]) -> list[_Slice]:
+    """Each list that is submitted is a batch, so there may be thousands. The earlier ones share a lane."""
+    newest_first = sorted(slices, key=lambda each: each.stretch.run, reverse=True)
+    batches = list(dict.fromkeys(each.batch for each in newest_first if each.batch))
+    earlier = set(batches[MOST_BATCHES:])
+    return [
+        replace(each, stretch=replace(each.stretch, name="(earlier batches)")) if each.batch in earlier else each
+        for each in slices
+    ]
+
+
+def _singly(host: str, since: float, slices: list[_Slice]) -> list[Stretch]:
+    slice_of = {number: each.stretch for each in slices for number in _ids(host, since, each)}
+    stretches = []
+    for numbers in chunked(slice_of, 500):
+        query = Run.select(Run.id, Run.step, Run.due_at, Run.ready_at, Run.started_at, Run.ended_at)
+        for number, step, due_at, ready_at, start, end in tuples(query.where(Run.id << numbers)):
+            like = slice_of[number]
+            due = ready_at if step else due_at  # a step has its chain's due time
+            stretches.append(replace(like, start=start or end, end=end, run=number, count=1, due=due))
+    return stretches
+
+
+def _ids(host: str, since: float, each: _Slice) -> list[int]:
+    stretch = each.stretch
+    if stretch.count <= 2:
+        return [each.first_run, stretch.run]
+    query = Run.select(Run.id, Run.state, Run.ended_at).where(
+        Run.id.between(each.first_run, stretch.run),
+        Run.job == each.job,
+        Run.chain_job == each.chain_job,
+        Run.batch == each.batch,
+        Run.queue == stretch.queue,
+        Run.host == host,
+    )
+    return [number for number, state, end in tuples(query) if state == stretch.state and (end or 0) >= since]

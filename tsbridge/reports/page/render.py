@@ -1,0 +1,205 @@
+"""Puts the page together. All users' text goes through the templates, which escape it."""
+
+from base64 import b64encode
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from datetime import datetime
+from hashlib import sha256
+from pathlib import Path
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup, escape
+
+from tsbridge.db.models import Host
+from tsbridge.home import Home
+from tsbridge.reports.forecast import forecast
+from tsbridge.reports.page import past
+from tsbridge.reports.page.axis import Axis
+from tsbridge.reports.page.details import details_of
+from tsbridge.reports.page.job_table import job_rows
+from tsbridge.reports.page.timeline import QueueLanes, Timeline
+from tsbridge.reports.page.tones import SIGNS, Tone, tone_of
+from tsbridge.reports.status import RunStatus, Status, status_of
+from tsbridge.scheduler import health
+from tsbridge.scheduler.waiting import Snapshot
+from tsbridge.states import result_in_words
+from tsbridge.text import clip, counted, printable, size_in_words, span
+
+TEMPLATES = Path(__file__).with_name("templates")
+LARGEST_PAGE = 1_900_000  # bytes; the details of runs get what the rest leaves
+LEAST_FOR_DETAILS = 100_000
+MOST_DUE_TIMES = 6000
+MOST_PRESENT = 12
+RUNS_GO_HERE = Markup("<!-- runs -->")
+
+
+@dataclass(frozen=True)
+class Total:
+    tone: Tone
+    count: int
+    words: str
+
+
+def render(home: Home, host: Host, axis: Axis, no_output: bool) -> str:
+    work = Snapshot(host.name, axis.now)
+    verdict = health.assess(home, host, axis.now)
+    status = status_of(host, work, verdict)
+    problems = _problems(verdict, status)
+    if no_output:
+        status = _without_output(status)
+        problems = [replace(problem, text=problem.brief) for problem in problems]
+    troubled = {*verdict.failing, *(run.owner for cause in verdict.overdue for run in cause.late if run.owner)}
+
+    ended = past.ended_since(host.name, axis.since, axis.now, {job.name: job.queue for job in status.jobs})
+    timeline = Timeline(axis)
+    timeline.add_past(ended)
+    timeline.add_running(work.running)
+    timeline.add_forecast(forecast(host.name, axis.now, axis.until, MOST_DUE_TIMES))
+    queues = timeline.by_queue(status.queues, troubled)
+    present = _present(status)
+
+    templates = _templates(axis)
+    script = (TEMPLATES / "page.js").read_text(encoding="utf-8")
+    page = templates.get_template("page.html").render(
+        status=status,
+        headline=_headline(problems),
+        problems=problems,
+        totals=_totals(ended, status),
+        axis=axis,
+        queues=queues,
+        present=present,
+        jobs=job_rows(status, troubled),
+        no_output=no_output,
+        runs_go_here=RUNS_GO_HERE,
+        style=Markup((TEMPLATES / "page.css").read_text(encoding="utf-8")),
+        script=Markup(script),
+        script_hash=b64encode(sha256(script.encode()).digest()).decode(),
+    )
+
+    room = max(LEAST_FOR_DETAILS, LARGEST_PAGE - len(page.encode()))
+    wanted = list(dict.fromkeys(_most_wanted_first(problems, present, status, queues)))
+    dialogs = []
+    for run in details_of(home, work, wanted, no_output):
+        dialog = templates.get_template("run.html").render(run=run, no_output=no_output)
+        room -= len(dialog.encode())
+        if room < 0:
+            break
+        dialogs.append(dialog)
+    return page.replace(RUNS_GO_HERE, "".join(dialogs))
+
+
+def _problems(verdict: health.Verdict, status: Status) -> list[health.Problem]:
+    """A single failing job gets a link to its run. Several are at the top of the table."""
+    problems = [*verdict.found, *verdict.failures]
+    lasts = [job.last for job in status.jobs if job.name in verdict.failing]
+    if len(lasts) == 1 and lasts[0]:
+        place = len(verdict.found)
+        problems[place] = replace(problems[place], run=lasts[0].run)
+    return problems
+
+
+def _headline(problems: list[health.Problem]) -> str:
+    if not problems:
+        return "All is well"
+    return "1 thing needs attention" if len(problems) == 1 else f"{len(problems):,} things need attention"
+
+
+def _without_output(status: Status) -> Status:
+    def private(run: RunStatus) -> RunStatus:
+        why = f"behind {run.behind}" if run.behind else None
+        return replace(run, name=run.name if run.job else f"one-off {run.id}", why=why)
+
+    return replace(
+        status,
+        running=list(map(private, status.running)),
+        waiting=list(map(private, status.waiting)),
+        holds=[replace(hold, reason=None) for hold in status.holds],
+    )
+
+
+def _present(status: Status) -> list[RunStatus]:
+    """A batch has one line for all its runs."""
+    return [run for run in (*status.running, *status.waiting) if run.batch is None][:MOST_PRESENT]
+
+
+def _totals(ended: list[past.Stretch], status: Status) -> list[Total]:
+    counts: Counter[Tone] = Counter()
+    for stretch in ended:
+        if not stretch.is_step:
+            counts[tone_of(stretch.state)] += stretch.count
+    totals = [
+        Total(Tone.GOOD, counts[Tone.GOOD], "succeeded"),
+        Total(Tone.BAD, counts[Tone.BAD], "went wrong"),
+        Total(Tone.IDLE, counts[Tone.IDLE], "skipped or cancelled"),
+        Total(Tone.LIVE, sum(queue.running for queue in status.queues), "running"),
+        Total(Tone.WAITING, sum(queue.waiting for queue in status.queues), "waiting"),
+    ]
+    return [total for total in totals if total.count]
+
+
+def _most_wanted_first(
+    problems: list[health.Problem], present: list[RunStatus], status: Status, queues: list[QueueLanes]
+) -> Iterator[int]:
+    """The runs that the page links to. What went wrong comes before what went well."""
+    lasts = [(job.last.run, job.failures) for job in status.jobs if job.last]
+    marks = [mark for group in queues for lane in (*group.lanes, *group.folded) for mark in lane.marks]
+    marks.sort(key=lambda mark: mark.left, reverse=True)
+    urgent = [mark.run for mark in marks if mark.run and mark.tone in (Tone.BAD, Tone.LIVE)]
+    yield from (problem.run for problem in problems if problem.run)
+    yield from (run for run, failures in lasts if failures)
+    yield from (run.id for run in present)
+    yield from urgent[:150]
+    yield from (run for run, _ in lasts)
+    yield from urgent
+    yield from (mark.run for mark in marks if mark.run)
+
+
+def _templates(axis: Axis) -> Environment:
+    def clock(moment: datetime | float | None) -> str:
+        if moment is None:
+            return ""
+        return axis.clock(moment.timestamp() if isinstance(moment, datetime) else moment)
+
+    templates = Environment(
+        loader=FileSystemLoader(TEMPLATES),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+        finalize=_visible,
+    )
+    templates.filters.update(
+        clip=clip,
+        clock=clock,
+        counted=counted,
+        number="{:,}".format,
+        sign=lambda state: SIGNS[tone_of(state)],
+        size=lambda size: "" if size is None else size_in_words(size),
+        sort_key=_sort_key,
+        span=lambda length: "" if length is None else span(length),
+        tone=tone_of,
+        with_code=_with_code,
+    )
+    templates.globals["result_in_words"] = result_in_words
+    return templates
+
+
+def _visible(value: object) -> object:
+    """Control characters, and bytes that are not UTF-8, are written as escapes."""
+    return printable(value, keep="\n\t") if type(value) is str else value
+
+
+def _sort_key(value: datetime | float | None) -> str:
+    """Whole numbers, which the script compares by value."""
+    if value is None:
+        return ""
+    return str(round(value.timestamp() if isinstance(value, datetime) else value * 1000))
+
+
+def _with_code(text: str) -> Markup:
+    """The verdict has its commands between backticks."""
+    parts = printable(text).split("`")
+    code = Markup("<code>{}</code>")
+    return Markup().join(code.format(part) if place % 2 else escape(part) for place, part in enumerate(parts))

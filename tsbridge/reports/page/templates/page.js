@@ -1,0 +1,239 @@
+"use strict";
+// The page reads well without this script. It adds the page's age, the filter, sorting, zoom and the keyboard.
+
+const one = (selector, within = document) => within.querySelector(selector);
+const all = (selector, within = document) => [...within.querySelectorAll(selector)];
+
+const STALE_AFTER_MINUTES = 15;
+const MOST_ZOOM = 16;
+
+// The page's age
+
+function inWords(minutes) {
+  const format = new Intl.RelativeTimeFormat("en");
+  if (minutes < 1) return "just now";
+  if (minutes < 120) return format.format(-minutes, "minute");
+  if (minutes < 48 * 60) return format.format(-Math.floor(minutes / 60), "hour");
+  return format.format(-Math.floor(minutes / (24 * 60)), "day");
+}
+
+function showAge() {
+  const minutes = Math.floor((Date.now() - Date.parse(one("#made").dateTime)) / 60000);
+  const isStale = minutes >= STALE_AFTER_MINUTES;
+  one("#age").textContent = `(${inWords(minutes)})`;
+  one("#stale-age").textContent = inWords(minutes);
+  one("#stale").hidden = !isStale;
+  document.body.classList.toggle("is-stale", isStale);
+}
+
+// A chosen run
+
+function openRun(hash, summary) {
+  let dialog = document.getElementById(hash.slice(1));
+  if (!dialog) {
+    const number = hash.replace("#run-", "");
+    dialog = one("#other-run");
+    all(".number", dialog).forEach((place) => (place.textContent = number));
+    one(".result", dialog).textContent = summary;
+  }
+  one("dialog[open]")?.close();
+  hideTip();
+  dialog.showModal();
+  history.replaceState(null, "", hash);
+}
+
+function openRunInAddress() {
+  if (/^#run-\d+$/.test(location.hash)) openRun(location.hash, "");
+}
+
+function setUpRuns() {
+  document.addEventListener("click", (event) => {
+    const link = event.target.closest('a[href^="#run-"]');
+    if (link) {
+      event.preventDefault();
+      openRun(link.getAttribute("href"), link.getAttribute("aria-label") ?? link.textContent);
+    } else if (event.target.matches("dialog, .close")) {
+      // Only the backdrop counts as the dialog itself, since the article fills it.
+      event.preventDefault();
+      event.target.closest("dialog").close();
+    }
+  });
+  for (const dialog of all("dialog")) {
+    dialog.addEventListener("close", () => {
+      if (!one("dialog[open]")) history.replaceState(null, "", location.href.split("#")[0]);
+    });
+  }
+  addEventListener("hashchange", openRunInAddress);
+  openRunInAddress();
+}
+
+// The timeline
+
+function showTip(mark) {
+  const tip = one("#tip");
+  tip.textContent = mark.getAttribute("aria-label");
+  tip.hidden = false;
+  const place = mark.getBoundingClientRect();
+  const middle = (Math.max(place.left, 0) + Math.min(place.right, innerWidth)) / 2;
+  const mostLeft = document.documentElement.clientWidth - tip.offsetWidth - 8;
+  tip.style.left = `${Math.max(8, Math.min(middle - tip.offsetWidth / 2, mostLeft))}px`;
+  tip.style.top = `${Math.max(4, place.top - tip.offsetHeight - 8)}px`;
+}
+
+function hideTip() {
+  one("#tip").hidden = true;
+}
+
+function showTipOfFocus() {
+  if (document.activeElement.matches(".lane .mark")) showTip(document.activeElement);
+  else hideTip();
+}
+
+function shownLanes() {
+  return all(".lane[data-name]").filter((lane) => !lane.closest("[hidden], details:not([open])"));
+}
+
+// The timeline is one stop for the Tab key, however many runs it has.
+function makeTabStop(mark) {
+  all('.mark[tabindex="0"]').forEach((other) => (other.tabIndex = -1));
+  if (mark) mark.tabIndex = 0;
+}
+
+function resetTabStop() {
+  const [lane] = shownLanes();
+  makeTabStop(lane && one(".mark", lane));
+}
+
+function nearestIn(lane, mark) {
+  const distance = (other) => Math.abs(other.offsetLeft - mark.offsetLeft);
+  return lane && all(".mark", lane).sort((a, b) => distance(a) - distance(b))[0];
+}
+
+function moveByKey(event) {
+  if (!event.target.matches(".mark") || event.altKey || event.ctrlKey || event.metaKey) return;
+  const mark = event.target;
+  const lane = mark.closest(".lane");
+  const marks = all(".mark", lane);
+  const lanes = shownLanes();
+  const moves = {
+    ArrowLeft: () => marks[marks.indexOf(mark) - 1],
+    ArrowRight: () => marks[marks.indexOf(mark) + 1],
+    ArrowUp: () => nearestIn(lanes[lanes.indexOf(lane) - 1], mark),
+    ArrowDown: () => nearestIn(lanes[lanes.indexOf(lane) + 1], mark),
+    Home: () => marks[0],
+    End: () => marks.at(-1),
+  };
+  if (event.key === "Escape") hideTip();
+  if (event.key in moves) {
+    event.preventDefault();
+    moves[event.key]()?.focus();
+  }
+}
+
+function setUpZoom(timeline) {
+  let zoom = 1;
+  function zoomBy(factor) {
+    // The time in the middle of the view stays there.
+    const names = one(".grid").offsetLeft;
+    const half = (timeline.clientWidth - names) / 2;
+    const middle = timeline.scrollLeft + half;
+    zoom *= factor;
+    timeline.style.setProperty("--zoom", zoom);
+    timeline.classList.toggle("zoomed", zoom >= 4);
+    timeline.scrollLeft = middle * factor - half;
+    one("#zoom-in").disabled = zoom >= MOST_ZOOM;
+    one("#zoom-out").disabled = zoom <= 1;
+  }
+  one("#zoom-in").addEventListener("click", () => zoomBy(2));
+  one("#zoom-out").addEventListener("click", () => zoomBy(0.5));
+}
+
+function setUpTimeline(timeline) {
+  for (const mark of all(".mark", timeline)) {
+    mark.setAttribute("aria-label", `${mark.closest(".lane").dataset.name}: ${mark.title}`);
+    mark.removeAttribute("title");
+    mark.tabIndex = -1;
+    if (!mark.href) mark.setAttribute("role", "img");
+  }
+  resetTabStop();
+  timeline.addEventListener("keydown", moveByKey);
+  timeline.addEventListener("focusin", (event) => {
+    if (event.target.matches(".mark")) makeTabStop(event.target);
+    showTipOfFocus();
+  });
+  timeline.addEventListener("focusout", hideTip);
+  timeline.addEventListener("mouseover", (event) => {
+    if (event.target.matches(".mark")) showTip(event.target);
+    else hideTip();
+  });
+  timeline.addEventListener("mouseleave", hideTip);
+  all("details", timeline).forEach((fold) => fold.addEventListener("toggle", resetTabStop));
+  addEventListener("scroll", showTipOfFocus, { capture: true, passive: true });
+  setUpZoom(timeline);
+  // Where the whole does not fit, as on a phone, begin with the hours before now in view.
+  const now = one(".grid").offsetLeft + one(".grid .now").offsetLeft;
+  timeline.scrollLeft = now - timeline.clientWidth * 0.85;
+}
+
+// The jobs
+
+function filter() {
+  const words = one("#filter").value.toLowerCase().split(/\s+/).filter(Boolean);
+  const troubledOnly = one("#troubled-only").checked;
+  const matches = (element, text) =>
+    words.every((word) => text.toLowerCase().includes(word)) && (!troubledOnly || element.matches(".troubled"));
+
+  const rows = all("#jobs tbody tr");
+  const texts = new Map(rows.map((row) => [row.dataset.name, row.textContent]));
+  rows.forEach((row) => (row.hidden = !matches(row, row.textContent)));
+  for (const lane of all(".lane[data-name]")) {
+    lane.hidden = !matches(lane, texts.get(lane.dataset.name) ?? lane.dataset.name);
+  }
+  const isFiltered = words.length > 0 || troubledOnly;
+  all(".queue details").forEach((fold) => (fold.open = isFiltered));
+  all(".queue summary").forEach((summary) => (summary.hidden = isFiltered));
+  const shown = rows.filter((row) => !row.hidden).length;
+  one("#job-count").textContent = isFiltered ? `${shown} of ${rows.length}` : rows.length;
+  resetTabStop();
+}
+
+function sortBy(header) {
+  const descending = header.getAttribute("aria-sort") === "ascending";
+  all("#jobs thead th").forEach((other) => other.removeAttribute("aria-sort"));
+  header.setAttribute("aria-sort", descending ? "descending" : "ascending");
+
+  const collator = new Intl.Collator("en", { numeric: true });
+  const keyOf = (row) => row.cells[header.cellIndex].dataset.key ?? row.cells[header.cellIndex].textContent.trim();
+  const rows = all("#jobs tbody tr");
+  const known = rows.filter(keyOf).sort((a, b) => collator.compare(keyOf(a), keyOf(b)));
+  if (descending) known.reverse();
+  one("#jobs tbody").append(...known, ...rows.filter((row) => !keyOf(row)));
+}
+
+function setUpJobs() {
+  for (const header of all("#jobs thead th")) {
+    const button = document.createElement("button");
+    button.append(...header.childNodes);
+    button.addEventListener("click", () => sortBy(header));
+    header.append(button);
+  }
+  // The timeline and the table each have the filter above them, and the two say the same.
+  for (const [kind, property] of [["search", "value"], ["checkbox", "checked"]]) {
+    const inputs = all(`.tools input[type="${kind}"]`);
+    for (const input of inputs) {
+      input.addEventListener("input", () => {
+        inputs.filter((other) => other !== input).forEach((other) => (other[property] = input[property]));
+        filter();
+      });
+    }
+  }
+}
+
+document.documentElement.classList.add("scripted");
+all("[data-needs-script]").forEach((element) => (element.hidden = false));
+showAge();
+setInterval(showAge, 10000);
+one("#reload").addEventListener("click", () => location.reload());
+setUpTimeline(one(".timeline"));
+setUpJobs();
+setUpRuns();

@@ -1,0 +1,28 @@
+"""How a state looks. Each tone is a class in the style sheet, with a colour and a sign."""
+
+from enum import StrEnum
+
+from tsbridge.states import FAILURES, State
+
+
+class Tone(StrEnum):
+    GOOD = "good"
+    BAD = "bad"
+    LIVE = "live"
+    WAITING = "waiting"
+    IDLE = "idle"
+    PLANNED = "planned"
+    PAUSED = "paused"
+
+
+_TONES: dict[str, Tone] = {
+    State.SUCCEEDED: Tone.GOOD,
+    State.RUNNING: Tone.LIVE,
+    State.PENDING: Tone.WAITING,
+    State.QUEUED: Tone.WAITING,
+} | dict.fromkeys(FAILURES, Tone.BAD)
+SIGNS = {Tone.GOOD: "✓", Tone.BAD: "✕", Tone.LIVE: "▸", Tone.WAITING: "…", Tone.IDLE: "\N{EN DASH}"}
+
+
+def tone_of(state: str) -> Tone:
+    return _TONES.get(state, Tone.IDLE)
