@@ -61,47 +61,96 @@ def test_threads_and_an_applications_own_database(site):
 
 def test_forks_each_have_their_own_connection_and_get_no_zombies(site):
     script = """if True:
-        import os, tsbridge
+        import os, psutil, tsbridge
         tsbridge.submit("true")
         for child in range(4):
             if os.fork() == 0:
                 os._exit(any(tsbridge.wait(tsbridge.submit("true")).exit_status for _ in range(3)))
             tsbridge.submit("true")
-        print([os.wait()[1] for _ in range(4)], open(f"/proc/self/task/{os.getpid()}/children").read())
+        print([os.wait()[1] for _ in range(4)], *psutil.Process().children())
     """
     assert python(site, "-c", script).stdout.strip() == "[0, 0, 0, 0]"
     site.drain()
     assert [run.state for run in site.runs()] == ["succeeded"] * 17
 
 
-def test_no_descriptor_or_variable_of_the_application_leaks(lite):
+@pytest.mark.parametrize("slow_module", ["tsbridge.db.models", "difflib"])
+def test_a_fork_in_the_middle_of_another_threads_import_does_not_hang_the_child(site, slow_module):
+    script = f"""if True:
+        import os, signal, sys, threading, tsbridge
+        importing, forked, parent = threading.Event(), threading.Event(), os.getpid()
+
+        def hold_up(event, arguments):
+            path = getattr(arguments[0], "co_filename", "") if event == "exec" else ""
+            if path.endswith("/{slow_module.replace(".", "/")}.py") and os.getpid() == parent:
+                importing.set()
+                forked.wait()
+
+        def call():
+            try:
+                tsbridge.submit("true", timout="1s")
+            except tsbridge.InvalidInput:
+                return tsbridge.submit("true")
+
+        sys.addaudithook(hold_up)
+        (thread := threading.Thread(target=call)).start()
+        importing.wait()
+        if os.fork() == 0:
+            signal.alarm(60)
+            os._exit(0 if call() else 1)
+        forked.set()
+        thread.join()
+        print(os.wait()[1])
+    """
+    assert python(site, "-c", script).stdout == "0\n"
+    assert len(site.runs()) == 2
+
+
+def test_waiting_goes_on_through_a_restart_of_the_database(make_site, server):
+    site = make_site(db=server.new_url()).open()
+    with site.start("submit", "--follow", "--", f"echo a; {site.gate()}; echo b", stdout=subprocess.PIPE) as follower:
+        assert (follower.stdout.readline(), follower.stdout.readline()) == (b"1\n", b"a\n")
+        reported = []
+        with ThreadPoolExecutor(1) as pool:
+            waiting = pool.submit(site.api.wait_all, [1], 120, reported.append)
+            until(lambda: reported)
+            server.stop()
+            site.release()
+            until(lambda: not site.processes("worker"))
+            server.start()
+            assert waiting.result() == []
+        assert follower.stdout.read() == b"b\n"
+    assert follower.returncode == 0
+
+
+def test_no_descriptor_or_variable_of_the_application_leaks(site):
     script = f"""if True:
         import os, signal, tsbridge
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         os.environ["APP_SECRET"] = "x"
         os.set_inheritable(os.open("app-file", os.O_CREAT), True)
-        tsbridge.submit({lite.gate()!r})
+        tsbridge.submit({site.gate()!r})
     """
-    python(lite, "-c", script)
-    lite.reach(1, "running")
-    for process in lite.processes("server") + lite.processes("waiter") + lite.processes("worker"):
+    python(site, "-c", script)
+    site.reach(1, "running")
+    for process in site.processes("server") + site.processes("client") + site.processes("worker"):
         assert "APP_SECRET" not in process.environ()
         assert not [file for file in process.open_files() if "app-file" in file.path]
-    lite.release()
-    assert lite.wait(1).state == "succeeded"
+    site.release()
+    assert site.wait(1).state == "succeeded"
 
 
-def test_the_video_example(lite):
-    lite.program("ffmpeg", 'cp "$4" "$5"')
-    lite.cli("queue", "video", "--slots", 2)
-    (lite.dir / "a; b.mov").write_text("film")
-    assert python(lite, ROOT / "examples/convert_video.py", "a; b.mov").stdout == "ready\n"
-    assert lite.lines("a; b.web.mp4") == ["film"]
+def test_the_video_example(site):
+    site.program("ffmpeg", 'cp "$4" "$5"')
+    site.cli("queue", "video", "--slots", 2)
+    (site.dir / "a; b.mov").write_text("film")
+    assert python(site, ROOT / "examples/convert_video.py", "a; b.mov").stdout == "ready\n"
+    assert site.lines("a; b.web.mp4") == ["film"]
 
 
-def test_the_mailing_example(lite):
-    lite.program("sendmail", "cat > sent")
-    assert "Run 1 will send it" in python(lite, ROOT / "examples/timed_mailing.py", "+1h", "readers@example.org").stdout
-    assert not os.path.exists(lite.dir / "sent")
-    lite.cli("tick", shift=3601)
-    until(lambda: "To: readers@example.org" in lite.lines("sent"))
+def test_the_mailing_example(site):
+    site.program("sendmail", "cat > sent")
+    assert "Run 1 will send it" in python(site, ROOT / "examples/timed_mailing.py", "+1h", "readers@example.org").stdout
+    assert not os.path.exists(site.dir / "sent")
+    site.cli("tick", shift=3601)
+    until(lambda: "To: readers@example.org" in site.lines("sent"))

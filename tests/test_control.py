@@ -1,3 +1,4 @@
+import re
 import subprocess
 import time
 from unittest import mock
@@ -5,11 +6,10 @@ from unittest import mock
 import pytest
 from harness import alive, kill, until
 
-from tsbridge.db.models import Attempt, Run
-from tsbridge.scheduler import requests as control
-from tsbridge.scheduler import results as collect
-from tsbridge.scheduler.cycle import Engine
-from tsbridge.scheduler.states import ask_to_stop
+from tsbridge.db.models import Run
+from tsbridge.scheduler import transitions
+from tsbridge.scheduler.results import Results
+from tsbridge.states import State
 
 ESCAPES = """
 sleep 999 & echo $! >> pids
@@ -30,9 +30,9 @@ def test_no_descendant_survives(site, how):
     assert not any(alive(int(pid)) for pid in site.lines("pids"))
 
 
-def test_a_command_may_clean_up_in_its_grace_period(lite):
-    run = lite.wait(lite.submit("trap 'sleep 0.3; echo tidied; exit 0' TERM; sleep 999 & wait", timeout="2s"))
-    assert (run.state, lite.api.output(run.id)) == ("timeout", b"tidied\n")
+def test_a_command_may_clean_up_in_its_grace_period(site):
+    run = site.wait(site.submit("trap 'sleep 0.3; echo tidied; exit 0' TERM; sleep 999 & wait", timeout="2s"))
+    assert (run.state, site.api.output(run.id)) == ("timeout", b"tidied\n")
 
 
 def test_a_cancelled_run_never_starts_and_is_not_retried(site):
@@ -49,13 +49,14 @@ def test_a_cancelled_run_never_starts_and_is_not_retried(site):
 
 def test_retries_back_off_and_keep_each_output(site):
     site.listen()
-    run = site.wait(site.submit("echo try $TSBRIDGE_ATTEMPT; false", retries=2, retry_delay="0.3s"))
+    run = site.wait(site.submit("echo try $TSBRIDGE_ATTEMPT; false", retries=2, retry_delay="0.1s"))
     assert (run.state, run.attempt) == ("failed", 3)
     assert [site.cli("log", run.id, "--attempt", n).stdout for n in (1, 2, 3)] == ["try 1\n", "try 2\n", "try 3\n"]
-    with site.session():
-        a, b, c = Attempt.select().order_by(Attempt.number)
-    assert (b.started_at - a.ended_at >= 0.3, c.started_at - b.ended_at >= 0.6) == (True, True)
+    a, b, c = site.api.attempts(run.id)
+    assert (b.started_at - a.ended_at).total_seconds() >= 0.1
+    assert (c.started_at - b.ended_at).total_seconds() >= 0.2
     assert len(site.alerts()) == 1
+    assert re.search(r"ATTEMPT .* CPU +MEMORY\n1 +failed +1 .*s +[\d.]+ MiB\n", site.cli("show", run.id).stdout)
 
 
 def test_a_delayed_retry_survives_a_reboot_and_keeps_its_jobs_turn(site):
@@ -110,34 +111,29 @@ def test_a_cancelled_runs_key_is_free_at_once(site):
     assert site.submit("true", key="K") != first
 
 
-def test_a_cancel_that_crosses_a_result_prevents_the_retry(lite):
-    run = lite.submit(f"{lite.gate()}; false", retries=1, retry_delay="0s")
-    lite.reach(run, "running")
-    (lite.home / "bin/background").write_text("#!/bin/sh\n")
-    lite.settle()
-    lite.release()
-    until(lambda: not lite.processes("waiter"))
-    gather = collect.gather
-    with mock.patch.object(collect, "gather", lambda *given: (gather(*given), ask_to_stop("cancelled"))[0]):
-        Engine(lite.api.home).advance()
-    assert (lite.state(run), len(lite.lines("gate.pids"))) == ("cancelled", 1)
+def test_a_cancel_that_crosses_a_result_prevents_the_retry(rig):
+    run = rig.api.submit("false", retries=1, retry_delay="0s")
+    rig.cycle()
+    read = Results.read
+
+    def read_and_cancel(results, workers):
+        read(results, workers)
+        transitions.ask_to_stop(State.CANCELLED)
+
+    with mock.patch.object(Results, "read", read_and_cancel):
+        rig.finish(run, 1)
+    assert (rig.state(run), rig.started) == ("cancelled", [run])
 
 
-def test_a_run_can_be_cancelled_while_its_queue_refuses_new_work(lite):
-    run = lite.block()
-    lite.settle()
-    with lite.session() as host:
-        control.submit(host, {"command": "true"}, None, None)
-        control.cancel(Run.get_by_id(run))
-    lite.tick(env={"TSBRIDGE_TS": "/no/ts"}, code=1)
-    until(lambda: not alive(int(lite.lines("gate.pids")[0])))
-
-
-def test_a_run_is_not_retried_into_a_queue_that_has_gone(lite):
-    lite.apply('queues.q.slots = 1\njobs.a = { command = "true", queue = "q" }')
-    lite.wait(lite.api.run("a"))
-    lite.apply("", "--prune")
-    assert 'unknown queue "q"' in lite.cli("retry", 1, code=2).stderr
+def test_a_run_can_be_cancelled_while_its_queue_refuses_new_work(rig):
+    run = rig.api.submit("sleep 999")
+    rig.cycle()
+    rig.refusal = "ts is missing"
+    refused = rig.api.submit("true", queue="default")
+    rig.api.cancel(run)
+    rig.cycle()
+    assert (rig.state(run), rig.started) == ("cancelled", [run])
+    assert rig.state(refused) in ("pending", "queued")
 
 
 @pytest.mark.parametrize("what", [["job"], ["--queue", "default"]])
@@ -155,23 +151,24 @@ def test_pause_lets_running_work_finish_and_holds_the_rest(site, what):
     assert (site.wait(held).state, site.api.output(held)) == ("succeeded", b"mended\n")
 
 
-def test_a_deadline_passes_in_the_queue_but_not_once_started(site):
-    blocker, late = site.block(deadline="3s"), site.submit("touch ran", deadline="3s")
-    assert site.wait(late).state == "missed"
-    site.release()
-    assert site.wait(blocker).state == "succeeded"
-    assert not (site.dir / "ran").exists()
+def test_a_deadline_passes_in_the_queue_but_not_once_started(rig):
+    blocker, late = rig.api.submit("true", deadline="1h"), rig.api.submit("true", deadline="1h")
+    rig.cycle()
+    rig.tick(rig.now + 3601)
+    assert rig.state(late) == "missed"
+    rig.drain()
+    assert (rig.state(blocker), rig.started) == ("succeeded", [blocker])
 
 
-def test_a_worker_refuses_a_ticket_past_its_deadline(lite):
-    lite.block()
-    late = lite.submit("touch ran", deadline="2s")
-    lite.reach(late, "queued")
-    with lite.api.home.lock("advance"):
-        until(lambda: time.time() > lite.api.get(late).due_at.timestamp() + 2)
-        lite.release()
-        until(lambda: not lite.processes("waiter"))
-    assert (lite.wait(late).state, (lite.dir / "ran").exists()) == ("missed", False)
+def test_a_worker_refuses_a_ticket_past_its_deadline(site):
+    site.block()
+    late = site.submit("touch ran", deadline="2s")
+    site.reach(late, "queued")
+    with site.api.home.cycle_lock():
+        until(lambda: time.time() > site.api.get(late).due_at.timestamp() + 2)
+        site.release()
+        until(lambda: not site.processes("client"))
+    assert (site.wait(late).state, (site.dir / "ran").exists()) == ("missed", False)
 
 
 def test_retry_uses_the_mended_job_and_the_same_variables(site):
@@ -200,11 +197,11 @@ def test_log_follows_through_retries_to_the_end(site):
         assert follower.stdout.read() == b"end\ntry 2\nend\n"
 
 
-def test_an_orphaned_command_can_still_be_cancelled(lite):
-    run = lite.block()
-    kill(lite.processes("worker"))
-    lite.cli("cancel", run)
-    assert (lite.state(run), alive(int(lite.lines("gate.pids")[0]))) == ("cancelled", False)
+def test_an_orphaned_command_can_still_be_cancelled(site):
+    run = site.block()
+    kill(site.processes("worker"))
+    site.cli("cancel", run)
+    assert (site.state(run), alive(int(site.lines("gate.pids")[0]))) == ("cancelled", False)
 
 
 def test_old_logs_go_but_each_jobs_latest_and_latest_failure_stay(site):
@@ -231,30 +228,78 @@ def test_a_retention_removes_chains_whole_and_no_id_is_used_again(site):
     assert len(list((site.home / "logs").iterdir())) == 1
 
 
-def test_a_name_means_the_run_that_a_skipped_one_gave_way_to(lite):
-    lite.define("slow", lite.gate(), overlap="skip", cron="@hourly")
-    lite.reach(lite.api.run("slow"), "running")
-    assert "skipped: an earlier run" in lite.cli("run", "slow").stderr
-    lite.cli("tick", shift=3600)
-    lite.cli("cancel", "slow")
-    assert lite.json("status")["jobs"][0]["recent"] == ["skipped", "cancelled"]
+def test_a_name_means_the_run_that_a_skipped_one_gave_way_to(site):
+    site.define("slow", site.gate(), overlap="skip", cron="@hourly")
+    site.reach(site.api.run("slow"), "running")
+    assert "skipped: an earlier run" in site.cli("run", "slow").stderr
+    site.cli("tick", shift=3600)
+    site.cli("cancel", "slow")
+    assert site.json("status")["jobs"][0]["recent"] == ["skipped", "cancelled"]
 
 
-def test_a_waiting_run_takes_its_jobs_new_deadline(site):
-    site.cli("pause", "--queue", "default")
+def test_a_waiting_run_takes_its_jobs_new_deadline(rig):
+    rig.api.pause(queue="default")
     for name, before, after in (("eased", "1h", None), ("tightened", None, "1h")):
-        site.define(name, "true", deadline=before)
-        assert "the queue default is paused" in site.cli("run", name).stderr
-        site.define(name, "true", deadline=after)
-    site.cli("tick", shift=3601)
-    assert [run.state for run in site.runs()] == ["pending", "missed"]
+        rig.api.define(name, "true", deadline=before)
+        assert rig.api.holdup(rig.api.run(name)) == "the queue default is paused"
+        rig.api.define(name, "true", deadline=after)
+    rig.tick(rig.now + 3601)
+    assert [run.state for run in rig.runs()] == ["pending", "missed"]
 
 
-def test_a_removed_job_is_not_retried_and_leaves_its_namesake_no_failure(lite):
-    lite.define("job", f"{lite.gate()}; false", retries=2, retry_delay="0s")
-    lite.reach(lite.api.run("job"), "running")
-    lite.cli("remove", "job")
-    lite.release()
-    assert lite.wait(1).attempt == 1
-    lite.define("job", "true")
-    assert lite.json("status")["failing"] == []
+def test_a_removed_job_is_not_retried_and_leaves_its_namesake_no_failure(site):
+    site.define("job", f"{site.gate()}; false", retries=2, retry_delay="0s")
+    site.reach(site.api.run("job"), "running")
+    site.cli("remove", "job")
+    site.release()
+    assert site.wait(1).attempt == 1
+    site.define("job", "true")
+    assert site.json("status")["failing"] == []
+
+
+def test_wait_prints_the_end_of_a_failures_output(site):
+    failed = site.cli("submit", "--wait", "--", "seq 100; printf '\\033[2J'; exit 3", code=3)
+    assert failed.stdout == "1\n"
+    assert failed.stderr.startswith("Run 1: failed, exit code 3\nIts output ends (`tsbridge log 1` has all):\n  92\n")
+    assert failed.stderr.endswith("  100\n  \\x1b[2J\n")
+    assert site.cli("submit", "--wait", "--", "echo fine").stderr == ""
+    assert "skipped" in site.cli("submit", "--wait", "--only-if", "false", "--", "false").stderr
+
+
+def test_follow_prints_the_output_as_it_comes(site):
+    site.define("job", f"echo $WHO; {site.gate()}; echo end; exit 4", params={"WHO": "nobody"})
+    with site.start("run", "job", "--param", "WHO=a b", "--follow", stdout=subprocess.PIPE) as follower:
+        assert (follower.stdout.readline(), follower.stdout.readline()) == (b"1\n", b"a b\n")
+        site.reach(1, "running")
+        assert re.search(r"Params: +WHO='a b'.*So far: .*Its latest output.*a b", site.cli("show", "job").stdout, re.S)
+        site.release()
+        assert follower.stdout.read() == b"end\n"
+    assert follower.returncode == 4
+    assert "job WHO='a b'" in site.cli("history").stdout
+    assert re.search(r"job +1 +0 +1 .* run 1, .*failed, exit code 4", site.cli("history", "--summary").stdout)
+
+
+def test_cancelling_a_chain_names_its_steps_and_shows_their_output(site):
+    (site.dir / "secrets").write_text("TOKEN=hunter2hunter2\n")
+    steps = {
+        "first": 'echo "URL=x/$TOKEN" >> "$TSBRIDGE_OUTPUT"',
+        "copy": {"command": f"echo half-way; {site.gate()}", "after": "first"},
+        "upload": {"command": "true", "after": "copy"},
+    }
+    site.define("chain", steps=steps, env_file="secrets")
+    site.api.run("chain")
+    until(lambda: site.lines("gate.pids"))
+    said = site.cli("cancel", "chain").stderr
+    assert re.search(r"cancelled: stopped: copy; never ran: upload.*The output of copy ends.*\n  half-way", said, re.S)
+    assert site.json("show", "chain")["steps"][0]["outputs"] == {"URL": "x/" + "*" * 14}
+    assert "first  URL=x/***" in site.cli("show", "chain").stdout
+
+
+def test_pause_and_unpause_say_what_holds(site):
+    site.define("job", "true")
+    site.cli("pause", "job")
+    said = site.cli("pause", "--all", "--for", "2h", "--reason", "disks").stderr
+    assert re.fullmatch(r"Paused everything until .* \(disks\)\.\n", said)
+    assert site.cli("run", "job").stderr == "Run 1: pending: the job is paused\n"
+    assert site.cli("unpause", "--all").stderr == "Unpaused everything.\nStill paused: job.\n"
+    site.cli("run", "job", "--force", "--wait")

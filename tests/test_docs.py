@@ -55,23 +55,23 @@ def test_every_command_has_an_example_and_every_example_parses():
 
 
 @pytest.mark.parametrize("block", blocks("toml"), ids=lambda block: block.split()[0])
-def test_jobs_files_are_valid(lite, block):
-    assert lite.json("check", "-", input=block) == {"ok": True, "problems": []}
+def test_jobs_files_are_valid(site, block):
+    assert site.json("check", "-", input=block) == {"ok": True, "problems": []}
 
 
-def test_python_runs(lite):
+def test_python_runs(site):
     (block,) = blocks("python")
-    subprocess.run([sys.executable, "-c", block], env=lite.env, check=True)
-    assert lite.api.output("greet") == b"hello you\n"
+    subprocess.run([sys.executable, "-c", block], env=site.env, check=True)
+    assert site.api.output("greet") == b"hello you\n"
 
 
-def test_the_backup_is_the_example_and_is_refused_and_accepted_as_shown(lite):
+def test_the_backup_is_the_example_and_is_refused_and_accepted_as_shown(site):
     (backup,) = (block for block in blocks("toml") if "[jobs.backup]" in block)
     assert backup in (ROOT / "examples/backup.toml").read_text()
     (session,) = (block for block in blocks("console") if "tsbridge check" in block)
     for command, shown in re.findall(r"\$ (.*)\n((?:[^$].*\n)*)", session):
         assert (
-            subprocess.run(command, shell=True, cwd=ROOT, env=lite.env, capture_output=True, text=True).stderr == shown
+            subprocess.run(command, shell=True, cwd=ROOT, env=site.env, capture_output=True, text=True).stderr == shown
         )
 
 
@@ -92,10 +92,10 @@ def test_links_lead_somewhere(page):
         assert anchor in ["", *(heading.lower().replace(" ", "-") for heading in headings)]
 
 
-def test_the_shell_completes_job_names(lite):
-    lite.define("backup", "true")
+def test_the_shell_completes_job_names(site):
+    site.define("backup", "true")
     asking = {"_TSBRIDGE_COMPLETE": "complete_bash", "COMP_WORDS": "tsbridge log ba", "COMP_CWORD": "2"}
-    assert lite.cli(env=asking).stdout == "backup\n"
+    assert site.cli(env=asking).stdout == "backup\n"
 
 
 if __name__ == "__main__":

@@ -1,20 +1,26 @@
 """Durations, times and users' text, read and written."""
 
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from datetime import datetime, timedelta, tzinfo
+from typing import overload
 
 from tsbridge.errors import InvalidInput
 
 UNITS = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1}
 LONGEST_DURATION = 3650 * 86400
 LATEST_TIME = 32503680000  # the year 3000
+LARGEST_FILE = 100 << 20
 
 
 def printable(text: str | bytes, keep: str = "") -> str:
     """Text that can neither steer a terminal nor break a line, but for the characters in `keep`."""
     if isinstance(text, bytes):
         text = text.decode(errors="backslashreplace").replace("\r\n", "\n")
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() or c in keep else c.encode("unicode_escape").decode() for c in text)
 
 
@@ -22,12 +28,36 @@ def clip(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 3] + "..."
 
 
+def tell_apart(lines: Sequence[str], width: int) -> list[str]:
+    """Shorten command lines so that what differs stays in sight: those of one program lose their shared beginning."""
+    by_program: dict[str, set[str]] = {}
+    for line in lines:
+        by_program.setdefault(line.partition(" ")[0], set()).add(line)
+    shortened = {}
+    for program, group in by_program.items():
+        if len(group) > 1 and max(map(len, group)) > width:
+            shortened |= _without_shared_start(program, group, width)
+    return [clip(shortened.get(line, line), width) for line in lines]
+
+
+def _without_shared_start(program: str, lines: set[str], width: int) -> dict[str, str]:
+    shared = os.path.commonprefix(list(lines))  # noqa: RUF071 (these are not paths)
+    lead = f"{clip(os.path.basename(program), width // 3)} ..."
+    if len(shared) <= len(lead):
+        return {}
+    # What is kept begins at a word or at a file's name, unless that would push the difference out of sight.
+    start = max(shared.rfind(" "), shared.rfind("/"))
+    start = max(start, len(shared) - (width - len(lead)) // 2)
+    return {line: lead + line[start:] for line in lines}
+
+
 def quoted(value: object) -> str:
     return f'"{printable(clip(str(value), 80))}"'
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    ending = "" if number == 1 else "s"
+    return f"{number:,} {noun}{ending}"
 
 
 def unknown(what: str, name: str, known: Iterable[str]) -> str:
@@ -65,30 +95,50 @@ def span(length: float) -> str:
     return "".join(f"{number}{unit}" for number, unit in parts[first : first + 2] if number)
 
 
+def size_in_words(size: float) -> str:
+    """Write a number of bytes, like `512 B` or `1.5 MiB`."""
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{round(size, 1):g} {unit}"
+        size /= 1024
+    return f"{round(size, 1):g} TiB"
+
+
 def moment(when: str | datetime, now: float, past: bool = False, zone: tzinfo | None = None) -> float:
     """Read an ISO 8601 time, a time of day (the next one), or a duration from now. `past` looks back instead."""
-    sign = -1 if past else 1
-    try:
-        if isinstance(when, datetime):
-            result = when.timestamp()
-        elif not isinstance(when, str):
-            raise ValueError
-        elif re.fullmatch(r"[+-]?[0-9][0-9. wdhms]*(?<=[wdhms])", text := when.strip().lower()):
-            result = now + (-1 if text[0] == "-" else sign) * seconds(text.lstrip("+-"))
-        elif text == "now":
-            result = now
-        elif re.fullmatch(r"[0-9]{1,2}(:[0-9]{2}){1,2}", text):
-            today = datetime.fromtimestamp(now, zone)
-            clock = datetime.fromisoformat(f"{today.date()} {'0' * (text[1] == ':')}{text}").replace(tzinfo=zone)
-            result = (clock if sign * (clock.timestamp() - now) > 0 else clock + timedelta(days=sign)).timestamp()
-        else:
-            written = datetime.fromisoformat(text.upper())
-            result = written.replace(tzinfo=written.tzinfo or zone).timestamp()
-    except (ValueError, OverflowError):
-        result = -1
-    if not 0 <= result < LATEST_TIME:
-        raise InvalidInput(f'{quoted(when)} is not a time; write it like 09:00, "2030-06-01 09:00" or +15m')
-    return result
+    with suppress(ValueError, OverflowError):
+        result = _timestamp(when, now, past, zone)
+        if 0 <= result < LATEST_TIME:
+            return result
+    raise InvalidInput(f'{quoted(when)} is not a time; write it like 09:00, "2030-06-01 09:00" or +15m')
+
+
+def _timestamp(when: object, now: float, past: bool, zone: tzinfo | None) -> float:
+    if isinstance(when, datetime):
+        return when.timestamp()
+    if not isinstance(when, str):
+        raise ValueError
+    text = when.strip().lower()
+    if text == "now":
+        return now
+    if re.fullmatch(r"[+-]?[0-9][0-9. wdhms]*(?<=[wdhms])", text):
+        length = seconds(text.lstrip("+-"))
+        return now - length if past or text.startswith("-") else now + length
+    if re.fullmatch(r"[0-9]{1,2}(:[0-9]{2}){1,2}", text):
+        return _time_of_day(text, now, past, zone)
+    written = datetime.fromisoformat(text.upper())
+    return written.replace(tzinfo=written.tzinfo or zone).timestamp()
+
+
+def _time_of_day(text: str, now: float, past: bool, zone: tzinfo | None) -> float:
+    hour, _, rest = text.partition(":")
+    today = datetime.fromtimestamp(now, zone).date()
+    clock = datetime.fromisoformat(f"{today} {hour.zfill(2)}:{rest}").replace(tzinfo=zone)
+    if past and clock.timestamp() >= now:
+        clock -= timedelta(days=1)
+    elif not past and clock.timestamp() <= now:
+        clock += timedelta(days=1)
+    return clock.timestamp()
 
 
 def zone(name: str | None) -> tzinfo:
@@ -110,9 +160,32 @@ def zone(name: str | None) -> tzinfo:
         return ZoneInfo(known[name.lower()])
 
 
+@overload
+def local(time: float) -> datetime: ...
+@overload
+def local(time: None) -> None: ...
 def local(time: float | None) -> datetime | None:
     return None if time is None else datetime.fromtimestamp(time).astimezone()
 
 
 def stamp(time: float) -> str:
     return f"{datetime.fromtimestamp(time):%Y-%m-%d %H:%M:%S}"
+
+
+def read_text(path: str, limit: int = LARGEST_FILE) -> str:
+    """A user's file, or standard input for `-`."""
+    is_file = path != "-"
+    try:
+        with open(path if is_file else 0, encoding="utf-8-sig", closefd=is_file) as file:
+            text = file.read(limit + 1)
+    except OSError as error:
+        raise InvalidInput(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        byte = error.object[error.start]
+        raise InvalidInput(f"{path}: it is not UTF-8 text (it has the byte {byte:#x}); save it as UTF-8") from None
+    if len(text) > limit:
+        raise InvalidInput(f"{path}: it is larger than the limit of {size_in_words(limit)}")
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise InvalidInput(f"{path}, line {line}: a NUL character; save it as UTF-8")
+    return text

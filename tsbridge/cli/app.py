@@ -2,38 +2,103 @@
 
 import importlib
 import re
+from collections.abc import Callable
+from typing import Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
-COMMANDS = {
-    "jobs": ["add", "remove", "queue", "apply", "check", "export", "import-crontab", "next", "graph"],
-    "runs": ["run", "submit", "wait", "cancel", "retry", "resume", "pause", "unpause"],
-    "views": ["status", "history", "show", "log", "alerts", "metrics"],
-    "admin": ["init", "tick", "env", "doctor", "prune"],
+from tsbridge.cli.common import AFTER_DASHES
+
+# For each heading in `--help`: its commands, and the module that has each.
+GROUPS = {
+    "Define jobs": {
+        "add": "jobs",
+        "set": "jobs",
+        "rename": "jobs",
+        "remove": "jobs",
+        "queue": "jobs",
+        "apply": "jobs",
+        "check": "jobs",
+        "export": "jobs",
+        "import-crontab": "schedules",
+    },
+    "Run": {
+        "run": "runs",
+        "submit": "runs",
+        "backfill": "schedules",
+        "wait": "runs",
+        "retry": "runs",
+        "resume": "runs",
+    },
+    "Steer": {"cancel": "control", "pause": "control", "unpause": "control", "silence": "alerts"},
+    "Look": {
+        "status": "reports",
+        "history": "views",
+        "show": "views",
+        "log": "views",
+        "next": "schedules",
+        "graph": "chains",
+        "alerts": "alerts",
+        "report": "reports",
+        "metrics": "reports",
+    },
+    "Set up and maintain": {"init": "admin", "doctor": "admin", "tick": "admin", "env": "admin", "prune": "admin"},
 }
+MODULES = {name: module for group in GROUPS.values() for name, module in group.items()}
+BUILT_INS = ("next", "set")  # their functions end in an underscore
 HELP = """Cron jobs with a history, alerts and chains, on task-spooler.
 
 Begin with `tsbridge init`, define a job with `add`, and see how all is going with `status`.
 """
 
 
+class Grouped(TyperGroup):
+    """Lists the commands under headings, with a line for each."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, MODULES))
+        for heading, names in GROUPS.items():
+            with formatter.section(heading):
+                formatter.write_dl([(name.ljust(width), self.commands[name].short_help) for name in names])
+
+
+class KeepsDashes(TyperCommand):
+    """The parser drops `--`, but a command that takes a program must know where it stood."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if "--" in args:
+            ctx.meta[AFTER_DASHES] = args[args.index("--") + 1 :]
+        return super().parse_args(ctx, args)
+
+
 def build(only: str | None = None) -> typer.Typer:
     app = typer.Typer(
-        help=HELP, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False, add_completion=not only
+        cls=Grouped,
+        help=HELP,
+        no_args_is_help=True,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        add_completion=only is None,
     )
     app.callback()(_options)
-    for module, names in COMMANDS.items():
-        for name in names:
-            if only in (None, name):
-                command = getattr(
-                    importlib.import_module(f"tsbridge.cli.{module}"), name.replace("-", "_").replace("next", "next_")
-                )
-                # What follows the program in `submit` is the program's, also without `--`.
-                settings = {"allow_interspersed_args": name != "submit"}
-                app.command(name, context_settings=settings, short_help=re.split(r"\.\s", command.__doc__)[0] + ".")(
-                    command
-                )
+    for name in [only] if only else MODULES:
+        command = _function(name)
+        # What follows the program in `submit` is the program's, also without `--`.
+        settings = {"allow_interspersed_args": name != "submit"}
+        app.command(name, cls=KeepsDashes, context_settings=settings, short_help=_summary(command))(command)
     return app
+
+
+def _function(name: str) -> Callable[..., None]:
+    module = importlib.import_module(f"tsbridge.cli.{MODULES[name]}")
+    function: Callable[..., None] = getattr(module, f"{name}_" if name in BUILT_INS else name.replace("-", "_"))
+    return function
+
+
+def _summary(command: Callable[..., None]) -> str:
+    """Its help up to the first stop or colon."""
+    return re.split(r"[.:]\s", command.__doc__ or "")[0] + "."
 
 
 def _version(asked: bool) -> None:
@@ -49,5 +114,5 @@ def _options(version: bool = typer.Option(False, "--version", help="Print the ve
 
 
 def run(arguments: list[str]) -> None:
-    known = arguments and any(arguments[0] in names for names in COMMANDS.values())
-    build(arguments[0] if known else None)(arguments, prog_name="tsbridge")
+    name = arguments[0] if arguments else None
+    build(name if name in MODULES else None)(arguments, prog_name="tsbridge")

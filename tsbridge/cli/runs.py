@@ -1,39 +1,50 @@
-"""Commands that start, wait for and control runs."""
+"""Commands that start runs and wait for them."""
 
 import re
-import sys
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Exit
+from typer import Argument, Context
 
-from tsbridge.cli import common as c
-from tsbridge.cli.common import bridge, option, say
-from tsbridge.db.access import session
-from tsbridge.errors import InvalidInput, WaitTimeout
-from tsbridge.jobs import definitions as spec
-from tsbridge.scheduler import requests as control
-from tsbridge.scheduler.context import spooler_of
-from tsbridge.text import clip, counted, quoted
+from tsbridge.api.filters import Filters
+from tsbridge.api.inspecting import Inspecting
+from tsbridge.api.submitting import Submitting
+from tsbridge.cli import common, filters, waiting
+from tsbridge.cli.common import Name, Wait, Which, option, pairs, say, switch
+from tsbridge.cli.options import with_keys
+from tsbridge.errors import InvalidInput
+from tsbridge.jobs.keys import On
+from tsbridge.jobs.values import LONGEST_TEXT
+from tsbridge.states import State
+from tsbridge.text import counted, quoted, read_text
+
+SHORT_LIST = 10_000  # it is stored too soon for a progress bar to be of use
 
 Start = Annotated[list[str] | None, option("Begin the chain at this step. May be repeated.", "STEP")]
 Mark = Annotated[list[str] | None, option("Count a step as succeeded, failed, or ended with a code.", "STEP=RESULT")]
-Paused = Annotated[str | None, c.named("[NAME]", "A job's name.")]
+Follow = Annotated[bool, switch("--follow", "Like --wait, and print the output as it comes.")]
+
+bridge = Submitting()
+inspecting = Inspecting()
 
 
-def _started(number: int, wait: bool) -> None:
+def _started(number: int, wait: bool, follow: bool) -> None:
     print(number, flush=True)
-    if (new := bridge.get(number)).state == "pending" or (new.state == "skipped" and not wait):
+    if wait or follow:
+        waiting.patiently(lambda: _say_holdup(number))
+        waiting.wait_for_one(number, follow)
+    _say_holdup(number)
+    if (new := inspecting.get(number)).state == State.SKIPPED:
         say(f"Run {number}: {new.result}")
-    if wait:
-        ended = bridge.wait(number)
-        if ended.state != "succeeded":
-            say(f"Run {number}: {ended.result}")
-        raise Exit(ended.exit_status)
+
+
+def _say_holdup(number: int) -> None:
+    if holdup := inspecting.holdup(number):
+        say(f"Run {number}: pending: {holdup}")
 
 
 def _marks(items: list[str] | None) -> dict[str, int]:
     marks = {}
-    for step, result in c.pairs(items, "--mark"):
+    for step, result in pairs(items, "--mark"):
         code = {"succeeded": "0", "failed": "1"}.get(result.lower(), result)
         if not re.fullmatch("[0-9]{1,3}", code):
             raise InvalidInput(f"--mark {step}: {quoted(result)} is not succeeded, failed or an exit code")
@@ -41,146 +52,133 @@ def _marks(items: list[str] | None) -> dict[str, int]:
     return marks
 
 
-def run(name: c.Name, env: c.Env = None, start: Start = None, mark: Mark = None, wait: c.Wait = False) -> None:
+def run(
+    name: Name,
+    param: Annotated[list[str] | None, option("A value for a parameter. May be repeated.", "NAME=VALUE")] = None,
+    env: Annotated[list[str] | None, option("A variable for the command. May be repeated.", "NAME=VALUE")] = None,
+    start: Start = None,
+    mark: Mark = None,
+    force: Annotated[bool, switch("--force", "Run it even if it is paused or disabled.")] = False,
+    wait: Wait = False,
+    follow: Follow = False,
+) -> None:
     """Run a job now, and print the run's id.
 
-    Example: tsbridge run backup --env TARGET=/mnt/spare --wait
+    Example: tsbridge run backup --param TARGET=/mnt/spare --wait
     """
-    _started(bridge.run(name, env=dict(c.pairs(env, "--env")), start=start or (), mark=_marks(mark)), wait)
+    variables = dict(pairs(env, "--env"))
+    params = dict(pairs(param, "--param"))
+    number = bridge.run(name, env=variables, params=params, start=start or (), mark=_marks(mark), force=force)
+    _started(number, wait, follow)
 
 
+@with_keys(On.ONE_OFF)
 def submit(
+    context: Context,
     words: Annotated[
         list[str] | None, Argument(metavar="-- COMMAND", help="One string for the shell, or several words.")
     ] = None,
     source: Annotated[str | None, option("One shell command a line; - for standard input.", "FILE", "--from")] = None,
+    batch: Annotated[str | None, option("The batch to begin or join. A list always gets one.", "NAME")] = None,
     at: Annotated[str | None, option("Start then: 09:00, an ISO 8601 time, or +15m.", "TIME")] = None,
     key: Annotated[
         str | None, option("Give the unfinished run with this key, if there is one.", "KEY", "--key")
     ] = None,
-    wait: c.Wait = False,
-    queue: c.Queue = None,
-    priority: c.Priority = None,
-    cwd: c.Cwd = None,
-    env: c.Env = None,
-    env_file: c.EnvFile = None,
-    shell: c.Shell = None,
-    stdin: c.Stdin = None,
-    timeout: c.Timeout = None,
-    grace: c.Grace = None,
-    deadline: c.Deadline = None,
-    retries: c.Retries = None,
-    retry_delay: c.RetryDelay = None,
-    alert: c.Alert = None,
-    channels: c.Channels = None,
-    host: c.OnHost = None,
+    wait: Wait = False,
+    follow: Follow = False,
+    *,
+    keys: dict[str, Any],
 ) -> None:
-    """Queue a one-off command, or a list of them, and print the ids.
+    """Queue a one-off command, or a list of them. Print the ids.
 
     Example: tsbridge submit --at 09:00 --retries 2 -- php send.php
     """
-    keys = c.keys(locals(), "words", "source", "at", "key", "wait")
-    if bool(words) == bool(source) or (source and key is not None):
-        raise InvalidInput(
-            "--key is for one command" if source and not words else "give either -- COMMAND or --from FILE"
-        )
-    if words and " " in words[0] and words[1:] and "--" not in sys.argv:
+    if bool(words) == bool(source):
+        raise InvalidInput("give either -- COMMAND or --from FILE")
+    if source and (key is not None or follow):
+        raise InvalidInput(f"{'--follow' if follow else '--key'} is for one command")
+    if words and len(words) > 1 and " " in words[0] and common.after_dashes(context) is None:
         raise InvalidInput("options go before the command, and a shell command is one string")
     commands = _listed(source) if source else []
-    with session(home := bridge.home) as me:
-        if host in (None, me.name):
-            spooler_of(home, control.find_queue(me.name, queue or "default")).find()
+    bridge.check_spooler(keys.get("queue", "default"), keys.get("host"))
     if words:
-        _started(bridge.submit(c.command_of(words), at=at, key=key, **keys), wait)
+        _started(bridge.submit(common.command_of(words), at=at, key=key, batch=batch, **keys), wait, follow)
         return
-    ids = bridge.submit_many(commands, at=at, **keys)
-    print("".join(f"{number}\n" for number in ids), end="", flush=True)
+
+    with common.progress_bar(len(commands), "Submitting", quiet=len(commands) <= SHORT_LIST) as advance:
+        ids = bridge.submit_many(commands, at=at, batch=batch, progress=advance, **keys)
+    filters.print_ids(ids)
     if not ids:
         say(f"{source} has no commands.")
+    elif batch is None:
+        say(f"The batch is called {waiting.patiently(lambda: inspecting.get(ids[0])).batch}.")
     if wait:
-        _wait(ids, None)
+        waiting.wait_for(ids)
 
 
 def _listed(source: str) -> list[str]:
     commands = []
-    for number, line in enumerate(c.read_text(source).split("\n"), 1):
-        if len(line) > spec.LONGEST_TEXT:
-            raise InvalidInput(
-                f"{source}, line {number}: it is longer than the limit of {spec.LONGEST_TEXT:,} characters"
-            )
-        if (command := line.strip()) and not command.startswith("#"):
+    for number, line in enumerate(read_text(source).split("\n"), 1):
+        if len(line) > LONGEST_TEXT:
+            raise InvalidInput(f"{source}, line {number}: it is longer than the limit of {LONGEST_TEXT:,} characters")
+        command = line.strip()
+        if command and not command.startswith("#"):
             commands.append(command)
     return commands
 
 
-def _wait(ids: list[int], timeout: str | None) -> None:
-    with c.progress_bar(len(ids), "Waiting", quiet=not ids) as bar:
-        failed = bridge.wait_all(ids, timeout, bar.update)
-    if failed:
-        say(f"{counted(len(failed), 'run')} did not succeed: {clip(', '.join(map(str, failed)), 50)}")
-        raise Exit(1)
-
-
 def wait(
-    runs: Annotated[list[str] | None, c.named("[RUN]...", "Default: all that are due and have not ended yet.")] = None,
+    runs: filters.Runs = None,
+    job: filters.Job = None,
+    batch: filters.Batch = None,
+    queue: filters.Queue = None,
+    since: filters.Since = None,
+    state: filters.States = None,
     timeout: Annotated[str | None, option("Give up after this long. The runs go on.", "DURATION")] = None,
 ) -> None:
-    """Wait for runs to end. Exit with 0 if all succeeded.
+    """Wait for runs to end. By default, for all that are due. Exit with 0 if all succeeded.
 
-    Example: tsbridge wait --timeout 1h
+    Example: tsbridge wait --batch photos --timeout 1h
     """
-    _wait(bridge.ids(runs or None), timeout)
+    chosen = Filters(job=job, batch=batch, queue=queue, since=since, state=state)
+    waiting.wait_for_chosen(runs or None, timeout, chosen)
 
 
-def cancel(run: c.Which) -> None:
-    """Cancel a waiting run, or stop a running one with all that it started.
+def retry(
+    runs: filters.Runs = None,
+    job: filters.Job = None,
+    batch: filters.Batch = None,
+    queue: filters.Queue = None,
+    since: filters.Since = None,
+    state: filters.States = None,
+    dry_run: filters.DryRun = False,
+    wait: Wait = False,
+    follow: Follow = False,
+) -> None:
+    """Start runs afresh, and print the new ids. Of several, those that succeeded or were retried are passed over.
 
-    Example: tsbridge cancel 42
+    Example: tsbridge retry --batch photos
     """
-    number = bridge.cancel(run)
-    try:
-        say(f"Run {number}: {bridge.wait(number, timeout=30 if bridge.get(number).host == _host() else 0).result}")
-    except WaitTimeout:
-        say(f"Run {number} has been asked to stop; `tsbridge wait {number}` waits for that.")
-    for other in bridge.history(run, state="running") if not run.isdecimal() else ():
-        if other.id != number:
-            say(f"Run {other.id} of {run} is still running; `tsbridge cancel {other.id}` stops it.")
+    chosen = Filters(job=job, batch=batch, queue=queue, since=since, state=state)
+    if one := filters.only_one(runs, chosen):
+        number = bridge.retry(one, dry_run=dry_run)
+        if not dry_run:
+            _started(number, wait, follow)
+            return
+        ids = [number]
+    elif follow:
+        raise InvalidInput("--follow is for one run")
+    else:
+        ids = bridge.retry_many(runs or None, dry_run=dry_run, **chosen)
+    filters.print_ids(ids)
+    say(f"{'Would retry' if dry_run else 'Retried'} {counted(len(ids), 'run')}.")
+    if wait and not dry_run:
+        waiting.wait_for(ids)
 
 
-def _host() -> str:
-    with session(bridge.home) as host:
-        return str(host.name)
-
-
-def retry(run: c.Which, wait: c.Wait = False) -> None:
-    """Start a run afresh, and print the new run's id.
-
-    Example: tsbridge retry 42
-    """
-    _started(bridge.retry(run), wait)
-
-
-def resume(run: c.Which, start: Start = None, mark: Mark = None, wait: c.Wait = False) -> None:
-    """Run a chain again, keeping the steps that succeeded, and print the new run's id.
+def resume(run: Which, start: Start = None, mark: Mark = None, wait: Wait = False, follow: Follow = False) -> None:
+    """Run a chain again, keeping the steps that succeeded. Print the new run's id.
 
     Example: tsbridge resume 42 --mark upload=succeeded
     """
-    _started(bridge.resume(run, start=start or (), mark=_marks(mark)), wait)
-
-
-def pause(name: Paused = None, queue: c.Queue = None) -> None:
-    """Hold back a job or a queue. Running work finishes, and a paused job's due times are skipped.
-
-    Example: tsbridge pause --queue default
-    """
-    bridge.pause(name, queue=queue)
-    say(f"Paused {name or f'the queue {queue}'}.")
-
-
-def unpause(name: Paused = None, queue: c.Queue = None) -> None:
-    """Let a paused job or queue go on.
-
-    Example: tsbridge unpause --queue default
-    """
-    bridge.pause(name, queue=queue, paused=False)
-    say(f"Unpaused {name or f'the queue {queue}'}.")
+    _started(bridge.resume(run, start=start or (), mark=_marks(mark)), wait, follow)

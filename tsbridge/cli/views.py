@@ -1,152 +1,234 @@
-"""Commands that show things and change nothing."""
+"""Commands that show runs and change nothing."""
 
-import codecs
-import sys
-import time
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Annotated
 
-from typer import Exit, Option
+from typer import Option
 
-from tsbridge.cli import common as c
-from tsbridge.cli import dashboard, screen
-from tsbridge.cli.common import bridge, option, say
-from tsbridge.db.access import session
-from tsbridge.db.models import Alert, Attempt, Host
-from tsbridge.errors import InvalidInput, Unavailable
-from tsbridge.jobs import definitions as spec
-from tsbridge.reports import status as reports
-from tsbridge.text import clip, local, printable
+from tsbridge.api.filters import BesideJob
+from tsbridge.api.inspecting import Inspecting, RunDetails
+from tsbridge.cli import filters, screen, waiting
+from tsbridge.cli.common import AllHosts, Json, Limit, Which, named, option, say, switch
+from tsbridge.errors import InvalidInput
+from tsbridge.jobs.definitions import command_line
+from tsbridge.reports.history import AttemptInfo, RunInfo, assignments, labels
+from tsbridge.reports.summary import Summary
+from tsbridge.states import FAILURES, State
+from tsbridge.text import printable, size_in_words
 
-Limit = Annotated[int, Option(metavar="N", min=0, max=1 << 31, help="How many to show; 0 for all.")]
+ROWS_AT_ONCE = 10_000
+BESIDE_LABEL = 51  # the columns that the rest of a line of the history takes
+WIDEST_LABEL = 80
 
-
-def _reports(all_hosts: bool) -> list[spec.Spec]:
-    with session(home := bridge.home) as me:
-        others = Host.select().where(Host.id != me.id).order_by(Host.name) if all_hosts else ()
-        return [reports.gather(home, host, time.time()) for host in (me, *others)]
-
-
-def status(
-    json: c.Json = False,
-    watch: Annotated[bool, Option("--watch", help="Refresh every two seconds.")] = False,
-    every_job: Annotated[bool, Option("--all", help="List every job, also past the terminal's height.")] = False,
-    all_hosts: c.AllHosts = False,
-) -> None:
-    """Show whether all is well: what runs, what waits and why, and each job's recent results.
-
-    Example: tsbridge status
-    """
-    while True:
-        found = _reports(all_hosts)
-        if json:
-            screen.print_json(found[0] | ({"other_hosts": found[1:]} if all_hosts else {}))
-        else:
-            room = 1 << 30 if every_job else screen.size().lines // len(found)
-            screens = [f"== {r['host']} ==\n" * all_hosts + "\n".join(dashboard.lines(r, room)) for r in found]
-            print("\033[H\033[2J" * (watch and sys.stdout.isatty()) + "\n\n".join(screens), flush=True)
-        if not watch:
-            return
-        sys.stdout.flush()
-        time.sleep(2)
-
-
-def metrics() -> None:
-    """Print metrics in the Prometheus text format.
-
-    Example: tsbridge metrics > tsbridge.prom
-    """
-    print("\n".join(dashboard.metrics(_reports(all_hosts=False)[0])))
+bridge = Inspecting()
 
 
 def history(
-    name: Annotated[str | None, c.named("[NAME]", "Only this job's runs.")] = None,
-    state: Annotated[str | None, option("Only runs in this state.", "STATE", "--state")] = None,
-    since: Annotated[
-        str | None, option("Only runs not yet ended then: a time, or 24h for that long ago.", "TIME")
-    ] = None,
+    words: Annotated[list[str] | None, named("[NAME | RUN...]", "Only this job's runs, or these ids.")] = None,
+    job: filters.Job = None,
+    batch: filters.Batch = None,
+    queue: filters.Queue = None,
+    since: filters.Since = None,
+    state: filters.States = None,
+    problems: Annotated[bool, switch("--problems", "Only failed, timeout, lost, missed and stalled runs.")] = False,
+    summary: Annotated[bool, switch("--summary", "A line for each job and batch. Default: the last 7d.")] = False,
     limit: Limit = 20,
-    json: c.Json = False,
-    all_hosts: c.AllHosts = False,
+    json: Json = False,
+    all_hosts: AllHosts = False,
 ) -> None:
     """List runs, newest first.
 
-    Example: tsbridge history backup --state failed --since 7d
+    Example: tsbridge history --problems --since 24h
     """
-    runs = bridge.history(name, state=state, since=since, limit=limit, all_hosts=all_hosts)
-    if json:
-        print("[", end="")
-        for index, run in enumerate(runs):
-            print("," * bool(index), screen.as_json(run), sep="\n", end="")
-        print("\n]")
+    ids = [word for word in words or () if word.isdecimal()] or None
+    names = {word for word in [*(words or ()), job] if word is not None and not word.isdecimal()}
+    if len(names) > 1:
+        raise InvalidInput("name one job at most")
+    name = names.pop() if names else job
+    chosen = BesideJob(batch=batch, queue=queue, since=since, state=state)
+    if summary:
+        lines = bridge.summary(name, runs=ids, problems=problems, all_hosts=all_hosts, **chosen)
+        _print_summary(lines, json, all_hosts)
         return
-    rows = (
-        [
-            run.id,
-            f"{run.host}:" * all_hosts + (run.job or clip(spec.command_line({"command": run.command}), 60)),
-            screen.state(run.state, run.state + f" x{run.due_times:,}" * (run.due_times > 1)),
-            run.exit_code,
-            screen.when(run.started_at or run.due_at),
-            screen.length(run.duration),
+    runs = bridge.history(name, runs=ids, problems=problems, limit=limit, all_hosts=all_hosts, **chosen)
+    if json:
+        _print_json_list(runs)
+    else:
+        _print_runs(runs, all_hosts)
+
+
+def _print_json_list(runs: Iterable[RunInfo]) -> None:
+    """A run at a time, since a whole history may not fit in memory."""
+    print("[", end="")
+    separator = ""
+    for run in runs:
+        print(separator, screen.as_json(run), sep="\n", end="")
+        separator = ","
+    print("\n]")
+
+
+def _print_runs(runs: Iterator[RunInfo], all_hosts: bool) -> None:
+    room = min(WIDEST_LABEL, screen.size().columns - BESIDE_LABEL)
+    has_printed = False
+    while part := list(islice(runs, ROWS_AT_ONCE)):
+        rows = [
+            [
+                run.id,
+                f"{run.host}:{label}" if all_hosts else label,
+                screen.state(run.state, _state_in_list(run)),
+                run.exit_code,
+                screen.when(run.started_at or run.due_at),
+                screen.length(run.duration),
+            ]
+            for run, label in zip(part, labels(part, room), strict=True)
         ]
-        for run in runs
-    )
-    first = True
-    while lines := screen.table(["RUN", "WHAT", "STATE", "CODE", "WHEN", "TOOK"], islice(rows, 10_000), flexible=1):
-        print("\n".join(lines[not first :]))
-        first = False
-    if first:
+        header, *lines = screen.table(["RUN", "WHAT", "STATE", "CODE", "WHEN", "TOOK"], rows, flexible=1)
+        print("\n".join(lines if has_printed else [header, *lines]))
+        has_printed = True
+    if not has_printed:
         say("No runs.")
 
 
-def show(run: c.Which, json: c.Json = False) -> None:
-    """Show one run, with its steps and attempts, and the end of its output.
+def _state_in_list(run: RunInfo) -> str:
+    if run.due_times > 1:
+        return f"{run.state} x{run.due_times:,}"
+    return f"{run.state} >{run.retried_as}" if run.retried_as else run.state
+
+
+def _print_summary(lines: list[Summary], json: bool, all_hosts: bool) -> None:
+    if json:
+        screen.print_json(lines)
+        return
+    if not lines:
+        say("No runs.")
+        return
+    rows = [
+        [
+            f"{line.host}:{_subject(line)}" if all_hosts else _subject(line),
+            f"{line.runs:,}",
+            f"{line.counts.get(State.SUCCEEDED, 0):,}",
+            f"{line.problems:,}",
+            screen.length(line.usual_duration),
+            screen.length(line.longest_duration),
+            _last_problem(line.last_problem),
+        ]
+        for line in lines
+    ]
+    print("\n".join(screen.table(["WHAT", "RUNS", "OK", "BAD", "USUAL", "LONGEST", "LAST PROBLEM"], rows)))
+
+
+def _subject(line: Summary) -> str:
+    if line.batch:
+        return f"batch {line.batch}"
+    return line.job or "one-offs"
+
+
+def _last_problem(run: RunInfo | None) -> str:
+    if run is None:
+        return ""
+    return screen.state(run.state, f"run {run.id}, {run.ended_at:%m-%d %H:%M}, {run.result}")
+
+
+def show(run: Which, json: Json = False) -> None:
+    """Show one run: its steps, its attempts and the end of its output.
 
     Example: tsbridge show backup
     """
-    info = bridge.get(run)
-    with session(bridge.home):
-        kept = list(Attempt.select().where(Attempt.run == info.id).order_by(Attempt.id))
-    output = bytes(kept[-1].output) if kept else b""
-    attempts = [
-        {"number": a.number, "state": a.state, "exit_code": a.exit_code, "signal": a.signal, "ts_id": a.ts_id}
-        | {"started_at": local(a.started_at), "ended_at": local(a.ended_at), "output_size": a.size}
-        for a in kept
-    ]
+    details = bridge.show(run)
+    info = details.run
     if json:
-        screen.print_json(info._asdict() | {"attempts": attempts, "output": output.decode(errors="replace")})
+        more = {
+            "attempts": details.attempts,
+            "output": details.output.decode(errors="replace"),
+            "elapsed": details.elapsed,
+            "usual_duration": details.usual_duration,
+        }
+        screen.print_json(screen.fields_of(info) | more)
         return
     print(f"Run {info.id}: {screen.state(info.state, info.result).coloured}")
-    facts = {
-        "Job": info.job,
-        "Step": info.step and f"{info.step} of run {info.parent}",
-        "Command": info.command and spec.command_line({"command": info.command}),
-        "Directory": info.cwd,
-        "Queue": f"{info.queue} on {info.host}" + (f", ts id {info.ts_id}" if info.ts_id is not None else ""),
-        "Due": screen.when(info.due_at),
-        "Started": screen.when(info.started_at),
-        "Ended": screen.when(info.ended_at) + (f", after {screen.length(info.duration)}" if info.duration else ""),
-    }
-    steps = [
-        [s.name, screen.state(s.state), s.exit_code, screen.length(s.duration), s.run, s.started_by]
-        for s in info.steps or ()
-    ]
-    tries = [
-        [a.number, screen.state(a.state), a.exit_code, screen.when(local(a.ended_at))] for a in kept if info.attempt > 1
-    ]
-    tail = printable(output[-2000:], keep="\n\t").splitlines()[-10:]
-    blocks = [
-        [f"{label + ':':<11}{printable(value)}" for label, value in facts.items() if value],
-        screen.table(["STEP", "STATE", "CODE", "TOOK", "RUN", "STARTED BY"], steps),
-        [f"`tsbridge log {info.id} --step STEP` prints a step's output."] * bool(steps),
-        screen.table(["ATTEMPT", "STATE", "CODE", "ENDED"], tries),
-        tail and [f"Its output ends (`tsbridge log {info.id}` has all):", *(f"  {line}" for line in tail)],
-    ]
+    blocks = [_facts(details), _steps(info), _outputs(info), _attempts(details), _output(details)]
     print("\n\n".join("\n".join(block) for block in blocks if block))
 
 
+def _facts(details: RunDetails) -> list[str]:
+    run = details.run
+    facts = {
+        "Job": run.job,
+        "Step": run.step and f"{run.step} of run {run.parent}",
+        "Batch": run.batch and f"{run.batch}, number {run.position}",
+        "Key": run.key,
+        "Command": command_line(run.command),
+        "Params": assignments(run.params),
+        "Directory": run.cwd,
+        "Queue": f"{run.queue} on {run.host}" + ("" if run.ts_id is None else f", ts id {run.ts_id}"),
+        "Due": screen.when(run.due_at),
+        "Started": screen.when(run.started_at),
+        "So far": screen.length(details.elapsed),
+        "Ended": screen.when(run.ended_at) + (f", after {screen.length(run.duration)}" if run.duration else ""),
+        "Usually": screen.length(details.usual_duration),
+        "Used": _usage(details.attempts[-1]) if run.ended_at and details.attempts else None,
+        "Outputs": assignments(run.outputs),
+        "Retried": run.retried_as and f"as run {run.retried_as}",
+    }
+    return [f"{label + ':':<11}{printable(str(value))}" for label, value in facts.items() if value]
+
+
+def _usage(attempt: AttemptInfo) -> str | None:
+    if attempt.cpu_time is None or attempt.peak_memory is None:
+        return None
+    return f"{screen.length(attempt.cpu_time)} of CPU, {size_in_words(attempt.peak_memory)} of memory at the peak"
+
+
+def _steps(run: RunInfo) -> list[str]:
+    if not run.steps:
+        return []
+    rows = [
+        [step.name, screen.state(step.state), step.exit_code, screen.length(step.duration), step.run, step.started_by]
+        for step in run.steps
+    ]
+    return [
+        *screen.table(["STEP", "STATE", "CODE", "TOOK", "RUN", "STARTED BY"], rows),
+        *(printable(f"{step.name}: {step.reason}") for step in run.steps if step.reason),
+        f"`tsbridge log {run.id} --step STEP` prints a step's output.",
+    ]
+
+
+def _outputs(run: RunInfo) -> list[str]:
+    rows = [[step.name, f"{name}={value}"] for step in run.steps or () for name, value in step.outputs.items()]
+    return screen.table(["STEP", "OUTPUT"], rows)
+
+
+def _attempts(details: RunDetails) -> list[str]:
+    if details.run.attempt == 1:
+        return []
+    rows = [
+        [
+            attempt.number,
+            screen.state(attempt.state),
+            attempt.exit_code,
+            screen.when(attempt.ended_at),
+            screen.length(attempt.duration),
+            screen.length(attempt.cpu_time),
+            attempt.peak_memory and size_in_words(attempt.peak_memory),
+        ]
+        for attempt in details.attempts
+    ]
+    return screen.table(["ATTEMPT", "STATE", "CODE", "ENDED", "TOOK", "CPU", "MEMORY"], rows)
+
+
+def _output(details: RunDetails) -> list[str]:
+    run = details.run
+    if run.steps is not None:
+        return waiting.tails(run, [State.RUNNING, State.CANCELLED, *FAILURES])
+    lines = waiting.tail_lines("Its output ends" if run.ended_at else "Its latest output", run.id, details.output)
+    if run.ended_at and details.attempts and (dropped := details.attempts[-1].output_dropped):
+        lines.append(f"{size_in_words(dropped)} of its output were not kept.")
+    return lines
+
+
 def log(
-    run: c.Which,
+    run: Which,
     step: Annotated[str | None, option("Only this step of a chain.", "STEP", "--step")] = None,
     attempt: Annotated[int | None, option("This attempt. Default: the latest.", "N")] = None,
     follow: Annotated[bool, Option("--follow", "-f", help="Go on printing until the run ends.")] = False,
@@ -155,71 +237,4 @@ def log(
 
     Example: tsbridge log backup -f
     """
-    decoder, terminal = codecs.getincrementaldecoder("utf-8")("backslashreplace"), sys.stdout.isatty()
-    for data in bridge.stream(run, step=step, attempt=attempt, follow=follow):
-        sys.stdout.buffer.write(printable(decoder.decode(data), keep="\n\r\t").encode() if terminal else data)
-        sys.stdout.buffer.flush()
-
-
-def alerts(
-    test: Annotated[bool, Option("--test", help="Send a test alert through each channel now.")] = False,
-    limit: Limit = 20,
-    json: c.Json = False,
-) -> None:
-    """List alerts with their delivery state, newest first; or send a test.
-
-    Example: tsbridge alerts --test
-    """
-    if test:
-        _send_tests()
-        return
-    with session(bridge.home) as host:
-        found = list(Alert.select().where(Alert.host == host.name).order_by(Alert.id.desc()).limit(limit or None))
-    states = [
-        ("printed" if a.printed and not a.channel else "delivered")
-        if a.delivered_at
-        else "retrying"
-        if a.tries
-        else "pending"
-        for a in found
-    ]
-    if json:
-        extra = [
-            {
-                "id": a.id,
-                "channel": a.channel,
-                "tries": a.tries,
-                "error": a.error,
-                "delivered_at": local(a.delivered_at),
-            }
-            for a in found
-        ]
-        screen.print_json(
-            [a.payload | more | {"delivery": state} for a, more, state in zip(found, extra, states, strict=True)]
-        )
-        return
-    rows = [
-        [screen.when(local(a.created_at)), a.channel or "(tick)", state, a.payload["title"].partition(": ")[2]]
-        for a, state in zip(found, states, strict=True)
-    ]
-    errors = {f"{a.channel}: {printable(a.error)}" for a in found if a.error}
-    print("\n".join([*screen.table(["WHEN", "CHANNEL", "DELIVERY", "ALERT"], rows), *sorted(errors)]) or "No alerts.")
-
-
-def _send_tests() -> None:
-    from tsbridge.alerts import channels
-    from tsbridge.alerts import decide as alerts
-
-    with session(home := bridge.home) as host:
-        content = alerts.payload(host.name, time.time(), "test", "a test alert", "This channel works.\n")
-    if not host.channels:
-        raise InvalidInput("there is no channel, so the tick prints alerts for cron to mail; define one in a jobs file")
-    failed = False
-    for name, channel in host.channels.items():
-        try:
-            channels.send(home, channel, content)
-            print(f"{name}: sent")
-        except Unavailable as error:
-            print(f"{name}: {printable(str(error))}")
-            failed = True
-    raise Exit(int(failed))
+    waiting.print_output(bridge.stream(run, step=step, attempt=attempt, follow=follow))

@@ -1,17 +1,26 @@
 """Runs as the API and `--json` show them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, NamedTuple
 
-from peewee import chunked, fn
+from peewee import chunked
 
-from tsbridge.db.models import Run
-from tsbridge.jobs import policies
-from tsbridge.text import local
+from tsbridge.db.access import open_home
+from tsbridge.db.models import Attempt, Run
+from tsbridge.home import Home
+from tsbridge.jobs.definitions import command_line
+from tsbridge.scheduler.selection import IDS_AT_ONCE, Selection
+from tsbridge.states import SkippedBy, State, exit_status, result_in_words
+from tsbridge.text import clip, local, tell_apart
+
+NOT_STARTED = "not_started"
+PAGE = 1000
+NARROWEST_COMMAND = 20
 
 
-class StepInfo(NamedTuple):
+@dataclass(frozen=True)
+class StepInfo:
     name: str
     state: str  # a run's state, or "not_started"
     exit_code: int | None = None
@@ -21,9 +30,28 @@ class StepInfo(NamedTuple):
     ended_at: datetime | None = None
     duration: float | None = None
     started_by: str | None = None
+    reason: str | None = None
+    outputs: Mapping[str, str] = field(default_factory=dict)  # with secrets masked
 
 
-class RunInfo(NamedTuple):
+@dataclass(frozen=True)
+class AttemptInfo:
+    number: int
+    state: State
+    exit_code: int | None
+    signal: int | None
+    ts_id: int | None
+    started_at: datetime | None
+    ended_at: datetime
+    duration: float | None
+    cpu_time: float | None  # in seconds
+    peak_memory: int | None  # in bytes
+    output_size: int
+    output_dropped: int  # the bytes that were not kept, because of `max_output` or a full disk
+
+
+@dataclass(frozen=True)
+class RunInfo:
     """A run as it was when it was read."""
 
     id: int
@@ -34,66 +62,160 @@ class RunInfo(NamedTuple):
     queue: str
     command: str | list[str] | None
     cwd: str | None
-    state: str
+    state: State
     exit_code: int | None
     signal: int | None
     reason: str | None
     ts_id: int | None
     attempt: int
     due_times: int  # more than 1 for a row that counts missed or skipped ones
-    due_at: datetime | None
+    due_at: datetime
     started_at: datetime | None
     ended_at: datetime | None
     duration: float | None
     steps: list[StepInfo] | None
+    key: str | None
+    batch: str | None
+    position: int | None
+    retried_as: int | None
+    params: Mapping[str, str]
+    outputs: Mapping[str, str]  # a step's, with secrets masked
+    skipped_by: SkippedBy | None
 
     @property
     def exit_status(self) -> int:
-        """0 if it succeeded; otherwise the code with which `--wait` exits."""
-        return policies.exit_status(self.state, self.exit_code)
+        """0 if its work is done; otherwise the code with which `--wait` exits."""
+        return 0 if is_done(self.state, self.skipped_by) else exit_status(self.state, self.exit_code)
 
     @property
     def result(self) -> str:
-        return policies.result(self.state, self.exit_code, self.signal, self.reason)
+        return result_in_words(self.state, self.exit_code, self.signal, self.reason)
+
+
+def is_done(state: str, skipped_by: str | None) -> bool:
+    """It succeeded, or its `only_if` found that there was nothing to do."""
+    return state == State.SUCCEEDED or skipped_by == SkippedBy.ONLY_IF
 
 
 def infos(runs: Sequence[Run]) -> list[RunInfo]:
-    ids = [step["run"] for run in runs if run.progress for step in run.progress["steps"].values() if "run" in step]
-    steps = {step.id: step for part in chunked(ids, 500) for step in Run.select().where(Run.id << part)}
-    return [_info(run, steps) for run in runs]
+    chains = {run.id: run for run in runs if run.definition.is_chain}
+    steps: dict[int, dict[str | None, Run]] = {number: {} for number in chains}
+    for ids in chunked(chains, IDS_AT_ONCE):
+        for step in Run.select().where(Run.parent << ids):
+            if step.parent is not None and step.parent_attempt == chains[step.parent].attempt:
+                steps[step.parent][step.step] = step
+    return [_info(run, steps.get(run.id)) for run in runs]
 
 
-def _info(run: Run, steps: dict[int, Run]) -> RunInfo:
-    same = {name: getattr(run, name) for name in RunInfo._fields if hasattr(Run, name)}
-    same |= {name: local(same[name]) for name in ("due_at", "started_at", "ended_at")} | {"job": run.owner}
-    listed = [_step(run, name, steps) for name in run.spec["steps"]] if "steps" in run.spec else None
-    return RunInfo(**same, command=run.spec.get("command"), cwd=run.spec.get("cwd"), due_times=run.times, steps=listed)
+def _info(run: Run, rows: Mapping[str | None, Run] | None) -> RunInfo:
+    steps = None if rows is None else [_step_info(name, rows.get(name)) for name in run.definition.steps]
+    return RunInfo(
+        id=run.id,
+        job=run.owner,
+        step=run.step,
+        parent=run.parent,
+        host=run.host,
+        queue=run.queue,
+        command=run.definition.command,
+        cwd=run.definition.cwd,
+        state=run.state,
+        exit_code=run.exit_code,
+        signal=run.signal,
+        reason=run.reason,
+        ts_id=run.ts_id,
+        attempt=run.attempt,
+        due_times=run.times,
+        due_at=local(run.due_at),
+        started_at=local(run.started_at),
+        ended_at=local(run.ended_at),
+        duration=run.duration,
+        steps=steps,
+        key=run.key,
+        batch=run.batch,
+        position=run.position,
+        retried_as=run.retried_as,
+        params=run.params or {},
+        outputs=run.masked_outputs or {},
+        skipped_by=run.skipped_by,
+    )
 
 
-def _step(chain: Run, name: str, rows: dict[int, Run]) -> StepInfo:
-    entry = (chain.progress or {}).get("steps", {}).get(name)
-    if not entry:
-        return StepInfo(name, "not_started")
-    if not (run := rows.get(entry.get("run"))):
-        return StepInfo(name, entry["state"].lower(), entry["code"], started_by=entry["rule"])
-    cause = entry["rule"] if run.parent == chain.id else f"kept from run {run.parent}"
-    times = local(run.started_at), local(run.ended_at), run.duration
-    return StepInfo(name, run.state, run.exit_code, run.id, run.ts_id, *times, cause)
+def _step_info(name: str, row: Run | None) -> StepInfo:
+    if row is None or row.cause is None:
+        return StepInfo(name, NOT_STARTED)
+    if row.cause.is_marked:
+        return StepInfo(name, row.state, row.exit_code, started_by=row.cause.started_by)
+    return StepInfo(
+        name=name,
+        state=row.state,
+        exit_code=row.exit_code,
+        run=row.cause.kept_from or row.id,
+        ts_id=row.ts_id,
+        started_at=local(row.started_at),
+        ended_at=local(row.ended_at),
+        duration=row.duration,
+        started_by=row.cause.started_by,
+        reason=row.reason,
+        outputs=row.masked_outputs or {},
+    )
 
 
-def conditions(host: str | None, job: str | None, state: str | None, since: float | None) -> list[Any]:
-    which: list[Any] = [Run.step.is_null()]
-    which += [Run.host == host] * bool(host) + [Run.job == job] * bool(job) + [Run.state == state] * bool(state)
-    if since is not None:  # the lowest id that can qualify spares a search of all that is older
-        recent = [Run.ended_at >= since, Run.state << policies.UNFINISHED]
-        lowest = [Run.select(fn.MIN(Run.id + 0)).where(condition).scalar() for condition in recent]
-        which += [
-            Run.id >= min(filter(None, lowest), default=1 << 62),
-            Run.ended_at.is_null() | (Run.ended_at + 0 >= since),
-        ]
-    return which
+def attempt_info(attempt: Attempt) -> AttemptInfo:
+    return AttemptInfo(
+        number=attempt.number,
+        state=attempt.state,
+        exit_code=attempt.exit_code,
+        signal=attempt.signal,
+        ts_id=attempt.ts_id,
+        started_at=local(attempt.started_at),
+        ended_at=local(attempt.ended_at),
+        duration=None if attempt.started_at is None else max(0, attempt.ended_at - attempt.started_at),
+        cpu_time=attempt.cpu_time,
+        peak_memory=attempt.peak_memory,
+        output_size=attempt.size,
+        output_dropped=attempt.dropped,
+    )
 
 
-def page(which: Iterable[Any], below: int | None, size: int) -> list[RunInfo]:
-    query = Run.select().where(*which, *[Run.id < below] * bool(below))
-    return infos(list(query.order_by(Run.id.desc()).limit(size)))
+def attempts_of(run: int) -> list[AttemptInfo]:
+    """Those that have ended, oldest first."""
+    facts = [column for column in Attempt._meta.sorted_fields if column is not Attempt.output]
+    return [attempt_info(row) for row in Attempt.select(*facts).where(Attempt.run == run).order_by(Attempt.id)]
+
+
+def newest_first(home: Home, selection: Selection) -> Iterator[RunInfo]:
+    """The database is free between the pages, which begin small since most callers want only the first few runs."""
+    with open_home(home):
+        parts = list(selection.parts())
+    size = 25
+    for conditions in parts:
+        query = Run.select().where(*conditions).order_by(Run.id.desc())
+        rest = query
+        while True:
+            with open_home(home):
+                page = infos(list(rest.limit(size)))
+            yield from page
+            if len(page) < size:
+                break
+            rest = query.where(Run.id < page[-1].id)
+            size = min(4 * size, PAGE)
+
+
+def labels(runs: Sequence[RunInfo], width: int) -> list[str]:
+    """What to call each run in a list. A one-off is told from the others by its place in its batch and its command."""
+    one_offs = [run for run in runs if run.job is None]
+    places = [f"{run.batch}#{run.position} " if run.batch else "" for run in one_offs]
+    room = max(NARROWEST_COMMAND, width - max(map(len, places), default=0))
+    commands = tell_apart([command_line(run.command) for run in one_offs], room)
+    by_id = {run.id: place + command for run, place, command in zip(one_offs, places, commands, strict=True)}
+    return [by_id[run.id] if run.job is None else clip(_job_label(run), width) for run in runs]
+
+
+def _job_label(run: RunInfo) -> str:
+    name = f"{run.job}.{run.step}" if run.step else str(run.job)
+    return f"{name} {assignments(run.params)}".rstrip()
+
+
+def assignments(values: Mapping[str, str]) -> str:
+    """As one would write them in a shell."""
+    return " ".join(f"{name}={command_line([value])}" for name, value in values.items())

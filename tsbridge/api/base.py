@@ -1,0 +1,58 @@
+"""What all parts of the API share: the home, and the way into its database."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import datetime
+
+from tsbridge.db.access import open_home
+from tsbridge.db.models import Host
+from tsbridge.errors import InvalidInput
+from tsbridge.home import JOB_PATH, Home
+from tsbridge.jobs.definitions import Definition
+from tsbridge.runner import wakeup
+
+Path = str | os.PathLike[str]
+Command = str | Sequence[Path]
+Which = int | str  # a run's id, or a job's name
+When = datetime | str  # as text: an ISO 8601 time, a time of day, or a duration from now
+
+
+class Base:
+    def __init__(self, home: Path | Home | None = None) -> None:
+        self._home = home if isinstance(home, Home) else None
+        self._path = os.path.abspath(home) if home and not isinstance(home, Home) else None
+
+    @property
+    def home(self) -> Home:
+        """The default home is looked up at each call, since the environment may have changed."""
+        return self._home or Home(self._path)
+
+    @contextmanager
+    def _opened(self) -> Iterator[tuple[Home, Host]]:
+        home = self.home
+        with open_home(home) as host:
+            yield home, host
+
+    @contextmanager
+    def _changing(self) -> Iterator[tuple[Home, Host]]:
+        with self._opened() as (home, host):
+            yield home, host
+        self._ring(home)
+
+    def _ring(self, home: Home) -> None:
+        """Have the scheduler look at the database, without waiting for it. Should this fail, the next tick does."""
+        with suppress(OSError):
+            wakeup.ring(home.path)
+
+
+def as_here(definition: Definition, host: Host) -> Definition:
+    """Add the caller's directory and PATH, so that what works now works later."""
+    if definition.host not in (None, host.name):
+        return definition
+    try:
+        here = os.getcwd()
+    except FileNotFoundError:
+        raise InvalidInput("the current directory no longer exists") from None
+    env = {"PATH": os.environ.get("PATH", JOB_PATH), **definition.env}
+    return definition.with_keys(cwd=definition.cwd or here, env=env).anchored(here)

@@ -1,0 +1,65 @@
+"""The names at the top of the package: the types, and the methods of a `Bridge` to the default home."""
+
+from tsbridge.api.alerts import AlertInfo as AlertInfo
+from tsbridge.api.bridge import Bridge as Bridge
+from tsbridge.api.control import Pause as Pause
+from tsbridge.api.control import Unpaused as Unpaused
+from tsbridge.api.inspecting import RunDetails as RunDetails
+from tsbridge.errors import Error as Error
+from tsbridge.errors import InvalidInput as InvalidInput
+from tsbridge.errors import NotFound as NotFound
+from tsbridge.errors import Unavailable as Unavailable
+from tsbridge.errors import WaitTimeout as WaitTimeout
+from tsbridge.reports.history import AttemptInfo as AttemptInfo
+from tsbridge.reports.history import RunInfo as RunInfo
+from tsbridge.reports.history import StepInfo as StepInfo
+from tsbridge.reports.status import Status as Status
+from tsbridge.reports.summary import Summary as Summary
+from tsbridge.reports.watching import Progress as Progress
+from tsbridge.scheduler.batches import BatchProgress as BatchProgress
+from tsbridge.setup.review import Review as Review
+from tsbridge.states import State as State
+
+_default = Bridge()
+
+submit = _default.submit
+submit_many = _default.submit_many
+run = _default.run
+retry = _default.retry
+retry_many = _default.retry_many
+resume = _default.resume
+backfill = _default.backfill
+
+cancel = _default.cancel
+cancel_many = _default.cancel_many
+pause = _default.pause
+unpause = _default.unpause
+silence = _default.silence
+end_silence = _default.end_silence
+
+get = _default.get
+show = _default.show
+attempts = _default.attempts
+history = _default.history
+summary = _default.summary
+batch = _default.batch
+wait = _default.wait
+wait_all = _default.wait_all
+output = _default.output
+stream = _default.stream
+
+define = _default.define
+add = _default.add
+rename = _default.rename
+remove = _default.remove
+set_slots = _default.set_slots
+apply = _default.apply
+check = _default.check
+export = _default.export
+
+status = _default.status
+metrics = _default.metrics
+forecast = _default.forecast
+next_times = _default.next_times
+graph = _default.graph
+report = _default.report

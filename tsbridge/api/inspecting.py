@@ -1,0 +1,216 @@
+"""The calls that look at runs or wait for them, and change nothing."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Unpack
+
+from tsbridge.alerts.durations import stats_of, usual_duration
+from tsbridge.api.base import Base, Which
+from tsbridge.api.filters import BesideJob, Filters, select
+from tsbridge.db.models import Host, Run
+from tsbridge.errors import InvalidInput
+from tsbridge.jobs import values
+from tsbridge.reports import history, output, summary, watching
+from tsbridge.reports.history import AttemptInfo, RunInfo
+from tsbridge.reports.summary import Summary
+from tsbridge.reports.watching import Progress, Watch
+from tsbridge.scheduler import batches, lookup
+from tsbridge.scheduler.batches import BatchProgress
+from tsbridge.scheduler.selection import Selection, ids_of
+from tsbridge.scheduler.waiting import Snapshot
+from tsbridge.states import FAILURES, UNFINISHED, State, Waits
+from tsbridge.text import seconds
+
+Timeout = float | str | None  # seconds, or a duration
+SUMMARY_SINCE = "7d"
+
+
+@dataclass(frozen=True)
+class RunDetails:
+    run: RunInfo
+    attempts: list[AttemptInfo]
+    output: bytes  # the end of it while the run is running; afterwards what the database has of its last attempt
+    elapsed: float | None  # while it is running
+    usual_duration: float | None
+
+
+class Inspecting(Base):
+    def get(self, run: Which | None = None, *, key: str | None = None) -> RunInfo:
+        """By its id, by its job's name, or the latest with this `key`."""
+        if (run is None) == (key is None):
+            raise InvalidInput("name either a run or a key")
+        with self._opened() as (home, host):
+            found = lookup.run_by_key(host.name, str(key)) if run is None else lookup.find_run(host.name, run)
+            return _info(found, home.now())
+
+    def show(self, run: Which) -> RunDetails:
+        """All that is known of a run."""
+        with self._opened() as (home, host):
+            found = lookup.find_run(host.name, run)
+            since = found.started_at if found.state == State.RUNNING else None
+            return RunDetails(
+                run=_info(found, home.now()),
+                attempts=history.attempts_of(found.id),
+                output=output.ends(found) if since is None else output.tail(home, found),
+                elapsed=None if since is None else max(0, home.now() - since),
+                usual_duration=_usual_duration(found),
+            )
+
+    def attempts(self, run: Which) -> list[AttemptInfo]:
+        """Those that have ended, oldest first."""
+        with self._opened() as (_, host):
+            return history.attempts_of(lookup.find_run(host.name, run).id)
+
+    def holdup(self, run: Which) -> str | None:
+        """Why a run that was just asked for will not start as soon as a slot is free, if it will not."""
+        with self._opened() as (home, host):
+            return _holdup(lookup.find_run(host.name, run), home.now())
+
+    def history(
+        self,
+        job: str | None = None,
+        *,
+        runs: Iterable[Which] | None = None,
+        problems: bool = False,
+        limit: int = 20,
+        all_hosts: bool = False,
+        **filters: Unpack[BesideJob],
+    ) -> Iterator[RunInfo]:
+        """Runs, newest first, without those that are steps. A `limit` of 0 gives all."""
+        with self._opened() as (home, host):
+            selection = _in_history(host, home.now(), runs, Filters(job=job, **filters), problems, all_hosts)
+        found = history.newest_first(home, selection)
+        return islice(found, limit) if limit and limit > 0 else found
+
+    def summary(
+        self,
+        job: str | None = None,
+        *,
+        runs: Iterable[Which] | None = None,
+        problems: bool = False,
+        all_hosts: bool = False,
+        **filters: Unpack[BesideJob],
+    ) -> list[Summary]:
+        """The history with a line for each job and batch. Unless told which runs, it covers the last seven days."""
+        if runs is None and filters.get("batch") is None and filters.get("since") is None:
+            filters["since"] = SUMMARY_SINCE
+        with self._opened() as (home, host):
+            selection = _in_history(host, home.now(), runs, Filters(job=job, **filters), problems, all_hosts)
+            return summary.summarize(selection)
+
+    def batch(self, name: str) -> BatchProgress:
+        """How far a batch has come."""
+        with self._opened() as (home, host):
+            return batches.progress_of(batches.find_batch(host.name, name), home.now())
+
+    def job_names(self) -> list[str]:
+        with self._opened() as (_, host):
+            return lookup.job_names(host.name)
+
+    def host_name(self) -> str:
+        with self._opened() as (_, host):
+            return host.name
+
+    def wait(self, run: Which, timeout: Timeout = None) -> RunInfo:
+        """Return the run once it has ended. Raises WaitTimeout after `timeout`."""
+        watch = Watch(self.home, _seconds(timeout))
+        (number,) = self.ids([run])
+        watching.wait_for(watch, [number], follows_retries=False, report=None)
+        return watch.read(lambda: history.infos([lookup.run_by_id(number)])[0])
+
+    def ids(self, runs: Iterable[Which] | None = None, **filters: Unpack[Filters]) -> list[int]:
+        """The ids of the runs that `wait_all` would wait for."""
+        with self._opened() as (home, host):
+            if runs is not None and not _any_given(filters):
+                return list(ids_of(host.name, runs))
+            return _awaited(select(host, home.now(), runs, filters), home.now())
+
+    def wait_all(
+        self,
+        runs: Iterable[Which] | None = None,
+        timeout: Timeout = None,
+        progress: Callable[[Progress], object] | None = None,
+        **filters: Unpack[Filters],
+    ) -> list[int]:
+        """Wait for these runs, or by default for all that are due. Return the ids of those that did not succeed.
+
+        If filters choose the runs, one that was retried is judged by its retry.
+        """
+        watch = Watch(self.home, _seconds(timeout))
+        return watching.wait_for(watch, self.ids(runs, **filters), _any_given(filters), progress)
+
+    def reconnect(self, on_trouble: Callable[[str], object] | None = None) -> None:
+        """Return once the database answers. If it does not at first, `on_trouble` is told why."""
+        Watch(self.home, on_trouble=on_trouble).read(lambda: None)
+
+    def stream(
+        self, run: Which, *, step: str | None = None, attempt: int | None = None, follow: bool = False
+    ) -> Iterator[bytes]:
+        """A run's output in pieces. With `follow`, until the run ends."""
+        with self._opened() as (home, host):
+            found = lookup.find_run(host.name, run)
+            return output.read(home, output.step_of(found, step) if step else found, attempt, follow)
+
+    def output(self, run: Which, *, step: str | None = None, attempt: int | None = None) -> bytes:
+        """A run's output so far, with the values of its `env_file` masked."""
+        return b"".join(self.stream(run, step=step, attempt=attempt))
+
+
+def _info(run: Run, now: float) -> RunInfo:
+    (info,) = history.infos([run])
+    if run.state == State.PENDING:
+        return replace(info, reason=Snapshot(run.host, now).why_waiting(run))
+    return info
+
+
+def _usual_duration(run: Run) -> float | None:
+    if run.batch is not None:
+        return batches.usual_in_batch(run.host, run.batch)
+    return usual_duration(stats_of(run))
+
+
+def _holdup(run: Run, now: float) -> str | None:
+    if run.state != State.PENDING:
+        return None
+    work = Snapshot(run.host, now)
+    queue = work.queues.get(run.queue)
+    if queue and queue.error:
+        return f"the queue {queue.name} cannot be served: {queue.error}"
+    job_is_paused = work.holds.job_pause(run.job, now) and not run.is_forced
+    if run.waits != Waits.SLOT or job_is_paused or work.holds.queue_pause(run.queue, now):
+        return work.why_waiting(run)
+    return None
+
+
+def _in_history(
+    host: Host, now: float, runs: Iterable[Which] | None, filters: Filters, problems: bool, all_hosts: bool
+) -> Selection:
+    if all_hosts:
+        # A name that several hosts have is not ambiguous here.
+        job, batch = filters.pop("job", None), filters.pop("batch", None)
+        values.table({"job": job, "batch": batch}, {"job": values.job_name, "batch": batches.batch_name})
+        selection = replace(select(host, now, runs, filters), host=None, job=job, batch=batch)
+    else:
+        selection = select(host, now, runs, filters)
+    return selection.among(FAILURES) if problems else selection
+
+
+def _any_given(filters: Filters) -> bool:
+    return any(value is not None for value in filters.values())
+
+
+def _awaited(selection: Selection, now: float) -> list[int]:
+    """A job, a queue or a host has an endless history, so of those only the runs that are due and unfinished count."""
+    if selection != Selection(host=selection.host, job=selection.job, queue=selection.queue):
+        return selection.matching()
+    is_later = (Run.waits == Waits.TIME) & (Run.due_at > now)
+    return selection.among(UNFINISHED).matching(Run.waits.is_null() | ~is_later)
+
+
+def _seconds(timeout: Timeout) -> float | None:
+    if isinstance(timeout, str):
+        return seconds(timeout)
+    if timeout is None or isinstance(timeout, int | float):
+        return timeout
+    raise InvalidInput('the timeout must be a number of seconds, or a duration like "15m"')

@@ -1,0 +1,131 @@
+"""Commands that stop runs or hold them back."""
+
+import sys
+from contextlib import suppress
+from typing import Annotated
+
+from tsbridge.api.control import Pause
+from tsbridge.api.filters import Filters
+from tsbridge.api.runs import Runs
+from tsbridge.cli import filters, waiting
+from tsbridge.cli.common import named, option, say, switch
+from tsbridge.errors import WaitTimeout
+from tsbridge.states import State
+from tsbridge.text import counted
+
+PATIENCE = 30  # the seconds for which `cancel` waits to see the runs end
+
+Paused = Annotated[str | None, named("[NAME]", "A job's name.")]
+PausedQueue = Annotated[str | None, option("The queue.", "QUEUE", "--queue")]
+
+bridge = Runs()
+
+
+def cancel(
+    runs: filters.Runs = None,
+    job: filters.Job = None,
+    batch: filters.Batch = None,
+    queue: filters.Queue = None,
+    since: filters.Since = None,
+    state: filters.States = None,
+    dry_run: filters.DryRun = False,
+    no_cleanup: Annotated[bool, switch("--no-cleanup", "Do not run a chain's clean-up steps.")] = False,
+) -> None:
+    """Cancel waiting runs, and stop running ones. All that they started is stopped too.
+
+    Example: tsbridge cancel --batch photos
+    """
+    chosen = Filters(job=job, batch=batch, queue=queue, since=since, state=state)
+    one = filters.only_one(runs, chosen)
+    if one and not dry_run:
+        _cancel_one(one, cleanup=not no_cleanup)
+        return
+    ids = bridge.cancel_many(runs or None, cleanup=not no_cleanup, dry_run=dry_run, **chosen)
+    if dry_run:
+        filters.print_ids(ids)
+        say(f"Would cancel {counted(len(ids), 'run')}.")
+    elif _have_ended(ids):
+        say(f"Cancelled {counted(len(ids), 'run')}.")
+    else:
+        say(f"Asked {counted(len(ids), 'run')} to stop; some have not ended yet.")
+
+
+def _cancel_one(run: str, cleanup: bool) -> None:
+    number = bridge.cancel(run, cleanup=cleanup)
+    if _have_ended([number]):
+        ended = bridge.get(number)
+        say(f"Run {number}: {ended.result}")
+        if ended.steps:
+            for line in waiting.tails(ended, [State.CANCELLED]):
+                print(line, file=sys.stderr)
+    else:
+        say(f"Run {number} has been asked to stop; `tsbridge wait {number}` waits for that.")
+    if not run.isdecimal():
+        _say_what_remains(run, number)
+
+
+def _have_ended(ids: list[int]) -> bool:
+    """Another host acts only at its next tick, which is not waited for."""
+    if not ids:
+        return True
+    is_here = bridge.get(ids[0]).host == bridge.host_name()
+    with suppress(WaitTimeout):
+        bridge.wait_all(ids, PATIENCE if is_here else 0)
+        return True
+    return False
+
+
+def _say_what_remains(job: str, cancelled: int) -> None:
+    others = [number for number in bridge.cancel_many(job=job, dry_run=True) if number != cancelled]
+    if others:
+        say(f"{job} has {counted(len(others), 'more unfinished run')}; `tsbridge cancel --job {job}` cancels all.")
+
+
+def pause(
+    name: Paused = None,
+    queue: PausedQueue = None,
+    everything: Annotated[bool, switch("--all", "Every job and queue of this host.")] = False,
+    duration: Annotated[str | None, option("End the pause after this long.", "DURATION", "--for")] = None,
+    reason: Annotated[str | None, option("Why; `status` shows it.", "TEXT")] = None,
+) -> None:
+    """Hold back a job, a queue or everything. Running work finishes, and a paused job's due times are skipped.
+
+    Example: tsbridge pause --all --for 2h --reason 'new disks'
+    """
+    say(f"Paused {_described(bridge.pause(name, queue=queue, all=everything, duration=duration, reason=reason))}.")
+
+
+def unpause(
+    name: Paused = None,
+    queue: PausedQueue = None,
+    everything: Annotated[bool, switch("--all", "End `pause --all`. Other pauses stay.")] = False,
+    restored: Annotated[bool, switch("--restored", "Let go what was held after the database was restored.")] = False,
+) -> None:
+    """Let what was paused go on.
+
+    Example: tsbridge unpause --queue default
+    """
+    result = bridge.unpause(name, queue=queue, all=everything, restored=restored)
+    if restored:
+        say("The runs that were held go on.")
+    elif result.was_paused:
+        say(f"Unpaused {_subject(name, queue)}.")
+    else:
+        say(f"There was no pause of {_subject(name, queue)}.")
+    for other in result.remaining:
+        say(f"Still paused: {_described(other)}.")
+
+
+def _subject(job: str | None, queue: str | None) -> str:
+    if queue is not None:
+        return f"the queue {queue}"
+    return job or "everything"
+
+
+def _described(pause: Pause) -> str:
+    words = _subject(pause.job, pause.queue)
+    if pause.until:
+        words += f" until {pause.until:%Y-%m-%d %H:%M}"
+    if pause.reason:
+        words += f" ({pause.reason})"
+    return words

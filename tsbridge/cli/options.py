@@ -1,0 +1,72 @@
+"""Gives a command an option for each key that `Definition` declares."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from tsbridge.cli.common import pairs
+from tsbridge.jobs import values
+from tsbridge.jobs.definitions import Definition
+from tsbridge.jobs.keys import Key, On, Option, Takes
+
+Command = Callable[..., None]
+REPEATABLE = Takes.SEVERAL | Takes.PAIRS
+
+
+def with_keys(on: On) -> Callable[[Command], Command]:
+    """The command's parameter `keys` gets the options that were given, as the jobs file would have them."""
+    offered = {name: (key, key.option) for name, key in Definition.declared().items() if key.option and key.on & on}
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_options(**arguments: object) -> None:
+            keys = {}
+            for name, (key, option) in offered.items():
+                given = arguments.pop(name)
+                if given is not None:
+                    keys[name] = _written(name, key, option, given)
+            command(**arguments, keys=keys)
+
+        own = [each for each in inspect.signature(command).parameters.values() if each.name != "keys"]
+        parameters = own + [_parameter(name, option) for name, (_, option) in offered.items()]
+        with_options.__dict__["__signature__"] = inspect.Signature(parameters)
+        with_options.__annotations__ = {each.name: each.annotation for each in parameters}
+        return with_options
+
+    return decorate
+
+
+def _flags(name: str, option: Option) -> tuple[str, ...]:
+    if option.flags:
+        return option.flags
+    dashed = name.replace("_", "-")
+    if option.takes == Takes.SWITCH:
+        return (f"--{dashed}/--no-{dashed}",)
+    return (f"--{dashed}",)
+
+
+def _parameter(name: str, option: Option) -> inspect.Parameter:
+    kind: Any = str
+    help = option.help
+    if Takes.SWITCH in option.takes:
+        kind = bool
+    if Takes.NUMBER in option.takes:
+        kind = int
+    if option.takes & REPEATABLE:
+        kind = list[kind]
+        help += " May be repeated."
+    declared = typer.Option(*_flags(name, option), help=help, metavar=option.metavar or None, show_default=False)
+    annotation = Annotated[kind | None, declared]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def _written(name: str, key: Key, option: Option, given: Any) -> object:
+    if Takes.PAIRS in option.takes:
+        return dict(pairs(given, _flags(name, option)[0]))
+    takes_one_or_a_list = key.convert is values.as_tuple
+    if takes_one_or_a_list and len(given) == 1:
+        return given[0]
+    return given

@@ -1,0 +1,108 @@
+"""Finds what a user names, or says why it cannot."""
+
+import hashlib
+
+from tsbridge.db.models import Host, Job, Queue, Run
+from tsbridge.db.statements import Statement, given
+from tsbridge.errors import InvalidInput, NotFound
+from tsbridge.jobs import values
+from tsbridge.states import ACTIVE, Origin, State, Waits
+from tsbridge.text import quoted, unknown
+
+LONGEST_ID = 18  # digits that fit every database's integers
+
+_JOBS = Statement(Job, lambda: Job.select().where(Job.name == given("name")))
+_QUEUE = Statement(Queue, lambda: Queue.select().where(Queue.host == given("host"), Queue.name == given("name")))
+_RUN = Statement(Run, lambda: Run.select().where(Run.id == given("id")))
+_KEYED = Statement(Run, lambda: Run.select().where(Run.key_hash == given("hash")).order_by(Run.id.desc()).limit(1))
+
+
+def find_job(host: str, name: str) -> Job:
+    """This host's job of that name, or else another host's, if only one has it."""
+    jobs = {job.host: job for job in _JOBS.rows(name=values.job_name(name))}
+    if host in jobs:
+        return jobs[host]
+    if len(jobs) == 1:
+        return jobs.popitem()[1]
+    if jobs:
+        raise InvalidInput(f"the hosts {', '.join(sorted(jobs))} each have a job {name}; ask on the one that you mean")
+    raise NotFound(unknown("job", name, job_names(host)))
+
+
+def job_names(host: str) -> list[str]:
+    return sorted(job.name for job in Job.select(Job.name).where(Job.host == host))
+
+
+def find_queue(host: str, name: str) -> Queue:
+    if queue := _QUEUE.first(host=host, name=values.short_name(name)):
+        return queue
+    raise NotFound(unknown("queue", name, [queue.name for queue in Queue.select().where(Queue.host == host)]))
+
+
+def host_of(host: str, name: str) -> str:
+    """Whose history a job's name means. A job that was removed still has one."""
+    if Run.select().where(Run.job == values.job_name(name), Run.host == host).exists():
+        return host
+    return find_job(host, name).host
+
+
+def is_id(which: int | str) -> bool:
+    """No job's name is digits alone."""
+    return str(which).isascii() and str(which).isdecimal()
+
+
+def id_in(which: int | str) -> int:
+    if len(str(which)) > LONGEST_ID:
+        raise no_such_run(which)
+    return int(which)
+
+
+def no_such_run(which: int | str) -> NotFound:
+    return NotFound(f"there is no run {quoted(which)}")
+
+
+def run_by_id(which: int | str) -> Run:
+    if run := _RUN.first(id=id_in(which)):
+        return run
+    raise no_such_run(which)
+
+
+def hash_of_key(host: str, key: str) -> str:
+    """A key may be of any length, and is its host's own."""
+    return hashlib.sha256(f"{host} {key}".encode(errors="surrogatepass")).hexdigest()
+
+
+def run_by_key(host: str, key: str) -> Run:
+    """The latest run with this key: on this host, or else on another."""
+    others = [other.name for other in Host.select(Host.name).where(Host.name != host)]
+    for name in (host, *others):
+        if run := _KEYED.first(hash=hash_of_key(name, key)):
+            return run
+    raise NotFound(f"there is no run with the key {quoted(key)}")
+
+
+def find_run(host: str, which: int | str) -> Run:
+    """By its id, or by its job's name: then the run that is running, or else the latest."""
+    if is_id(which):
+        return run_by_id(which)
+    name = str(which)
+    host = host_of(host, name)
+    active = _active_runs(host, name)
+    for run in active:
+        if run.state == State.RUNNING:
+            return run
+    own = Run.select().where(Run.job == name, Run.host == host, Run.step.is_null())
+    latest = own.order_by(Run.id.desc()).first()
+    if latest is None:
+        raise NotFound(f"the job {name} has no run of its own yet")
+    if latest.state != State.SKIPPED:
+        return latest
+    # A run that was skipped stands for the one that it gave way to.
+    waiting = own.where(Run.waits << list(Waits))
+    return max([*active, *waiting], key=lambda run: run.id, default=latest)
+
+
+def _active_runs(host: str, name: str) -> list[Run]:
+    """Oldest first. The job is compared here, so that the database goes by the state and not through its history."""
+    named = Run.select().where(Run.state << ACTIVE, Run.origin != Origin.ONE_OFF, Run.step.is_null(), Run.host == host)
+    return sorted((run for run in named if run.job == name), key=lambda run: run.id)

@@ -1,0 +1,117 @@
+"""Makes a new run in place of one that has ended. The old one names the new in `retried_as`."""
+
+from collections.abc import Sequence
+
+from tsbridge.chains.progress import ChainPlan
+from tsbridge.db.access import open_home
+from tsbridge.db.fields import db
+from tsbridge.db.models import Job, Run
+from tsbridge.db.statements import Statement, change, given, insert, tuples
+from tsbridge.errors import InvalidInput
+from tsbridge.home import Home
+from tsbridge.scheduler import lookup, requests, transitions
+from tsbridge.scheduler.parts import in_parts
+from tsbridge.scheduler.selection import Selection
+from tsbridge.states import FAILURES, Origin, State
+
+PART = 1000
+
+_LOCKED = Statement(Run, lambda: Run.select().where(Run.id == given("id")).for_update(db.for_update))
+
+
+def check_ended(run: Run, verb: str) -> None:
+    if run.ended_at is None:
+        raise InvalidInput(f"run {run.id} has not ended")
+    if run.parent:
+        raise InvalidInput(f"run {run.id} is a step; {verb} its chain, run {run.parent}")
+    if run.origin == Origin.BY_HAND:
+        raise InvalidInput(f"run {run.id} was queued by hand, and ts does not keep a command's quoting; submit it anew")
+
+
+def job_of(run: Run) -> Job:
+    """The job as it is defined now, since it may have been mended; or as it was, if it has been removed."""
+    job: Job | None = Job.get_or_none(Job.name == run.job, Job.host == run.host)
+    if job is None:
+        job = Job(host=run.host, name=run.job, definition=run.definition)
+    lookup.find_queue(run.host, job.definition.queue)
+    return job
+
+
+def retry(run: Run, now: float) -> int:
+    """Return the id of a new run, or that of an earlier retry which has not ended."""
+    with db.atomic():
+        latest = _latest_retry(run)
+        if latest.stop is not None:
+            raise InvalidInput(f"its retry, run {latest.id}, is being stopped; ask again when that has ended")
+        if latest.ended_at is None:
+            return latest.id
+        return _again(run, latest, now)
+
+
+def _again(run: Run, latest: Run, now: float) -> int:
+    number = _again_as_job(run, job_of(run), None, now) if run.job else _again_as_one_off(run, now)
+    change(latest, retried_as=number)
+    return number
+
+
+def resume(run: Run, job: Job, plan: ChainPlan, now: float) -> int:
+    with db.atomic():
+        latest = _latest_retry(run)
+        number = _again_as_job(run, job, plan, now)
+        change(latest, retried_as=number)
+        return number
+
+
+def _latest_retry(run: Run) -> Run:
+    """The rows are locked, so that two callers who retry the same run get the same answer."""
+    latest = _LOCKED.first(id=run.id) or run
+    while latest.retried_as is not None and (later := _LOCKED.first(id=latest.retried_as)):
+        latest = later
+    return latest
+
+
+def _again_as_job(run: Run, job: Job, plan: ChainPlan | None, now: float) -> int:
+    """It does the work of the same due time, with the same values. Its deadline counts from now."""
+    earlier = run.params or {}
+    params = {name: earlier.get(name, default) for name, default in job.definition.params.items()}
+    origin = Origin.BACKFILL if run.origin == Origin.BACKFILL else Origin.REQUEST
+    new = transitions.of_job(job, origin, now, now, run.variables, params or None, plan, is_forced=run.is_forced)
+    new.due_at = run.due_at
+    return insert(new).id
+
+
+def _again_as_one_off(run: Run, now: float) -> int:
+    lookup.find_queue(run.host, run.queue)
+    new = transitions.new_run(run.host, run.definition, Origin.ONE_OFF, now, now)
+    new.batch = run.batch
+    new.position = run.position
+    requests.give_key(new, run.key)
+    return requests.store(new, now)
+
+
+def candidates(selection: Selection) -> list[int]:
+    """Those that `retry_all` would retry. Skipped runs are among them only if their ids or their state were given."""
+    states = [*FAILURES, State.CANCELLED]
+    if selection.ids is not None or selection.states is not None:
+        states.append(State.SKIPPED)
+    ended = selection.among(states)
+    can_be_retried = (Run.retried_as.is_null(), Run.step.is_null(), Run.origin != Origin.BY_HAND)
+    # A queue that has gone is refused now, before anything is changed.
+    for conditions in ended.parts():
+        places = Run.select(Run.host, Run.job, Run.queue).where(*conditions, *can_be_retried).distinct()
+        for host, job, queue in tuples(places):
+            if job is None or not Job.select().where(Job.name == job, Job.host == host).exists():
+                lookup.find_queue(host, queue)
+    return ended.matching(*can_be_retried)
+
+
+def retry_all(home: Home, ids: Sequence[int]) -> list[int]:
+    """Return the ids of the new runs."""
+    new = []
+    for part in in_parts(ids, PART):
+        with open_home(home), db.atomic():
+            for number in part:
+                run = _LOCKED.first(id=number)
+                if run is not None and run.retried_as is None:
+                    new.append(_again(run, run, home.now()))
+    return new

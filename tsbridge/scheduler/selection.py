@@ -1,0 +1,104 @@
+"""The filters that `history`, `cancel`, `retry` and `wait` share, as conditions that the indexes can answer."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from peewee import Expression, chunked, fn
+
+from tsbridge.db.models import Queue, Run
+from tsbridge.db.statements import tuples
+from tsbridge.errors import InvalidInput, NotFound
+from tsbridge.scheduler import lookup
+from tsbridge.states import UNFINISHED, State
+from tsbridge.text import unknown
+
+IDS_AT_ONCE = 2000
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The runs that meet all that is given. Steps are among them only if they are named by id."""
+
+    host: str | None = None
+    ids: tuple[int, ...] | None = None
+    job: str | None = None
+    batch: str | None = None
+    queue: str | None = None
+    since: float | None = None  # they had not ended by then
+    states: tuple[State, ...] | None = None
+
+    @property
+    def is_everything(self) -> bool:
+        return self == Selection(host=self.host)
+
+    def parts(self) -> Iterator[list[Expression]]:
+        """Lists of conditions, for newer runs first. There are several because a query holds only so many ids."""
+        shared = self._conditions()
+        if self.ids is None:
+            yield [*shared, Run.step.is_null()]
+            return
+        for ids in chunked(sorted(set(self.ids), reverse=True), IDS_AT_ONCE):
+            yield [*shared, Run.id << ids]
+
+    def _conditions(self) -> list[Expression]:
+        conditions = []
+        columns = {Run.host: self.host, Run.job: self.job, Run.batch: self.batch, Run.queue: self.queue}
+        for column, value in columns.items():
+            if value is not None:
+                conditions.append(column == value)
+        if self.states is not None:
+            conditions.append(Run.state << self.states)
+        elif self.batch is not None:  # with the states spelt out, the batch's index gives its runs in order
+            conditions.append(Run.state << tuple(State))
+        if self.since is not None:
+            conditions += _not_ended_by(self.since)
+        return conditions
+
+    def matching(self, *more: Expression) -> list[int]:
+        """Their ids, oldest first."""
+        found: list[int] = []
+        for conditions in self.parts():
+            found += [number for (number,) in tuples(Run.select(Run.id).where(*conditions, *more))]
+        return sorted(found)
+
+    def among(self, states: Iterable[State]) -> "Selection":
+        """Only those of them that are in one of these states."""
+        return replace(self, states=tuple(state for state in states if self.states is None or state in self.states))
+
+
+def _not_ended_by(since: float) -> list[Expression]:
+    """The lowest id that can qualify spares a search of all that is older. Adding 0 keeps an index from being used."""
+    recent = (Run.ended_at >= since, Run.state << UNFINISHED)
+    lowest = [Run.select(fn.MIN(Run.id + 0)).where(condition).scalar() for condition in recent]
+    first = min(filter(None, lowest), default=1 << 62)
+    return [Run.id >= first, Run.ended_at.is_null() | (Run.ended_at + 0 >= since)]
+
+
+def states_named(names: str | Iterable[str] | None) -> tuple[State, ...] | None:
+    if isinstance(names, str):
+        names = [names]
+    states = []
+    for name in map(str, names or ()):
+        if name.lower() not in tuple(State):
+            raise InvalidInput(unknown("state", name, State))
+        states.append(State(name.lower()))
+    return tuple(states) or None
+
+
+def ids_of(host: str, runs: Iterable[int | str]) -> tuple[int, ...]:
+    """Each must exist. A job's name stands for one of its runs, as in `lookup.find_run`."""
+    if isinstance(runs, str | int):
+        raise InvalidInput("`runs` takes a list of runs")
+    ids = tuple(lookup.id_in(run) if lookup.is_id(run) else lookup.find_run(host, run).id for run in runs)
+    for missing in set(ids).difference(Selection(ids=ids).matching()):
+        raise lookup.no_such_run(missing)
+    return ids
+
+
+def check_queue(host: str | None, name: str) -> None:
+    """A misspelt name is refused, but a queue that was removed still has a history."""
+    if Queue.select().where(Queue.name == name).exists():
+        return
+    if not Run.select().where(Run.queue == name).exists():
+        known = Queue.select().where(Queue.host == host) if host else Queue.select()
+        raise NotFound(unknown("queue", name, [queue.name for queue in known]))
