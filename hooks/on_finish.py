@@ -1,22 +1,21 @@
 #!/usr/bin/env python3
 """The TS_ONFINISH hook. ts calls it with the job id, the error level, the output file and the command.
 
-It holds a slot until it exits and has no usable standard streams, so it only saves a receipt and wakes the
-advancing process, which updates the row, starts what comes next and raises the alert.
+It holds a slot until it exits and has no usable standard streams, so it only saves a receipt and rings for the
+background process, which updates the row, starts what comes next and raises the alert.
 """
 
-import posix
+import os
 import sys
+
+from tsbridge.runner import receipts, wakeup
 
 
 def main(home: str, arguments: list[str]) -> None:
-    from tsbridge.runner import receipts
-    from tsbridge.runner import wakeup as wake
-
     ts_id, error_level, output, command = [*arguments, "", ""][:4]  # `ts -n` passes only the first two
-    queue = posix.environ.get(b"TS_SOCKET", b"default").rpartition(b"/")[2].decode(errors="replace")
+    queue = os.path.basename(os.environ.get("TS_SOCKET", "default"))
     receipts.save(home, queue, int(ts_id), int(error_level), output, command)
-    wake.wake(home)
+    wakeup.ring(home)
 
 
 if __name__ == "__main__":  # ts calls `main` through the home's launcher, which starts faster

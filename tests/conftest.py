@@ -5,8 +5,9 @@ import pytest
 import servers
 from harness import Site
 from hypothesis import settings
+from rig import Rig
 
-from tsbridge.db import connection as database
+from tsbridge.db import connection
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -65,7 +66,7 @@ def make_site(tmp_path):
         return sites[-1]
 
     yield make
-    database.close()
+    connection.close()
     for site in sites:
         site.close()
 
@@ -81,12 +82,26 @@ def server(request, server_of):
 
 
 @pytest.fixture
-def site(make_site, url):
-    """A home on each of the three databases."""
+def any_site(make_site, url):
+    """A home on each of the three databases, for what depends on how things are stored."""
     return make_site(db=url).open()
 
 
 @pytest.fixture
-def lite(make_site):
-    """A home on SQLite, for what does not depend on the database."""
+def site(make_site):
+    """A home on SQLite and the real ts."""
     return make_site().open()
+
+
+@pytest.fixture
+def lite(site):
+    return site
+
+
+@pytest.fixture
+def rig(tmp_path):
+    """A home in this process, with a clock that the test moves."""
+    made = Rig(tmp_path / "rig")
+    yield made
+    made.close()
+    connection.close()

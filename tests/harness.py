@@ -8,12 +8,16 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
 import tsbridge
-from tsbridge.db.access import session
+from tsbridge.db.access import open_home
+from tsbridge.db.alert_models import Alert
 from tsbridge.home import Home
+from tsbridge.jobs.queues import QueueDefinition
+from tsbridge.runner import tickets, wakeup
 from tsbridge.spoolers import ts
 
 ROOT = Path(__file__).parent.parent
@@ -61,6 +65,7 @@ class Site:
         (self.dir / "bin").mkdir(parents=True, exist_ok=True)
         self.crontab = self.dir / "crontab.txt"
         self.program("crontab", CRONTAB.format(file=self.crontab))
+        self.program("logger", f'cat >> "{self.dir}/syslog"')
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(("TS_", "TSBRIDGE_"))}
         self.env |= {"TSBRIDGE_HOME": str(self.home), "PATH": f"{self.dir}/bin:{COMMAND.parent}:{os.environ['PATH']}"}
         given = {"TSBRIDGE_DB": db, "TSBRIDGE_HOST": host, "TSBRIDGE_TS": os.environ.get("TSBRIDGE_TS")}
@@ -69,7 +74,13 @@ class Site:
 
     def open(self):
         """Make the home with this site's environment, which the API in this process does not have."""
-        self.cli("init", "--no-crontab")
+        if "TSBRIDGE_DB" in self.env:
+            self.cli("init", "--no-crontab")
+            return self
+        # What `init` does for a home on SQLite, without the cost of starting it for every test.
+        with mock.patch.dict(os.environ, self.env, clear=True), open_home(home := Home(str(self.home))):
+            ts.find(home, afresh=True)
+        wakeup.replace_waiter(str(self.home))
         return self
 
     def program(self, name, script):
@@ -123,7 +134,7 @@ class Site:
         return list(self.api.history(job, limit=0))[::-1]
 
     def session(self):
-        return session(Home(str(self.home)))
+        return open_home(Home(str(self.home)))
 
     def lines(self, name):
         path = self.dir / name
@@ -142,11 +153,11 @@ class Site:
         (self.dir / name).touch()
 
     def listen(self):
-        self.apply(f"[channels.file]\ncommand = 'cat >> \"{self.dir}/alerts\"'\n")
+        with mock.patch.dict(os.environ, PATH=self.env["PATH"]):
+            self.api.apply_text(f"[channels.file]\ncommand = 'cat >> \"{self.dir}/alerts\"'\n")
 
     def alerts(self):
         """Those that the channel of `listen` has had, once all that were raised are out."""
-        from tsbridge.db.models import Alert
 
         def delivered():
             with self.session():
@@ -159,13 +170,17 @@ class Site:
         with self.session():
             home = Home(str(self.home))
             home.open()
-        env = self.env | ts.Ts(home, queue, 1, ()).exports() | {"TMPDIR": str(self.dir)}
+        env = self.env | ts.Ts(home, queue, QueueDefinition()).exports() | {"TMPDIR": str(self.dir)}
         return subprocess.run(
             [ts.find(home)[0], *arguments], env=env, capture_output=True, text=True, check=True
         ).stdout
 
     def processes(self, kind=None):
-        """Those that were started for this home: "server", "waiter", "worker", "hook", "background" or "other"."""
+        """Those that were started for this home.
+
+        The kinds are ts's "server" and "client" (one for each job in it), and tsbridge's "waiter", "background",
+        "worker" and "hook". All else is "other".
+        """
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
@@ -175,13 +190,14 @@ class Site:
         return found
 
     def settle(self):
-        """Wait until no background process is left. One that is just starting cannot be recognised, so look again."""
-        looks = []
-        until(lambda: looks.append(self._starting() or self.processes("background")) or looks[-5:] == [[]] * 5)
-
-    def _starting(self):
-        launcher = str(self.home / "bin/background")
-        return [process for process in psutil.process_iter(["cmdline"]) if launcher in (process.info["cmdline"] or ())]
+        """Have the background process finish what it is doing, and leave a fresh waiter in its place."""
+        if not (self.home / "wake" / wakeup.CYCLE).exists():
+            return
+        with open(os.open(self.home / "wake" / wakeup.CYCLE, os.O_RDWR | os.O_NONBLOCK), "rb") as old_pipe:
+            wakeup.replace_waiter(str(self.home))
+            until(lambda: not tickets.is_locked(old_pipe.fileno()))
+        for path in (self.home / "wake").glob("deliver.*"):
+            until(lambda path=path: not _is_listened_to(path))
 
     def reboot(self):
         """End every process of this home at once."""
@@ -193,10 +209,12 @@ class Site:
                 kill(found)
 
     def quiet(self):
-        """Wait until only ts servers are left, and return the files that should have gone."""
+        """Wait until only ts servers and the waiter are left, and return the files that should have gone."""
+        until(lambda: not self.processes("client") and not self.processes("worker"))
         self.settle()
-        until(lambda: len(self.processes()) == len(self.processes("server")))
-        return [path for folder in ("tickets", "receipts", "output") for path in (self.home / folder).iterdir()]
+        until(lambda: len(self.processes()) == len(self.processes("server")) + len(self.processes("waiter")))
+        folders = ("tickets", "workers", "receipts", "output")
+        return [path for folder in folders for path in (self.home / folder).iterdir()]
 
     def close(self):
         self.reboot()
@@ -206,9 +224,16 @@ class Site:
         shutil.rmtree(self.home, ignore_errors=True)
 
 
+def _is_listened_to(pipe):
+    """A listener locks its pipe. Looking at /proc/locks, unlike trying the lock, cannot keep one from starting."""
+    return f":{pipe.stat().st_ino} " in Path("/proc/locks").read_text()
+
+
 def _kind(process):
     argv = process.cmdline()
     if process.name() in ("ts", "tsp"):
-        return "server" if process.cwd().endswith("/sockets") else "waiter"
+        return "server" if process.cwd().endswith("/sockets") else "client"
+    if len(argv) > 1 and argv[1].endswith("/bin/waiter"):
+        return "waiter"
     marks = {"worker": "bin/worker", "hook": "bin/on_finish", "background": " background "}
     return next((kind for kind, mark in marks.items() if mark in " ".join(argv) and "python" in argv[0]), "other")

@@ -1,10 +1,12 @@
 """From a submitted command to its recorded result."""
 
+import json
 import os
 import resource
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from harness import ROOT, until
@@ -12,8 +14,11 @@ from harness import ROOT, until
 from tsbridge.db.models import Attempt
 from tsbridge.home import JOB_PATH, account
 
+LIBC_SIGNALS = 0b11 << 31  # glibc keeps signals 32 and 33 for itself, and its posix_spawn leaves them ignored
 
-def test_a_run_is_recorded_with_its_ts_id_and_leaves_nothing_behind(site):
+
+def test_a_run_is_recorded_with_its_ts_id_and_leaves_nothing_behind(any_site):
+    site = any_site
     number = int(site.cli("submit", "--wait", "--", "echo", "a  b", "$HOME").stdout)
     run = site.json("show", number)
     assert (run["state"], run["exit_code"], run["ts_id"], run["output"]) == ("succeeded", 0, 0, "a  b $HOME\n")
@@ -36,15 +41,15 @@ def test_the_exact_end_is_reported(site):
     assert site.cli("submit", "--wait", "exit 7", code=7).stderr.endswith("failed, exit code 7\n")
 
 
-def test_a_missing_directory_is_named(lite):
-    run = lite.wait(lite.api.submit("true", cwd="/no/such/place"))
+def test_a_missing_directory_is_named(site):
+    run = site.wait(site.api.submit("true", cwd="/no/such/place"))
     assert run.exit_code == 126
-    assert b"cannot enter the directory" in lite.api.output(run.id)
+    assert b"cannot enter the directory" in site.api.output(run.id)
 
 
-def test_a_job_gets_crons_environment_whoever_starts_it(lite):
+def test_a_job_gets_crons_environment_whoever_starts_it(site):
     script = "env; umask; grep -E 'Sig(Blk|Ign)' /proc/self/status; ls /proc/self/fd; cat; pwd"
-    lite.apply(f'[jobs.probe]\ncommand = "{script}"\nenv = {{ A = "b" }}\nstdin = "input\\n"')
+    site.apply(f'[jobs.probe]\ncommand = "{script}"\nenv = {{ A = "b" }}\nstdin = "input\\n"')
 
     def spoil():
         os.umask(0o77)
@@ -52,8 +57,8 @@ def test_a_job_gets_crons_environment_whoever_starts_it(lite):
             signal.signal(number, signal.SIG_IGN)
 
     with open(os.devnull) as extra:
-        lite.cli("run", "probe", "--wait", env={"LEAK": "1"}, preexec_fn=spoil, pass_fds=[extra.fileno()])
-    lines = lite.api.output("probe").decode().splitlines()
+        site.cli("run", "probe", "--wait", env={"LEAK": "1"}, preexec_fn=spoil, pass_fds=[extra.fileno()])
+    lines = site.api.output("probe").decode().splitlines()
     env = dict(line.split("=", 1) for line in lines if "=" in line and not line.startswith(("PWD", "_=", "SHLVL")))
     user = account()
     assert env.pop("TSBRIDGE_DUE")
@@ -64,55 +69,58 @@ def test_a_job_gets_crons_environment_whoever_starts_it(lite):
         "PATH": JOB_PATH,
         "LANG": "C.UTF-8",
         "A": "b",
-        "TSBRIDGE_HOME": str(lite.home),
+        "TSBRIDGE_HOME": str(site.home),
         "TSBRIDGE_JOB": "probe",
         "TSBRIDGE_RUN": "1",
         "TSBRIDGE_ATTEMPT": "1",
     }
     rest = [line.split()[-1] for line in lines if "=" not in line]
-    assert rest == ["0022", "0" * 16, "0" * 16, "0", "1", "2", "3", "input", user.pw_dir]
+    umask, blocked, ignored, *rest = rest
+    assert (umask, int(blocked, 16), int(ignored, 16) & ~LIBC_SIGNALS) == ("0022", 0, 0)
+    assert rest == ["0", "1", "2", "3", "input", user.pw_dir]
 
 
-def test_a_background_child_does_not_delay_the_result(lite):
-    run = lite.wait(lite.submit("sleep 300 & echo ok"))
-    assert (run.state, lite.api.output(run.id)) == ("succeeded", b"ok\n")
+def test_a_background_child_does_not_delay_the_result(site):
+    run = site.wait(site.submit("sleep 300 & echo ok"))
+    assert (run.state, site.api.output(run.id)) == ("succeeded", b"ok\n")
 
 
-def test_writing_to_dev_stderr_loses_no_output(lite):
-    run = lite.wait(lite.submit("echo one; echo two >/dev/stderr; chmod 0 /dev/stdout; echo three"))
-    assert lite.api.output(run.id) == b"one\ntwo\nthree\n"
+def test_writing_to_dev_stderr_loses_no_output(site):
+    run = site.wait(site.submit("echo one; echo two >/dev/stderr; chmod 0 /dev/stdout; echo three"))
+    assert site.api.output(run.id) == b"one\ntwo\nthree\n"
 
 
-def test_what_a_command_leaves_behind_can_go_on_writing(lite):
-    run = lite.wait(
-        lite.submit(f"({lite.gate()}; echo late && touch survived) & (while echo chatter; do :; done) & seq 3 >&2")
+def test_what_a_command_leaves_behind_can_go_on_writing(site):
+    run = site.wait(
+        site.submit(f"({site.gate()}; echo late && touch survived) & (while echo chatter; do :; done) & seq 3 >&2")
     )
-    assert b"1\n2\n3\n" in lite.api.output(run.id)
-    lite.release()
-    until((lite.dir / "survived").exists)
+    assert b"1\n2\n3\n" in site.api.output(run.id)
+    site.release()
+    until((site.dir / "survived").exists)
 
 
-def test_the_callers_limits_and_zone_do_not_reach_a_job(lite):
-    lite.define("job", "ulimit -Sn; echo $TSBRIDGE_DUE | cut -c20-", tz="Asia/Kolkata")
-    lite.quiet()
+def test_the_callers_limits_and_zone_do_not_reach_a_job(site):
+    site.define("job", "ulimit -Sn; echo $TSBRIDGE_DUE | cut -c20-", tz="Asia/Kolkata")
+    site.quiet()
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    lite.cli(
+    site.cli(
         "run",
         "job",
         "--wait",
         env={"TZ": "EST5"},
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (99, hard)),
     )
-    assert lite.api.output("job") == b"%d\n+05:30\n" % soft
+    assert site.api.output("job") == b"%d\n+05:30\n" % soft
 
 
-def test_a_silent_command_stays_running(lite):
-    run = lite.block()
-    lite.cli("tick", shift=3 * 3600)
-    assert lite.state(run) == "running"
+def test_a_silent_command_stays_running(site):
+    run = site.block()
+    site.cli("tick", shift=3 * 3600)
+    assert site.state(run) == "running"
 
 
-def test_awkward_output_is_kept_byte_for_byte_and_shown_harmlessly(site):
+def test_awkward_output_is_kept_byte_for_byte_and_shown_harmlessly(any_site):
+    site = any_site
     site.listen()
     raw = b"a\0b\xff\x1b]0;title\x07\xc2\x9b[/red]\r\n"
     (site.dir / "raw").write_bytes(raw)
@@ -123,7 +131,8 @@ def test_awkward_output_is_kept_byte_for_byte_and_shown_harmlessly(site):
         assert shown.replace("\n", "").isprintable()
 
 
-def test_large_output_has_its_ends_in_the_database_and_all_in_a_log(site):
+def test_large_output_has_its_ends_in_the_database_and_all_in_a_log(any_site):
+    site = any_site
     site.listen()
     run = site.wait(site.submit("echo first; head -c 5000000 /dev/zero | tr '\\0' x; echo last; false"))
     assert site.api.output(run.id) == b"first\n" + b"x" * 5_000_000 + b"last\n"
@@ -150,17 +159,18 @@ def test_env_file_values_reach_only_the_command(site):
     assert not [path for path in site.home.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
 
 
-def test_ts_lists_names_and_never_commands(lite):
-    lite.define("report", f"{lite.gate()} # private")
-    lite.reach(lite.api.run("report"), "running")
-    listing = lite.ts("-l")
+def test_ts_lists_names_and_never_commands(site):
+    site.define("report", f"{site.gate()} # private")
+    site.reach(site.api.run("report"), "running")
+    listing = site.ts("-l")
     assert "[report#1]" in listing
     assert "private" not in listing
 
 
-def test_a_command_queued_by_hand_is_recorded_and_alerted_on(site):
+def test_a_command_queued_by_hand_is_recorded_and_alerted_on(any_site):
+    site = any_site
     site.listen()
-    binary = os.environ.get("TSBRIDGE_TS") or site.json("doctor", code=None)[2]["message"].rpartition("(")[2][:-1]
+    binary = json.loads((site.home / "settings.json").read_text())["ts"]
     script = f'eval "$(tsbridge env)"; {binary} sh -c "echo by hand; exit 200"'
     ts_id = subprocess.run(script, shell=True, env=site.env | {"TMPDIR": str(site.dir)}, capture_output=True).stdout
     (run,) = until(site.runs)
@@ -169,11 +179,11 @@ def test_a_command_queued_by_hand_is_recorded_and_alerted_on(site):
     assert "queued by hand" in site.cli("retry", run.id, code=2).stderr
 
 
-def test_the_hook_can_be_called_as_it_is(lite):
-    (lite.dir / "out").write_text("said")
-    subprocess.run([sys.executable, ROOT / "hooks/on_finish.py", "7", "-119", "out", "a b"], env=lite.env, cwd=lite.dir)
-    (run,) = until(lite.runs)
-    assert (run.ts_id, run.exit_code, run.command, lite.api.output(run.id)) == (7, 137, "a b", b"said")
+def test_the_hook_can_be_called_as_it_is(site):
+    (site.dir / "out").write_text("said")
+    subprocess.run([sys.executable, ROOT / "hooks/on_finish.py", "7", "-119", "out", "a b"], env=site.env, cwd=site.dir)
+    (run,) = until(site.runs)
+    assert (run.ts_id, run.exit_code, run.command, site.api.output(run.id)) == (7, 137, "a b", b"said")
 
 
 def test_a_worker_called_for_no_run_alerts(site):
@@ -185,17 +195,17 @@ def test_a_worker_called_for_no_run_alerts(site):
     assert site.runs() == []
 
 
-def test_more_commands_than_ts_can_hold_each_run_once(lite):
-    lite.cli("queue", "default", "--slots", 2)
-    ids = lite.cli("submit", "--from", "-", input="".join(f"echo {n} >> ledger\n" for n in range(1100))).stdout.split()
-    lite.cli("wait", timeout=600)
+def test_more_commands_than_ts_can_hold_each_run_once(site):
+    site.cli("queue", "default", "--slots", 2)
+    ids = site.cli("submit", "--from", "-", input="".join(f"echo {n} >> ledger\n" for n in range(1100))).stdout.split()
+    site.cli("wait", timeout=600)
     assert len(set(ids)) == 1100
-    assert sorted(map(int, lite.lines("ledger"))) == list(range(1100))
-    assert lite.quiet() == []
+    assert sorted(map(int, site.lines("ledger"))) == list(range(1100))
+    assert site.quiet() == []
 
 
 def test_a_one_off_starts_at_its_time_without_a_tick(site):
-    later, soon = site.submit("true", at="+1h"), site.submit("touch done", at="+1.5s")
+    later, soon = site.submit("true", at="+1h"), site.submit("touch done", at="+0.5s")
     until((site.dir / "done").exists)
     run = site.wait(soon)
     assert run.started_at >= run.due_at
@@ -211,15 +221,44 @@ def test_awkward_and_long_homes_work(make_site, tmp_path, name):
     site.cli("init")
     site.cli("submit", "--wait", "true")
     assert site.cli("doctor", code=None).stdout.count("ok    hook") == 1
-    assert "[one-off#1]" in site.ts("-l")
+    assert "[one-offs#1+]" in site.ts("-l")
 
 
-def test_a_job_may_submit_work_that_outlives_its_timeout(lite):
-    lite.cli("queue", "other", "--slots", 1)
-    lite.program("inner", lite.gate())
-    outer = lite.submit("tsbridge submit --queue other inner; sleep 999", env={"PATH": lite.env["PATH"]})
-    until(lambda: lite.lines("gate.pids"))
-    lite.api.cancel(outer)
-    assert lite.wait(outer).state == "cancelled"
-    lite.release()
-    assert lite.wait(outer + 1).state == "succeeded"
+def test_a_job_may_submit_work_that_outlives_its_timeout(site):
+    site.cli("queue", "other", "--slots", 1)
+    site.program("inner", site.gate())
+    outer = site.submit("tsbridge submit --queue other inner; sleep 999", env={"PATH": site.env["PATH"]})
+    until(lambda: site.lines("gate.pids"))
+    site.api.cancel(outer)
+    assert site.wait(outer).state == "cancelled"
+    site.release()
+    assert site.wait(outer + 1).state == "succeeded"
+
+
+def test_ts_shows_the_output_of_a_running_command(site):
+    site.reach(site.submit(f"echo so far; {site.gate()}"), "running")
+    assert until(lambda: Path(site.ts("-o", "0").strip()).read_text()) == "so far\n"
+
+
+def test_a_guard_runs_first_in_the_same_surroundings(site):
+    site.listen()
+    guards = {'test "$A" = b && test -d bin': "succeeded", "exit 1": "skipped", "echo broken; exit 2": "failed"}
+    runs = [site.wait(site.submit("echo ran", only_if=guard, env={"A": "b"})) for guard in guards]
+    assert [run.state for run in runs] == list(guards.values())
+    assert [site.api.output(run.id) for run in runs] == [b"ran\n", b"", b"broken\n"]
+    assert [alert["run"] for alert in site.alerts()] == [runs[2].id]
+
+
+def test_a_guard_counts_towards_the_timeout(site):
+    assert site.wait(site.submit("true", only_if="sleep 999", timeout="0.2s")).state == "timeout"
+
+
+def test_a_command_that_cannot_start_is_no_success_whatever_its_ok_codes(site):
+    assert site.wait(site.submit(["no-such-program"], ok_codes=[0, 127])).state == "failed"
+
+
+def test_a_signal_for_a_checkpoint_reaches_the_command(site):
+    run = site.submit(f"trap 'echo warned; exit 0' USR1; {site.gate()}")
+    until(lambda: site.lines("gate.pids"))
+    site.processes("worker")[0].send_signal(signal.SIGUSR1)
+    assert (site.wait(run).state, site.api.output(run)) == ("succeeded", b"warned\n")

@@ -1,64 +1,76 @@
 """The entry point. The tick and the background processes go round typer, which is slow to load."""
 
+import gc
 import io
 import os
-import signal
 import sys
+from contextlib import suppress
 
+from tsbridge import drivers
 from tsbridge.errors import Error, InvalidInput
 from tsbridge.home import Home
-from tsbridge.runner import wakeup as wake
+from tsbridge.runner import wakeup
+from tsbridge.runner.lean import signal
+
+MAKE_WORK = ("submit", "run", "retry", "resume", "backfill", "cancel")
+YOUNG_OBJECTS = 50_000  # before a garbage collection; the default of 700 spends a sixth of the start-up on them
 
 
 def main() -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, no child's exit status can be read
+    gc.set_threshold(YOUNG_OBJECTS)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    arguments, code = sys.argv[1:], 0
+    code = _exit_code_of(sys.argv[1:])
+    if connection := sys.modules.get("tsbridge.db.connection"):
+        connection.close()
+    os._exit(code)  # taking the interpreter apart would add a tenth to an idle tick
+
+
+def _exit_code_of(arguments: list[str]) -> int:
     try:
         try:
-            if arguments == ["tick"]:
-                from tsbridge.scheduler.tick import tick
-
-                tick(Home())
-            elif len(arguments) == 2 and arguments[0] == "background":
-                _background(arguments[1])
-            else:
-                from tsbridge.cli import app
-
-                app.run(arguments)
+            _dispatch(arguments)
         finally:
             sys.stdout.flush()
     except SystemExit as stop:
-        code = int(stop.code or 0)
+        return int(stop.code or 0)
     except Error as error:
         from tsbridge.text import printable
 
         print("tsbridge:", printable(str(error), keep="\n"), file=sys.stderr)
-        code = 2 if isinstance(error, InvalidInput) else 1
+        return 2 if isinstance(error, InvalidInput) else 1
     except BrokenPipeError:
-        code = 128 + signal.SIGPIPE
+        return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
-        code = 128 + signal.SIGINT
+        return 128 + signal.SIGINT
     except OSError as error:
         print("tsbridge:", error, file=sys.stderr)
-        code = 1
-    if database := sys.modules.get("tsbridge.db.connection"):
-        database.close()
-    os._exit(code)  # taking the interpreter apart would add a tenth to an idle tick
+        return 1
+    return 0
 
 
-def _background(name: str) -> None:
-    os.closerange(wake.INHERITED + 1, os.sysconf("SC_OPEN_MAX"))  # a hook's connection to ts, or a web server's sockets
-    os.set_inheritable(wake.INHERITED, False)
-    from tsbridge.alerts import send as delivery
-    from tsbridge.scheduler import cycle as advance
+def _dispatch(arguments: list[str]) -> None:
+    home = Home()
+    command = arguments[0] if arguments else None
+    if command != "init":
+        drivers.hide_unless_used(home)
+    match arguments:
+        case ["tick"]:
+            from tsbridge import unattended
 
-    with delivery.unwatched(home := Home(create=False)):
-        if name == wake.ADVANCE:
-            advance.serve(home)
-        else:
-            delivery.serve(home, name.partition(".")[2])
+            unattended.tick(home)
+        case ["background", name, *leave_at]:
+            from tsbridge import unattended
+
+            unattended.background(name, float(leave_at[0]) if leave_at else None)
+        case _:
+            if command in MAKE_WORK:
+                with suppress(OSError):  # ring first, so that the background process starts up while this one does
+                    wakeup.ring(home.path, start=False)
+            from tsbridge.cli import app
+
+            app.run(arguments)
 
 
 if __name__ == "__main__":

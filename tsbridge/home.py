@@ -1,25 +1,48 @@
-"""The private folder that holds one host's state, with its settings, locks and launchers."""
+"""The private folder that holds one host's state, with its settings and locks."""
 
 import fcntl
 import json
 import os
 import pwd
-import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Any, NamedTuple
 
+from tsbridge import launchers
 from tsbridge.errors import Unavailable
-from tsbridge.runner import processes, tickets
-from tsbridge.runner import records as frames
+from tsbridge.launchers import python as python
+from tsbridge.launchers import quote as quote
+from tsbridge.runner import processes, records, wakeup
 
-FOLDERS = ("bin", "locks", "logs", "output", "receipts", "scratch", "slots", "sockets", "tickets", "wake")
+FOLDERS = ("bin", "locks", "logs", "output", "receipts", "scratch", "slots", "sockets", "tickets", "wake", "workers")
 JOB_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-REMEMBERED = ("PATH", "SLURM_CONF")  # what cron's bare environment lacks to find the spoolers and sendmail
 AWAY = "TSBRIDGE_AWAY"  # set for a job on another machine, which must not open the home's database
 LOCK_WAIT = 50
-PACKAGE = os.path.dirname(os.path.abspath(__file__))
+ERROR_LOG = "errors.log"
+LARGEST_ERROR_LOG = 128 << 10
+
+# What cron's bare environment lacks to find the spoolers, and to reach the database and the channels.
+PROXIES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
+CERTIFICATES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
+REMEMBERED = ("SLURM_CONF", *PROXIES, *map(str.upper, PROXIES), *CERTIFICATES)
+LIBPQ_PREFIX = "PG"
+
+_installed: set[str] = set()  # the homes whose launchers this process has seen to
+
+
+class Busy(Unavailable):
+    """A lock stayed taken."""
+
+
+class HomeSettings(NamedTuple):
+    id: str
+    host: str  # the name in the database, which stays when the machine is renamed
+    env: dict[str, str]
+    hostname: str
+    machine: str
+    ts: str = ""
+    db: str | None = None  # None until the home is first used, and empty for its own SQLite file
 
 
 def account() -> pwd.struct_passwd:
@@ -39,83 +62,91 @@ def default_path() -> str:
     return os.path.abspath(os.path.expanduser(os.environ.get("TSBRIDGE_HOME") or f"{state}/tsbridge"))
 
 
-def python() -> str:
-    """Inside a web server, sys.executable may be the server."""
-    return sys.executable if "python" in os.path.basename(sys.executable) else f"{sys.prefix}/bin/python3"
+def first_name() -> str:
+    """The name that a new home gives its host."""
+    return os.environ.get("TSBRIDGE_HOST") or os.uname().nodename
 
 
-def quote(text: str) -> str:
-    return "'" + text.replace("'", "'\\''") + "'"
-
-
-def _lean_python() -> str:
-    """The first lines of a script for Python without site-packages. A path with spaces must go through sh."""
-    if len(python()) < 100 and python().isascii() and len(python().split()) == 1:
-        return f"#!{python()} -ISXutf8"
-    return f'#!/bin/sh\n"""true"\nexec {quote(python())} -ISXutf8 "$0" "$@"\n"""'
-
-
-def this_machine() -> dict[str, Any]:
+def this_machine() -> dict[str, str]:
     machine = ""
-    if os.path.exists("/etc/machine-id"):
-        with open("/etc/machine-id") as file:
-            machine = file.read().strip()
-    return {"hostname": os.uname().nodename, "machine": machine, "limits": _limits()}
+    with suppress(FileNotFoundError), open("/etc/machine-id") as file:
+        machine = file.read().strip()
+    return {"hostname": os.uname().nodename, "machine": machine}
 
 
-def _limits() -> list[int]:
-    """This process's niceness, and then its soft resource limits by number."""
-    import resource
-
-    return [os.nice(0), *(resource.getrlimit(number)[0] for number in range(resource.RLIMIT_RTTIME + 1))]
+def remembered() -> dict[str, str]:
+    env = {name: value for name, value in os.environ.items() if name in REMEMBERED or name.startswith(LIBPQ_PREFIX)}
+    folders = [folder for folder in os.environ.get("PATH", "").split(":") if os.path.isabs(folder)]
+    return env | {"PATH": ":".join(folders) or JOB_PATH}
 
 
 class Home:
-    def __init__(self, path: str | None = None, create: bool = True) -> None:
+    settings: HomeSettings  # once it is open
+
+    def __init__(self, path: str | None = None, create: bool = True, clock: Callable[[], float] | None = None) -> None:
         self.path = path or default_path()
         self.create = create  # a background process must not bring back a home that is being removed
-        self.settings: dict[str, Any] = {}
+        self.now = clock or time.time
 
     @property
     def host(self) -> str:
-        """The name in the database. It stays when the machine is renamed."""
-        return str(self.settings["host"])
+        return self.settings.host
 
     def open(self) -> None:
         """Read the settings, making the home on first use."""
         if self.create and not os.path.isdir(self.path):
             os.makedirs(self.path, 0o700, exist_ok=True)
-        if os.stat(self.path).st_uid != os.geteuid():
-            raise Unavailable(f"{self.path} belongs to another user; run tsbridge as that user")
-        if not os.listdir(self.path):
-            os.chmod(self.path, 0o700)
-        if os.stat(self.path).st_mode & 0o022:
-            raise Unavailable(f"other users can write to {self.path}; run: chmod 700 {quote(self.path)}")
-        self.settings = self.read("settings.json") or self._create()
+        self._check_privacy()
+        self.settings = self._read_settings() or self._create()
+        if self.create and self.path not in _installed and not wakeup.is_ticking(self.path):
+            self.install()  # no tick is there to notice that tsbridge or Python was upgraded
 
-    def _create(self) -> dict[str, Any]:
+    def _check_privacy(self) -> None:
+        status = os.stat(self.path)
+        if status.st_uid != os.geteuid():
+            raise Unavailable(f"{self.path} belongs to another user; run tsbridge as that user")
+        if status.st_mode & 0o077 and not os.listdir(self.path):
+            os.chmod(self.path, 0o700)
+        elif status.st_mode & 0o022:
+            raise Unavailable(f"other users can write to {self.path}; run: chmod 700 {quote(self.path)}")
+
+    def _read_settings(self) -> HomeSettings | None:
+        stored = self.read("settings.json")
+        if not stored:
+            return None
+        try:
+            return HomeSettings(**{name: stored[name] for name in HomeSettings._fields if name in stored})
+        except TypeError:
+            raise Unavailable(f"{self.path}/settings.json lacks a setting; mend it or restore it") from None
+
+    def _create(self) -> HomeSettings:
         if not self.create:
             raise Unavailable(f"{self.path} has no settings")
         self.install()
         with self.lock("settings"):
-            if not self.read("settings.json"):
-                host = os.environ.get("TSBRIDGE_HOST") or os.uname().nodename
-                ts = os.environ.get("TSBRIDGE_TS", "")
-                first = {"id": os.urandom(8).hex(), "host": host, "env": remembered(), **this_machine()}
-                self.write("settings.json", json.dumps(first | {"ts": ts if os.path.isabs(ts) else ""}))
-        return self.read("settings.json")
+            if settings := self._read_settings():
+                return settings
+            ts = os.environ.get("TSBRIDGE_TS", "")
+            machine = this_machine()
+            settings = HomeSettings(
+                os.urandom(8).hex(), first_name(), remembered(), machine["hostname"], machine["machine"]
+            )
+            if os.path.isabs(ts):
+                settings = settings._replace(ts=ts)
+            self.write("settings.json", json.dumps(settings._asdict()))
+            return settings
 
-    def save(self, **changes: object) -> None:
+    def save(self, **changes: Any) -> None:
         with self.lock("settings"):
-            self.settings = self.read("settings.json") | changes
-            self.write("settings.json", json.dumps(self.settings))
+            self.settings = (self._read_settings() or self.settings)._replace(**changes)
+            self.write("settings.json", json.dumps(self.settings._asdict()))
 
     def check_machine(self) -> str | None:
         """Refuse a home that is seen from another machine. If this one was only renamed, say so."""
-        was, now = self.settings["hostname"], os.uname().nodename
+        was, now = self.settings.hostname, os.uname().nodename
         if was == now:
             return None
-        if AWAY in os.environ or this_machine()["machine"] != self.settings["machine"]:
+        if AWAY in os.environ or this_machine()["machine"] != self.settings.machine:
             raise Unavailable(f"{self.path} belongs to the machine {was}; if it has moved here, run: tsbridge init")
         return (
             f"this machine was renamed from {was} to {now}; its jobs go on under the host name {self.host}. "
@@ -124,18 +155,14 @@ class Home:
 
     def environment(self) -> dict[str, str]:
         """For the programs that tsbridge itself calls. Nothing in it comes from the caller."""
-        env: dict[str, str] = cron_environment() | self.settings["env"]
+        env = cron_environment() | self.settings.env
         path = f"{env['PATH']}:{JOB_PATH}:{env['HOME']}/.local/bin"
         return env | {"PATH": path, "TSBRIDGE_HOME": self.path, processes.OWN: "1"}
 
-    def other_limits(self) -> list[int] | None:
-        """The home's limits, if a job would inherit different ones from this process."""
-        return None if self.settings["limits"] == _limits() else self.settings["limits"]
-
     def read(self, name: str) -> dict[str, Any]:
         try:
-            with open(f"{self.path}/{name}") as file:
-                return dict(json.load(file))
+            with open(f"{self.path}/{name}", "rb", buffering=0) as file:
+                return dict(json.loads(file.read()))
         except FileNotFoundError:
             return {}
         except (ValueError, TypeError) as error:
@@ -144,40 +171,32 @@ class Home:
     def write(self, name: str, text: str, mode: int = 0o600) -> None:
         """Replace a file in one step, unless it is right already."""
         path, data = f"{self.path}/{name}", os.fsencode(text)
-        if os.path.exists(path):
-            with open(path, "rb") as old:
-                if old.read() == data:
-                    return
+        with suppress(FileNotFoundError), open(path, "rb") as old:
+            if old.read() == data:
+                return
         draft = f"{self.path}/output/{os.urandom(8).hex()}.draft"
         try:
-            with open(draft, "wb", opener=frames.private) as file:
+            with open(draft, "wb", opener=records.private) as file:
                 file.write(data)
             os.chmod(draft, mode)
-            frames.sync(draft)
+            records.sync(draft)
             os.replace(draft, path)
         finally:
-            frames.remove(draft)
-        frames.sync(os.path.dirname(path))
+            records.remove(draft)
+        records.sync(os.path.dirname(path))
 
     def install(self) -> None:
-        """Make the folders and launchers. Queued work names only these, so it survives an upgrade."""
+        """Make the folders, and have the launchers name this Python and this copy of tsbridge."""
         for folder in set(FOLDERS).difference(os.listdir(self.path)):
             os.makedirs(f"{self.path}/{folder}", 0o700, exist_ok=True)
-        hooks = f"{PACKAGE}/hooks"
-        if not os.path.exists(hooks):  # a checkout keeps it beside the package
-            hooks = f"{os.path.dirname(PACKAGE)}/hooks"
-        start = f"{_lean_python()}\nimport posix, sys\nsys.path += {[os.path.dirname(PACKAGE), hooks]!a}\n"
-        worker = f"from tsbridge.runner.worker import main\nposix._exit(main({self.path!a}, sys.argv[1]))\n"
-        hook = f"from on_finish import main\nmain({self.path!a}, sys.argv[1:])\nposix._exit(0)\n"
-        background = f'{processes.OWN}=1 {quote(python())} -P -X utf8 -m tsbridge background "$@" &'
-        self.write(tickets.WORKER, start + worker, 0o700)
-        self.write("bin/on_finish", start + hook, 0o700)
-        self.write("bin/background", f"#!/bin/sh\ncd /\nTSBRIDGE_HOME={quote(self.path)} {background}\n", 0o700)
+        for name, script in launchers.scripts(self.path).items():
+            self.write(name, script, 0o700)
+        _installed.add(self.path)
 
     @contextmanager
     def lock(self, name: str, wait: float = LOCK_WAIT) -> Iterator[None]:
         """Raises Busy after `wait` seconds."""
-        with open(f"{self.path}/locks/{name}", "ab", opener=frames.private) as file:
+        with open(f"{self.path}/locks/{name}", "ab", buffering=0, opener=records.private) as file:
             give_up = time.monotonic() + wait
             while True:
                 try:
@@ -186,15 +205,30 @@ class Home:
                 except BlockingIOError:
                     if time.monotonic() >= give_up:
                         raise Busy(f"another tsbridge process is stuck holding {file.name}") from None
-                    time.sleep(0.003)
-            yield
+                    time.sleep(0.001)
+            try:
+                yield
+            finally:
+                fcntl.flock(file, fcntl.LOCK_UN)  # a child that was forked meanwhile would otherwise keep it
 
+    def cycle_lock(self) -> AbstractContextManager[None]:
+        """Whoever changes a run's state or its tickets holds this. The name is the one that release 0.1.0 locks."""
+        return self.lock("advance")
 
-class Busy(Unavailable):
-    """A lock stayed taken."""
+    def log_error(self, text: str) -> None:
+        """For what goes wrong where nobody is watching. The log keeps its newer half when it is full."""
+        entry = json.dumps([self.now(), text[-LARGEST_ERROR_LOG // 16 :]]).encode() + b"\n"
+        with suppress(OSError), open(f"{self.path}/{ERROR_LOG}", "a+b", opener=records.private) as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            if file.seek(0, os.SEEK_END) + len(entry) > LARGEST_ERROR_LOG:
+                file.seek(0)
+                lines = file.readlines()
+                file.truncate(0)
+                file.writelines(lines[len(lines) // 2 + 1 :])
+            file.write(entry)
 
-
-def remembered() -> dict[str, str]:
-    env = {name: os.environ[name] for name in REMEMBERED if name in os.environ}
-    folders = [folder for folder in env.get("PATH", "").split(":") if os.path.isabs(folder)]
-    return env | {"PATH": ":".join(folders) or JOB_PATH}
+    def last_error(self) -> tuple[float, str] | None:
+        with suppress(OSError, ValueError, IndexError), open(f"{self.path}/{ERROR_LOG}", "rb") as file:
+            when, text = json.loads(file.readlines()[-1])
+            return when, text
+        return None

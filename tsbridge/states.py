@@ -33,6 +33,7 @@ class Waits(StrEnum):
     RETRY = "retry"  # the delay before its next attempt
     TURN = "turn"  # an earlier run of its job
     HOLD = "hold"  # the end of its job's pause, or the user's word after the database was restored
+    LIST = "list"  # the rest of its list of one-offs to be stored
 
 
 class Origin(StrEnum):

@@ -44,6 +44,8 @@ class Queue(Row):
     retry_at = DoubleField(default=0)
     progressed_at = DoubleField(default=0)  # when one of its commands last started or ended
     backlog = json_column(list[float])
+    spooler_reasons = json_column(dict[str, str])  # why its spooler keeps a ticket's worker waiting, by token
+    stuck = json_column(list[str])  # those of these tokens whose reason will not clear by itself
 
 
 class Job(Row):
@@ -105,6 +107,7 @@ class Run(Row):
     end_code = IntegerField(null=True)  # once its rules have decided it
     revision = IntegerField(default=0)  # rises with each change of its steps, so that a process may cache them
     skips_clean_up = BooleanField(default=False)
+    clean_up_failed = BooleanField(default=False)  # one of its own, or of a chain nested in it
 
     # For a step.
     parent = BigIntegerField(null=True, index=True)
@@ -159,6 +162,17 @@ class Batch(Row):
     touched_at = DoubleField(index=True)  # when runs last joined it
 
 
+class LongList(Row):
+    """A list of one-offs that is being stored in several transactions. Its runs are held until it is whole."""
+
+    host = CharField(100)
+    batch = CharField(64)
+    first_position = BigIntegerField()
+    last_position = BigIntegerField()
+    is_whole = BooleanField(default=False)
+    touched_at = DoubleField()
+
+
 class HoldKind(StrEnum):
     JOB = "job"  # a paused job
     QUEUE = "queue"  # a paused queue
@@ -183,6 +197,7 @@ LINE_ORDER = (Run.priority.desc(), Run.precedence.desc(), Run.ready_at, Run.id)
 Run.add_index(Run.index(Run.waits, Run.host, Run.has_command, Run.queue, *LINE_ORDER, name="tsbridge_run_line"))
 Run.add_index(Run.job, Run.waits, Run.id)
 Run.add_index(Run.job, Run.id)
+Run.add_index(Run.job, Run.due_at)
 Run.add_index(Run.origin, Run.waits)
 Run.add_index(Run.batch, Run.state)
 Queue.add_index(Queue.host, Queue.name, unique=True)

@@ -11,9 +11,24 @@ from typing import Any, Generic, TypeVar
 import peewee
 
 from tsbridge.db.fields import Row, db
+from tsbridge.errors import InvalidInput, Unavailable
 
 R = TypeVar("R", bound=Row)
 ROWS_AT_ONCE = 1000
+
+
+class UnreadableRow(Unavailable):
+    """A column holds what tsbridge would never have written."""
+
+    def __init__(self, table: type[Row], row: int | None, field: str) -> None:
+        super().__init__(f"the {field} in row {row} of the table {table._meta.table_name} is damaged")
+        self.table = table
+        self.row = row
+        self.field = field
+
+
+def _dialect() -> str:
+    return type(db.obj).__name__
 
 
 class _Name(str):
@@ -31,10 +46,10 @@ class Statement(Generic[R]):
     def __init__(self, table: type[R], build: Callable[[], Any]) -> None:
         self._table = table
         self._build = build
-        self._built: dict[type, tuple[str, list[object]]] = {}
+        self._built: dict[str, tuple[str, list[object]]] = {}
 
     def _execute(self, values: dict[str, object]) -> Any:
-        dialect = type(db.obj)
+        dialect = _dialect()
         if dialect not in self._built:
             self._built[dialect] = self._build().sql()
         sql, parameters = self._built[dialect]
@@ -62,9 +77,12 @@ def _as_rows(table: type[R], cursor: Any) -> list[R]:
     rows = []
     for values in cursor.fetchall():
         data = dict(zip(names, values, strict=True))
-        for name, convert in converters:
-            if data[name] is not None:
-                data[name] = convert(data[name])
+        try:
+            for name, convert in converters:
+                if data[name] is not None:
+                    data[name] = convert(data[name])
+        except (ValueError, TypeError, KeyError, AttributeError, InvalidInput) as error:
+            raise UnreadableRow(table, data.get("id"), name) from error
         row = table(__no_default__=True)
         row.__data__ = data
         rows.append(row)
@@ -103,7 +121,7 @@ def _stored_values(table: type[Row], names: Sequence[str], rows: Iterable[Row]) 
 
 
 @cache
-def _insert_sql(table: type[Row], names: tuple[str, ...], dialect: type, with_id: bool) -> str:
+def _insert_sql(table: type[Row], names: tuple[str, ...], dialect: str, with_id: bool) -> str:
     query = table.insert_many([[None] * len(names)], [table._meta.fields[name] for name in names])
     return str((query if with_id else query.returning()).sql()[0])
 
@@ -119,7 +137,7 @@ def insert(row: R) -> R:
     """Store a new row, and give it its id."""
     table = type(row)
     names = _columns_of([row])
-    sql = _insert_sql(table, names, type(db.obj), True)
+    sql = _insert_sql(table, names, _dialect(), True)
     cursor = db.execute_sql(sql, _stored_values(table, names, [row])[0])
     row.id = cursor.fetchone()[0] if cursor.description else cursor.lastrowid
     return row
@@ -130,11 +148,11 @@ def insert_all(rows: Iterable[Row]) -> None:
     for part in peewee.chunked(rows, ROWS_AT_ONCE):
         table = type(part[0])
         names = _columns_of(part)
-        _execute_many(_insert_sql(table, names, type(db.obj), False), _stored_values(table, names, part))
+        _execute_many(_insert_sql(table, names, _dialect(), False), _stored_values(table, names, part))
 
 
 @cache
-def _update_sql(table: type[Row], names: tuple[str, ...], dialect: type) -> tuple[str, list[str]]:
+def _update_sql(table: type[Row], names: tuple[str, ...], dialect: str) -> tuple[str, list[str]]:
     """The statement, and the names of its parameters in the order that peewee chose."""
     sql, parameters = table.update({name: given(name) for name in names}).where(table.id == given("id")).sql()
     return sql, [str(name) for name in parameters]
@@ -144,7 +162,7 @@ def save_all(rows: Sequence[Row], *names: str) -> None:
     """Write these columns only, since another process may own the others."""
     if rows:
         table = type(rows[0])
-        sql, order = _update_sql(table, names, type(db.obj))
+        sql, order = _update_sql(table, names, _dialect())
         _execute_many(sql, _stored_values(table, order, rows))
 
 
@@ -160,7 +178,7 @@ def _execute_many(sql: str, values: list[list[object]]) -> None:
         db.execute_sql(sql, values[0])
         return
     # peewee has no call for this, so the driver's errors must be turned into its own here.
-    with peewee.__exception_wrapper__:
+    with peewee.__exception_wrapper__:  # type: ignore[attr-defined]
         db.cursor().executemany(sql, values)
 
 

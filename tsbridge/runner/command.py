@@ -1,97 +1,237 @@
-"""What the worker's child does to become the command, in the same surroundings whoever queued it."""
+"""Runs one command to its end, in the surroundings that its ticket describes."""
 
-import posix
+import os
+import sys
+import time
 
-from tsbridge.runner import processes, tickets
-from tsbridge.runner import records as frames
+from tsbridge.runner import processes, records, tickets
+from tsbridge.runner.claims import OpenTicket
+from tsbridge.runner.events import Events
+from tsbridge.runner.lean import TYPE_CHECKING, signal
+from tsbridge.runner.output import Output
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    import signal
-    from typing import Any, NoReturn
-else:
-    import _signal as signal
+    from collections.abc import Callable
+
+    from tsbridge.runner.secrets import Masker
+
+ANNOUNCE_AFTER = 0.05  # a command that ends sooner is never recorded as running
+MOST_AFTER_DEATH = 64 << 20  # bytes of output that are kept of a command whose worker was killed
+MARKS = ("TSBRIDGE_HOME", "TSBRIDGE_RUN", "TSBRIDGE_ATTEMPT")
+ALL_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+NOT_EXECUTABLE = 126
+NOT_FOUND = 127
 
 
-def become(order: "dict[str, Any]", output: int, ticket: int, end: int, status: "dict[str, Any]") -> "NoReturn":
-    """`end` is the offset in the ticket at which the secrets go."""
-    code, doing = 126, "cannot start"
-    try:
-        posix.setsid()
-        posix.dup2(output, 1)
-        posix.dup2(output, 2)
-        # This process holds the ticket's lock until it execs, so the command is never both alive and unknown.
-        tickets.write_status(ticket, status | {"command": processes.identity(posix.getpid())})
-        env = _environment(order, ticket, end)
-        posix.dup2(_input(order["stdin"]), 0)
-        posix.umask(0o022)
-        if order["limits"]:
-            _restore(*order["limits"])
-        for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
-            signal.signal(number, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        doing = "cannot enter the directory"
-        posix.chdir(order["cwd"])
-        code, cause = _execute(order["argv"], env)
-        posix.write(2, _bytes(f"tsbridge: {order['argv'][0]}: {cause}\n"))
-    except (OSError, ValueError) as error:
-        posix.write(2, _bytes(f"tsbridge: {doing}: {error}\n"))
-    finally:
-        posix._exit(code)
+class CannotStart(Exception):
+    def __init__(self, message: str, code: int = NOT_EXECUTABLE) -> None:
+        super().__init__(message)
+        self.code = code
 
 
-def _bytes(text: str) -> bytes:
-    return text.encode(errors="surrogateescape")
+class Attempt:
+    """`announce` is called once, if the command turns out not to be a short one."""
 
+    def __init__(
+        self, command: tickets.Command, ticket: OpenTicket, events: Events, announce: "Callable[[str], object]"
+    ) -> None:
+        self._command = command
+        self._ticket = ticket
+        self._events = events
+        self._announce = announce
+        self._log = tickets.log_name(ticket.token, command.run)
+        self._outputs_file = f"{ticket.home}/output/{ticket.token}.{command.run}.values"
+        self._masker: Masker | None = None
+        self._is_announced = False
+        self._begun = time.monotonic()
+        self._result = tickets.Result(run=command.run, started=time.time(), ended=0, code=0)
 
-def _execute(argv: list[str], env: dict[str, str]) -> tuple[int, str]:
-    """Returns only if it fails, with the code that a shell would give."""
-    failure = 127, "not found"
-    for folder in [""] if "/" in argv[0] else [f"{part or '.'}/" for part in env["PATH"].split(":")]:
+    def run(self, inherited: dict[str, str]) -> tickets.Result:
+        result = self._result
+        marks = {name: self._command.variables[name] for name in MARKS}
+        self._ticket.add(tickets.Starting(run=result.run, time=result.started, marks=marks))
+        output = None
         try:
-            posix.execve(folder + argv[0], argv, env)
-        except (FileNotFoundError, NotADirectoryError):
-            continue
+            env = self._environment(inherited)
+            output = self._new_output()
+            self._run_guard_and_command(env, output)
+        except CannotStart as error:
+            result.code = error.code
+            result.cause = tickets.CANNOT_START
+            result.fault = str(error)
+            output = output or self._new_output()
+            output.write(os.fsencode(f"tsbridge: {error}\n"))
+        result.ended = time.time()
+        if self._is_announced:
+            self._events.bequeath("", 0)
+        self._keep(output)
+        if self._command.is_step:
+            self._read_outputs()
+        return result
+
+    def _new_output(self) -> Output:
+        return Output(f"{self._ticket.home}/logs/{self._log}", self._command.max_output, self._masker)
+
+    def _environment(self, inherited: dict[str, str]) -> dict[str, str]:
+        command = self._command
+        env = inherited | command.env
+        if command.env_file:
+            from tsbridge.runner import env_file
+
+            try:
+                secret = env_file.load(command.env_file, env | command.variables)
+            except (OSError, ValueError) as error:
+                raise CannotStart(f"cannot read the env_file: {error}") from None
+            self._masker = secret.masker
+            env |= secret.values
+        env |= command.variables
+        if command.is_step:
+            env["TSBRIDGE_OUTPUT"] = self._outputs_file
+            try:
+                os.close(records.private(self._outputs_file, os.O_CREAT))
+                os.makedirs(env["TSBRIDGE_SCRATCH"], 0o700, exist_ok=True)
+            except OSError as error:  # a clean-up has to run all the same, and a step that needs these will fail
+                print(error, file=sys.stderr)
+        return env
+
+    def _run_guard_and_command(self, env: dict[str, str], output: Output) -> None:
+        command, result = self._command, self._result
+        try:
+            os.chdir(command.cwd)
         except OSError as error:
-            if not folder or posix.access(folder + argv[0], posix.F_OK):  # not just a closed folder on the PATH
-                failure = 126, f"not executable: {error.strerror}"
-    return failure
+            raise CannotStart(f"cannot enter the directory: {error}") from None
+        if command.only_if:
+            self._run_process(command.only_if, env, None, output)
+            if result.code and not result.cause:
+                result.cause = tickets.NOT_WANTED
+            if result.cause:
+                return
+            self._note_process(None)
+        self._run_process(command.argv, env, command.stdin, output)
+
+    def _run_process(self, argv: list[str], env: dict[str, str], stdin: str | None, output: Output) -> None:
+        events, result = self._events, self._result
+        pid = self._spawn(argv, env, stdin, output)
+        events.command = pid
+        self._note_process(processes.identity(pid))
+        while True:
+            events.wait(self._time_to_next_alarm())
+            if ended := events.reap(pid):
+                break
+            self._act_on_alarms(pid, output)
+        events.command = None
+        if events.stop_asked:  # whoever signalled may have signalled the command too, which then ended first
+            self._stop(pid, tickets.SIGNALLED)
+        events.drain()
+        result.code, usage = ended
+        result.cpu_time = (result.cpu_time or 0) + usage.ru_utime + usage.ru_stime
+        result.peak_memory = max(result.peak_memory or 0, usage.ru_maxrss * 1024)
+
+    def _note_process(self, identity: str | None) -> None:
+        try:
+            self._ticket.add(tickets.Spawned(process=identity))
+        except OSError:  # the disk is full, and the command's marks will have to do
+            return
+
+    def _spawn(self, argv: list[str], env: dict[str, str], stdin: str | None, output: Output) -> int:
+        program = _find_program(argv[0], env.get("PATH", ""))
+        reader = self._open_input(stdin)
+        writer = self._events.open_output(output.write)
+        streams = [(os.POSIX_SPAWN_DUP2, reader, 0), (os.POSIX_SPAWN_DUP2, writer, 1), (os.POSIX_SPAWN_DUP2, writer, 2)]
+        try:
+            return os.posix_spawn(program, argv, env, file_actions=streams, setpgroup=0, setsigdef=ALL_SIGNALS)
+        except FileNotFoundError:  # the interpreter that its first line names is missing
+            raise CannotStart(f"{argv[0]}: not found", NOT_FOUND) from None
+        except OSError as error:
+            raise CannotStart(f"{argv[0]}: not executable: {error.strerror}") from None
+        except ValueError as error:
+            raise CannotStart(f"cannot start: {error}") from None
+        finally:
+            os.close(reader)
+            os.close(writer)
+
+    def _open_input(self, text: str | None) -> int:
+        if text is None:
+            return os.open(os.devnull, os.O_RDONLY)
+        path = f"{self._ticket.home}/output/{self._ticket.token}.input"
+        try:
+            with open(path, "wb", opener=records.private) as file:
+                file.write(os.fsencode(text))
+            return os.open(path, os.O_RDONLY)
+        except OSError as error:
+            raise CannotStart(f"cannot write its input: {error}") from None
+        finally:
+            records.remove(path)
+
+    def _time_to_next_alarm(self) -> float | None:
+        if self._result.cause:
+            return 0.02
+        alarms = []
+        if not self._is_announced:
+            alarms.append(ANNOUNCE_AFTER)
+        if self._command.timeout:
+            alarms.append(self._command.timeout)
+        if not alarms:
+            return None
+        return self._begun + min(alarms) - time.monotonic()
+
+    def _act_on_alarms(self, pid: int, output: Output) -> None:
+        elapsed = time.monotonic() - self._begun
+        if elapsed >= ANNOUNCE_AFTER and not self._is_announced:
+            self._is_announced = True
+            output.spill()
+            if not self._masker:  # the keeper cannot mask
+                self._events.bequeath(self._log, min(self._command.max_output, MOST_AFTER_DEATH))
+            self._announce(self._log)
+        if self._events.stop_asked:
+            self._stop(pid, tickets.SIGNALLED)
+        elif self._command.timeout and elapsed >= self._command.timeout:
+            self._stop(pid, tickets.TIMED_OUT)
+
+    def _stop(self, pid: int, cause: str) -> None:
+        if not self._result.cause:
+            self._result.cause = cause
+            processes.terminate(pid, self._command.grace, adopter=True, meanwhile=self._events.pass_time)
+
+    def _keep(self, output: Output) -> None:
+        kept, result = output.close(), self._result
+        result.size = kept.size
+        result.dropped = kept.dropped
+        result.output = kept.ends
+        result.has_log = kept.has_log
+
+    def _read_outputs(self) -> None:
+        result = self._result
+        try:
+            is_empty = os.stat(self._outputs_file).st_size == 0
+        except OSError:
+            return
+        if not is_empty:
+            from tsbridge.runner import step_outputs
+
+            try:
+                result.outputs = step_outputs.read(self._outputs_file)
+                result.masked_outputs = {name: self._mask(value) for name, value in result.outputs.items()}
+            except (OSError, ValueError) as error:
+                result.fault = self._mask(str(error))
+        try:
+            os.unlink(self._outputs_file)
+        except OSError as error:  # the step has put something else there, which retention will clear away
+            print(error, file=sys.stderr)
+
+    def _mask(self, text: str) -> str:
+        return self._masker.mask(text) if self._masker else text
 
 
-def _environment(order: "dict[str, Any]", ticket: int, end: int) -> dict[str, str]:
-    own = {name.decode(errors="replace"): value for name, value in posix.environ.items()}
-    env = {
-        name: value.decode(errors="surrogateescape") for name, value in own.items() if name.startswith(order["inherit"])
-    }
-    env |= order["env"]
-    if order["env_file"]:
-        from tsbridge.runner import env_file
-
-        values = env_file.read(order["env_file"])
-        with open(ticket, "r+b", closefd=False) as file:
-            file.seek(end)
-            file.write(frames.pack([_bytes(secret) for secret in env_file.secrets(values)]))
-        posix.fsync(ticket)  # output that survives a power cut must still be masked
-        env |= values
-    return dict(env | order["variables"])
-
-
-def _input(text: str | None) -> int:
-    if text is None:
-        return posix.open("/dev/null", posix.O_RDONLY)
-    fd = posix.memfd_create("stdin")
-    posix.pwrite(fd, _bytes(text), 0)
-    return fd
-
-
-def _restore(niceness: int, *limits: int) -> None:
-    """Undo `nice` and `ulimit` of whoever happened to hand this run over, as far as the kernel allows."""
-    import resource
-    from contextlib import suppress
-
-    for number, soft in enumerate(limits):
-        hard = resource.getrlimit(number)[1]
-        with suppress(ValueError):  # it is above the hard limit
-            resource.setrlimit(number, (soft, hard))
-    with suppress(PermissionError):
-        posix.setpriority(posix.PRIO_PROCESS, 0, niceness)
+def _find_program(name: str, search_path: str) -> str:
+    """As a shell would, with the code that a shell would give."""
+    if "/" in name:
+        paths = [name]
+    else:
+        paths = [f"{folder or '.'}/{name}" for folder in search_path.split(":")]
+    for path in paths:
+        if os.access(path, os.X_OK) and os.path.isfile(path):
+            return path
+    if any(os.path.exists(path) for path in paths):
+        raise CannotStart(f"{name}: not executable: Permission denied")
+    raise CannotStart(f"{name}: not found", NOT_FOUND)

@@ -4,7 +4,7 @@
 |---|---|---|
 | `signal`, which imports `enum` | `_signal` | 4 ms |
 | `json`, which imports `re` | `marshal` | 7 ms |
-| `typing` and `dataclasses` | `TYPE_CHECKING` from here, and plain classes | 15 ms |
+| `typing` and `dataclasses` | `TYPE_CHECKING` and `Record` from here | 17 ms |
 | `subprocess` | `os.posix_spawn` | 11 ms |
 
 Python itself starts in 7 ms. The figures are from timing `python -IS -c "import NAME"` on two arm64 cores.
@@ -13,7 +13,20 @@ Python itself starts in 7 ms. The figures are from timing `python -IS -c "import
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import signal
+    from typing import dataclass_transform
 else:
     import _signal as signal
 
-__all__ = ["TYPE_CHECKING", "signal"]
+    def dataclass_transform(**options):
+        return lambda cls: cls
+
+
+@dataclass_transform(kw_only_default=True)
+class Record:
+    """A subclass declares its fields as a dataclass does, and mypy checks them as it would a dataclass's."""
+
+    def __init__(self, **fields: object) -> None:
+        self.__dict__ = fields
+
+
+__all__ = ["TYPE_CHECKING", "Record", "signal"]

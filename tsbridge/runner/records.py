@@ -1,51 +1,74 @@
-"""Checksummed values in files. marshal, because importing json would double the start-up of a worker or a hook."""
+"""Records in files. Each has a checksum, so one that is half written is taken for the end of the file."""
 
 import marshal
-import posix
+import os
 import zlib
 
-TYPE_CHECKING = False
+from tsbridge.runner.lean import TYPE_CHECKING, Record
+
 if TYPE_CHECKING:
-    from typing import Any
+    from collections.abc import Iterable, Iterator
+
+HEAD = 8  # four bytes of length, and four of checksum
+MARSHAL_VERSION = 4  # fixed, so that another Python can read the file after an upgrade
 
 
-class Damaged(ValueError):
-    """The bytes are not a whole frame."""
-
-
-def pack(value: "Any") -> bytes:
-    body = marshal.dumps(value, 4)  # a fixed version, so that another Python can read it after an upgrade
+def pack(record: Record) -> bytes:
+    body = marshal.dumps((type(record).__name__, vars(record)), MARSHAL_VERSION)
     return len(body).to_bytes(4) + zlib.crc32(body).to_bytes(4) + body
 
 
-def read(fd: int, offset: int = 0) -> "tuple[Any, int]":
-    """Return the value at `offset`, and the offset after it."""
-    head = posix.pread(fd, 8, offset)
-    size = min(int.from_bytes(head[:4]), posix.fstat(fd).st_size)
-    body = posix.pread(fd, size, offset + 8)
-    if not body or zlib.crc32(body).to_bytes(4) != head[4:]:
-        raise Damaged("its checksum is wrong")
-    return marshal.loads(body), offset + 8 + size
+def bodies(data: bytes, offset: int = 0) -> "Iterator[tuple[bytes, int]]":
+    """Each whole record's bytes, with the offset after it."""
+    while size := int.from_bytes(data[offset : offset + 4]):
+        body = data[offset + HEAD : offset + HEAD + size]
+        if zlib.crc32(body).to_bytes(4) != data[offset + 4 : offset + HEAD]:
+            return
+        offset += HEAD + size
+        yield body, offset
+
+
+def unpack(data: bytes, kinds: "Iterable[type[Record]]", offset: int = 0) -> "Iterator[tuple[Record, int]]":
+    """Each record of these kinds, with the offset after it."""
+    by_name = {kind.__name__: kind for kind in kinds}
+    for body, end in bodies(data, offset):
+        value = marshal.loads(body)
+        if not isinstance(value, tuple) or value[0] not in by_name:
+            return
+        yield by_name[value[0]](**value[1]), end
+
+
+def read_all(fd: int) -> bytes:
+    return os.pread(fd, os.fstat(fd).st_size, 0)
 
 
 def private(path: str, flags: int) -> int:
     """An opener for files that no other user may read."""
-    return posix.open(path, flags, 0o600)
+    return os.open(path, flags, 0o600)
 
 
 def sync(path: str) -> None:
     """Make a file's bytes, or a folder's names, survive a power cut."""
-    fd = posix.open(path, posix.O_RDONLY)
+    fd = os.open(path, os.O_RDONLY)
     try:
-        posix.fsync(fd)
+        os.fsync(fd)
     finally:
-        posix.close(fd)
+        os.close(fd)
 
 
 def remove(path: str) -> bool:
     """Remove a file, and say whether it was this call that did."""
     try:
-        posix.unlink(path)
+        os.unlink(path)
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def rename(source: str, target: str) -> bool:
+    """Rename a file, and say whether it was this call that did."""
+    try:
+        os.rename(source, target)
     except FileNotFoundError:
         return False
     return True

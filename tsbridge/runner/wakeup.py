@@ -1,60 +1,200 @@
-"""Wakes a background process, or starts it if there is none.
+"""Wakes the background process, so that every job descends from the tick and not from whoever asked for it.
 
-Each has a named pipe, which it keeps locked while it lives. A waker writes a byte and then tries the lock; the
-process unlocks and then reads once more before it exits. One of the two therefore always notices the other.
+Each tick leaves a *waiter*: a shell that is blocked on a named pipe. When anyone rings by writing a line to the pipe,
+the waiter becomes the background process, and afterwards a waiter again. Only in a home without ticks does the one who
+rings start that process. Whoever listens on a pipe keeps it locked.
 """
 
 import fcntl
-import posix
+import os
+import select
+import time
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
+from tsbridge.runner import processes, records
+from tsbridge.runner.lean import signal
 
-ADVANCE = "advance"
-INHERITED = 3  # the descriptor on which a new process finds its pipe, already locked
+CYCLE = "cycle"  # the pipe of the process that runs cycles; each channel has another
+PIPE = 3  # the descriptor on which a new process finds its pipe, already locked
+RING = b"\n"
+LEAVE = b"leave\n"
+TICKS_STOPPED_AFTER = 150
+WAITER_LIFE = 180  # longer, so that there is no moment at which neither the waiter nor the caller would act
 
 
-def wake(home: str, name: str = ADVANCE, start: bool = True) -> None:
-    path = f"{home}/wake/{name}"
-    _attempt(FileExistsError, posix.mkfifo, path, 0o600)
-    fd = posix.open(path, posix.O_RDWR | posix.O_NONBLOCK)
+def ring(home: str, start: bool = True) -> None:
+    """Have a cycle run soon."""
+    _write(home, CYCLE, start and not is_ticking(home))
+
+
+def start(home: str, name: str) -> None:
+    """Wake a background process, or start it if there is none."""
+    _write(home, name, start=True)
+
+
+def _write(home: str, name: str, start: bool) -> None:
+    """Write, and then try the lock. A process that leaves does these the other way round, so one notices the other."""
+    fd = _open_pipe(f"{home}/wake/{name}")
     try:
-        _attempt(BlockingIOError, posix.write, fd, b".")
+        _send(fd, RING)
         if start and _lock(fd):
-            _start(home, name, fd)
+            _spawn_background(home, name, fd)
     finally:
-        posix.close(fd)
+        os.close(fd)
 
 
-def _start(home: str, name: str, fd: int) -> None:
-    launcher = f"{home}/bin/background"
-    quiet = [(posix.POSIX_SPAWN_OPEN, stream, "/dev/null", posix.O_RDWR, 0) for stream in (0, 1, 2)]
-    actions = [(posix.POSIX_SPAWN_DUP2, fd, INHERITED), *quiet]
-    pid = posix.posix_spawn(launcher, [launcher, name], {}, file_actions=actions, setsid=True, setsigmask=())
-    _attempt(ChildProcessError, posix.waitpid, pid, 0)  # the launcher forks and exits, so the caller gets no zombie
+def _open_pipe(path: str) -> int:
+    while True:
+        try:
+            return os.open(path, os.O_RDWR | os.O_NONBLOCK)
+        except FileNotFoundError:
+            _make_pipe(path)
 
 
-def woken(timeout: float) -> bool:
-    """In the background process: wait for a waker."""
-    import select
+def _make_pipe(path: str) -> None:
+    try:
+        os.mkfifo(path, 0o600)
+    except FileExistsError:
+        return
 
-    return bool(select.select([INHERITED], [], [], timeout)[0] and posix.read(INHERITED, 1 << 16))
 
-
-def may_exit() -> bool:
-    """In the background process: give up the pipe, unless a waker has just counted on this process."""
-    fcntl.flock(INHERITED, fcntl.LOCK_UN)
-    return not (woken(0) and _lock(INHERITED))
+def _send(fd: int, line: bytes) -> None:
+    try:
+        os.write(fd, line)
+    except BlockingIOError:  # the pipe is full of rings already
+        return
 
 
 def _lock(fd: int) -> bool:
-    return _attempt(BlockingIOError, fcntl.flock, fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-
-
-def _attempt(harmless: type[OSError], call: "Callable[..., object]", *arguments: object) -> bool:
     try:
-        call(*arguments)
-    except harmless:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
         return False
     return True
+
+
+def _spawn_background(home: str, name: str, fd: int) -> None:
+    quiet = [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_RDWR, 0) for stream in (0, 1, 2)]
+    actions = [(os.POSIX_SPAWN_DUP2, fd, PIPE), *quiet]
+    # The shell forks and exits, so the caller is left no zombie.
+    argv = ["sh", "-c", '"$0" "$1" &', f"{home}/bin/background", name]
+    _reap(os.posix_spawn("/bin/sh", argv, _environment(home), file_actions=actions, setpgroup=0, setsigmask=()))
+
+
+def _reap(pid: int) -> None:
+    try:
+        os.waitpid(pid, 0)
+    except ChildProcessError:  # the caller ignores SIGCHLD
+        return
+
+
+def _environment(home: str) -> dict[str, str]:
+    return {"TSBRIDGE_HOME": home, processes.OWN: "1"}
+
+
+def close_descriptors(above: int) -> None:
+    """Such as a hook's connection to ts, a lock that cron's line took, or a web server's sockets."""
+    highest = max(map(int, os.listdir("/proc/self/fd")))
+    os.closerange(above + 1, highest + 1)
+
+
+def note_tick(home: str) -> None:
+    os.close(records.private(f"{home}/wake/ticked", os.O_CREAT))
+    os.utime(f"{home}/wake/ticked")
+
+
+def is_ticking(home: str) -> bool:
+    try:
+        return abs(time.time() - os.stat(f"{home}/wake/ticked").st_mtime) < TICKS_STOPPED_AFTER
+    except FileNotFoundError:
+        return False
+
+
+def replace_waiter(home: str) -> None:
+    """Leave a new waiter on a new pipe, so that this need not wait for the old one to go."""
+    path = f"{home}/wake/{CYCLE}"
+    draft = f"{home}/output/{os.urandom(8).hex()}.pipe"
+    old = _open_pipe(path)
+    try:
+        _fork_waiter(home, draft)
+        os.rename(draft, path)
+        _send(old, LEAVE)
+    finally:
+        os.close(old)
+        records.remove(draft)
+
+
+def dismiss_waiter(home: str) -> None:
+    """From now on, those who ring start the work themselves."""
+    path = f"{home}/wake/{CYCLE}"
+    records.remove(f"{home}/wake/ticked")
+    old = _open_pipe(path)
+    records.remove(path)
+    _send(old, LEAVE)
+    os.close(old)
+
+
+def _fork_waiter(home: str, pipe: str) -> None:
+    fd = _open_pipe(pipe)
+    try:
+        _lock(fd)
+        if child := os.fork():
+            _reap(child)
+            return
+        try:
+            os.setsid()
+            if not os.fork():
+                _detach(fd)
+                become_waiter(home, time.monotonic() + WAITER_LIFE)
+        finally:
+            os._exit(0)
+    finally:
+        os.close(fd)
+
+
+def _detach(pipe: int) -> None:
+    os.chdir("/")
+    os.dup2(pipe, PIPE)
+    close_descriptors(above=PIPE)
+    quiet = os.open(os.devnull, os.O_RDWR)
+    for stream in (0, 1, 2):
+        os.dup2(quiet, stream)
+
+
+def become_waiter(home: str, leave_at: float) -> None:
+    """Replace this process. The alarm outlasts that, and ends a waiter that no tick has come to replace."""
+    os.set_inheritable(PIPE, True)
+    os.set_blocking(PIPE, True)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(max(1, int(leave_at - time.monotonic())))
+    os.execve("/bin/sh", ["sh", f"{home}/bin/waiter", str(leave_at)], _environment(home))
+
+
+class Listener:
+    """A background process's end of its pipe."""
+
+    def __init__(self) -> None:
+        self.is_replaced = False
+        self.has_pipe = True
+        signal.alarm(0)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        close_descriptors(above=PIPE)
+        os.set_inheritable(PIPE, False)
+        if os.getpgrp() != os.getpid():  # leave the session, and the terminal, of whoever started this
+            os.setsid()
+
+    def wait(self, seconds: float) -> bool:
+        """Whether someone has rung within this time."""
+        if not select.select([PIPE], [], [], seconds)[0]:
+            return False
+        if LEAVE in os.read(PIPE, 1 << 16):
+            self.is_replaced = True
+            self.has_pipe = False
+        return True
+
+    def may_exit(self) -> bool:
+        """Give up the pipe, unless someone has just rung and counted on this process."""
+        fcntl.flock(PIPE, fcntl.LOCK_UN)
+        self.has_pipe = self.wait(0) and _lock(PIPE)
+        return not self.has_pipe

@@ -1,180 +1,154 @@
-"""What the spooler runs: it takes a ticket, minds the command and saves its exact end. It has no database."""
+"""What the spooler runs. It claims tickets of its lane, runs their commands and saves each exact end."""
 
-import _ctypes
-import fcntl
-import posix
+import os
 import sys
 import time
 
-from tsbridge.runner import command, processes, tickets
-from tsbridge.runner import records as frames
-from tsbridge.runner import wakeup as wake
+from tsbridge.runner import claims, passes, processes, records, tickets, wakeup
+from tsbridge.runner.command import Attempt
+from tsbridge.runner.events import Events
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    import signal
-    from typing import Any
-else:
-    import _signal as signal
-
-STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
-SIGNALS = STOP_SIGNALS | {signal.SIGCHLD}
-ANNOUNCE_AFTER = 0.05  # a command that ends sooner is never recorded as running
-PR_SET_CHILD_SUBREAPER = 36
+PASS_WAIT = 30  # for the scheduler to fill the pass in, which it does as soon as the spooler has answered
+LINGER = 0.5  # for the next ticket of a shared lane, such as a chain's next step
+SLOT_POLL = 0.1
+LONGEST_TICKET = 0.25  # a ticket is meant to hold 50 ms of work; what has not started by now is given back
 
 
 def main(home: str, token: str) -> int:
-    signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, the kernel throws the exit status away
-    output = _output_name(home, token)
-    status: dict[str, Any] = {"worker": processes.identity(posix.getpid()), "output": output}
-    try:
-        fd, order, end = _take(home, token, status)
-    except (FileNotFoundError, BlockingIOError, TimeoutError):  # taken back, taken by another, or too late
-        if not tickets.look(home, token):  # a requeued job has the same file as its first worker
-            frames.remove(f"{home}/output/{output}")
-        return 0
-    except frames.Damaged as error:
-        print(f"the ticket is damaged: {error}", file=sys.stderr)
-        return 1
-    copier, reader, writer = _start_copier(f"{home}/output/{output}")
-    frames.sync(f"{home}/tickets")  # after a power cut, the ticket must not look untaken
-    _adopt_orphans()
-    status["started"] = time.time()
-    pid = posix.fork()
-    if pid == 0:
-        command.become(order, writer, fd, end, status)
-    posix.close(writer)
-    code, cause = _mind(home, pid, order)
-    result = status | {"code": code, "cause": cause, "ended": time.time()}
-    _await_copier(copier, reader)
-    _save(home, token, fd, result)
-    if order["local"]:
-        _announce(home, start=False)  # a chain's next step need not wait for the hook to start
+    """Return the last command's exit code, for the spooler to show."""
+    wakeup.close_descriptors(above=2)
+    os.umask(0o022)
+    events = Events(f"{home}/logs")
+    spooler_file = _spooler_file(home)
+    code = 0
+    if given := _take_pass(home, token, events):
+        try:
+            code = Worker(home, token, given, events, spooler_file).work()
+        except claims.Damaged as error:  # the pass stays, and so tells the scheduler that this worker failed
+            print(error, file=sys.stderr, flush=True)
+            return 1
+        passes.remove(home, token)
+    if spooler_file:
+        records.remove(spooler_file)
     return code if code >= 0 else 128 - code
 
 
-def _output_name(home: str, token: str) -> str:
-    """The file that the spooler made for the output, or a new name if it could not."""
-    name = posix.readlink("/proc/self/fd/1").rpartition("/")[2]
-    return name if posix.access(f"{home}/output/{name}", posix.W_OK) else token
+def _spooler_file(home: str) -> str | None:
+    """The file that the spooler made for this process's own output."""
+    path = f"{home}/output/{os.path.basename(os.readlink('/proc/self/fd/1'))}"
+    return path if os.path.isfile(path) else None
 
 
-def _take(home: str, token: str, status: "dict[str, Any]") -> "tuple[int, dict[str, Any], int]":
-    """Lock the ticket for life, wait for a free slot, and rename it."""
-    ticket = tickets.path(home, token, "ticket")
-    fd = posix.open(ticket, posix.O_RDWR)
-    fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    order, end = frames.read(fd, tickets.STATUS_SIZE)
-    queue = token.partition(".")[0]
-    while True:
-        with open(f"{home}/slots/{queue}", "a+b", buffering=0, opener=frames.private) as gate:
-            fcntl.flock(gate, fcntl.LOCK_EX)
-            posix.stat(ticket)
-            if order["deadline"] and time.time() > order["deadline"]:
-                raise TimeoutError
-            if not order["local"] or _has_room(home, queue, int(posix.pread(gate.fileno(), 8, 0))):
-                tickets.write_status(fd, status)
-                posix.rename(ticket, tickets.path(home, token, "running"))
-                return fd, order, end
-        if signal.sigtimedwait(STOP_SIGNALS, 0.2):
-            raise TimeoutError
-
-
-def _has_room(home: str, queue: str, slots: int) -> bool:
-    """ts counts slots too, but forgets the commands of a killed worker or of an earlier server."""
-    names = posix.listdir(f"{home}/tickets")
-    tokens = [name.removesuffix(".running") for name in names if name.startswith(f"{queue}.") and ".running" in name]
-    return len(tokens) < slots or sum(bool((taken := tickets.look(home, t)) and taken.alive) for t in tokens) < slots
-
-
-def _adopt_orphans() -> None:
-    """Have the command's daemons reparented to this process, where a timeout can find them."""
-
-    class Function(_ctypes.CFuncPtr):
-        _flags_ = _ctypes.FUNCFLAG_CDECL
-
-    Function(_ctypes.dlsym(_ctypes.dlopen(""), "prctl"))(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-
-
-def _start_copier(path: str) -> tuple[int, int, int]:
-    """Start a process that copies a pipe to the output file, and return its pid and the pipe's two ends.
-
-    Given the file itself, `echo >/dev/stderr` would empty it. The copier lives as long as anything can write, so a
-    command that outlives this worker gets no SIGPIPE; nor does it on a full disk, since tee goes on reading.
-    """
-    posix.close(frames.private(path, posix.O_WRONLY | posix.O_CREAT | posix.O_TRUNC))
-    reader, writer = posix.pipe()
-    streams = [(posix.POSIX_SPAWN_DUP2, reader, 0), (posix.POSIX_SPAWN_OPEN, 1, "/dev/null", posix.O_WRONLY, 0)]
-    streams.append((posix.POSIX_SPAWN_DUP2, 1, 2))
-    pid = posix.posix_spawnp("tee", ["tee", "-a", path], {processes.OWN: "1"}, file_actions=streams, setsid=True)
-    return pid, reader, writer
-
-
-def _await_copier(pid: int, reader: int) -> None:
-    """Until it has written all. If the command has left a process that keeps the pipe open, until it has caught up."""
-    give_up, was_empty = time.monotonic() + 2, False
-    while not _has_ended(pid):
-        if not signal.sigtimedwait({signal.SIGCHLD}, 0.02):
-            import select
-
-            (pipe := select.poll()).register(reader)
-            state = sum(events for _, events in pipe.poll(0))
-            if not state & select.POLLHUP and ((was_empty and not state) or time.monotonic() > give_up):
-                return
-            was_empty = not state
-
-
-def _has_ended(pid: int) -> bool:
-    try:
-        return posix.waitpid(pid, posix.WNOHANG)[0] == pid
-    except ChildProcessError:
-        return True
-
-
-def _mind(home: str, pid: int, order: "dict[str, Any]") -> tuple[int, str | None]:
-    """Sleep until the command ends. Return its code (minus the signal, if one ended it), and why it was stopped."""
+def _take_pass(home: str, token: str, events: Events) -> passes.Pass | None:
+    """Waiting for it means that no command starts before its ts id is known."""
     begun = time.monotonic()
-    alarms = [(order["timeout"], "timeout")] if order["timeout"] else []
-    alarms = sorted(alarms + [(ANNOUNCE_AFTER, "announce")] * order["local"])
-    cause = None
-    while True:
-        if alarms:
-            heard = signal.sigtimedwait(SIGNALS, max(0, begun + alarms[0][0] - time.monotonic()))
-        else:
-            heard = signal.sigwaitinfo(SIGNALS)
-        event = alarms.pop(0)[1] if heard is None else "signal" if heard.si_signo in STOP_SIGNALS else None
-        if event == "signal" and not cause:
-            cause = event  # also if the command has just ended: whoever signalled may have signalled it too
-            processes.terminate(pid, order["grace"], adopter=True)
-        while (child := posix.waitpid(-1, posix.WNOHANG))[0]:
-            if child[0] == pid:
-                if not cause and signal.sigpending() & STOP_SIGNALS:
-                    cause = "signal"
-                return posix.waitstatus_to_exitcode(child[1]), cause
-        if event == "timeout" and not cause:
-            cause = event
-            processes.terminate(pid, order["grace"], adopter=True)
-        elif event == "announce":
-            _announce(home, start=True)
-
-
-def _announce(home: str, start: bool) -> None:
-    try:
-        wake.wake(home, start=start)
-    except OSError:  # the hook or the next tick will do
-        return
-
-
-def _save(home: str, token: str, fd: int, result: "dict[str, Any]") -> None:
-    """Keep the result, and the slot, until the home takes it."""
-    while True:
+    while not events.stop_asked and time.monotonic() - begun < PASS_WAIT:
         try:
-            tickets.write_status(fd, result)
-            posix.fsync(fd)
-            posix.rename(tickets.path(home, token, "running"), tickets.path(home, token, "done"))
+            given = passes.read(home, token)
+        except FileNotFoundError:
+            return None
+        if given:
+            return given if passes.take(home, token) else None
+        time.sleep(0.002)
+    return None
+
+
+class Worker:
+    def __init__(self, home: str, token: str, given: passes.Pass, events: Events, spooler_file: str | None) -> None:
+        self._home = home
+        self._token = token
+        self._queue = tickets.queue_of(token)
+        self._lane = tickets.lane_of(token)
+        self._pass = given
+        self._events = events
+        self._spooler_file = spooler_file
+        self._claim = tickets.Claim(worker=processes.identity(os.getpid()), worker_token=token, ts_id=given.ts_id)
+        self._inherited = {name: value for name, value in os.environ.items() if name.startswith(given.inherit)}
+        self._code = 0
+        self._is_clean = True  # no command has left anything behind
+        self._is_closed = False  # the ticket in hand gives the rest of its commands back
+
+    def work(self) -> int:
+        self._events.prepare()
+        ticket = self._first_ticket()
+        leave_at = time.monotonic() + self._pass.carries_for
+        while ticket:
+            self._run_ticket(ticket)
+            if not tickets.is_shared(self._lane) or time.monotonic() > leave_at:
+                break
+            self._ring()
+            ticket = self._next_ticket()
+        return self._code
+
+    def _may_go_on(self) -> bool:
+        return self._is_clean and not self._events.stop_asked and passes.is_valid(self._home, self._token)
+
+    def _claim_one(self, found: dict[str, str]) -> claims.OpenTicket | None:
+        for token in claims.candidates(self._home, self._queue, self._lane, found):
+            if ticket := claims.claim(self._home, token, self._claim, count_slots=self._pass.at_home):
+                return ticket
+        return None
+
+    def _first_ticket(self) -> claims.OpenTicket | None:
+        """The spooler has given this worker its turn, so it waits for a slot rather than give way."""
+        while self._may_go_on():
+            try:
+                return self._claim_one(tickets.stages(f"{self._home}/tickets"))
+            except claims.NoRoom:
+                self._events.wait(SLOT_POLL)
+        return None
+
+    def _next_ticket(self) -> claims.OpenTicket | None:
+        begun = time.monotonic()
+        while self._may_go_on() and (waited := time.monotonic() - begun) < LINGER:
+            found = tickets.stages(f"{self._home}/tickets")
+            if claims.must_give_way(self._home, self._queue, self._lane, found):
+                return None
+            try:
+                if ticket := self._claim_one(found):
+                    return ticket
+            except claims.NoRoom:
+                return None
+            time.sleep(0.0002 + waited / 20)
+        return None
+
+    def _run_ticket(self, ticket: claims.OpenTicket) -> None:
+        self._is_closed = False
+        give_back_at = time.monotonic() + LONGEST_TICKET
+        started = 0
+        for command in ticket.commands:
+            is_late = command.deadline is not None and time.time() > command.deadline
+            if is_late or not self._may_go_on():
+                break
+            attempt = Attempt(command, ticket, self._events, lambda log: self._announce(ticket, log))
+            result = attempt.run(self._inherited)
+            ticket.add_result(result)
+            started += 1
+            self._code = result.code
+            self._is_clean = not self._events.has_leftovers()
+            if self._is_closed or time.monotonic() > give_back_at:
+                break
+        ticket.add(tickets.Closed())
+        ticket.finish(tickets.DONE if started == len(ticket.commands) else tickets.PARTIAL)
+
+    def _announce(self, ticket: claims.OpenTicket, log: str) -> None:
+        """The command is a long one. The rest of its ticket must not wait for it, and users should see that it runs."""
+        self._is_closed = True
+        try:
+            if len(ticket.commands) > 1:
+                ticket.add(tickets.Closed())
+                ticket.sync()
+            if self._spooler_file:  # so that `ts -t` shows the output
+                records.remove(self._spooler_file)
+                os.symlink(f"../logs/{log}", self._spooler_file)
+        except OSError as error:  # the command goes on whatever happens to these
+            print(error, file=sys.stderr)
+        self._ring()
+
+    def _ring(self) -> None:
+        if not self._pass.at_home:
             return
-        except FileNotFoundError:  # the engine has read it already
+        try:
+            wakeup.ring(self._home)
+        except OSError:  # the hook or the next tick will do
             return
-        except OSError:
-            time.sleep(1)

@@ -1,51 +1,81 @@
-"""One transaction of the engine, and what must wait until it is committed."""
+"""What all the parts of one cycle share, and its transaction."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 
+import peewee
+
+from tsbridge.alerts.decide import Alerter
 from tsbridge.db.access import ensure_queue
-from tsbridge.db.models import Host, Queue, Run, db
+from tsbridge.db.fields import db
+from tsbridge.db.holds import Holds
+from tsbridge.db.models import Host, Queue, Run
+from tsbridge.db.statements import Statement, UnreadableRow, given
 from tsbridge.errors import Unavailable
 from tsbridge.home import Home
-from tsbridge.jobs import definitions as spec
-from tsbridge.runner import records as frames
-from tsbridge.runner import tickets
-from tsbridge.spoolers import protocol as spooler
+from tsbridge.runner import records, wakeup
+from tsbridge.spoolers import engines
+from tsbridge.spoolers.protocol import Spooler
+
+LONGEST_BACK_OFF = 90
+DATABASE_TROUBLES = (peewee.OperationalError, peewee.InterfaceError, peewee.InternalError)
+
+MakeSpooler = Callable[[Home, Queue], Spooler]
+
+_HOST = Statement(Host, lambda: Host.select().where(Host.id == given("id")))
+_QUEUES = Statement(Queue, lambda: Queue.select().where(Queue.host == given("host")))
 
 
-def spooler_of(home: Home, queue: Queue) -> spooler.Spooler:
-    engine, slots = spec.get(queue.spec, "engine"), spec.get(queue.spec, "slots")
-    return spooler.make(engine, home, queue.name, slots, queue.spec.get("sbatch", []))
+class RunFault(Exception):
+    """Handling one run raised the exception that is this one's cause."""
+
+    def __init__(self, run: int) -> None:
+        super().__init__(run)
+        self.run = run
 
 
-def resting(queue: Queue, now: float) -> bool:
+def spooler_of(home: Home, queue: Queue) -> Spooler:
+    return engines.make(home, queue.name, queue.definition)
+
+
+def queues_of(host: str) -> dict[str, Queue]:
+    return {queue.name: queue for queue in _QUEUES.rows(host=host)}
+
+
+def backing_off(queue: Queue, now: float) -> bool:
     """Its spooler has just failed, and is not asked again yet. A time far ahead means that the clock went back."""
-    return 0 < queue.retry_at - now < 90
+    return now < queue.retry_at and queue.retry_at - now < LONGEST_BACK_OFF
 
 
-class Round:
-    """Make one only while holding the home's `advance` lock."""
+class Cycle:
+    """Make one only while holding the home's cycle lock."""
 
-    def __init__(self, home: Home, host: Host, now: float) -> None:
-        self.home, self.host, self.now = home, host, now
-        self.queues = {queue.name: queue for queue in Queue.select().where(Queue.host == host.name)}
-        self.errors: dict[str, str] = {}  # by queue
-        self.chains: dict[int, list[Run]] = {}  # those to look at again, with their steps that have just ended
+    def __init__(self, home: Home, host: Host, make_spooler: MakeSpooler = spooler_of) -> None:
+        self.home = home
+        self.host = _HOST.first(id=host.id) or host  # as it is now that the lock is held
+        self.now = home.now()
+        self.queues = queues_of(self.host.name)
+        self.holds = Holds(self.host.name, self.now)
+        self.alerts = Alerter(home, self.host, self.now, self.holds)
+        self.errors: dict[str, str] = {}  # what each queue's spooler has refused in this cycle
+        self.ended_steps: dict[int, list[Run]] = defaultdict(list)  # by their chains, which have yet to hear of them
+        self.has_more = False  # another cycle should follow at once
+        self.should_rest = False  # but first the database's other writers should get a turn
+        self._make_spooler = make_spooler
         self._afterwards: list[Callable[[], object]] = []
-        self._withdrawn: dict[str, list[str]] = defaultdict(list)
 
     def queue(self, name: str) -> Queue:
         if name not in self.queues:  # a chain that is under way may name a queue that has been removed since
             self.queues[name] = ensure_queue(self.host.name, name)
         return self.queues[name]
 
-    def spooler(self, queue: str) -> spooler.Spooler:
-        return spooler_of(self.home, self.queue(queue))
+    def spooler(self, queue: str) -> Spooler:
+        return self._make_spooler(self.home, self.queue(queue))
 
-    def resting(self, queue: Queue) -> bool:
-        return queue.name in self.errors or resting(queue, self.now)
+    def backing_off(self, queue: Queue) -> bool:
+        return queue.name in self.errors or backing_off(queue, self.now)
 
     @contextmanager
     def asking(self, queue: str) -> Iterator[None]:
@@ -55,28 +85,44 @@ class Round:
         except Unavailable as error:
             self.errors[queue] = str(error)
 
-    def take_back(self, run: Run) -> bool:
-        """True if the run is now sure not to start. If the transaction fails, the next round finds the ticket gone."""
-        if not (run.token and tickets.take_back(self.home.path, run.token)):
-            return False
-        self._withdrawn[run.queue].append(run.token)
-        return True
+    @contextmanager
+    def handling(self, run: Run) -> Iterator[None]:
+        """One run's trouble must not stop the others. The scheduler rolls back, fails that run, and begins again."""
+        try:
+            yield
+        except (RunFault, UnreadableRow, *DATABASE_TROUBLES):
+            raise
+        except Exception as error:
+            raise RunFault(run.id) from error
 
     def afterwards(self, effect: Callable[..., object], *arguments: object) -> None:
+        """All file work waits for the commit, since it could be slow and cannot be rolled back."""
         self._afterwards.append(partial(effect, *arguments))
 
     def discard(self, name: str) -> None:
-        self.afterwards(frames.remove, f"{self.home.path}/{name}")
+        self.afterwards(records.remove, f"{self.home.path}/{name}")
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
         with db.atomic():
             yield
-        for queue, tokens in self._withdrawn.items():
-            if not self.resting(self.queue(queue)):
-                with suppress(Unavailable):
-                    self.spooler(queue).withdraw(tokens)
-        for effect in self._afterwards:
-            effect()
-        self._withdrawn.clear()
-        self._afterwards.clear()
+            channels = self.alerts.flush()
+        effects, self._afterwards = self._afterwards, []
+        effects += [partial(wakeup.start, self.home.path, f"deliver.{channel}") for channel in channels]
+        failures = []
+        for effect in effects:
+            try:
+                effect()
+            except OSError as error:  # on a full disk, the removals and the alerts are needed all the more
+                failures.append(error)
+        if failures:
+            raise failures[0]
+
+
+@contextmanager
+def changing(home: Home, host: Host) -> Iterator[Cycle]:
+    """For a change that no cycle may see half done, such as new definitions."""
+    with home.cycle_lock():
+        cycle = Cycle(home, host)
+        with cycle.transaction():
+            yield cycle

@@ -1,184 +1,211 @@
-"""Advancing: the one function through which every run moves on, whether the tick, the hook or a person calls it.
+"""The cycle: the one way in which every run moves on, whether the tick or the background process runs it.
 
-A round reads the tickets and receipts; then, in one transaction, records results, makes due runs, stops what must
-stop, moves chains on and writes new tickets; and only then enqueues them. It may be killed at any point and run
-again, so recovery is the ordinary path.
+It reads the tickets and receipts. Then, in one transaction, it records results, makes due runs, stops what must stop,
+moves chains on and picks the next runs. Only after the commit does it write their tickets and enqueue workers. It may
+be killed at any point and run again, so recovery is the ordinary path.
 """
 
-import time
-from collections.abc import Callable, Collection
-from contextlib import ExitStack
-from typing import NamedTuple
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from peewee import fn
 
-from tsbridge.alerts import decide as alerts
-from tsbridge.db.access import session
-from tsbridge.db.models import Host, Queue, Run, tuples
-from tsbridge.errors import Unavailable
+from tsbridge.db import statements
+from tsbridge.db.access import open_home
+from tsbridge.db.models import Host, Run
+from tsbridge.db.statements import Statement, UnreadableRow, given
 from tsbridge.home import Home
-from tsbridge.runner import wakeup as wake
-from tsbridge.scheduler import results as collect
-from tsbridge.scheduler import states as runs
-from tsbridge.scheduler.context import Round, resting, spooler_of
-from tsbridge.scheduler.dispatch import Dispatcher
+from tsbridge.scheduler import chains, deadlocks, faults, line, polling, restore, results, stops, transitions, workers
+from tsbridge.scheduler.context import Cycle, MakeSpooler, RunFault, spooler_of
+from tsbridge.scheduler.departures import Departures
+from tsbridge.scheduler.dispatch import Dispatcher, Pace
+from tsbridge.scheduler.idle import NEXT_TICK
+from tsbridge.scheduler.polling import Poll, Poller
+from tsbridge.scheduler.results import Results
+from tsbridge.scheduler.stops import Stopper
 
-NEXT_TICK = 60
-LINGER = 2.0  # so that a burst or a chain pays for the imports once
-BATCH_FOR = 0.05
+CHAINS_AT_ONCE = 100
+MOST_FAULTS = 3  # for one run: it is cut off, failed, and then abandoned
+
+Task = Callable[[Cycle], object]
 
 
-class Outlook(NamedTuple):
+def _earliest(column: object) -> Statement[Run]:
+    soon = (column > given("now")) & (column < given("horizon"))  # type: ignore[operator]
+    return Statement(Run, lambda: Run.select(fn.MIN(column)).where(soon, Run.host == given("host")))
+
+
+_TIMERS = (_earliest(Run.not_before), _earliest(Run.expires_at))
+
+
+@dataclass(frozen=True)
+class CycleResult:
     errors: dict[str, str]  # by queue
-    timer: float  # seconds until a delay or a deadline ends
-    polling: bool  # more work waits for results that no hook will announce
-    stocked: bool  # a spooler has plenty to go on with
+    timer: float  # the seconds until a delay, a deadline or a hold ends
+    needs_polling: bool  # more work waits for results that nobody will ring for
+    has_backlog: bool  # the workers have plenty to go on with
+    has_more: bool  # another cycle should follow at once
+    should_rest: bool  # but first the database's other writers should get a turn
 
     @property
-    def watch(self) -> bool:
+    def needs_wakeup(self) -> bool:
         """There will be something to do before the next tick."""
-        return self.polling or self.timer < NEXT_TICK
+        return self.has_more or self.needs_polling or self.timer < NEXT_TICK
 
 
-class Engine:
-    def __init__(self, home: Home) -> None:
-        self.home = home
-        self._begun_at = self._looked_at = time.monotonic()
-        self._asked_at: dict[str, float] = {}  # by queue
-        self._signalled: set[str] = set()
-        self._installed = not home.create
+class Scheduler:
+    """What one process remembers from cycle to cycle. All of it only saves work: none of it is needed to be right."""
 
-    def advance(self, thorough: bool = False, also: Callable[[Round], object] | None = None) -> Outlook:
-        """A `thorough` round questions the spoolers now. `also` runs in the transaction, once results are in."""
-        with session(self.home) as host, ExitStack() as stack:
-            dropped, errors = self._survey(host, thorough)
-            stack.enter_context(self.home.lock("advance"))
-            if not self._installed:  # tsbridge or Python may have been upgraded since the launchers were written
-                self.home.install()
-                self._installed = True
-            round = Round(self.home, host, time.time())
-            round.errors |= errors
-            if thorough:
-                for queue in round.queues.values():
-                    queue.retry_at = 0
-            records = collect.gather(round, dropped)
-            dispatcher = Dispatcher(round)
-            with round.transaction():
-                for record in records:
-                    record()
-                if also:
-                    also(round)
-                _settle(round, dispatcher)
-                dispatcher.load_active()
-                for queue in list(round.queues.values()):
-                    dispatcher.fill(queue)
-                alerts.remind(round)
-            for name in sorted(round.queues, key=lambda name: not round.spooler(name).local):
-                self._work(round, dispatcher, name, thorough)
-            _record_errors(round, unanswered=errors)
-            return _outlook(round, dispatcher)
+    def __init__(self, home: Home, make_spooler: MakeSpooler = spooler_of) -> None:
+        self._home = home
+        self._make_spooler = make_spooler
+        self._poller = Poller(home, make_spooler)
+        self._pace = Pace()
+        self._signalled: set[tuple[int, str | None]] = set()
+        self._holds_seen: set[int] | None = None
+        self._is_new = True
 
-    def _survey(self, host: Host, thorough: bool) -> tuple[dict[str, bool], dict[str, str]]:
-        """Ask the spoolers which tokens they have dropped. That may take long, so the lock is not held meanwhile."""
-        dropped: dict[str, bool] = {}
-        errors: dict[str, str] = {}
-        now = time.monotonic()
-        if not thorough and now - self._looked_at < 1:
-            return dropped, errors
-        self._looked_at = now
-        with self.home.lock("advance"):  # so that none of these is still on its way to its spooler
-            handed = tuples(Run.active(host.name, Run.queue, Run.token))
-        for queue in Queue.select().where(Queue.host == host.name):
-            spooler = spooler_of(self.home, queue)
-            tokens = [token for name, token in handed if name == queue.name and token]
-            waited = now - self._asked_at.get(queue.name, self._begun_at)
-            due = waited >= spooler.patience and not resting(queue, time.time())
-            if (tokens or queue.error) and (thorough or due):
-                self._asked_at[queue.name] = now
-                try:
-                    held = spooler.held()
-                    dropped |= {token: token not in held for token in tokens}
-                except Unavailable as error:
-                    errors[queue.name] = str(error)
-        return dropped, errors
+    def run_cycle(self, force_poll: bool = False, before: Task | None = None) -> CycleResult:
+        """`before` runs in the transaction, once the results are in."""
+        home = self._home
+        with open_home(home) as host:
+            if self._is_new:
+                self._is_new = False
+                results.adopt_old_tickets(home.path)
+            poll = self._poller.poll_spoolers(host, force_poll)
+            with home.cycle_lock():
+                return self._cycle_despite_faults(host, poll, force_poll, before)
 
-    def _work(self, round: Round, dispatcher: Dispatcher, name: str, thorough: bool) -> None:
-        """What needs the queue's spooler, now that the decisions are committed."""
-        queue, spooler = round.queues[name], round.spooler(name)
-        active = [run for run in dispatcher.active if run.queue == name and run.token]
-        stopping = {str(run.token) for run in active if run.stop} - self._signalled
-        if spooler.local or name not in round.errors:  # a queue that refuses new work can still stop the old
-            with round.asking(name):
-                for token in stopping:
-                    self._signalled.add(token)
-                    spooler.stop(token)
-        if batch := dispatcher.handed.get(name):
-            dispatcher.enqueue(name, batch)
-        elif not round.resting(queue):
-            with round.asking(name):
-                spooler.fit()
-                running = sum(run.state == "running" for run in active)
-                if queue.error or (thorough and spooler.local and running < min(len(active), spooler.slots)):
-                    spooler.check()  # a run waits beside a free slot: the server may hang, or have the wrong slots
+    def _cycle_despite_faults(self, host: Host, poll: Poll, force: bool, before: Task | None) -> CycleResult:
+        seen: Counter[int] = Counter()
+        while True:
+            try:
+                return self._cycle(host, poll, force, before)
+            except RunFault as fault:
+                self._forget()
+                seen[fault.run] += 1
+                if seen[fault.run] > MOST_FAULTS:
+                    raise
+                faults.fail_run(self._home, host, fault)
+            except UnreadableRow as error:
+                self._forget()
+                faults.fail_unreadable(self._home, host, error)
+            except BaseException:
+                self._forget()
+                raise
+
+    def _forget(self) -> None:
+        """The transaction was rolled back."""
+        chains.forget_cache()
+        self._holds_seen = None
+
+    def _cycle(self, host: Host, poll: Poll, force: bool, before: Task | None) -> CycleResult:
+        cycle = Cycle(self._home, host, self._make_spooler)
+        cycle.errors |= poll.errors
+        if force:
+            for queue in cycle.queues.values():
+                queue.retry_at = 0
+        restore.hold_if_restored(cycle)
+        departures = Departures(cycle)
+        found = Results(cycle, self._pace)
+        found.read(workers=departures.read(poll.dropped))
+        stopper = Stopper(cycle)
+        with cycle.transaction():
+            departures.record()
+            found.record()
+            if before:
+                before(cycle)
+            self._end_holds_and_delays(cycle)
+            _process_ready(cycle, stopper)
+            deadlocks.break_one(cycle)
+            dispatcher = Dispatcher(cycle, self._pace, found.unclaimed)
+            for queue in list(cycle.queues.values()):
+                dispatcher.fill(queue)
+            polling.record_reasons(cycle, poll)
+            cycle.alerts.remind()
+        self._signal(cycle, stopper.in_hand)
+        # A cluster may be slow to answer, so it goes last.
+        for queue in sorted(cycle.queues.values(), key=lambda queue: cycle.spooler(queue.name).needs_polling):
+            workers.provide(cycle, queue, check_idle_slot=force)
+        _record_errors(cycle, poll)
+        return _result(cycle, dispatcher)
+
+    def _end_holds_and_delays(self, cycle: Cycle) -> None:
+        holds = {hold.id for hold in cycle.holds.all}
+        if self._holds_seen is None or not self._holds_seen <= holds:
+            line.release_holds(cycle)
+        self._holds_seen = holds
+        transitions.end_delays(cycle.host.name, cycle.now)
+
+    def _signal(self, cycle: Cycle, stopping: list[Run]) -> None:
+        """Once for each run, since a second TERM would interrupt the command's own clean-up."""
+        self._signalled &= {(run.id, run.token) for run in stopping}
+        for run in stopping:
+            is_reachable = run.queue not in cycle.errors or not cycle.spooler(run.queue).needs_polling
+            if is_reachable and (run.id, run.token) not in self._signalled:
+                with cycle.asking(run.queue):
+                    if stops.signal_worker(cycle, run):
+                        self._signalled.add((run.id, run.token))
 
 
-def _settle(round: Round, dispatcher: Dispatcher) -> None:
+def _process_ready(cycle: Cycle, stopper: Stopper) -> None:
     """Do all that needs no spooler. One change can lead to another, so go on until nothing does."""
-    here = Run.host == round.host.name
-    Run.update(waits="slot", not_before=None).where(Run.not_before <= round.now, here).execute()
-    working = [name for name, queue in round.queues.items() if not queue.paused]
-    stopping: list[int] = []  # they have been told, and end when their processes have gone
-    while True:
-        due = (Run.expires_at <= round.now) | (Run.stop > "")
-        expired = list(Run.select().where(due, here, Run.id.not_in(stopping)).limit(500))
-        slotless = Run.slotless == True, Run.queue << working  # noqa: E712
-        ready = [] if expired or round.chains else dispatcher.ready(100, *slotless)
-        if not (expired or round.chains or ready):
-            return
-        from tsbridge.engine import chains  # not before, since an idle tick has no use for it
-
-        for run in expired:
-            (chains.expire if run.slotless and run.state == "running" else runs.expire)(round, run)
-        stopping += [run.id for run in expired if run.stop]
-        for run in ready:
-            chains.begin(round, run)
-        while round.chains:
-            chain, ended = round.chains.popitem()
-            chains.steps_ended(round, Run.get_by_id(chain), ended)
+    while stopper.act() or _move_chains_on(cycle) or _begin_chains(cycle):
+        continue
 
 
-def _record_errors(round: Round, unanswered: Collection[str]) -> None:
-    for name, queue in round.queues.items():
-        if error := round.errors.get(name):
-            with round.transaction():
-                rest = NEXT_TICK if name in unanswered else round.spooler(name).patience
-                queue.change(error=error, retry_at=time.time() + rest)
-                text = f"{error}\nIts runs wait, and go on by themselves once this is mended."
-                alerts.notice(round, f"queue {name}", f"the queue {name} cannot be served", text)
-        elif queue.error and not round.resting(queue):
-            queue.change(error=None, retry_at=0)
+def _move_chains_on(cycle: Cycle) -> bool:
+    if not cycle.ended_steps:
+        return False
+    while cycle.ended_steps:
+        chain, steps = cycle.ended_steps.popitem()
+        with cycle.handling(Run(id=chain)):
+            chains.steps_ended(cycle, chain, steps)
+    return True
 
 
-def _outlook(round: Round, dispatcher: Dispatcher) -> Outlook:
-    here, horizon = Run.host == round.host.name, round.now + NEXT_TICK
-    delay, deadline = (Run.select(fn.MIN(at)).where(at < horizon, here) for at in (Run.not_before, Run.expires_at))
-    timer = min((at for (at,) in tuples(delay + deadline) if at is not None), default=float("inf")) - time.time()
-    out = [run for runs_out in (dispatcher.active, *dispatcher.handed.values()) for run in runs_out if run.token]
-    waited_for = {run.queue for run in out if run.parent or run.queue in dispatcher.backlogged}
-    local = {name for name in waited_for if round.spooler(name).local}
-    errors = {name: queue.error for name, queue in round.queues.items() if queue.error}
-    return Outlook(errors, max(timer, 0), bool(waited_for - local), bool(local & dispatcher.backlogged))
+def _begin_chains(cycle: Cycle) -> bool:
+    for queue in list(cycle.queues.values()):
+        runs = line.ready(cycle, queue, CHAINS_AT_ONCE, has_command=False)
+        for run in runs:
+            with cycle.handling(run):
+                chains.begin(cycle, run)
+        if runs:
+            return True
+    return False
 
 
-def serve(home: Home) -> None:
-    """The background process that the hook wakes. It leaves after two idle seconds."""
-    engine, woken_at = Engine(home), time.monotonic()
-    wake.woken(0)
-    while True:
-        outlook = engine.advance()
-        if outlook.stocked:  # results that come in meanwhile share a round
-            time.sleep(BATCH_FOR)
-        if wake.woken(min(outlook.timer, 1.0)) or outlook.watch:
-            woken_at = time.monotonic()
-        elif time.monotonic() - woken_at >= LINGER and wake.may_exit():
-            return
+def _record_errors(cycle: Cycle, poll: Poll) -> None:
+    for name, queue in cycle.queues.items():
+        if error := cycle.errors.get(name):
+            rest = NEXT_TICK if name in poll.errors else cycle.spooler(name).poll_interval
+            with cycle.transaction():
+                statements.change(queue, error=error, retry_at=cycle.home.now() + rest)
+                body = f"{error}\nIts runs wait, and go on by themselves once this is mended."
+                cycle.alerts.system_alert(f"queue {name}", f"the queue {name} cannot be served", body)
+        elif queue.error and not cycle.backing_off(queue):
+            statements.change(queue, error=None, retry_at=0)
+
+
+def _result(cycle: Cycle, dispatcher: Dispatcher) -> CycleResult:
+    in_use = {ticket.queue for ticket in dispatcher.handed}.union(dispatcher.new_tokens)
+    awaited = dispatcher.backlogged | dispatcher.with_shared_work
+    polled = {name for name in in_use & awaited if cycle.spooler(name).needs_polling}
+    return CycleResult(
+        errors={name: queue.error for name, queue in cycle.queues.items() if queue.error},
+        timer=max(0, _next_timer(cycle) - cycle.home.now()),
+        needs_polling=bool(polled),
+        has_backlog=bool(dispatcher.well_stocked - polled),
+        has_more=cycle.has_more,
+        should_rest=cycle.should_rest,
+    )
+
+
+def _next_timer(cycle: Cycle) -> float:
+    values = {"host": cycle.host.name, "now": cycle.now, "horizon": cycle.now + NEXT_TICK}
+    times = [timer.tuples(**values)[0][0] for timer in _TIMERS]
+    times += [hold.until for hold in cycle.holds.all]
+    times += [queue.retry_at for queue in cycle.queues.values() if cycle.backing_off(queue) and not queue.error]
+    return min((time for time in times if time is not None), default=math.inf)

@@ -1,155 +1,178 @@
-"""Decides which pending runs may go on, and hands them to their spoolers."""
+"""Puts the next runs of each queue on tickets, and revokes tickets that should no longer be next."""
 
-from collections import Counter
-from datetime import UTC, datetime
-from typing import Any
+import math
+from collections import Counter, defaultdict, deque
 
-from peewee import Case
-
-from tsbridge.db.models import Job, Queue, Run, tuples
-from tsbridge.errors import InvalidInput
-from tsbridge.home import AWAY, cron_environment
-from tsbridge.jobs import definitions as spec
+from tsbridge.db.models import Queue, Run
 from tsbridge.runner import tickets
-from tsbridge.scheduler import states as runs
-from tsbridge.scheduler.context import Round
+from tsbridge.scheduler import handed, line, restore, stops, transitions
+from tsbridge.scheduler.commands import CommandMaker
+from tsbridge.scheduler.context import Cycle
+from tsbridge.scheduler.handed import Handed
 from tsbridge.spoolers.protocol import Spooler
-from tsbridge.text import zone
+from tsbridge.states import Origin
 
-MOST_CHAINS = 100
+TICKET_SECONDS = 0.05  # of work on one ticket, which is the most that a power cut can lose
+MOST_ON_TICKET = 100
+PLACES_PER_HANDOVER = 1 << 16  # more than the largest window
+TICKETS_PER_SLOT = 6  # how many full tickets are kept ready
+
+
+class Pace:
+    """How long each queue's latest one-offs took. A new process knows nothing, and begins with one on a ticket."""
+
+    def __init__(self) -> None:
+        self._durations: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=MOST_ON_TICKET))
+
+    def note(self, queue: str, seconds: float) -> None:
+        self._durations[queue].append(seconds)
+
+    def ticket_size(self, queue: str) -> int:
+        durations = self._durations[queue]
+        if not durations:
+            return 1
+        fitting = TICKET_SECONDS * len(durations) / max(sum(durations), 1e-6)
+        return max(1, min(int(fitting), 2 * len(durations), MOST_ON_TICKET))
 
 
 class Dispatcher:
-    def __init__(self, round: Round) -> None:
-        self.round = round
-        self.here = Run.host == round.host.name
-        self.handed: dict[str, list[Run]] = {}  # by queue
-        self.backlogged: set[str] = set()
-        self.active: list[Run] = []
-        self._paused: dict[str, bool] = {}
+    def __init__(self, cycle: Cycle, pace: Pace, unclaimed: set[str]) -> None:
+        self._cycle = cycle
+        self._unclaimed = unclaimed  # the tokens whose tickets waited when this cycle began
+        self._pace = pace
+        self.handed = handed.tickets_of(cycle.host.name)  # before this cycle
+        self.new_tokens: dict[str, list[str]] = defaultdict(list)  # by queue
+        self.backlogged: set[str] = set()  # the queues that have more ready runs than were handed over
+        self._counted = False
+        self._given_steps: set[str] = set()
 
-    def load_active(self) -> None:
-        columns = Run.id, Run.job, Run.parent, Run.queue, Run.rank, Run.state, Run.token, Run.stop
-        self.active = sorted(Run.active(self.round.host.name, *columns), key=lambda run: (-run.rank, run.id))
+    def _tokens(self) -> list[str]:
+        return [ticket.token for ticket in self.handed] + [token for new in self.new_tokens.values() for token in new]
 
-    def _paused_jobs(self, among: list[Run]) -> set[str]:
-        if new := {run.job for run in among if run.job} - self._paused.keys():
-            found = Job.select(Job.name).where(Job.name << list(new), Job.host == self.round.host.name, Job.paused)
-            self._paused |= dict.fromkeys(new, False) | {job.name: True for job in found}
-        return {name for name, paused in self._paused.items() if paused}
+    @property
+    def with_shared_work(self) -> set[str]:
+        """The queues in which a result may be all that further work waits for."""
+        steps = {ticket.queue for ticket in self.handed if ticket.has_step} | self._given_steps
+        return steps | {
+            tickets.queue_of(token) for token in self._tokens() if tickets.is_shared(tickets.lane_of(token))
+        }
 
-    def ready(self, limit: int, *which: Any) -> list[Run]:
-        """The next runs to start. Those whose job is busy or paused are set aside, so that no later round sees them."""
-        query = Run.select().where(Run.waits == "slot", self.here, *which).order_by(Run.rank.desc(), Run.id)
-        while True:
-            found = list(query.limit(limit))
-            if not (names := list({run.job for run in found if run.job})):
-                return found
-            paused = self._paused_jobs(found)
-            active = Run.active(self.round.host.name, Run.job)
-            retrying = Run.select(Run.job).where(Run.job << names, Run.waits == "retry", self.here)
-            busy = Counter(job for (job,) in tuples(active + retrying))
-            kept, blocked = [], set()
-            for run in found:
-                if run.job in paused or (run.job and busy[run.job] >= self._at_once(run)):
-                    blocked.add(run.job)
-                else:
-                    kept.append(run.id)
-                    busy[run.job] += 1
-            if not blocked:
-                return found
-            others = Run.job << list(blocked), Run.waits == "slot", self.here, Run.id.not_in(kept)
-            Run.update(waits="turn").where(*others).execute()
-
-    def _at_once(self, run: Run) -> float:
-        """How many runs of its job may be under way. Chains hold no slot, so they need a limit of their own."""
-        if spec.get(run.spec, "overlap") != "allow":
-            return 1
-        slots = sum(int(spec.get(queue.spec, "slots")) for queue in self.round.queues.values())
-        return MOST_CHAINS + slots if run.slotless else float("inf")
+    @property
+    def well_stocked(self) -> set[str]:
+        """The queues that have more tickets out than their workers can have in hand, and no chain that would wait."""
+        tokens = self._tokens()
+        if self._given_steps or any(ticket.has_step and not ticket.has_running_run for ticket in self.handed):
+            return set()
+        counts = Counter(map(tickets.queue_of, tokens))
+        return {name for name, count in counts.items() if count > self._cycle.queue(name).definition.slots}
 
     def fill(self, queue: Queue) -> None:
-        """Keep the spooler's short window full, in the order of priority."""
-        round, spooler = self.round, self.round.spooler(queue.name)
-        window = spooler.slots + spooler.lookahead
-        mine = [run for run in self.active if run.queue == queue.name and run.token]
-        paused = self._paused_jobs([run for run in mine if run.state == "queued"])
-        running = [run for run in mine if run.state == "running"]
-        for place, run in enumerate(running + [run for run in mine if run.state == "queued"]):
-            if run.state == "queued" and (queue.paused or run.job in paused or place >= window):
-                runs.recall(round, run)
-        if queue.paused or round.resting(queue):
+        """Keep the queue's short window of tickets full, in the order of its line."""
+        cycle = self._cycle
+        spooler = cycle.spooler(queue.name)
+        mine = sorted((each for each in self.handed if each.queue == queue.name), key=_place_of_last_run)
+        waiting = [each for each in mine if not each.has_running_run]
+        self._recall([each for each in waiting if self._is_held(each)])
+        if cycle.backing_off(queue):
             return
-        which = Run.slotless == False, Run.queue == queue.name  # noqa: E712
-        room = max(0, window - sum(run.state != "pending" for run in mine))
-        found = self.ready(room + 1, *which)
-        # A cluster's job would lose its place in line, which a chain's next step alone is not worth.
-        best = found[0].rank - (not spooler.local) if found else float("-inf")
-        overtaken = [run for run in mine if run.state == "queued" and run.rank < best]
-        if freed := sum(runs.recall(round, run) for run in reversed(overtaken)):
-            room += freed
-            found = self.ready(room + 1, *which)
-        if len(found) > room:
+        best = next(iter(line.ready(cycle, queue, 1, has_command=True)), None)
+        if best is None:
+            return
+        if self._make_way(best, waiting, spooler):
+            return
+        size, window = self._size_and_window(best, spooler)
+        room = window - len(mine)
+        # One call that enqueues many workers costs less than many calls.
+        is_worth_it = size > 1 or room >= spooler.lookahead // 2
+        if room <= 0 or not is_worth_it:
             self.backlogged.add(queue.name)
-            if room < spooler.lookahead // 2 and not freed:  # a larger batch later costs less
-                return
-        if batch := found[:room]:
-            self._write_tickets(spooler, batch)
+            return
+        found = line.ready(cycle, queue, room * size + 1, has_command=True)
+        groups = self._group(found, min(size, math.ceil(len(found) / spooler.slots)), spooler)
+        if len(groups) > room:
+            self.backlogged.add(queue.name)
+        for runs in groups[:room]:
+            self._hand_over(runs, spooler)
 
-    def _write_tickets(self, spooler: Spooler, batch: list[Run]) -> None:
-        """Nobody knows of a ticket until it is enqueued, and that is after the commit."""
-        for run in batch:
-            run.token = tickets.new_token(run.queue, run.id)
-            tickets.write(self.round.home.path, run.token, self._order(run, spooler))
-        _set_each(batch, "token", state="queued", waits=None)
-        self.handed[spooler.queue] = batch
+    def _is_held(self, ticket: Handed) -> bool:
+        cycle = self._cycle
+        if not cycle.holds.all:
+            return False
+        runs = handed.runs_on(cycle.host.name, ticket.token)
+        return any(line.is_held(cycle, run) or not line.may_use_queue(cycle, run) for run in runs)
 
-    def _order(self, run: Run, spooler: Spooler) -> dict[str, Any]:
-        command, shell, base = run.spec["command"], spec.get(run.spec, "shell"), cron_environment()
-        try:
-            due = datetime.fromtimestamp(int(run.due_at), zone(run.spec.get("tz")))
-        except InvalidInput:
-            due = datetime.fromtimestamp(int(run.due_at), UTC)
-        facts = {
-            "TSBRIDGE_HOME": self.round.home.path,
-            "TSBRIDGE_JOB": run.owner or "",
-            "TSBRIDGE_RUN": str(run.id),
-            "TSBRIDGE_ATTEMPT": str(run.attempt),
-            "TSBRIDGE_DUE": due.isoformat(),
-        }
-        return {
-            "argv": [shell, "-c", command] if isinstance(command, str) else command,
-            "cwd": run.spec.get("cwd", base["HOME"]),
-            "env": base | {"SHELL": shell} | run.spec.get("env", {}),
-            "env_file": run.spec.get("env_file"),
-            "variables": (run.variables or {}) | facts | ({} if spooler.local else {AWAY: "1"}),
-            "inherit": spooler.inherit,
-            "stdin": run.spec.get("stdin"),
-            "timeout": spec.duration(run.spec, "timeout"),
-            "grace": spec.duration(run.spec, "grace"),
-            "deadline": run.expires_at,
-            "local": spooler.local,
-            "limits": self.round.home.other_limits() if spooler.local else None,
-        }
+    def _make_way(self, best: Run, waiting: list[Handed], spooler: Spooler) -> bool:
+        """Recall the tickets that a ready run should go before. The cycle after this one finds them gone."""
+        place = line.place_in_line(best)
+        if spooler.keeps_places:
+            overtaken = [each for each in waiting if each.priority < best.priority]
+        else:
+            overtaken = [each for each in waiting if place < _place_of_last_run(each)]
+        # What is claimed already goes on, unless the ready run is more urgent and not merely older.
+        urgency = (best.priority, best.precedence)
+        unclaimed = [each for each in overtaken if each.token in self._unclaimed]
+        claimed = [each for each in overtaken if each.token not in self._unclaimed and each.size > 1]
+        self._recall([each for each in claimed if (each.priority, each.precedence) < urgency] + unclaimed)
+        if unclaimed:
+            self._cycle.has_more = True
+        return bool(unclaimed)
 
-    def enqueue(self, queue: str, batch: list[Run]) -> None:
-        """After the commit. What the spooler did not confirm is taken back, unless it has started all the same."""
-        accepted = []
-        with self.round.asking(queue):
-            spooler = self.round.spooler(queue)
-            spooler.fit()
-            ids = spooler.enqueue({str(run.token): f"{run.title}#{run.id}" for run in batch})
-            for run, ts_id in zip(batch, ids, strict=True):
-                run.ts_id = ts_id
-                accepted.append(run)
-        with self.round.transaction():
-            if accepted:
-                _set_each(accepted, "ts_id")
-            for run in batch[len(accepted) :]:
-                runs.recall(self.round, run)
+    def _recall(self, unwanted: list[Handed]) -> None:
+        for ticket in reversed(unwanted):  # from the back, so that no worker takes a later one out of order
+            self._cycle.afterwards(stops.recall_ticket, self._cycle, ticket.token)
+
+    def _size_and_window(self, best: Run, spooler: Spooler) -> tuple[int, int]:
+        """How many one-offs go on a ticket, and how many tickets the queue may have out."""
+        if _lane_of(best, spooler) == tickets.ONE_OFFS:
+            size = self._pace.ticket_size(best.queue)
+            if size > 1:
+                return size, spooler.slots * TICKETS_PER_SLOT
+        return 1, spooler.slots + spooler.lookahead
+
+    def _group(self, runs: list[Run], size: int, spooler: Spooler) -> list[list[Run]]:
+        groups: list[list[Run]] = []
+        for run in runs:
+            if groups and len(groups[-1]) < size and _may_follow(groups[-1][-1], run, spooler):
+                groups[-1].append(run)
+            else:
+                groups.append([run])
+        return groups
+
+    def _hand_over(self, runs: list[Run], spooler: Spooler) -> None:
+        """The ticket is written only after the commit, since a worker may take it at once."""
+        cycle = self._cycle
+        if not self._counted:
+            restore.count_handover(cycle)
+            self._counted = True
+        new_tokens = self.new_tokens[spooler.queue]
+        place = cycle.host.handovers * PLACES_PER_HANDOVER + len(new_tokens)
+        token = tickets.new_token(spooler.queue, _lane_of(runs[0], spooler), place)
+        maker = CommandMaker(cycle.home.path, spooler.variables)
+        commands = []
+        for run in runs:
+            with cycle.handling(run):
+                commands.append(maker.command_of(run))
+        transitions.mark_queued(runs, token)
+        new_tokens.append(token)
+        if runs[0].parent:
+            self._given_steps.add(spooler.queue)
+        cycle.afterwards(tickets.write, cycle.home.path, token, commands)
 
 
-def _set_each(batch: list[Run], column: str, **same: object) -> None:
-    """One statement for a column that differs from run to run."""
-    each = Case(Run.id, [(run.id, getattr(run, column)) for run in batch])
-    Run.update(**{column: each}, **same).where(Run.id << [run.id for run in batch]).execute()
+def _place_of_last_run(ticket: Handed) -> line.Place:
+    return line.place_of(ticket.priority, ticket.precedence, ticket.ready_at, ticket.last_run)
+
+
+def _lane_of(run: Run, spooler: Spooler) -> str:
+    """A named job's run has a worker to itself."""
+    if run.origin == Origin.ONE_OFF and spooler.carrying(run.definition):
+        return tickets.ONE_OFFS
+    if run.parent and spooler.carrying(run.definition):
+        return tickets.lane_of_chain(run.parent)
+    return tickets.lane_of_run(run.id)
+
+
+def _may_follow(before: Run, run: Run, spooler: Spooler) -> bool:
+    if run.priority != before.priority or run.id < before.id:
+        return False
+    return _lane_of(before, spooler) == tickets.ONE_OFFS and _lane_of(run, spooler) == tickets.ONE_OFFS

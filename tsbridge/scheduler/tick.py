@@ -1,106 +1,68 @@
-"""What cron calls once a minute. With nothing due it loads neither typer, sh nor croniter."""
+"""What a tick does when there may be work: it makes due runs, recovers from what has died, and looks at health."""
 
-import os
-import time
-from contextlib import ExitStack
+from tsbridge.alerts import send
+from tsbridge.db import statements
+from tsbridge.db.access import open_home
+from tsbridge.db.models import Host
+from tsbridge.home import Home
+from tsbridge.runner import wakeup
+from tsbridge.scheduler import due, health, lists, retention
+from tsbridge.scheduler.context import Cycle, MakeSpooler, changing, spooler_of
+from tsbridge.scheduler.cycle import Scheduler
+from tsbridge.scheduler.idle import RETENTION_EVERY, TickResult
 
-from tsbridge.alerts import decide as alerts
-from tsbridge.alerts import send as delivery
-from tsbridge.db.access import file_errors, session
-from tsbridge.db.models import Job, Run
-from tsbridge.errors import Unavailable
-from tsbridge.home import Busy, Home
-from tsbridge.jobs import policies
-from tsbridge.runner import wakeup as wake
-from tsbridge.scheduler import due as schedule
-from tsbridge.scheduler.context import Round
-from tsbridge.scheduler.cycle import Engine
-from tsbridge.text import counted
-
-FIRST_BATCH, BATCH = 50, 2000  # due jobs in a round; the first is small, so that work starts at once
-STUCK_AFTER = 110
+FIRST_BATCH = 50  # due jobs in the first cycle, which is small so that work starts at once
+BATCH = 2000
+MOST_CYCLES = 10  # what is left after these is for the background process
+WEEK = 7 * 86400
 
 
-def tick(home: Home) -> None:
-    """Raises Unavailable, after doing all that it can, unless all is well."""
-    with delivery.unwatched(home), file_errors(home), ExitStack() as stack:
-        home.open()
-        home.check_machine()
-        try:
-            stack.enter_context(home.lock("tick", wait=0))
-        except Busy:  # the tick that is at work does this one's share, so ticks never pile up
-            if time.time() - os.stat(f"{home.path}/locks/tick").st_mtime > STUCK_AFTER:
-                raise
-            return
-        os.utime(f"{home.path}/locks/tick")
-        errors, heartbeat = _Tick(home).run()
-        delivery.all_clear(home)
-    if errors:
-        raise Unavailable("\n".join(f"the queue {name} cannot be served: {error}" for name, error in errors.items()))
-    if heartbeat:
-        _beat(home, heartbeat)
+def tick(home: Home, make_spooler: MakeSpooler = spooler_of) -> TickResult:
+    due_runs = _DueRuns()
+    scheduler = Scheduler(home, make_spooler)
+    result = scheduler.run_cycle(force_poll=True, before=due_runs.begin)
+    while due_runs.has_more:
+        result = scheduler.run_cycle(before=due_runs.go_on)
+    for _ in range(MOST_CYCLES):
+        if result.has_more and not result.should_rest:
+            result = scheduler.run_cycle()
+    if result.needs_wakeup:
+        wakeup.ring(home.path)
+    lists.recover(home)
+    with open_home(home) as host:
+        with home.cycle_lock():
+            _watch(home, host, make_spooler)
+        now = home.now()
+        send.retry(home, host, now)
+        send.copy_channels(home, host)
+        if abs(now - host.tidied_at) > RETENTION_EVERY:
+            retention.apply_retention(home, host, now)
+    send.all_clear(home)
+    return TickResult(host.settings.written, result.errors)
 
 
-class _Tick:
-    def __init__(self, home: Home) -> None:
-        self.home = home
-        self.more = False
-        self.broken: set[int] = set()
-
-    def run(self) -> tuple[dict[str, str], str | None]:
-        engine = Engine(self.home)
-        outlook = engine.advance(thorough=True, also=self._first)
-        while self.more:
-            outlook = engine.advance(also=self._rest)
-        if outlook.watch:
-            wake.wake(self.home.path)
-        with session(self.home) as host:
-            now = time.time()
-            delivery.retry(self.home, host, now)
-            if abs(now - host.tidied_at) > policies.HOUR:
-                from tsbridge.scheduler import retention as upkeep
-
-                upkeep.tidy(self.home, host, now)
-            return outlook.errors, host.settings.get("heartbeat")
-
-    def _first(self, round: Round) -> None:
-        if Job.select().where(Job.standby > 0).exists():
-            from tsbridge.setup import crontab_move as crontab
-
-            crontab.take_over(round.host)
-        if renamed := self.home.check_machine():
-            alerts.notice(round, "renamed", "this machine was renamed", renamed, every=7 * policies.DAY)
-        schedule.follow_clock(round)
-        _watch_backlogs(round)  # before this minute's runs, which are no backlog
-        self.more = schedule.make_due_runs(round, FIRST_BATCH, self.broken)
-        alerts.copy_channels(round)
-        round.host.change(last_tick=round.now)
-
-    def _rest(self, round: Round) -> None:
-        self.more = schedule.make_due_runs(round, BATCH, self.broken)
+def _watch(home: Home, host: Host, make_spooler: MakeSpooler) -> None:
+    cycle = Cycle(home, host, make_spooler)
+    with cycle.transaction():
+        if renamed := home.check_machine():
+            cycle.alerts.system_alert("renamed", "this machine was renamed", renamed, every=WEEK)
+        health.watch(cycle)
 
 
-def _watch_backlogs(round: Round) -> None:
-    waiting = Run.backlog(round.host.name)
-    for name, queue in round.queues.items():
-        before = policies.Backlog(*queue.backlog or ())
-        after, growing = policies.backlog(before, waiting[name], round.now)
-        if after != before:
-            queue.change(backlog=after)
-        if growing:
-            text = f"{counted(after.most, 'run')} are waiting. `tsbridge status` shows what holds them up."
-            alerts.notice(
-                round, f"backlog {name}", f"the backlog of the queue {name} keeps growing", text, policies.DAY
-            )
+class _DueRuns:
+    def __init__(self) -> None:
+        self.has_more = False
+        self._broken: set[int] = set()  # the jobs that cannot be scheduled
+
+    def begin(self, cycle: Cycle) -> None:
+        due.follow_clock(cycle)
+        self.has_more = due.make_due_runs(cycle, FIRST_BATCH, self._broken)
+        statements.change(cycle.host, last_tick=cycle.now)
+
+    def go_on(self, cycle: Cycle) -> None:
+        self.has_more = due.make_due_runs(cycle, BATCH, self._broken)
 
 
-def _beat(home: Home, url: str) -> None:
-    from tsbridge.alerts import channels
-
-    try:
-        channels.heartbeat(url)
-    except Unavailable as error:
-        cause = str(error)
-        Engine(home).advance(
-            also=lambda round: alerts.notice(round, "heartbeat", cause, "The ticks themselves are well.")
-        )
+def report_heartbeat_failure(home: Home, cause: str) -> None:
+    with open_home(home) as host, changing(home, host) as cycle:
+        cycle.alerts.system_alert("heartbeat", cause, "The ticks themselves are well.")

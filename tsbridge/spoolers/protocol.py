@@ -1,22 +1,39 @@
-"""What the engine asks of ts or Slurm. A method raises Unavailable when it gets no answer."""
+"""What the scheduler asks of ts or Slurm. A method raises Unavailable when it gets no answer."""
 
-import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
 
 from tsbridge.home import Home
+from tsbridge.jobs.definitions import Definition
+from tsbridge.jobs.queues import QueueDefinition
+from tsbridge.runner.passes import Pass
+from tsbridge.runner.tickets import Claim
 
-ENGINES = {"ts": "tsbridge.spoolers.ts:Ts", "slurm": "tsbridge.spoolers.slurm:Slurm"}
+
+@dataclass(frozen=True)
+class Entry:
+    """A worker that the spooler has, waiting or running."""
+
+    reason: str | None = None  # the spooler's own words for why it waits
+    is_stuck: bool = False  # that reason will not clear by itself
 
 
 class Spooler(ABC):
-    local: bool  # workers run on this machine: they can be signalled, and they report through the hook
-    lookahead: int  # how many runs it holds beyond the slots
-    patience: float  # the seconds between two questions to it, and after a refusal
-    inherit: tuple[str, ...] = ()  # prefixes of the variables that it sets for the command
+    lookahead: ClassVar[int]  # how many workers it is given beyond the slots
+    poll_interval: ClassVar[float]  # the seconds between two questions to it, and after a refusal
+    needs_polling: ClassVar[bool]  # nobody rings when one of its commands starts or ends
+    lock_proves_life: ClassVar[bool]  # a ticket that is not locked has no worker, so the spooler need not be asked
+    keeps_places: ClassVar[bool]  # a place in its line is dear, and is given up only for a higher priority
+    variables: ClassVar[Mapping[str, str]] = {}  # for each command
+    why_dropped: ClassVar[str | None] = None  # for an alert, if it is a fault when a waiting worker vanishes
 
-    def __init__(self, home: Home, queue: str, slots: int, options: Sequence[str]) -> None:
-        self.home, self.queue, self.slots, self.options = home, queue, slots, options
+    def __init__(self, home: Home, queue: str, definition: QueueDefinition) -> None:
+        self.home = home
+        self.queue = queue
+        self.definition = definition
+        self.slots = definition.slots
 
     @abstractmethod
     def find(self) -> object:
@@ -27,27 +44,33 @@ class Spooler(ABC):
         """Prove that it answers, and say what it is."""
 
     @abstractmethod
-    def enqueue(self, labels: Mapping[str, str]) -> Iterator[int]:
-        """Have a worker run for each token, in order, and yield the spooler's ids."""
+    def carrying(self, definition: Definition) -> bool:
+        """Whether such a run may share a worker with others. This must not call a program."""
 
     @abstractmethod
-    def held(self) -> set[str]:
-        """The tokens for which it still has a worker waiting or running."""
+    def pass_for(self, ts_id: int) -> Pass:
+        """What a worker needs to know of where it runs."""
+
+    @abstractmethod
+    def enqueue(self, labels: Mapping[str, str]) -> Iterator[int]:
+        """Have a worker run for each pass's token, in order, and yield the spooler's ids."""
+
+    @abstractmethod
+    def poll(self) -> Mapping[str, Entry]:
+        """The workers that it still has, by their passes' tokens."""
 
     @abstractmethod
     def withdraw(self, tokens: Sequence[str]) -> None:
-        """Drop the entries of tickets that were taken back. If one stays, its worker only finds nothing to do."""
+        """Drop the workers whose passes were revoked. If one stays, it only finds nothing to do."""
 
     @abstractmethod
-    def stop(self, token: str) -> None:
+    def stop(self, claim: Claim) -> None:
         """Send TERM to a running worker."""
 
-    def fit(self) -> None:
+    def sync_slots(self) -> None:
         """Bring a change of slots into force."""
         return
 
-
-def make(engine: str, home: Home, queue: str, slots: int, options: Sequence[str]) -> Spooler:
-    module, name = ENGINES[engine].split(":")
-    kind: type[Spooler] = getattr(importlib.import_module(module), name)
-    return kind(home, queue, slots, options)
+    def check_idle_slot(self) -> None:
+        """A worker waits beside a free slot. Mend that, if it can be a fault."""
+        return

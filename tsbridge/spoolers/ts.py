@@ -2,19 +2,23 @@
 
 import fcntl
 import itertools
+import json
 import os
+import signal
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from tsbridge import programs
 from tsbridge.errors import Unavailable
 from tsbridge.home import Home
-from tsbridge.runner import processes, tickets
-from tsbridge.runner import records as frames
-from tsbridge.spoolers.protocol import Spooler
+from tsbridge.jobs.definitions import Definition
+from tsbridge.runner import passes, processes, records
+from tsbridge.runner.tickets import Claim
+from tsbridge.spoolers.protocol import Entry, Spooler
 
 LONGEST_SOCKET = 107
 NEARLY_FULL = 900  # a server with this many jobs blocks its callers without being broken
+CARRIES_FOR = 10.0  # then a worker goes to the back of ts's line, so that commands queued by hand get their turn
 INSTALL = "install it with `sudo apt install task-spooler` or scripts/install_ts.sh, or set TSBRIDGE_TS"
 
 _versions: dict[tuple[str, float], str] = {}
@@ -23,37 +27,51 @@ _versions: dict[tuple[str, float], str] = {}
 def find(home: Home, afresh: bool = False) -> tuple[str, str]:
     """The binary and its version. moreutils has a `ts` too, which would run nothing and exit 0."""
     asked = os.environ.get("TSBRIDGE_TS")
-    named = asked or ("" if afresh else home.settings["ts"])
-    folders = [*os.get_exec_path(), *home.environment()["PATH"].split(":")]
-    if "/" in named:
-        candidates = [os.path.abspath(named)]
-    else:
-        names = [named] if named else ["tsp", "ts"]
-        candidates = [f"{folder}/{name}" for name in names for folder in folders if os.path.isabs(folder)]
-    for binary in candidates:
-        if os.access(binary, os.X_OK) and (version := _version(home, binary)):
-            if (asked or afresh) and binary != home.settings["ts"]:
-                home.save(ts=binary)  # the hook and the tick must use the same build: two cannot share a server
-            return binary, version
+    saved = "" if afresh else home.settings.ts
+    named = asked or saved
+    for binary in _candidates(home, named):
+        version = _version(home, binary) if os.access(binary, os.X_OK) else None
+        if not version:
+            continue
+        if (asked or afresh) and binary != home.settings.ts:
+            home.save(ts=binary)  # the hook and the tick must use the same build: two cannot share a server
+        return binary, version
     if named:
         raise Unavailable(f"{named} is missing or is not task-spooler; {INSTALL}, and run `tsbridge init`")
     raise Unavailable(f"task-spooler was not found; {INSTALL}")
 
 
+def _candidates(home: Home, named: str) -> list[str]:
+    if "/" in named:
+        return [os.path.abspath(named)]
+    folders = [*os.get_exec_path(), *home.environment()["PATH"].split(":")]
+    names = [named] if named else ["tsp", "ts"]
+    return [f"{folder}/{name}" for name in names for folder in folders if os.path.isabs(folder)]
+
+
 def _version(home: Home, binary: str) -> str | None:
-    key = binary, os.stat(binary).st_ctime
-    if key not in _versions:
-        with suppress(programs.Failed):
+    """It is kept in the home too, since asking means loading sh, which takes longer than all the rest of a submit."""
+    changed_at = os.stat(binary).st_ctime
+    if (binary, changed_at) in _versions:
+        return _versions[binary, changed_at]
+    known = home.read("ts.json")
+    if known.get("binary") != [binary, changed_at]:
+        try:
             said = programs.call([binary, "-V"], home.environment(), seconds=5)
-            if said.startswith("Task Spooler "):
-                _versions[key] = " ".join(said.split()[:3])
-    return _versions.get(key)
+        except programs.Failed:
+            return None
+        if not said.startswith("Task Spooler "):
+            return None
+        known = {"binary": [binary, changed_at], "version": " ".join(said.split()[:3])}
+        home.write("ts.json", json.dumps(known))
+    _versions[binary, changed_at] = known["version"]
+    return _versions[binary, changed_at]
 
 
 def _short_name(folder: str, home: Home) -> str:
     """A link to the folder, for when its own path is too long for a socket. Anyone could have taken the first name."""
     for number in itertools.count():
-        link = f"/tmp/tsbridge-{home.settings['id']}-{number}"
+        link = f"/tmp/tsbridge-{home.settings.id}-{number}"
         with suppress(FileExistsError):
             os.symlink(folder, link)
         if os.lstat(link).st_uid == os.geteuid() and os.path.islink(link) and os.readlink(link) == folder:
@@ -62,9 +80,11 @@ def _short_name(folder: str, home: Home) -> str:
 
 
 class Ts(Spooler):
-    local = True
     lookahead = 32
-    patience = 1.0
+    poll_interval = 1.0
+    needs_polling = False
+    lock_proves_life = True
+    keeps_places = False
 
     def exports(self) -> dict[str, str]:
         """What points plain ts at this queue and at the hook."""
@@ -77,7 +97,7 @@ class Ts(Spooler):
     def _call(self, *arguments: str, through: Sequence[str] = (), stdin: bytes = b"") -> str:
         binary = find(self.home)[0]
         env = self.home.environment() | self.exports() | {"TMPDIR": f"{self.home.path}/output", "TS_MAXFINISHED": "50"}
-        env["PATH"] = f"/usr/bin:{env['PATH']}"  # where xargs and the worker's tee almost always are
+        env["PATH"] = f"/usr/bin:{env['PATH']}"  # where xargs almost always is
         try:
             return programs.call([*through, binary, *arguments], env, cwd=self.home.path, stdin=stdin, name="ts")
         except programs.Hung as error:
@@ -86,44 +106,47 @@ class Ts(Spooler):
             raise
 
     def _kill_server(self, binary: str, socket: str) -> bool:
-        """A hung server never recovers. Its waiting runs are handed over again, and its running ones go on."""
-        setting, mine = os.fsencode(f"TS_SOCKET={socket}"), []
-        for pid in processes.pids():
-            with suppress(OSError):
-                if setting in processes.read(pid, "environ").split(b"\0") and os.path.samefile(
-                    f"/proc/{pid}/exe", binary
-                ):
-                    mine.append(pid)
-        if len(mine) >= NEARLY_FULL:
+        """A hung server never recovers. Its waiting workers are enqueued again, and its running ones go on."""
+        of_this_queue = [pid for pid in processes.pids() if _is_ts_on(pid, binary, socket)]
+        if len(of_this_queue) >= NEARLY_FULL:
             return False
-        for pid in mine:
-            if not processes.read(pid, f"task/{pid}/children"):  # a waiter with a child will still call the hook
-                processes.send(pid, processes.SIGKILL)
-        return bool(mine)
+        for pid in of_this_queue:
+            if not processes.children(pid):  # a client with a child will still call the hook
+                processes.send(pid, signal.SIGKILL)
+        return bool(of_this_queue)
 
     def find(self) -> tuple[str, str]:
         return find(self.home)
 
     def check(self) -> str:
         self._call("-S", str(self.slots))
-        return "{1} ({0})".format(*find(self.home))
+        binary, version = find(self.home)
+        return f"{version} ({binary})"
+
+    def check_idle_slot(self) -> None:
+        self.check()  # the server may hang, or someone may have given it other slots
 
     def shut_down(self) -> None:
         self._call("-K")
 
-    def fit(self) -> None:
-        with open(frames.private(f"{self.home.path}/slots/{self.queue}", os.O_RDWR | os.O_CREAT), "r+b") as gate:
+    def sync_slots(self) -> None:
+        with open(records.private(f"{self.home.path}/slots/{self.queue}", os.O_RDWR | os.O_CREAT), "r+b", 0) as gate:
             wanted = b"%8d" % self.slots
-            if gate.read() != wanted:
-                if os.path.exists(f"{self.home.path}/sockets/{self.queue}"):
-                    self.check()
-                fcntl.flock(gate, fcntl.LOCK_EX)
-                gate.seek(0)
-                gate.write(wanted)
-                gate.truncate()
+            if gate.read() == wanted:
+                return
+            if os.path.exists(f"{self.home.path}/sockets/{self.queue}"):
+                self.check()
+            fcntl.flock(gate, fcntl.LOCK_EX)
+            os.pwrite(gate.fileno(), wanted, 0)
+
+    def carrying(self, definition: Definition) -> bool:
+        return True
+
+    def pass_for(self, ts_id: int) -> passes.Pass:
+        return passes.Pass(ts_id=ts_id, at_home=True, inherit=(), carries_for=CARRIES_FOR)
 
     def enqueue(self, labels: Mapping[str, str]) -> Iterator[int]:
-        entries = [("-L", label, tickets.WORKER, token) for token, label in labels.items()]
+        entries = [("-L", label, passes.WORKER, token) for token, label in labels.items()]
         if len(entries) == 1:
             ids = self._call("-B", *entries[0]).split()  # -B refuses when ts is full, and never blocks
         else:  # one call of sh costs as much as five of ts
@@ -133,31 +156,39 @@ class Ts(Spooler):
             raise Unavailable("ts did not answer with job ids")
         return map(int, ids)
 
-    def _waiters(self) -> dict[str, int]:
-        """Each entry in ts is a process that waits with the command in its arguments. `ts -l` proves less."""
+    def _clients(self) -> dict[str, int]:
+        """Each job in ts is a client process that waits with the command in its arguments. `ts -l` proves less."""
         found = {}
         for pid in processes.pids():
             argv = os.fsdecode(processes.read(pid, "cmdline")).split("\0")
-            if argv[-3:-2] == [tickets.WORKER] and "-L" in argv and _is_waiter(pid):
+            if argv[-3:-2] == [passes.WORKER] and "-L" in argv and _is_client(pid):
                 found[argv[-2]] = pid
         return found
 
-    def held(self) -> set[str]:
-        return set(self._waiters())
+    def poll(self) -> Mapping[str, Entry]:
+        return dict.fromkeys(self._clients(), Entry())
 
     def withdraw(self, tokens: Sequence[str]) -> None:
         # `ts -r` takes an id, which after a restart may be another job's.
-        for token, pid in self._waiters().items():
+        for token, pid in self._clients().items():
             if token in tokens:
-                processes.send(pid, processes.SIGKILL)
+                processes.send(pid, signal.SIGKILL)
 
-    def stop(self, token: str) -> None:
-        taken = tickets.look(self.home.path, token)
-        if taken and (pid := processes.pid_of(taken.status.get("worker"))):
-            processes.send(pid, processes.SIGTERM)
+    def stop(self, claim: Claim) -> None:
+        if pid := processes.pid_of(claim.worker):
+            processes.send(pid, signal.SIGTERM)
 
 
-def _is_waiter(pid: int) -> bool:
+def _is_ts_on(pid: int, binary: str, socket: str) -> bool:
+    if os.fsencode(f"TS_SOCKET={socket}") not in processes.read(pid, "environ").split(b"\0"):
+        return False
+    try:
+        return os.path.samefile(f"/proc/{pid}/exe", binary)
+    except OSError:
+        return False
+
+
+def _is_client(pid: int) -> bool:
     """The server is a fork of the first client, with the same arguments; but it moves to the socket's folder."""
     try:
         return os.stat(f"/proc/{pid}").st_uid == os.geteuid() and os.path.isdir(f"/proc/{pid}/cwd/tickets")

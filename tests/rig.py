@@ -1,0 +1,219 @@
+"""A whole home in one process, with a clock that tests move and a spooler that starts nothing.
+
+Its workers claim real tickets and write real records, so all of the scheduler runs as it does in earnest. A command
+starts as soon as a slot is free, and runs until the test calls `finish`.
+"""
+
+import contextlib
+import io
+import itertools
+import os
+from datetime import UTC, datetime
+from pathlib import Path
+
+import tsbridge
+from tsbridge.db.access import open_home
+from tsbridge.db.alert_models import Alert
+from tsbridge.home import Home
+from tsbridge.runner import claims, passes, processes, tickets, wakeup
+from tsbridge.scheduler import background, chains, tick
+from tsbridge.scheduler.cycle import Scheduler
+from tsbridge.spoolers.protocol import Entry, Spooler
+
+BEGINNING = datetime(2026, 3, 2, 12, 0, 30, tzinfo=UTC).timestamp()  # a Monday
+
+
+class FakeSpooler(Spooler):
+    lookahead = 32
+    poll_interval = 1.0
+    needs_polling = False
+    lock_proves_life = True
+    keeps_places = False
+
+    def __init__(self, rig, queue):
+        super().__init__(rig.home, queue.name, queue.definition)
+        self.rig = rig
+
+    def find(self):
+        return "fake"
+
+    def check(self):
+        if self.rig.refusal:
+            raise tsbridge.Unavailable(self.rig.refusal)
+        return "fake"
+
+    def carrying(self, definition):
+        return True
+
+    def pass_for(self, ts_id):
+        return passes.Pass(ts_id=ts_id, at_home=True, inherit=(), carries_for=0)
+
+    def sync_slots(self):
+        self.rig.slots[self.queue] = self.slots
+
+    def enqueue(self, labels):
+        self.check()
+        for token in labels:
+            self.rig.enqueued.append(token)
+            yield next(self.rig.ts_ids)
+
+    def poll(self):
+        working = {work.worker: Entry() for work in self.rig.work.values()}
+        return dict.fromkeys(self.rig.enqueued, self.rig.entry) | working
+
+    def withdraw(self, tokens):
+        self.rig.enqueued = [token for token in self.rig.enqueued if token not in tokens]
+
+    def stop(self, claim):
+        self.rig.stopping += [run for run, work in self.rig.work.items() if work.worker == claim.worker_token]
+
+
+class Work:
+    """One worker, with the command that it has started."""
+
+    def __init__(self, worker, ticket, started):
+        self.worker = worker
+        self.ticket = ticket
+        self.command = ticket.commands[0]
+        self.started = started
+
+
+class Rig:
+    def __init__(self, folder):
+        self.dir = Path(folder)
+        self.now = BEGINNING
+        self.refusal = None  # set it, and the spooler refuses new workers with these words
+        self.frozen = False  # set it, and the spooler starts no worker
+        self.obeys_stops = True  # clear it, and a command that is asked to stop runs on
+        self.entry = Entry()  # what the spooler says of a worker that waits
+        self.printed = ""  # by ticks
+        self.started = []  # the id of each run whose command was started, in order
+        self.work = {}  # by run
+        self.enqueued = []
+        self.stopping = []
+        self.slots = {}
+        self.ts_ids = itertools.count()
+        self.home = Home(str(self.dir / "home"), clock=lambda: self.now)
+        self.home.open()
+        self.home.save(env={"PATH": f"{self.dir}/bin:/usr/bin:/bin"})
+        self.program("logger", f'cat >> "{self.dir}/syslog"')
+        wakeup.note_tick(self.home.path)  # so that those who ring start nothing
+        self.api = tsbridge.Bridge(self.home)
+        chains.forget_cache()
+        self.scheduler = Scheduler(self.home, self._spooler)
+
+    def _spooler(self, home, queue):
+        return FakeSpooler(self, queue)
+
+    def program(self, name, script):
+        path = self.dir / "bin" / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(f"#!/bin/sh\n{script}\n")
+        path.chmod(0o755)
+        return path
+
+    def session(self):
+        return open_home(self.home)
+
+    def advance(self, seconds):
+        """Move the clock, and nothing else."""
+        self.now += seconds
+
+    def tick(self, at=None):
+        """Return what the tick printed."""
+        self.now = at or self.now
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            tick.tick(self.home, self._spooler)
+        self.printed += printed.getvalue()
+        self.cycle()
+        return printed.getvalue()
+
+    def cycle(self):
+        """Run cycles and start workers until nothing changes."""
+        wakeup.note_tick(self.home.path)
+        while True:
+            background.run_until_done(self.scheduler)
+            if not self._stop_commands() and not self._start_workers():
+                return
+
+    def _stop_commands(self):
+        runs, self.stopping = self.stopping, []
+        for run in runs if self.obeys_stops else ():
+            self._end(run, code=-15, cause=tickets.SIGNALLED)
+        return runs and self.obeys_stops
+
+    def _start_workers(self):
+        changed = False
+        for token in [] if self.frozen else list(self.enqueued):
+            queue = tickets.queue_of(token)
+            if sum(tickets.queue_of(work.worker) == queue for work in self.work.values()) < self.slots[queue]:
+                self.enqueued.remove(token)
+                self._start_worker(token)
+                changed = True
+        return changed
+
+    def _start_worker(self, token):
+        home = self.home.path
+        given = passes.read(home, token)
+        passes.take(home, token)
+        claim = tickets.Claim(worker=processes.identity(os.getpid()), worker_token=token, ts_id=given.ts_id)
+        found = tickets.stages(f"{home}/tickets")
+        waiting = claims.candidates(home, tickets.queue_of(token), tickets.lane_of(token), found)
+        if not waiting:
+            passes.remove(home, token)
+            return
+        work = Work(token, claims.claim(home, waiting[0], claim, count_slots=False), self.now)
+        work.ticket.add(tickets.Starting(run=work.command.run, time=self.now, marks={}))
+        work.ticket.add(tickets.Closed())
+        self.work[work.command.run] = work
+        self.started.append(work.command.run)
+
+    def running(self):
+        """The ids of the runs whose commands are running, in the order in which they started."""
+        self.cycle()
+        return list(self.work)
+
+    def command(self, run):
+        """What the worker of a running run was given."""
+        self.cycle()
+        return self.work[run].command
+
+    def finish(self, run, code=0, output=b"", outputs=None, **fields):
+        """End a run's command. `fields` are those of a `tickets.Result`, such as `cause`."""
+        if run not in self.work:
+            self.cycle()
+        self._end(run, code=code, size=len(output), output=output, outputs=outputs, masked_outputs=outputs, **fields)
+        self.cycle()
+
+    def _end(self, run, **fields):
+        work = self.work.pop(run)
+        work.ticket.add(tickets.Result(run=run, started=work.started, ended=self.now, **fields))
+        work.ticket.finish(tickets.DONE if len(work.ticket.commands) == 1 else tickets.PARTIAL)
+        passes.remove(self.home.path, work.worker)
+
+    def kill(self, run):
+        """The run's worker and its command die."""
+        work = self.work.pop(run)
+        work.ticket.close()
+        passes.remove(self.home.path, work.worker)
+        self.cycle()
+
+    def drain(self):
+        """Have every command succeed, until none is left."""
+        while self.running():
+            self.finish(next(iter(self.work)))
+
+    def state(self, run):
+        return self.api.get(run).state
+
+    def runs(self, job=None):
+        return list(self.api.history(job, limit=0))[::-1]
+
+    def alerts(self):
+        """Those that were raised, as their documented JSON, whatever became of them."""
+        with self.session():
+            return [vars(alert.payload) for alert in Alert.select().order_by(Alert.id)]
+
+    def close(self):
+        for work in self.work.values():
+            work.ticket.close()

@@ -1,0 +1,178 @@
+"""One ts job carries several runs, and each is still a run of its own."""
+
+import pytest
+from harness import alive, kill, until
+
+from tsbridge.db.models import Job
+from tsbridge.scheduler import workers
+
+NOTE = "echo $TSBRIDGE_RUN >> ledger"
+
+
+def quick(site, count, **options):
+    return site.api.submit_many([NOTE] * count, cwd=site.dir, **options)
+
+
+def with_one_in_the_middle(site, command, before=150, after=150):
+    """The short runs before it teach the scheduler to put many on one ticket."""
+    ids = site.api.submit_many([*[NOTE] * before, command, *[NOTE] * after], cwd=site.dir)
+    return ids, ids[before]
+
+
+def ledger(site):
+    return [int(line) for line in site.lines("ledger")]
+
+
+def test_a_batch_shares_ts_jobs_and_each_run_has_its_own_result(any_site):
+    site = any_site
+    ids = site.api.submit_many([f"echo {n}; exit {n % 3}" for n in range(200)], alert="never")
+    site.drain()
+    runs = site.runs()
+    assert [(run.exit_code, site.api.output(run.id)) for run in runs] == [(n % 3, b"%d\n" % n) for n in range(200)]
+    assert None not in {run.ts_id for run in runs}
+    assert len({run.ts_id for run in runs}) < len(ids) / 4
+    assert "[one-offs#1+]" in site.ts("-l")
+    assert site.quiet() == []
+
+
+def test_one_slot_keeps_the_order_however_long_some_take(site):
+    commands = [f"{NOTE}; sleep 0.08" if n % 70 == 69 else NOTE for n in range(300)]
+    ids = site.api.submit_many(commands, cwd=site.dir)
+    site.drain()
+    assert ledger(site) == ids
+
+
+def test_a_named_job_has_a_ts_job_to_itself(site):
+    site.define("job", "true")
+    ids = [site.api.run("job") for _ in range(3)]
+    site.drain()
+    assert len({site.api.get(run).ts_id for run in ids}) == 3
+
+
+def test_nothing_of_one_run_reaches_the_next(site):
+    site.block()
+    first = site.submit("chmod 0 /dev/stdout; umask 077; cd /; cat", env={"A": "leak"}, stdin="secret")
+    second = site.api.submit('echo "$A"; umask; pwd; cat', cwd=site.dir / "bin")
+    site.reach(second, "queued")
+    site.release()
+    assert site.wait(second).ts_id == site.wait(first).ts_id
+    assert site.api.output(second).decode() == f"\n0022\n{site.dir}/bin\n"
+
+
+def test_a_timeout_spares_the_daemon_of_an_earlier_run(site):
+    site.submit("setsid sh -c 'echo $$ > daemon; exec sleep 999' >/dev/null 2>&1 &")
+    late = site.submit("until [ -s daemon ]; do sleep 0.01; done; sleep 999", timeout="0.5s")
+    assert site.wait(late).state == "timeout"
+    assert alive(int(until(lambda: site.lines("daemon"))[0]))
+
+
+def test_late_output_of_one_run_is_not_taken_for_the_next_ones(site):
+    site.submit(f"({site.gate()}; echo late; touch said) &")
+    second = site.submit("touch gate; until [ -e said ]; do sleep 0.01; done; echo mine")
+    site.wait(second)
+    assert site.api.output(second) == b"mine\n"
+
+
+def test_a_long_run_holds_up_no_short_one_while_a_slot_is_free(site):
+    site.cli("queue", "default", "--slots", 2)
+    ids, long = with_one_in_the_middle(site, site.gate())
+    site.api.wait_all([run for run in ids if run != long], timeout=60)
+    assert (site.state(long), sorted(ledger(site))) == ("running", [run for run in ids if run != long])
+
+
+def test_a_cancel_stops_only_its_own_run(site):
+    ids, long = with_one_in_the_middle(site, site.gate())
+    site.reach(long, "running")
+    site.api.cancel(long)
+    site.drain()
+    assert (site.state(long), ledger(site)) == ("cancelled", [run for run in ids if run != long])
+
+
+def test_a_killed_carrier_loses_only_the_run_in_progress(site):
+    ids, fatal = with_one_in_the_middle(site, "kill -9 $PPID")
+    until(lambda: site.api.get(fatal).ended_at or site.tick(code=None) is None)
+    site.drain()
+    assert [run.id for run in site.runs() if run.state != "succeeded"] == [fatal]
+    assert (site.state(fatal), ledger(site)) == ("lost", [run for run in ids if run != fatal])
+
+
+def test_a_carrier_gives_way_to_a_pause(site):
+    ids, long = with_one_in_the_middle(site, site.gate())
+    site.reach(long, "running")
+    site.api.pause(queue="default")
+    site.release()
+    site.wait(long)
+    site.quiet()
+    assert ledger(site) == [run for run in ids if run < long]
+
+
+def test_a_carrier_gives_way_to_fewer_slots(site):
+    site.cli("queue", "default", "--slots", 2)
+    blockers = [site.block("one"), site.block("two")]
+    ids = quick(site, 20)
+    site.cli("queue", "default", "--slots", 1)
+    site.settle()
+    site.release("one")
+    site.wait(blockers[0])
+    site.settle()
+    assert ledger(site) == []
+    site.release("two")
+    site.drain()
+    assert ledger(site) == ids
+
+
+def test_a_scheduled_job_waits_only_for_the_run_in_progress(site):
+    site.define("nightly", NOTE, cron="@yearly")
+    ids, long = with_one_in_the_middle(site, site.gate())
+    site.reach(long, "running")
+    with site.session():
+        Job.update(next_due=1).execute()
+    site.tick()
+    scheduled = site.api.get("nightly").id
+    site.reach(scheduled, "queued")
+    site.release()
+    site.drain()
+    assert ledger(site) == [scheduled if run == long else run for run in ids]
+
+
+def test_the_steps_of_a_chain_share_a_worker(site):
+    steps = {f"s{n}": {"command": "true", "after": [f"s{n - 1}"] if n else []} for n in range(20)}
+    site.define("line", steps=steps)
+    run = site.wait(site.api.run("line"))
+    assert run.state == "succeeded"
+    assert len({step.ts_id for step in run.steps}) < 10
+    assert "[line-steps#2+]" in site.ts("-l")
+
+
+def test_a_carrier_that_was_killed_while_it_waited_is_replaced(site):
+    site.define("job", site.gate())
+    site.reach(blocker := site.api.run("job"), "running")
+    ids = quick(site, 3)
+    kill(until(lambda: [client for client in site.processes("client") if "one-offs" in " ".join(client.cmdline())]))
+    site.release()
+    site.wait(blocker)
+    site.drain()
+    assert ledger(site) == ids
+
+
+def tokens(lanes):
+    return [f"q.{lane}.{place:x}.ff" for place, lane in enumerate(lanes.split())]
+
+
+@pytest.mark.parametrize(
+    ("waiting", "running", "working", "slots", "needed"),
+    [
+        ("r1 r2 r3", "", "", 1, "r1 r2 r3"),
+        ("o o o o", "", "", 2, "o o"),
+        ("o o o o", "o", "o", 2, "o"),
+        ("o o o o", "o o", "o o", 2, ""),
+        ("c1", "", "c1", 2, ""),  # its worker is idle, and will find it
+        ("c1", "c1", "c1", 2, "c1"),
+        ("r1 o o", "o", "o", 1, "r1 o"),  # the worker in hand will give way to r1
+        ("o r1 o r2", "", "", 1, "o r1 o r2"),
+        ("r1 r2", "", "r2", 2, "r1"),
+    ],
+)
+def test_which_tickets_need_a_new_worker(waiting, running, working, slots, needed):
+    found = workers.wanted(tokens(waiting), tokens(running), tokens(working), slots)
+    assert [token.split(".")[1] for token in found] == needed.split()

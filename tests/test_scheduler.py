@@ -1,0 +1,180 @@
+"""The cycle's decisions, in one process."""
+
+import shutil
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from tsbridge.db import connection, migrations
+from tsbridge.db.models import Run
+from tsbridge.jobs.definitions import parse_one_off
+from tsbridge.scheduler import commands, idle, stops, transitions
+from tsbridge.states import State
+
+HOUR = 3600
+DAY = 86400
+
+
+def test_the_idle_tick_knows_the_current_format():
+    assert idle.FORMAT == migrations.FORMAT
+
+
+def test_no_run_leaves_the_state_that_it_ended_in(rig):
+    rig.finish(number := rig.api.submit("true"))
+    with rig.session(), pytest.raises(ValueError, match="cannot go from succeeded to pending"):
+        transitions.mark_pending([Run.get_by_id(number)])
+
+
+@pytest.mark.parametrize(
+    ("keys", "state", "code", "attempt", "delay"),
+    [
+        ({}, "failed", 1, 1, None),
+        ({"retries": 2}, "failed", 1, 1, 30),
+        ({"retries": 2}, "timeout", 124, 2, 60),
+        ({"retries": 2}, "failed", 1, 3, None),
+        ({}, "lost", None, 1, None),
+        ({"retries": 1}, "lost", None, 1, 30),
+        ({"retries": 5}, "cancelled", None, 1, None),
+        ({"retries": 5}, "stalled", None, 1, None),
+        ({"retries": 1000}, "failed", 1, 999, HOUR),
+        ({"retries": 5, "retry_delay": "1d"}, "failed", 1, 3, DAY),
+        ({"retries": 1, "retry_on": [75]}, "failed", 75, 1, 30),
+        ({"retries": 1, "retry_on": [75]}, "failed", 1, 1, None),
+        ({"retries": 1, "retry_on": [75]}, "lost", None, 1, None),
+        ({"retries": 1, "retry_on": [124]}, "timeout", 124, 1, 30),
+    ],
+)
+def test_retry_delay(keys, state, code, attempt, delay):
+    assert transitions.retry_delay(parse_one_off(keys), attempt, State(state), code) == delay
+
+
+@pytest.mark.parametrize(("code", "state"), [(0, "succeeded"), (24, "succeeded"), (23, "failed")])
+def test_ok_codes_count_as_success_and_the_real_code_is_kept(rig, code, state):
+    rig.finish(run := rig.api.submit("rsync", ok_codes=[0, 24]), code)
+    assert (rig.state(run), rig.api.get(run).exit_code) == (state, code)
+
+
+def test_priority_goes_first_then_schedules_then_the_oldest(rig):
+    rig.api.define("due", "true", cron="1 * * * *")
+    rig.api.define("asked", "true")
+    blocker = rig.api.submit("true")
+    rig.cycle()
+    low, first, asked = rig.api.submit("true", priority=-1), rig.api.submit("true"), rig.api.run("asked")
+    second, high = rig.api.submit("true"), rig.api.submit("true", priority=1)
+    rig.cycle()
+    rig.tick(rig.now + 60)
+    rig.drain()
+    assert rig.started == [blocker, high, rig.api.get("due").id, first, asked, second, low]
+
+
+@pytest.mark.parametrize("overlap", ["queue", "allow"])
+def test_a_pile_of_one_job_starves_no_other_work(rig, overlap):
+    rig.api.define("slow", "true", cron="* * * * *", overlap=overlap)
+    for _ in range(20):
+        rig.tick(rig.now + 60)
+    one_off = rig.api.submit("true")
+    for _ in range(2):
+        rig.tick(rig.now + 60)
+        rig.finish(rig.running()[0])
+    assert one_off in rig.started
+    rig.drain()
+    own = [run for run in rig.started if run != one_off]
+    assert own == sorted(own)
+
+
+def test_an_exception_in_handling_one_run_fails_that_run_alone(rig, monkeypatch):
+    real = commands.CommandMaker.command_of
+
+    def command_of(maker, run):
+        if run.definition.command == "bad":
+            raise NotADirectoryError("the scratch is a file")
+        return real(maker, run)
+
+    monkeypatch.setattr(commands.CommandMaker, "command_of", command_of)
+    rig.api.submit_many(["good", "bad", "good"])
+    rig.drain()
+    assert [run.state for run in rig.runs()] == ["succeeded", "failed", "succeeded"]
+    assert "the scratch is a file" in rig.runs()[1].reason
+    assert [alert["run"] for alert in rig.alerts()] == [2]
+    assert "Traceback" in rig.home.last_error()[1]
+
+
+def test_a_run_whose_row_cannot_be_read_stops_no_other(rig):
+    _, bad, _ = rig.api.submit_many(["good", "bad", "good"])
+    with closing(sqlite3.connect(f"{rig.home.path}/tsbridge.db", isolation_level=None)) as other:
+        other.execute("UPDATE tsbridge_run SET spec = '{' WHERE id = ?", [bad])
+    rig.drain()
+    assert [run.state for run in rig.runs()] == ["succeeded", "failed", "succeeded"]
+
+
+def test_the_error_log_stays_small(rig):
+    for number in range(300):
+        rig.home.log_error(f"{'x' * 5000} {number}")
+    assert (rig.dir / "home/errors.log").stat().st_size < 140_000
+    assert rig.home.last_error()[1].endswith(" 299")
+
+
+def test_of_two_chains_that_wait_for_each_other_one_ends_as_stalled(rig):
+    rig.api.apply_text("""
+        queues.default.slots = 2
+        jobs.A.steps = { nap = "sleep 3", inner = { job = "B", after = "nap" } }
+        jobs.B.command = "true"
+    """)
+    first = rig.api.run("A")
+    (nap,) = rig.running()
+    rig.api.apply_text("""
+        jobs.A.command = "true"
+        jobs.B.steps = { inner = { job = "A" } }
+    """)
+    second = rig.api.run("B")
+    rig.finish(nap)
+    rig.drain()
+    assert sorted(rig.state(run) for run in (first, second)) == ["stalled", "succeeded"]
+    assert "waits for" in rig.alerts()[0]["body"]
+
+
+def test_very_many_runs_pass_their_deadline_in_short_transactions(rig):
+    rig.api.pause(queue="default")
+    ids = rig.api.submit_many(["true"] * (2 * stops.MOST_AT_ONCE + 1), deadline="1m")
+    rig.advance(61)
+    result = rig.scheduler.run_cycle()
+    with rig.session():
+        assert Run.select().where(Run.state == State.MISSED).count() == stops.MOST_AT_ONCE
+    assert (result.has_more, result.should_rest) == (True, True)
+    rig.cycle()
+    assert [run.state for run in rig.runs()] == ["missed"] * len(ids)
+    assert len(rig.alerts()) < 10
+
+
+def test_a_restored_database_holds_what_might_repeat_until_the_user_lets_it_go(rig):
+    database = rig.dir / "home/tsbridge.db"
+    rig.api.define("mailing", "send", cron="0 13 * * *")
+    later = rig.api.submit("true", at="+30m")
+    rig.tick()
+    connection.close()
+    shutil.copy(database, rig.dir / "copy")
+    rig.tick(rig.now + HOUR)
+    rig.drain()
+    assert len(rig.started) == 2
+    connection.close()
+    shutil.copy(rig.dir / "copy", database)
+    rig.tick(rig.now + 60)
+    fresh = rig.api.submit("true")
+    assert rig.running() == [fresh]
+    assert "went back" in rig.alerts()[-1]["title"]
+    assert not rig.api.status().ok
+    rig.api.cancel(later)
+    rig.api.unpause(restored=True)
+    rig.drain()
+    assert (rig.state(later), rig.state("mailing")) == ("cancelled", "succeeded")
+
+
+def test_a_spooler_that_refuses_keeps_runs_waiting_until_it_is_mended(rig):
+    rig.refusal = "no room"
+    run = rig.api.submit("true")
+    rig.cycle()
+    assert (rig.state(run), len(rig.alerts())) == ("pending", 1)
+    rig.refusal = None
+    rig.tick()
+    assert rig.running() == [run]

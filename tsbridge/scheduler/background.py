@@ -1,0 +1,58 @@
+"""The background process, which runs cycles for as long as there is something to do."""
+
+import time
+
+from tsbridge.alerts import send
+from tsbridge.db.access import open_home
+from tsbridge.home import Home
+from tsbridge.runner import wakeup
+from tsbridge.scheduler.cycle import CycleResult, Scheduler
+
+LINGER = 2.0  # so that a burst or a chain pays for the imports once
+GATHER = 0.03  # while the workers are well supplied, the results that come in this long share a cycle
+LONGEST_WAIT = 1.0
+POLLING_WAIT = 0.2
+
+
+def serve(home: Home, listener: wakeup.Listener, waiter_until: float) -> None:
+    """Return once there has been nothing to do for a while, or a tick has left another waiter."""
+    scheduler = Scheduler(home)
+    busy_at = time.monotonic()
+    channels_checked_at = 0.0
+    listener.wait(0)
+    while True:
+        result = run_until_done(scheduler)
+        if listener.is_replaced:
+            if result.needs_wakeup:
+                wakeup.ring(home.path, start=False)
+            return
+        if result.has_backlog:
+            time.sleep(GATHER)
+        elif time.monotonic() - channels_checked_at > POLLING_WAIT:
+            channels_checked_at = time.monotonic()
+            _wake_channels(home)
+        longest = POLLING_WAIT if result.needs_polling else LONGEST_WAIT
+        if listener.wait(min(result.timer, longest)) or result.needs_wakeup:
+            busy_at = time.monotonic()
+        elif time.monotonic() - busy_at >= LINGER:
+            stays_on_pipe = time.monotonic() + LINGER < waiter_until
+            if stays_on_pipe or listener.may_exit():
+                return
+
+
+def run_until_done(scheduler: Scheduler) -> CycleResult:
+    while True:
+        begun = time.monotonic()
+        result = scheduler.run_cycle()
+        if not result.has_more:
+            return result
+        if result.should_rest:
+            time.sleep((time.monotonic() - begun) / 2)
+
+
+def _wake_channels(home: Home) -> None:
+    """For alerts that another process has written, such as a test."""
+    with open_home(home) as host:
+        channels = send.untried_channels(host)
+    for name in channels:
+        wakeup.start(home.path, f"deliver.{name}")

@@ -1,0 +1,370 @@
+"""The only module that writes a run's state: how a run begins, moves on, goes back to waiting, and ends."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from peewee import Case, Expression
+
+from tsbridge.chains.progress import ChainPlan
+from tsbridge.db import statements
+from tsbridge.db.models import Attempt, Job, Run
+from tsbridge.db.statements import Statement, given
+from tsbridge.jobs.definitions import Definition, Overlap
+from tsbridge.scheduler import turns
+from tsbridge.states import ACTIVE, RETRIED, Origin, Precedence, SkippedBy, State, Waits, exit_status
+
+if TYPE_CHECKING:  # a submit has no use for the alerts and spoolers that this would load
+    from tsbridge.scheduler.context import Cycle
+
+NEVER_STARTED = {State.SKIPPED, State.MISSED, State.CANCELLED, State.FAILED, State.STALLED}
+ENDINGS = {*NEVER_STARTED, State.SUCCEEDED, State.TIMEOUT, State.LOST}
+ALLOWED = {
+    State.PENDING: {State.QUEUED, State.RUNNING, *NEVER_STARTED},  # only a chain runs without being queued
+    State.QUEUED: {State.PENDING, State.RUNNING, *ENDINGS},  # a short command is never seen running
+    State.RUNNING: {State.PENDING, *ENDINGS},  # it waits again for a retry
+}
+CLEARED_AT_END = ("waits", "token", "open_key", "stop", "not_before", "expires_at")
+WRITTEN_AT_END = ("state", "ts_id", "started_at", "ended_at", "exit_code", "signal", "reason", "skipped_by")
+PRECEDENCES = {Origin.SCHEDULE: Precedence.SCHEDULED, Origin.BACKFILL: Precedence.BACKFILL}
+LATE = "it had not started by its deadline"
+LONGEST_RETRY_DELAY = 3600
+
+
+@dataclass(frozen=True)
+class Outcome:
+    state: State
+    ended_at: float
+    exit_code: int | None = None
+    signal: int | None = None
+    reason: str | None = None
+    skipped_by: SkippedBy | None = None
+
+
+def _move(run: Run, state: State) -> None:
+    if state not in ALLOWED.get(run.state, ()):
+        raise ValueError(f"run {run.id} cannot go from {run.state} to {state}")
+    run.state = state
+
+
+def _move_all(before: State, after: State, columns: Mapping[str, object], *which: Expression) -> int:
+    if after not in ALLOWED[before]:
+        raise ValueError(f"no run can go from {before} to {after}")
+    return int(Run.update(state=after, **columns).where(Run.state == before, *which).execute())
+
+
+# Beginning
+
+
+def new_run(
+    host: str,
+    definition: Definition,
+    origin: Origin,
+    due: float,
+    now: float,
+    start: float | None = None,
+    **columns: object,
+) -> Run:
+    """A pending run, not yet stored. `start` is a later start time, by jitter or by a rule's AFTER."""
+    start = due if start is None else start
+    run = Run(host=host, origin=origin, due_at=due, state=State.PENDING, waits=Waits.SLOT, ready_at=max(start, now))
+    run.definition = definition
+    run.queue = definition.queue
+    run.priority = definition.priority
+    run.has_command = _has_command(definition)
+    run.precedence = PRECEDENCES.get(origin, Precedence.ORDINARY).value
+    if start > now:
+        run.waits = Waits.TIME
+        run.not_before = start
+    if origin == Origin.SCHEDULE:  # neither jitter nor downtime is this run's slowness
+        run.delayed = run.ready_at - due
+    if definition.deadline and origin != Origin.BACKFILL:
+        run.expires_at = start + definition.deadline
+    if definition.params:
+        run.params = dict(definition.params)
+    for name, value in columns.items():
+        setattr(run, name, value)
+    return run
+
+
+def _has_command(definition: Definition) -> bool:
+    return not definition.is_chain and not definition.skip
+
+
+def of_job(
+    job: Job,
+    origin: Origin,
+    due: float,
+    now: float,
+    variables: Mapping[str, str] | None = None,
+    params: Mapping[str, str] | None = None,
+    plan: ChainPlan | None = None,
+    start: float | None = None,
+    another_waits: bool = False,
+    **columns: object,
+) -> Run:
+    """A job's new run, not yet stored, which its overlap policy may skip."""
+    run = new_run(job.host, job.definition, origin, due, now, start, job=job.name, plan=plan, **columns)
+    run.variables = dict(variables) if variables else None
+    run.params = {**job.definition.params, **(params or {})} or None
+    if origin == Origin.BACKFILL or job.definition.overlap not in (Overlap.SKIP, Overlap.MERGE):
+        return run
+    earlier = turns.unfinished(job.host, job.name)
+    if another_waits:
+        earlier.append(run)
+    if reason := turns.why_skipped(run, earlier):
+        return never_ran(run, Outcome(State.SKIPPED, now, reason=reason, skipped_by=SkippedBy.OVERLAP))
+    return run
+
+
+def never_ran(run: Run, outcome: Outcome) -> Run:
+    """Make a run that is not yet stored one that has ended. A step that an operator has marked may end in any way."""
+    run.state = outcome.state
+    _take_outcome(run, outcome)
+    return run
+
+
+def hold_for_list(run: Run) -> None:
+    """For a run that is not yet stored."""
+    run.waits = Waits.LIST
+
+
+def release_list(*which: Expression) -> int:
+    waits = Case(None, [(Run.not_before.is_null(), Waits.SLOT.value)], Waits.TIME.value)
+    return int(Run.update(waits=waits).where(Run.waits == Waits.LIST, *which).execute())
+
+
+# Waiting
+
+_END_DELAYS = Statement(
+    Run,
+    lambda: Run.update(waits=Waits.SLOT, not_before=None, ready_at=given("now")).where(
+        Run.not_before <= given("now"), Run.waits != Waits.LIST, Run.host == given("host")
+    ),
+)
+
+
+def end_delays(host: str, now: float) -> None:
+    _END_DELAYS.execute(host=host, now=now)
+
+
+def set_aside(waits: Waits, *which: Expression) -> None:
+    """These cannot start yet, so no later cycle should have to look at them."""
+    Run.update(waits=waits).where(Run.waits << (Waits.SLOT, Waits.TURN), *which).execute()
+
+
+def bring_back(waits: Waits, now: float | None, *which: Expression) -> None:
+    """Have the next cycle look again at runs that were set aside."""
+    ready_at = Run.ready_at if now is None else now
+    Run.update(waits=Waits.SLOT, ready_at=ready_at).where(Run.waits == waits, *which).execute()
+
+
+def release(host: str, job: str) -> None:
+    for waits in (Waits.TURN, Waits.HOLD):
+        bring_back(waits, None, Run.job == job, Run.host == host)
+
+
+def give_turn(run: Run, now: float) -> None:
+    """It goes to the back of the line, so that a job with a pile of runs starves no other work."""
+    precedence = Precedence.ORDINARY.value if run.precedence == Precedence.SCHEDULED else run.precedence
+    statements.change(run, waits=Waits.SLOT, ready_at=now, precedence=precedence)
+
+
+def redefine(host: str, job: str, definition: Definition, now: float) -> None:
+    """Have the job's runs that have not started take its new definition, and its new overlap policy."""
+    release(host, job)
+    earlier: list[Run] = []
+    for run in turns.unfinished(host, job):
+        if run.state == State.PENDING and run.attempt == 1 and run.parent is None:
+            _redefine(run, definition)
+            if reason := turns.why_skipped(run, earlier):
+                _end(run, Outcome(State.SKIPPED, now, reason=reason, skipped_by=SkippedBy.OVERLAP))
+                statements.save_all([run], *WRITTEN_AT_END, *CLEARED_AT_END)
+                continue
+        earlier.append(run)
+
+
+def _redefine(run: Run, definition: Definition) -> None:
+    old = run.definition
+    chosen = {name: value for name, value in (run.params or {}).items() if value != old.params.get(name)}
+    expires_at = None
+    if definition.deadline and run.origin != Origin.BACKFILL:
+        expires_at = _start_of(run) + definition.deadline
+    statements.change(
+        run,
+        definition=definition,
+        queue=definition.queue,
+        priority=definition.priority,
+        has_command=_has_command(definition),
+        params={**definition.params, **chosen} or None,
+        expires_at=expires_at,
+    )
+
+
+def _start_of(run: Run) -> float:
+    """The time from which a waiting run's deadline counts."""
+    if run.expires_at and run.definition.deadline:
+        return run.expires_at - run.definition.deadline
+    if run.origin == Origin.SCHEDULE:
+        return run.not_before or run.due_at
+    return run.ready_at
+
+
+# Starting
+
+
+def mark_queued(runs: Sequence[Run], token: str) -> None:
+    for run in runs:
+        _move(run, State.QUEUED)
+        run.token = token
+        run.waits = None
+    statements.save_all(runs, "state", "token", "waits")
+
+
+def mark_pending(runs: Sequence[Run]) -> None:
+    """For runs that are sure not to have started. They keep their places in line."""
+    for run in runs:
+        _move(run, State.PENDING)
+        run.waits = Waits.SLOT
+        run.token = run.ts_id = run.started_at = None
+    statements.save_all(runs, "state", "waits", "token", "ts_id", "started_at")
+
+
+def mark_running(run: Run, started_at: float, ts_id: int | None) -> None:
+    _move(run, State.RUNNING)
+    statements.change(run, state=run.state, started_at=started_at, ts_id=ts_id, expires_at=None)
+
+
+def start_chain(run: Run, now: float, **columns: object) -> None:
+    _move(run, State.RUNNING)
+    statements.change(run, state=run.state, waits=None, started_at=now, **columns)
+
+
+# Ending
+
+
+def ask_to_stop(state: State, *which: Expression) -> int:
+    """Any process on any host may ask. The run's own host acts on it in its next cycle.
+
+    The key is freed at once, so that new work under that key is not answered with a run that is about to go.
+    """
+    return int(Run.update(stop=state, open_key=None).where(Run.ended_at.is_null(), *which).execute())
+
+
+def retry_delay(definition: Definition, attempt: int, state: State, exit_code: int | None) -> float | None:
+    """How long to wait after this attempt, or None if it is the last. The delay doubles each time."""
+    if state not in RETRIED or attempt > definition.retries:
+        return None
+    if definition.retry_on is not None and exit_status(state, exit_code) not in definition.retry_on:
+        return None
+    doubled = definition.retry_delay * 2.0 ** min(attempt - 1, 30)
+    return max(definition.retry_delay, min(doubled, LONGEST_RETRY_DELAY))
+
+
+def end_attempt(cycle: "Cycle", run: Run, outcome: Outcome) -> None:
+    """For an attempt that has no output of its own."""
+    end_attempts(cycle, [(run, outcome, Attempt())])
+
+
+def end_attempts(cycle: "Cycle", endings: Sequence[tuple[Run, Outcome, Attempt]]) -> None:
+    """Keep each attempt, and then retry its run or end it. The `Attempt` comes with its output and its usage."""
+    for run, outcome, attempt in endings:
+        attempt.run = run.id
+        attempt.number = run.attempt
+        attempt.ts_id = run.ts_id
+        attempt.started_at = run.started_at
+        attempt.state = outcome.state
+        attempt.ended_at = outcome.ended_at
+        attempt.exit_code = outcome.exit_code
+        attempt.signal = outcome.signal
+        if outcome.state == State.SUCCEEDED and attempt.size:
+            attempt.expendable_since = outcome.ended_at
+    statements.insert_all(attempt for _, _, attempt in endings)
+    last = []
+    for run, outcome, _ in endings:
+        delay = retry_delay(run.definition, run.attempt, outcome.state, outcome.exit_code)
+        if delay is None or run.stop:
+            last.append((run, outcome))
+        else:
+            _wait_for_retry(run, outcome.ended_at, delay)
+    finish_all(cycle, last)
+
+
+def _wait_for_retry(run: Run, ended_at: float, delay: float) -> None:
+    _move(run, State.PENDING)
+    statements.change(
+        run,
+        state=run.state,
+        waits=Waits.RETRY,
+        attempt=run.attempt + 1,
+        not_before=ended_at + delay,
+        delayed=run.delayed + delay,
+        **dict.fromkeys(("token", "ts_id", "started_at", "expires_at", "end_code")),
+    )
+
+
+def finish(cycle: "Cycle", run: Run, outcome: Outcome) -> None:
+    finish_all(cycle, [(run, outcome)])
+
+
+def finish_all(cycle: "Cycle", endings: Sequence[tuple[Run, Outcome]]) -> None:
+    for run, outcome in endings:
+        _end(run, outcome)
+    statements.save_all([run for run, _ in endings], *WRITTEN_AT_END, *CLEARED_AT_END)
+    for run, _ in endings:
+        with cycle.handling(run):
+            _make_known(cycle, run)
+
+
+def _end(run: Run, outcome: Outcome) -> None:
+    _move(run, outcome.state)
+    _take_outcome(run, outcome)
+
+
+def _take_outcome(run: Run, outcome: Outcome) -> None:
+    run.ended_at = outcome.ended_at
+    run.exit_code = outcome.exit_code
+    run.signal = outcome.signal
+    run.reason = outcome.reason
+    run.skipped_by = outcome.skipped_by
+    for name in CLEARED_AT_END:
+        setattr(run, name, None)
+
+
+def _make_known(cycle: "Cycle", run: Run) -> None:
+    """Tell those who wait for the run's end: its job's next run, its chain, and the people who are alerted."""
+    if run.job and (following := turns.next_set_aside(run.host, run.job)):
+        give_turn(following, cycle.now)
+    if run.parent:
+        cycle.ended_steps[run.parent].append(run)
+        cycle.alerts.step_ended(run)
+    else:
+        cycle.alerts.run_ended(run)
+
+
+def cancel_waiting_one_offs(ids: Sequence[int], now: float) -> None:
+    """In one statement, since nobody waits for these and they raise no alert."""
+    _move_all(State.PENDING, State.CANCELLED, _ended(now, None), Run.id << ids)
+
+
+def abandon(run: int, now: float, reason: str) -> None:
+    """The last resort for a run that cannot even be read, or failed in the ordinary way."""
+    for state in ALLOWED:
+        _move_all(state, State.FAILED, _ended(now, reason), Run.id == run)
+
+
+def end_abandoned(host: str, now: float) -> None:
+    """End the runs of a host that has gone for good."""
+    columns = _ended(now, "its host was forgotten")
+    _move_all(State.PENDING, State.CANCELLED, columns, Run.host == host)
+    for state in ACTIVE:
+        _move_all(state, State.LOST, columns, Run.host == host)
+
+
+def adopt(host: str) -> None:
+    """Their tickets are in another home, so nobody can prove that a host's queued runs did not start."""
+    _move_all(State.QUEUED, State.RUNNING, {}, Run.host == host)
+
+
+def _ended(now: float, reason: str | None) -> dict[str, object]:
+    return {"ended_at": now, "reason": reason, **dict.fromkeys(CLEARED_AT_END)}

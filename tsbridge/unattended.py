@@ -1,0 +1,127 @@
+"""Where the tick and the background processes begin. Each loads only what it needs, and only once it does."""
+
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+
+from tsbridge import drivers
+from tsbridge.errors import Error, InvalidInput, Unavailable
+from tsbridge.home import Busy, Home
+from tsbridge.runner import wakeup
+from tsbridge.scheduler import idle
+
+STUCK_AFTER = 110
+DELIVER = "deliver."
+
+
+def tick(home: Home) -> None:
+    """What cron calls once a minute. Raises Unavailable, after doing all that it can, unless all is well."""
+    with _reporting(home), ExitStack() as stack:
+        _open(home)
+        lock = f"{home.path}/locks/tick"
+        try:
+            stack.enter_context(home.lock("tick", wait=0))
+        except Busy:  # the tick that is at work does this one's share, so ticks never pile up
+            if home.now() - os.stat(lock).st_mtime > STUCK_AFTER:
+                raise
+            return
+        os.utime(lock)
+        home.install()  # tsbridge or Python may have been upgraded since the launchers were written
+        # This comes first, so that the tick itself does what anyone has rung the old waiter for.
+        wakeup.replace_waiter(home.path)
+        wakeup.note_tick(home.path)
+        result = idle.tick(home) or _full_tick(home)
+    if result.errors:
+        raise Unavailable("\n".join(f"the queue {name} cannot be served: {why}" for name, why in result.errors.items()))
+    _beat(home, result.settings)
+
+
+def _full_tick(home: Home) -> idle.TickResult:
+    from tsbridge.db.access import open_home
+    from tsbridge.db.models import Job
+    from tsbridge.scheduler import tick
+
+    with open_home(home) as host:
+        if Job.select().where(Job.standby > 0).exists():
+            from tsbridge.setup import crontab_move
+
+            crontab_move.take_over(home, host)
+    return tick.tick(home)
+
+
+def _beat(home: Home, settings: Mapping[str, object]) -> None:
+    if not settings:
+        return
+    from tsbridge.alerts import heartbeat
+
+    try:
+        heartbeat.beat(settings)
+    except Unavailable as error:
+        from tsbridge.scheduler import tick
+
+        tick.report_heartbeat_failure(home, str(error))
+
+
+def background(name: str, leave_at: float | None) -> None:
+    """`leave_at` is given to a process that was a waiter, and becomes one again until that time."""
+    listener = wakeup.Listener()
+    home = Home(create=False)
+    try:
+        with _reporting(home):
+            _open(home)
+            _serve(home, name, listener, leave_at)
+    finally:
+        if leave_at and listener.has_pipe and time.monotonic() < leave_at and os.path.isdir(home.path):
+            _close_database()
+            wakeup.become_waiter(home.path, leave_at)
+
+
+def _serve(home: Home, name: str, listener: wakeup.Listener, leave_at: float | None) -> None:
+    if name.startswith(DELIVER):
+        from tsbridge.alerts import send
+
+        send.serve(home, name.removeprefix(DELIVER), listener)
+        return
+    from tsbridge.scheduler import background
+
+    background.serve(home, listener, leave_at or 0)
+
+
+def _close_database() -> None:
+    from tsbridge.db import connection
+
+    connection.close()
+
+
+def _open(home: Home) -> None:
+    """Take on what `init` saved, such as a proxy, so that all goes as it did when the user tried it."""
+    home.open()
+    home.check_machine()
+    os.environ.update({name: value for name, value in home.settings.env.items() if name != "PATH"})
+
+
+@contextmanager
+def _reporting(home: Home) -> Iterator[None]:
+    """Nobody sees these processes fail, so that is logged, and sent as an alert."""
+    try:
+        yield
+    except InvalidInput:
+        raise
+    except Exception as error:
+        import traceback
+
+        from tsbridge.alerts import send
+        from tsbridge.db.access import file_errors
+
+        if not _has_switched_database(home):
+            home.log_error(str(error) if isinstance(error, Error) else traceback.format_exc())
+            with send.alert_on_crash(home), file_errors(home):
+                raise
+
+
+def _has_switched_database(home: Home) -> bool:
+    """`init` has given the home a server, whose driver this process has hidden from peewee."""
+    with suppress(Error, OSError):
+        return bool(home.read("settings.json").get("db")) and drivers.are_hidden()
+    return False
