@@ -1,8 +1,15 @@
 """The jobs file, and bad input."""
 
+import resource
 import tomllib
 
 import pytest
+from harness import ROOT
+
+from tsbridge.errors import InvalidInput
+from tsbridge.jobs import toml
+from tsbridge.jobs.definitions import Definition
+from tsbridge.jobs.keys import On
 
 JOBS = """\
 [settings]
@@ -28,15 +35,15 @@ command = ["echo", "a b"]
 CHAIN = 'rules = [{when = "TRUE", do = "START s"}, {when = "s COMPLETED", do = "END"}]\n'
 
 
-def test_apply_export_and_prune(site):
-    assert site.apply(JOBS, "--dry-run").stdout.count("+ ") == 4
-    assert site.cli("export").stdout == ""
-    site.apply(JOBS)
-    exported = site.cli("export").stdout
+def test_apply_export_and_prune(any_site):
+    assert any_site.apply(JOBS, "--dry-run").stdout.count("+ ") == 4
+    assert any_site.cli("export").stdout == ""
+    any_site.apply(JOBS)
+    exported = any_site.cli("export").stdout
     assert tomllib.loads(exported) == tomllib.loads(JOBS)
-    assert site.apply(exported).stdout == ""
-    assert site.apply(JOBS.replace("20m", "1h")).stdout == "~ job newsletter (timeout)\n"
-    assert site.apply('jobs.other.command = "true"', "--prune").stdout.splitlines() == [
+    assert any_site.apply(exported).stdout == ""
+    assert any_site.apply(JOBS.replace("20m", "1h")).stdout == "~ job newsletter (timeout)\n"
+    assert any_site.apply('jobs.other.command = "true"', "--prune").stdout.splitlines() == [
         *(
             "~ settings (keep_logs)",
             "- queue video",
@@ -58,28 +65,28 @@ def test_apply_export_and_prune(site):
     ],
     ids=["crlf", "bom", "spaces", "case"],
 )
-def test_however_an_editor_saved_it(lite, saved):
-    (lite.dir / "saved.toml").write_bytes(saved.encode())
-    lite.cli("apply", "saved.toml")
-    assert tomllib.loads(lite.cli("export").stdout) == tomllib.loads(JOBS)
+def test_however_an_editor_saved_it(rig, tmp_path, saved):
+    (tmp_path / "saved.toml").write_bytes(saved.encode())
+    rig.api.apply(tmp_path / "saved.toml")
+    assert tomllib.loads(rig.api.export()) == tomllib.loads(JOBS)
 
 
-def test_a_list_of_commands_however_an_editor_saved_it(lite):
-    (lite.dir / "list").write_bytes("\ufeffecho é \r\n\r\n# none\r\n\techo b".encode())
-    ids = lite.cli("submit", "--from", "list", "--wait").stdout.split()
-    assert [lite.api.output(run).decode() for run in ids] == ["é\n", "b\n"]
-    (lite.dir / "list").write_bytes("echo é".encode("latin-1"))
-    assert "not UTF-8" in lite.cli("submit", "--from", "list", code=2).stderr
+def test_a_list_of_commands_however_an_editor_saved_it(site):
+    (site.dir / "list").write_bytes("\ufeffecho é \r\n\r\n# none\r\n\techo b".encode())
+    ids = site.cli("submit", "--from", "list", "--wait").stdout.split()
+    assert [site.api.output(run).decode() for run in ids] == ["é\n", "b\n"]
+    (site.dir / "list").write_bytes("echo é".encode("latin-1"))
+    assert "not UTF-8" in site.cli("submit", "--from", "list", code=2).stderr
 
 
-def test_paths_are_relative_to_the_file(lite):
-    (lite.dir / "etc").mkdir()
-    (lite.dir / "etc/jobs.toml").write_text('[jobs.a]\ncommand = "pwd"\ncwd = "../bin"')
-    lite.cli("apply", "etc/jobs.toml")
-    assert lite.api.output(lite.wait(lite.api.run("a")).id).decode() == f"{lite.dir}/bin\n"
+def test_paths_are_relative_to_the_file(site):
+    (site.dir / "etc").mkdir()
+    (site.dir / "etc/jobs.toml").write_text('[jobs.a]\ncommand = "pwd"\ncwd = "../bin"')
+    site.cli("apply", "etc/jobs.toml")
+    assert site.api.output(site.wait(site.api.run("a")).id).decode() == f"{site.dir}/bin\n"
 
 
-def test_a_faulty_file_names_the_place_and_changes_nothing(lite):
+def test_a_faulty_file_names_the_place_and_changes_nothing(rig, tmp_path):
     faults = {
         'command = "x"\ncron = "61 * * * *"': 'jobs.a.cron: the minute "61"',
         'command = "x"\ntz = "Europe/Amsterdamm"': 'jobs.a.tz: unknown time zone "Europe/Amsterdamm"; did you mean',
@@ -98,6 +105,10 @@ def test_a_faulty_file_names_the_place_and_changes_nothing(lite):
         'command = "x"\n[queues.q]\nslots = 0': "queues.q.slots: must be a whole number from 1",
         'command = "x"\n[channels.c]\nmail = "a@b\\nBcc: c"': "channels.c.mail:",
         'command = "x"\n[channels.c]\nurl = "<secret>"': "channels.c.url: there is no stored URL",
+        'command = "x"\n[channels.c]\nurl = "http://host/path"': "use `webhook`",
+        'command = "x"\n[defaults]\ncommand = "y"': "defaults: `command` belongs on a job",
+        'command = "x"\n[defaults]\ntimout = "1h"': 'defaults: unknown key "timout"; did you mean "timeout"?',
+        'steps.s = { command = "x", after = "t" }': 'unknown step "t"',
         CHAIN + 'steps.t = "x"': 'jobs.a: rule 1, do, column 7: unknown step "s"',
         CHAIN + 'steps.s.job = "a"': "a chain cannot contain itself: a -> a",
         CHAIN + 'steps.s.job = "gone"': 'jobs.a: unknown job "gone"',
@@ -106,16 +117,21 @@ def test_a_faulty_file_names_the_place_and_changes_nothing(lite):
         + "".join(f'[jobs.j{n}]\n{CHAIN}steps.s.job = "j{n + 1}"\n' for n in range(30)): "nest 20 deep",
     }
     for text, message in faults.items():
-        said = lite.apply(f'jobs.good.command = "true"\n[jobs.a]\n{text}\n', code=2).stderr
-        assert "jobs.toml: " in said
-        assert message in said
-    assert lite.cli("export").stdout == ""
+        (tmp_path / "jobs.toml").write_text(f'jobs.good.command = "true"\n[jobs.a]\n{text}\n')
+        with pytest.raises(InvalidInput) as refused:
+            rig.api.apply(tmp_path / "jobs.toml")
+        assert "jobs.toml: " in str(refused.value)
+        assert message in str(refused.value)
+        checked = rig.api.check(tmp_path / "jobs.toml")
+        assert "\n".join(str(problem) for problem in checked.problems if problem.fatal) == str(refused.value)
+    assert rig.api.export() == ""
 
 
-def test_bad_arguments_get_exit_2_and_change_nothing(lite):
+def test_bad_arguments_get_exit_2_and_change_nothing(site):
     faults = {
         ("add", "a", "--cron", "* * *", "--", "x"): "five fields",
         ("add", "a", "rsync", "--timeout", "5s", "b"): "put -- before the command",
+        ("set", "a", "true"): "put -- before the command",
         ("add", "../a", "x"): "is not a name",
         ("submit", "--at", "soon", "x"): "is not a time",
         ("submit", "--queue", "q", "x"): "unknown queue",
@@ -133,31 +149,155 @@ def test_bad_arguments_get_exit_2_and_change_nothing(lite):
         ("show", "9" * 30): "there is no run",
         ("history", "--state", "faild"): 'did you mean "failed"',
         ("wait", "--timeout", "5"): "is not a duration",
-        ("pause",): "either a job or a queue",
+        ("pause",): "name either a job",
         ("apply", "none.toml"): "No such file",
         ("next", "0 0 30 2 *"): "never",
         ("init", "--db", "oracle://x/y"): "database URL",
     }
     for arguments, message in faults.items():
-        assert message in lite.cli(*arguments, code=2).stderr
-    assert (lite.runs(), lite.cli("export").stdout, lite.crontab.exists()) == ([], "", False)
+        assert message in site.cli(*arguments, code=2).stderr
+    assert (site.runs(), site.cli("export").stdout, site.crontab.exists()) == ([], "", False)
 
 
-def test_add_records_the_callers_directory_and_path_and_warns_of_a_missing_program(lite):
-    lite.program("mine", "pwd")
-    assert "warning" not in lite.cli("add", "a", "--", "mine", "--queue", "x").stderr
-    assert lite.api.output(lite.wait(lite.api.run("a")).id).decode() == f"{lite.dir}\n"
-    assert "absent is not found on the job's PATH" in lite.cli("add", "b", "absent --now").stderr
+def test_add_records_the_callers_directory_and_path_and_warns_of_a_missing_program(site):
+    site.program("mine", "pwd")
+    assert "warning" not in site.cli("add", "a", "--", "mine", "--queue", "x").stderr
+    assert site.api.output(site.wait(site.api.run("a")).id).decode() == f"{site.dir}\n"
+    assert "absent is not found on the job's PATH" in site.cli("add", "b", "absent --now").stderr
 
 
-def test_a_queue_with_work_cannot_be_pruned_or_change_engine(lite):
-    lite.cli("queue", "q", "--slots", 1)
-    lite.block(queue="q")
-    assert "cannot be removed" in lite.apply("", "--prune", code=2).stderr
-    assert "engine cannot change" in lite.apply('queues.q.engine = "slurm"', code=2).stderr
+def test_a_queue_with_work_cannot_be_pruned_or_change_engine(rig):
+    rig.api.set_slots("q", 1)
+    rig.api.submit("true", queue="q")
+    rig.cycle()
+    with pytest.raises(InvalidInput, match="cannot be removed while it has runs"):
+        rig.api.apply_text('jobs.a.command = "true"', prune=True)
+    with pytest.raises(InvalidInput, match="engine cannot change"):
+        rig.api.apply_text('queues.q.engine = "slurm"')
 
 
-def test_next_prints_due_times_in_the_jobs_zone(lite):
-    lite.define("job", "true", cron="30 2 * * *", tz="Europe/Amsterdam")
-    printed = lite.cli("next", "job", "--after", "2025-03-29T12:00", "--count", 2).stdout
+@pytest.mark.parametrize("step", ['command = "true", queue = "q"', 'job = "inner"'])
+def test_a_queue_that_a_running_chain_will_need_cannot_be_pruned(rig, step):
+    rig.api.apply_text(f"""
+        queues.q.slots = 4
+        jobs.inner = {{ command = "true", queue = "q" }}
+        jobs.chain.steps = {{ first = "true", second = {{ {step}, after = "first" }} }}
+    """)
+    run = rig.api.run("chain")
+    rig.cycle()
+    with pytest.raises(InvalidInput, match=f"queues.q: it cannot be removed while chain .run {run}. has steps for it"):
+        rig.api.apply_text('jobs.a.command = "true"', prune=True)
+    for index in (0, 1):
+        rig.finish(rig.api.get(run).steps[index].run)
+    rig.api.apply_text('jobs.a.command = "true"', prune=True)
+    assert list(tomllib.loads(rig.api.export())) == ["jobs"]
+
+
+@pytest.mark.parametrize("text", ["", "# nothing\n", "[jobs]\n", '[defaults]\ntimeout = "1h"\n'])
+def test_pruning_with_an_empty_file_is_refused(rig, text):
+    assert rig.api.apply_text(text, prune=True).changes == []
+    rig.api.apply_text(JOBS)
+    with pytest.raises(InvalidInput, match="tsbridge remove"):
+        rig.api.apply_text(text, prune=True)
+    assert tomllib.loads(rig.api.export()) == tomllib.loads(JOBS)
+
+
+def test_defaults_fill_in_what_a_job_leaves_out(rig):
+    rig.api.apply_text("""
+        defaults = { cron = "@daily", timeout = "1h", ok_codes = [0, 1], env = { A = "1", B = "2" } }
+        jobs.plain.command = "true"
+        jobs.own = { command = "true", every = "90m", timeout = "5m", env = { B = "3" } }
+        jobs.chain.steps.s = "true"
+    """)
+    shared = {"cron": "@daily", "timeout": "1h", "env": {"A": "1", "B": "2"}}
+    assert tomllib.loads(rig.api.export())["jobs"] == {
+        "plain": {"command": "true", "ok_codes": [0, 1], **shared},
+        "own": {"command": "true", "every": "90m", "timeout": "5m", "ok_codes": [0, 1], "env": {"A": "1", "B": "3"}},
+        "chain": {"steps": {"s": {"command": "true"}}, **shared},
+    }
+
+
+def test_a_dry_run_shows_old_and_new_values_but_no_secret(site):
+    text = """
+        channels.c.webhook = "https://example.org/{0}"
+        [jobs.a]
+        command = "true"
+        env = {{ A = "{1}", B = "b" }}
+        {2}
+    """
+    site.apply(text.format("hunter1", 1, 'timeout = "1h"'))
+    assert site.apply(text.format("hunter2", 2, "retries = 3"), "--dry-run").stdout.splitlines() == [
+        "~ channel c (webhook)",
+        '    webhook: "<secret>" -> "<secret>"',
+        "~ job a (env, timeout, retries)",
+        '    env.A: "1" -> "2"',
+        '    timeout: "1h" -> (not set)',
+        "    retries: (not set) -> 3",
+    ]
+    assert site.cli("export", "a").stdout == '[jobs.a]\ncommand = "true"\nenv = { A = "1", B = "b" }\ntimeout = "1h"\n'
+
+
+def test_an_export_with_urls_in_files_applies_in_a_fresh_home(site, make_site):
+    (site.dir / "url").write_text("https://example.org/hunter2\n")
+    site.apply('settings.heartbeat = "https://example.org/old"')
+    site.apply('settings.heartbeat_file = "url"\nchannels.c.webhook_file = "url"')
+    exported = site.cli("export").stdout
+    path = str(site.dir / "url")
+    assert tomllib.loads(exported) == {"settings": {"heartbeat_file": path}, "channels": {"c": {"webhook_file": path}}}
+    assert make_site("fresh").apply(exported).stderr == ""
+
+
+def test_check_creates_no_home_and_says_all_that_apply_does(make_site):
+    site = make_site()
+    (site.dir / "secrets").write_text("A=1\n. ./common.env\n")
+    (site.dir / "jobs.toml").write_text("""
+        channels.c.url_file = "nowhere"
+        jobs.a = { command = "true", env_file = "secrets" }
+        jobs.b = { command = "absent", cron = "*/90 * * * *" }
+    """)
+    checked = site.cli("check", "jobs.toml").stderr.splitlines()
+    report = site.json("check", "jobs.toml")
+    site.cli("apply", "jobs.toml", "--dry-run")
+    assert not site.home.exists()
+    for line, cause in zip(checked, ["url_file", "secrets, line 2", "*/90", "absent", "4 warnings"], strict=True):
+        assert cause in line
+    assert report["ok"]
+    assert [problem["kind"] for problem in report["problems"]] == ["preflight", "preflight", "schedule", "preflight"]
+    assert site.cli("apply", "jobs.toml").stderr.splitlines()[:4] == checked[:4]
+
+
+def test_check_knows_what_the_home_has_defined(rig):
+    text = 'jobs.a = { command = "true", queue = "q" }'
+    assert not rig.api.check_text(text).ok
+    rig.api.set_slots("q", 2)
+    assert rig.api.check_text(text).ok
+
+
+def test_a_file_that_would_not_fit_in_memory_is_refused(make_site):
+    def cap():
+        resource.setrlimit(resource.RLIMIT_AS, (512 << 20, 512 << 20))
+
+    site = make_site()
+    too_much = {
+        "#" * (68 << 20): "larger than the limit of 16 MiB",
+        "".join(f"[t{n}.a.a.a.a.a.a.a.a.a]\n" for n in range(100_000)): f"limit of {toml.MOST_KEYS:,} keys",
+        "a." * 100_000 + "a = 1": "nested too deeply",
+        f'defaults.stdin = "{"x" * 99_999}"\n'
+        + "".join(f'jobs.j{n}.command = "x"\n' for n in range(9000)): "defaults: ",
+    }
+    for text, message in too_much.items():
+        assert message in site.apply(text, code=2, preexec_fn=cap).stderr
+    (site.dir / "jobs.toml").unlink()
+
+
+def test_the_table_of_keys_is_complete():
+    section = (ROOT / "docs/jobs.md").read_text().partition("## Job keys")[2].partition("\n## ")[0]
+    first_cells = [line.split("|")[1] for line in section.splitlines() if line.startswith("| `")]
+    documented = [name.strip(" `") for cell in first_cells for name in cell.split(",")]
+    assert sorted(documented) == sorted(name for name, key in Definition.declared().items() if key.on & On.JOB)
+
+
+def test_next_prints_due_times_in_the_jobs_zone(site):
+    site.define("job", "true", cron="30 2 * * *", tz="Europe/Amsterdam")
+    printed = site.cli("next", "job", "--after", "2025-03-29T12:00", "--count", 2).stdout
     assert printed == "2025-03-30T03:00:00+02:00\n2025-03-31T02:30:00+02:00\n"

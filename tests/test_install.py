@@ -53,13 +53,13 @@ def test_a_wheel_runs_the_loop_and_queued_work_survives_its_replacement(make_sit
     assert site.lines("ledger") == ["ran"]
 
 
-def test_install_ts_does_nothing_if_it_is_there(lite):
-    lite.program("apt-get", "exit 1")
-    assert call("sh", ROOT / "scripts/install_ts.sh", env=lite.env).startswith("task-spooler is installed")
+def test_install_ts_does_nothing_if_it_is_there(site):
+    site.program("apt-get", "exit 1")
+    assert call("sh", ROOT / "scripts/install_ts.sh", env=site.env).startswith("task-spooler is installed")
 
 
-def test_the_demonstration(lite, source):
-    shown = call("sh", source / "scripts/demo.sh", env=lite.env | {"PYTHON": sys.executable})
+def test_the_demonstration(site, source):
+    shown = call("sh", source / "scripts/demo.sh", env=site.env | {"PYTHON": sys.executable})
     assert "backup failed with exit code 3" in shown
     assert "1 job is failing: backup" in shown
-    assert not lite.crontab.exists()
+    assert not site.crontab.exists()

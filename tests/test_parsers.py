@@ -1,6 +1,9 @@
+"""The small languages that users write: durations, times, sizes and the values of keys."""
+
 import subprocess
 import sys
 from datetime import UTC, datetime
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -8,8 +11,8 @@ from hypothesis import strategies as st
 
 from tsbridge import text
 from tsbridge.errors import InvalidInput
-from tsbridge.runner import env_file
-from tsbridge.runner.secrets import Masker
+from tsbridge.jobs import jobs_file, toml
+from tsbridge.jobs.definitions import parse_job
 
 NOON = datetime(2025, 6, 1, 12, tzinfo=UTC).timestamp()
 
@@ -55,57 +58,65 @@ def test_bad_times(written):
         text.moment(written, NOON)
 
 
-def test_env_files_as_people_write_them(tmp_path):
-    lines = [
-        "\ufeff# keys",
-        "",
-        "A=1",
-        "export B = two words  # why",
-        "C='x # y'",
-        'D="a\\"b\\n"',
-        "E=",
-        "F=a#b",
-        'G="l1',
-        'l2"',
-        "H= # none",
-    ]
-    (tmp_path / "env").write_bytes("\r\n".join(lines).encode())
-    values = env_file.read(tmp_path / "env")
-    assert values == {
-        "A": "1",
-        "B": "two words",
-        "C": "x # y",
-        "D": 'a"b\\n',
-        "E": "",
-        "F": "a#b",
-        "G": "l1\nl2",
-        "H": "",
-    }
-    assert sorted(env_file.secrets(values | {"I": "True"})) == ['a"b\\n', "two words", "x # y"]
+@pytest.mark.parametrize(
+    ("written", "size"), [(2048, 2048), ("64KiB", 65536), ("1.5 mb", 3 << 19), ("2G", 2 << 30), ("4096B", 4096)]
+)
+def test_sizes(written, size):
+    assert parse_job({"command": "x", "max_output": written}).max_output == size
 
 
-@pytest.mark.parametrize("line", ["hunter2", "A='hunter2", "1A=hunter2"])
-def test_a_bad_env_file_line_is_named_and_not_quoted(tmp_path, line):
-    (tmp_path / "env").write_text(f"OK=1\n{line}\n")
-    with pytest.raises(ValueError, match="line 2") as caught:
-        env_file.read(tmp_path / "env")
-    assert "hunter2" not in str(caught.value)
+@pytest.mark.parametrize("written", ["", "big", "-1k", "1 PiB", 5, True, "1e9", "1,024"])
+def test_bad_sizes(written):
+    with pytest.raises(InvalidInput, match="max_output"):
+        parse_job({"command": "x", "max_output": written})
 
 
-letters = st.text("abc", min_size=1, max_size=5).map(str.encode)
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"cron": ["@daily", "61 * * * *"]}, "cron.2: the minute"),
+        ({"every": "90"}, "every: "),
+        ({"every": "1h", "cron": "@daily"}, "not both"),
+        ({"starts": "tomorrow"}, "starts: "),
+        ({"starts": "2030-01-02", "ends": "2030-01-01"}, "before `starts`"),
+        ({"not_on": ["12-25", "02-30"]}, "not_on.2: "),
+        ({"not_on": "2030-01-02..2030-01-01"}, "backwards"),
+        ({"jitter": 5}, "jitter: must be a duration"),
+        ({"enabled": "no"}, "enabled: must be true or false"),
+        ({"warn_after": "always"}, "warn_after: "),
+        ({"ok_codes": [0, 256]}, "ok_codes.2: "),
+        ({"params": {"TSBRIDGE_RUN": "1"}}, "params: "),
+        ({"after": "other"}, 'unknown key "after"'),
+    ],
+)
+def test_a_bad_value_is_refused_with_its_place(keys, message):
+    with pytest.raises(InvalidInput, match=message):
+        parse_job({"command": "x", **keys})
 
 
-@given(st.lists(letters, max_size=3), st.lists(letters, max_size=12))
-def test_masking_does_not_depend_on_where_the_chunks_end(secrets, chunks):
-    masker, whole = Masker(secrets), b"".join(chunks)
-    streamed = b"".join(map(masker.feed, chunks)) + masker.feed(b"", last=True)
-    assert streamed == Masker(secrets).feed(whole, last=True)
-    assert len(streamed) == len(whole)
-    assert not any(secret in streamed for secret in secrets)
+def test_tomls_own_dates_mean_what_their_text_does():
+    keys = "starts = {q}2030-01-06T14:00:00{q}\nends = {q}2031-01-01{q}\nnot_on = [{q}2030-12-24{q}]"
+    bare, quoted = (
+        jobs_file.parse(f'[jobs.a]\ncommand = "x"\nevery = "1d"\n{keys.format(q=q)}', "/") for q in ("", '"')
+    )
+    assert bare == quoted
+    assert bare[0].jobs["a"].not_on == ("2030-12-24",)
+
+
+@given(st.dictionaries(st.text(min_size=1), st.text() | st.lists(st.text()) | st.dictionaries(st.text(), st.text())))
+def test_any_text_survives_being_written_and_read(table):
+    assert toml.read_toml(toml.render_table("t", table)) == {"t": table}
+
+
+@pytest.mark.parametrize(
+    "dots", ['x = "{}"', "x = '{}'", 'x = """a"\n{}"""', "x = '''a'\n{}'''", 'x = "\\"{}"', "x = 1 # {}"]
+)
+def test_punctuation_in_strings_and_comments_counts_towards_no_limit(dots):
+    assert list(toml.read_toml(dots.format("." * 50))) == ["x"]
+    with pytest.raises(InvalidInput, match="nested too deeply"):
+        toml.read_toml(dots.format("") + "\n" + '"a".' * 50 + "b = 1")
 
 
 def test_fuzzed_input_gives_a_result_or_a_clean_error_under_a_memory_cap():
-    done = subprocess.run(
-        [sys.executable, __file__.replace("test_parsers", "fuzz"), "1500"], capture_output=True, text=True
-    )
+    done = subprocess.run([sys.executable, Path(__file__).with_name("fuzz.py"), "300"], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")

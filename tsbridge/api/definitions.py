@@ -9,7 +9,7 @@ from datetime import datetime
 from tsbridge.api.base import Base, Command, Path, as_here
 from tsbridge.db.models import Host, Job
 from tsbridge.errors import InvalidInput
-from tsbridge.home import Home
+from tsbridge.home import Home, first_name
 from tsbridge.jobs import jobs_file, schedules, values
 from tsbridge.jobs.definitions import Definition, parse_job
 from tsbridge.jobs.jobs_file import Document, Problem, refuse
@@ -130,7 +130,7 @@ class Definitions(Base):
 
     def _look(self, document: Document, prune: bool) -> Review:
         if not hosts.is_made(self.home):
-            me = hosts.first_name()
+            me = first_name()
             planned = plan_for_new_home(me, document)
             warnings = review.warnings_with(document.queues, me, document, self.home.now())
             return Review(planned.problems + warnings, [review.describe(each, me) for each in planned.changes])

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tsbridge import unattended
 from tsbridge.api.base import Base
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs.channels import Settings
 from tsbridge.scheduler import context, retention
 from tsbridge.scheduler.lookup import find_queue
-from tsbridge.scheduler.tick import tick
 from tsbridge.setup import doctor, hosts, install
 from tsbridge.setup.doctor import Finding
 from tsbridge.setup.install import Installed, Uninstalled
@@ -39,7 +39,7 @@ class Setup(Base):
 
     def tick(self) -> None:
         """What cron calls once a minute. Jobs inherit the surroundings of the process that calls this."""
-        tick(self.home)
+        unattended.tick(self.home)
 
     def ts_exports(self, queue: str = "default") -> dict[str, str]:
         """The variables that point plain ts at a queue and at the hook."""

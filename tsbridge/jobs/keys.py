@@ -70,12 +70,14 @@ class Written:
 
     @classmethod
     def declared(cls) -> Mapping[str, Key]:
-        return _declared(cls)
+        kind: type = cls  # mypy takes a dataclass's class for unhashable
+        return _declared(kind)
 
     @classmethod
     def check(cls, value: object, on: On = On.ALL) -> Table:
         """Check each key of what a user wrote."""
-        return values.table(value, _checks(cls, on))
+        kind: type = cls
+        return values.table(value, _checks(kind, on))
 
     @classmethod
     def load(cls, written: Mapping[str, object]) -> Self:
@@ -94,10 +96,10 @@ class Written:
 
 
 @cache
-def _declared(cls: type[Written]) -> Mapping[str, Key]:
+def _declared(cls: type) -> Mapping[str, Key]:
     return {each.name: each.metadata["key"] for each in fields(cls) if each.metadata}
 
 
 @cache
-def _checks(cls: type[Written], on: On) -> Mapping[str, Check]:
+def _checks(cls: type, on: On) -> Mapping[str, Check]:
     return {name: key.check for name, key in _declared(cls).items() if key.on & on}

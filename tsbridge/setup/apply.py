@@ -34,17 +34,25 @@ class Standby:
 
 
 def load(
-    home: Home, host: Host, document: Document, prune: bool = False, standby: Standby | None = None
+    home: Home,
+    host: Host,
+    document: Document,
+    prune: bool = False,
+    standby: Standby | None = None,
+    keep_runs: bool = False,
 ) -> list[Change]:
-    """Make the changes and return them. Raises InvalidInput, with nothing changed, if there is a problem."""
-    _recall_altered(home, host, document, prune)
+    """Make the changes and return them. Raises InvalidInput, with nothing changed, if there is a problem.
+
+    With `keep_runs`, the runs of a job that is removed go on.
+    """
     with context.changing(home, host) as cycle:
         planned = plan(host.name, document, prune)
         refuse(planned.problems)
+        _recall_altered(home, planned.changes)
         hosts = {name: host_named(name) for name in {host.name, *(each.host for each in planned.changes)}}
         for each in planned.changes:
             _load_other(hosts[each.host], each)
-        _JobLoader(host.name, cycle.now, standby).load(planned.changes)
+        _JobLoader(host.name, cycle.now, standby, keep_runs).load(planned.changes)
         cycle.afterwards(send.copy_channels, home, hosts[host.name])
     if any(each.section in (Section.QUEUES, Section.CHANNELS) for each in planned.changes):
         # Their programs may be on the caller's PATH only.
@@ -53,22 +61,16 @@ def load(
     return planned.changes
 
 
-def _recall_altered(home: Home, host: Host, document: Document, prune: bool) -> None:
+def _recall_altered(home: Home, changes: list[Change]) -> None:
     """Take back from the spooler the runs that have not started, and whose jobs are about to change or go."""
-    altered = []
-    for run in named_runs(host.name, State.QUEUED):
-        if run.job in document.jobs:
-            is_altered = document.jobs[run.job].written != run.definition.written
-        else:
-            is_altered = prune or run.job in document.removed_jobs
-        if is_altered:
-            altered.append(run.id)
-    if altered:
-        refuse(plan(host.name, document, prune).problems)
-        stops.recall(home, Run.id << altered)
+    altered = {each.name for each in changes if each.section == Section.JOBS and each.host == home.host and each.old}
+    if not altered:
+        return
+    if runs := [run.id for run in _named_runs(home.host, State.QUEUED) if run.job in altered]:
+        stops.recall_locked(home, Run.id << runs)
 
 
-def named_runs(host: str, *states: State) -> list[Run]:
+def _named_runs(host: str, *states: State) -> list[Run]:
     """Those of jobs, without steps. The job is compared here, so that the database goes by the state."""
     runs = Run.select().where(Run.state << states, Run.host == host, Run.step.is_null())
     return [run for run in runs if run.job]
@@ -92,10 +94,11 @@ def _load_other(host: Host, each: Change) -> None:
 
 
 class _JobLoader:
-    def __init__(self, me: str, now: float, standby: Standby | None) -> None:
+    def __init__(self, me: str, now: float, standby: Standby | None, keep_runs: bool) -> None:
         self.me = me
         self.now = now
         self.standby = standby
+        self.keep_runs = keep_runs
 
     def load(self, changes: list[Change]) -> None:
         changes = [each for each in changes if each.section == Section.JOBS]
@@ -155,21 +158,28 @@ class _JobLoader:
         if not jobs:
             return
         names = {job.name for job in jobs}
+        if not self.keep_runs:
+            _wind_down(host, names)
         for part in chunked(names, NAMES_AT_ONCE):
-            waiting = Run.job << part, Run.waits << list(Waits), Run.host == host, Run.step.is_null()
-            transitions.ask_to_stop(State.CANCELLED, *waiting)
             Hold.delete().where(Hold.kind << JOB_HOLDS, Hold.name << part, Hold.host == host).execute()
             Job.delete().where(Job.name << part, Job.host == host).execute()
         for name in names:
             # A step of a chain that is under way may be waiting for the job's pause to end.
             transitions.release(host, name)
-        for run in named_runs(host, *ACTIVE):
-            if run.job in names:
-                change(run, definition=run.definition.with_keys(retries=0))
         _forget_stats(host, jobs)
         for job in jobs:
             if job.definition.is_chain:
                 JobStats.delete().where(is_step_of(job.name), JobStats.host == host).execute()
+
+
+def _wind_down(host: str, jobs: set[str]) -> None:
+    """Cancel the runs that wait. One that has started goes on, but is not tried again."""
+    for part in chunked(jobs, NAMES_AT_ONCE):
+        waiting = Run.job << part, Run.waits << list(Waits), Run.host == host, Run.step.is_null()
+        transitions.ask_to_stop(State.CANCELLED, *waiting)
+    for run in _named_runs(host, *ACTIVE):
+        if run.job in jobs:
+            change(run, definition=run.definition.with_keys(retries=0))
 
 
 def _forget_stats(host: str, jobs: Iterable[Job]) -> None:

@@ -27,11 +27,6 @@ def is_made(home: Home) -> bool:
     return os.path.exists(f"{home.path}/settings.json")
 
 
-def first_name() -> str:
-    """The host's name that a new home would get."""
-    return os.environ.get("TSBRIDGE_HOST") or os.uname().nodename
-
-
 def initialize_home(home: Home, url: str | None, name: str | None) -> None:
     """Save what cron's bare environment lacks: the database, this machine, its variables, and the host's name."""
     if name is not None:

@@ -77,7 +77,7 @@ def _compare(me: str, document: Document, prune: bool, edits: dict[str, Edits], 
         channels={**kept.channels, **document.channels},
         jobs=_edited(kept.jobs, edits[me]),
     )
-    changes = []
+    changes: list[Change] = []
     for host in edits:
         after = mine if host == me else _other_host_after(before[host], edits[host], mine)
         problems += references.examine(after)
@@ -163,7 +163,8 @@ def _in_use(change: Change) -> Iterator[Problem]:
 def _chain_that_needs(host: str, queue: str) -> Run | None:
     """One that has begun keeps the definitions that it began with, also for its retries."""
     chains = Run.select().where(Run.host == host, ~Run.has_command)
-    for run in (*chains.where(Run.state << ACTIVE), *chains.where(Run.waits == Waits.RETRY)):
+    begun: list[Run] = [*chains.where(Run.state << ACTIVE), *chains.where(Run.waits == Waits.RETRY)]
+    for run in begun:
         for job in (run.definition, *run.definition.jobs.values()):
             if (Section.QUEUES, queue) in needs(job):
                 return run

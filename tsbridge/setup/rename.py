@@ -26,9 +26,10 @@ def rename(home: Home, me: Host, job: Job, new: str) -> list[str]:
     while len(ids := _oldest_runs(job.host, old)) == RUNS_AT_ONCE and _have_ended(ids):
         with db.atomic():
             _rename_runs(ids, old, new)
-    # A ticket has the job's name among its variables.
-    stops.recall(home, Run.state == State.QUEUED, (Run.job == old) | (Run.chain_job == old), Run.host == job.host)
     with context.changing(home, me):
+        # A ticket has the job's name among its variables.
+        queued = Run.select().where(Run.state == State.QUEUED, Run.host == job.host)
+        stops.recall_locked(home, Run.id << [run.id for run in queued if old in (run.job, run.chain_job)])
         while ids := _oldest_runs(job.host, old):
             _rename_runs(ids, old, new)
         chains = chains_naming(job.host, old)

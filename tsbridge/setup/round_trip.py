@@ -81,7 +81,7 @@ def _why_stuck(home: Home, run: Run) -> str:
 
 def _try_hook(home: Home) -> None:
     """A worker reports for itself, so the hook needs a trial of its own. The lock keeps its receipt from the cycle."""
-    token = tickets.new_token(PROBE_QUEUE, tickets.ONE_OFFS, 0, 0)
+    token = tickets.new_token(PROBE_QUEUE, tickets.ONE_OFFS, 0)
     with home.cycle_lock():
         for worker in _of_probe(passes.stages(home.path)):
             passes.dismiss(home.path, worker)
