@@ -31,7 +31,7 @@ def play(rig, codes, output=b"", job="job", **options):
 def play_chain(rig, run, codes=None, until=None):
     """Finish its steps as they start, with these codes or else 0, until that step runs or the chain has ended."""
     rig.cycle()
-    while running := [step for step in rig.api.get(run).steps.values() if step.state == "running"]:
+    while running := [step for step in rig.api.get(run).steps if step.state == "running"]:
         if running[0].name == until:
             break
         rig.finish(running[0].run, (codes or {}).get(running[0].name, 0), f"{running[0].name} said this".encode())
@@ -147,23 +147,23 @@ def test_a_run_with_marked_steps_is_neither_a_recovery_nor_a_success(rig):
 
 
 @pytest.mark.parametrize("how", ["cancel", "timeout"])
-def test_a_chain_that_is_cut_off_names_the_stopped_step_and_those_that_never_ran(lite, how):
-    lite.listen()
-    lite.apply(f"""
+def test_a_chain_that_is_cut_off_names_the_stopped_step_and_those_that_never_ran(site, how):
+    site.listen()
+    site.apply(f"""
         [jobs.backup]
         timeout = "1h"
         [jobs.backup.steps]
-        copyfiles = 'echo half way; {lite.gate()}'
+        copyfiles = 'echo half way; {site.gate()}'
         upload = {{ command = "true", after = "copyfiles" }}
     """)
-    run = lite.api.run("backup")
-    until(lambda: lite.lines("gate.pids"))
+    run = site.api.run("backup")
+    until(lambda: site.lines("gate.pids"))
     if how == "cancel":
-        lite.api.cancel(run)
+        site.api.cancel(run)
     else:
-        lite.cli("tick", shift=HOUR + 60)
-    lite.wait(run)
-    (alert,) = [alert for alert in lite.alerts() if alert["run"] == run and alert["kind"] != "recovery"]
+        site.cli("tick", shift=HOUR + 60)
+    site.wait(run)
+    (alert,) = [alert for alert in site.alerts() if alert["run"] == run and alert["kind"] != "recovery"]
     assert (alert["stopped"], alert["never_ran"]) == (["copyfiles"], ["upload"])
     assert "==> copyfiles <==\nhalf way" in alert["body"]
 
@@ -188,32 +188,40 @@ def test_a_failed_clean_up_alerts_every_time(rig, keys):
     assert "startup said this" in rig.alerts()[-1]["output"]
 
 
-def test_a_run_skipped_by_its_guard_raises_no_alert(lite):
-    lite.listen()
-    lite.define("job", "true", only_if="false", alert="always")
-    assert lite.wait(lite.api.run("job")).state == "skipped"
-    assert lite.alerts() == []
+def test_a_run_skipped_by_its_guard_raises_no_alert(site):
+    site.listen()
+    site.define("job", "true", only_if="false", alert="always")
+    assert site.wait(site.api.run("job")).state == "skipped"
+    assert site.alerts() == []
 
 
-def test_cut_output_alerts_once_a_day(lite):
-    lite.listen()
-    lite.define("job", "seq 100000", max_output="64KiB")
+def test_cut_output_alerts_once_a_day(site):
+    site.listen()
+    site.define("job", "seq 100000", max_output="64KiB")
     for _ in range(2):
-        assert lite.wait(lite.api.run("job")).state == "succeeded"
-    (alert,) = lite.alerts()
+        assert site.wait(site.api.run("job")).state == "succeeded"
+    (alert,) = site.alerts()
     assert (alert["kind"], alert["job"], "max_output of 64" in alert["body"]) == ("output_cut", "job", True)
 
 
-def test_many_failing_one_offs_make_a_summary(lite):
-    lite.listen()
-    lite.api.submit_many(["false"] * 100)
-    lite.drain()
-    assert [(alert["kind"], alert["count"]) for alert in lite.alerts()] == [
+def test_many_failing_one_offs_make_a_summary(site):
+    site.listen()
+    site.api.submit_many(["false"] * 100)
+    site.drain()
+    assert [(alert["kind"], alert["count"]) for alert in site.alerts()] == [
         ("failure", 1),
         ("failure", 2),
         ("failure", 3),
         ("summary", 97),
     ]
+
+
+def test_one_offs_that_miss_their_deadline_together_make_a_summary(rig):
+    rig.api.pause(queue="default")
+    rig.api.submit_many(["work"] * 300, deadline="1m")
+    rig.advance(120)
+    rig.tick()
+    assert [alert["count"] for alert in rig.alerts()] == [1, 2, 3, 297]
 
 
 def test_a_one_off_that_was_retried_with_success_no_longer_counts(rig):

@@ -14,10 +14,9 @@ from aiosmtpd.controller import Controller
 from harness import until
 from servers import free_port
 
-from tsbridge.alerts import heartbeat, messages, push
+from tsbridge.alerts import channels, heartbeat, messages, push
 from tsbridge.alerts import web as requests
 from tsbridge.errors import InvalidInput, Unavailable
-from tsbridge.home import Home
 from tsbridge.jobs.channels import parse_channel, parse_settings
 
 
@@ -63,27 +62,27 @@ def test_without_a_channel_the_tick_prints_an_alert_once(site):
     assert ("failed with exit code 3" in printed, "the cause" in printed, site.tick().stdout) == (True, True, "")
 
 
-def test_a_job_chooses_its_channels_and_a_hung_one_holds_up_nothing(lite):
-    lite.apply(f"""
+def test_a_job_chooses_its_channels_and_a_hung_one_holds_up_nothing(site):
+    site.apply(f"""
         channels.hung.command = "sleep 999"
-        channels.file.command = "cat >> {lite.dir}/alerts"
-        channels.other.command = "touch {lite.dir}/other"
+        channels.file.command = "cat >> {site.dir}/alerts"
+        channels.other.command = "touch {site.dir}/other"
     """)
     for _ in range(2):
-        lite.wait(lite.submit("false", channels=["hung", "file"]))
-    assert len(lite.alerts()) == 2
-    assert {(row["channel"], row["delivery"]) for row in lite.json("alerts")} == {
+        site.wait(site.submit("false", channels=["hung", "file"]))
+    assert len(site.alerts()) == 2
+    assert {(row["channel"], row["delivery"]) for row in site.json("alerts")} == {
         ("hung", "pending"),
         ("file", "delivered"),
     }
 
 
-def test_mail_goes_through_sendmail_and_output_stays_in_the_body(lite):
-    lite.program("sendmail", f'cat > "{lite.dir}/draft"; mv "{lite.dir}/draft" "{lite.dir}/mail"')
-    lite.apply('channels.ops.mail = "ops@example.org, root"')
-    lite.wait(lite.submit("printf '.\\nBcc: x@example.org\\n\\303\\251%02000d' 0; false"))
-    until((lite.dir / "mail").exists)
-    mail = email.message_from_bytes((lite.dir / "mail").read_bytes(), policy=email.policy.default)
+def test_mail_goes_through_sendmail_and_output_stays_in_the_body(site):
+    site.program("sendmail", f'cat > "{site.dir}/draft"; mv "{site.dir}/draft" "{site.dir}/mail"')
+    site.apply('channels.ops.mail = "ops@example.org, root"')
+    site.wait(site.submit("printf '.\\nBcc: x@example.org\\n\\303\\251%02000d' 0; false"))
+    until((site.dir / "mail").exists)
+    mail = email.message_from_bytes((site.dir / "mail").read_bytes(), policy=email.policy.default)
     assert (mail["To"], mail["Bcc"], "failed with exit code 1" in mail["Subject"]) == (
         "ops@example.org, root",
         None,
@@ -92,7 +91,7 @@ def test_mail_goes_through_sendmail_and_output_stays_in_the_body(lite):
     assert "0" * 1900 in mail.get_content()
 
 
-def test_a_url_channel_speaks_smtp(lite):
+def test_a_url_channel_speaks_smtp(site):
     class Inbox(list):
         async def handle_DATA(self, server, session, envelope):
             self.append(envelope)
@@ -101,8 +100,8 @@ def test_a_url_channel_speaks_smtp(lite):
     server = Controller(inbox := Inbox(), hostname="127.0.0.1", port=free_port())
     server.start()
     try:
-        lite.apply(f'channels.ops.url = "mailto://127.0.0.1:{server.port}?from=ts@example.org&to=ops@example.org"')
-        lite.wait(lite.submit("echo '<b>cause</b>'; false"))
+        site.apply(f'channels.ops.url = "mailto://127.0.0.1:{server.port}?from=ts@example.org&to=ops@example.org"')
+        site.wait(site.submit("echo '<b>cause</b>'; false"))
         (envelope,) = until(lambda: inbox)
     finally:
         server.stop()
@@ -127,56 +126,50 @@ def test_a_service_that_was_down_gets_the_alert_from_a_later_tick_and_its_url_st
     assert site.cli("alerts", "--test").stdout == "hook: sent\n"
 
 
-def test_the_heartbeat_follows_only_a_healthy_tick(lite, web):
-    lite.listen()
-    lite.apply(f'settings.heartbeat = "http://{web.address}/hunter2"')
-    lite.tick()
-    lite.submit("true", at="+1h")
-    lite.cli("tick", shift=3601, env={"TSBRIDGE_TS": "/no/ts"}, code=1)
+def test_the_heartbeat_follows_only_a_healthy_tick(site, web):
+    site.listen()
+    site.apply(f'settings.heartbeat = "http://{web.address}/hunter2"')
+    site.tick()
+    site.submit("true", at="+1h")
+    site.cli("tick", shift=3601, env={"TSBRIDGE_TS": "/no/ts"}, code=1)
     assert len(web.heard) == 1
     web.status = 500
-    lite.cli("tick", shift=3602)
-    assert lite.alerts()[-1]["title"].endswith("the heartbeat failed: 500")
+    site.cli("tick", shift=3602)
+    assert site.alerts()[-1]["title"].endswith("the heartbeat failed: 500")
 
 
-def test_a_webhook_gets_the_json_with_its_url_from_a_file(lite, web):
-    (lite.dir / "hook.url").write_text(f"http://ops:p%40ss@{web.address}/hunter2\n")
-    lite.apply('channels.hook.webhook_file = "hook.url"')
-    run = lite.wait(lite.submit("echo the cause; exit 3"))
+def test_a_webhook_gets_the_json_with_its_url_from_a_file(site, web):
+    (site.dir / "hook.url").write_text(f"http://ops:p%40ss@{web.address}/hunter2\n")
+    site.apply('channels.hook.webhook_file = "hook.url"')
+    run = site.wait(site.submit("echo the cause; exit 3"))
     ((path, body),) = until(lambda: web.heard)
     alert = json.loads(body)
     assert (path, alert["kind"], alert["run"], alert["output"]) == ("/hunter2", "failure", run.id, "the cause\n")
     assert web.headers["Content-Type"] == "application/json"
     assert web.headers["Authorization"] == "Basic " + base64.b64encode(b"ops:p@ss").decode()
-    assert f'webhook_file = "{lite.dir}/hook.url"' in lite.cli("export").stdout
+    assert f'webhook_file = "{site.dir}/hook.url"' in site.cli("export").stdout
 
 
-def test_a_test_alert_takes_the_way_of_real_ones_and_is_not_tried_again(lite):
-    lite.apply(f"""
+def test_a_test_alert_takes_the_way_of_real_ones_and_is_not_tried_again(site):
+    site.apply(f"""
         channels.bad.command = "echo no such room >&2; exit 7"
-        channels.good.command = 'echo "$FROM_CALLER" > {lite.dir}/seen; cat > {lite.dir}/alert'
+        channels.good.command = 'echo "$FROM_CALLER" > {site.dir}/seen; cat > {site.dir}/alert'
     """)
-    said = lite.cli("alerts", "--test", env={"FROM_CALLER": "leaked"}, code=1).stdout
+    said = site.cli("alerts", "--test", env={"FROM_CALLER": "leaked"}, code=1).stdout
     assert said == "bad: the command exited with 7: no such room\ngood: sent\n"
-    assert lite.lines("seen") == [""]
-    assert len(json.loads(lite.lines("alert")[0])["body"]) > messages.TAIL
-    assert [row["delivery"] for row in lite.json("alerts")] == ["delivered", "failed"]
-    assert not any("has not taken" in problem for problem in lite.json("status")["problems"])
+    assert site.lines("seen") == [""]
+    assert len(json.loads(site.lines("alert")[0])["body"]) > messages.TAIL
+    assert [row["delivery"] for row in site.json("alerts")] == ["delivered", "failed"]
+    assert not any("has not taken" in problem for problem in site.json("status")["problems"])
 
 
-def test_with_no_channel_and_no_sendmail_alerts_go_to_the_system_log_and_status_says_so(rig, monkeypatch, tmp_path):
-    logger = tmp_path / "only" / "logger"
-    logger.parent.mkdir()
-    logger.write_text(f'#!/bin/sh\necho "$@" > {tmp_path}/logged; /bin/cat >> {tmp_path}/logged\n')
-    logger.chmod(0o755)
-    monkeypatch.setattr(Home, "environment", lambda home: {"PATH": str(logger.parent)})
+def test_with_no_channel_and_no_sendmail_alerts_go_to_the_system_log_and_status_says_so(rig, monkeypatch):
+    monkeypatch.setattr(channels, "has_sendmail", lambda home: False)
     run = rig.api.submit("false")
     rig.cycle()
     rig.finish(run, 3, b"the cause")
     rig.tick()
-    logged = (tmp_path / "logged").read_text()
-    assert logged.startswith("-t tsbridge -p user.err\n")
-    assert "failed with exit code 3" in logged
+    assert "failed with exit code 3" in (rig.dir / "syslog").read_text()
     assert "Alerts reach nobody" in rig.api.status().warnings[0]
 
 

@@ -5,9 +5,8 @@ from datetime import UTC, datetime
 import pytest
 
 from tsbridge.alerts.folding import DAY, HOUR
-from tsbridge.db.access import open_home
-from tsbridge.db.models import Job, Queue, Run
-from tsbridge.scheduler import backlog, dispatch, due, health
+from tsbridge.db.models import Hold, HoldKind, Job, Queue, Run
+from tsbridge.scheduler import backlog, due, health
 
 MINUTE = 60
 
@@ -29,8 +28,8 @@ def latest(rig, job):
 
 
 def verdict(rig):
-    with open_home(rig.api.home) as host:
-        return health.assess(rig.api.home, host, rig.now)
+    with rig.session() as host:
+        return health.assess(rig.home, host, rig.now)
 
 
 def kinds(rig):
@@ -211,18 +210,28 @@ def test_a_hung_step_is_named_with_the_command_that_ends_its_chain(rig, keys, al
     assert [f"tsbridge cancel {run}`" in alert["body"] for alert in rig.alerts()] == [True] * alerts
 
 
-def test_runs_that_wait_beside_a_free_slot_are_overdue_for_any_reason(rig, monkeypatch):
-    with monkeypatch.context() as broken:
-        broken.setattr(dispatch, "hand_over", lambda *arguments, **options: None)
-        runs = rig.api.submit_many(["work"] * 3)
-        tick_after(rig, 0, 4 * MINUTE)
-        assert verdict(rig).ok
-        tick_after(rig, MINUTE, MINUTE)
-        (alert,) = rig.alerts()
-        assert f"run {runs[0]} (one-off) has waited 5m beside a free slot" in alert["title"]
-        assert "3 runs waiting" in alert["body"]
+def test_runs_that_wait_beside_a_free_slot_are_overdue_for_any_reason(rig):
+    rig.frozen = True
+    runs = rig.api.submit_many(["work"] * 3)
+    tick_after(rig, 0, 4 * MINUTE)
+    assert verdict(rig).ok
+    tick_after(rig, MINUTE, MINUTE)
+    (alert,) = rig.alerts()
+    assert f"run {runs[0]} (one-off) has waited 5m beside a free slot" in alert["title"]
+    assert "3 runs waiting" in alert["body"]
+    rig.frozen = False
     tick_after(rig, MINUTE, MINUTE)
     assert kinds(rig) == ["overdue", "recovery"]
+
+
+@pytest.mark.parametrize("waits", ["slot", "turn", "hold"])
+def test_a_run_that_the_scheduler_has_forgotten_is_overdue(rig, waits):
+    rig.api.define("job", "work")
+    rig.api.run("job")
+    with rig.session():
+        Run.update(waits=waits).execute()
+    rig.advance(5 * MINUTE)
+    assert [each.run.job for each in verdict(rig).overdue] == ["job"]
 
 
 def test_a_long_line_that_moves_is_not_overdue(rig):
@@ -237,7 +246,7 @@ def test_a_long_line_that_moves_is_not_overdue(rig):
 @pytest.mark.parametrize(("reason", "is_stuck"), [("PartitionTimeLimit", True), ("Priority", False)])
 def test_a_run_that_slurm_holds_is_overdue_only_if_the_reason_will_not_clear(rig, reason, is_stuck):
     run = rig.api.submit("work", at="+1h")
-    with open_home(rig.api.home):
+    with rig.session():
         Run.update(state="queued", waits=None, not_before=None, token="t").execute()
         queue = Queue.get()
         definition = queue.definition.with_keys(engine="slurm")
@@ -260,7 +269,7 @@ def test_due_times_with_no_run_are_one_cause(rig, monkeypatch):
 
 def test_a_job_that_stands_by_past_its_due_time_is_overdue(rig):
     daily(rig, "job", HOUR)
-    with open_home(rig.api.home):
+    with rig.session():
         Job.update(standby=rig.now, next_due=None).execute()
     rig.advance(HOUR)
     assert verdict(rig).overdue == []
@@ -277,20 +286,47 @@ def test_a_silence_holds_back_the_alert_but_not_the_verdict(rig):
     assert kinds(rig) == ["overdue"]
 
 
-def test_a_tick_that_was_just_installed_is_given_time(lite):
-    lite.cli("init")
-    assert lite.json("status")["problems"] == []
-    assert "Run `tsbridge doctor`" in lite.json("status", shift=600)["problems"][0]
+def test_a_restored_database_spoils_the_verdict_until_the_user_lets_it_go_on(rig):
+    with rig.session() as host:
+        Hold.create(host=host.name, kind=HoldKind.RESTORED, since=rig.now)
+    assert "unpause --restored" in verdict(rig).lines[0]
+    rig.api.unpause(restored=True)
+    assert verdict(rig).ok
 
 
-def test_status_metrics_and_doctor_agree_on_a_hung_run(lite):
-    lite.listen()
-    lite.block(warn_after="1m")
-    lite.cli("tick", shift=90)
-    assert "Overdue" in lite.cli("status", "--check", shift=90, code=1).stdout.splitlines()[0]
-    assert "tsbridge_problems 1" in lite.cli("metrics", shift=90).stdout
-    assert "Overdue" in lite.cli("doctor", shift=90, code=1).stdout
-    assert [alert["kind"] for alert in lite.alerts()] == ["overdue"]
+def test_a_tick_that_was_just_installed_is_given_time(site):
+    site.cli("init")
+    assert site.json("status")["problems"] == []
+    assert "Run `tsbridge doctor`" in site.json("status", shift=600)["problems"][0]
+
+
+def test_status_metrics_and_doctor_agree_on_a_hung_run(site):
+    site.listen()
+    site.block(warn_after="1m")
+    site.cli("tick", shift=90)
+    assert "Overdue" in site.cli("status", "--check", shift=90, code=1).stdout.splitlines()[0]
+    assert "tsbridge_problems 1" in site.cli("metrics", shift=90).stdout
+    assert "Overdue" in site.cli("doctor", shift=90, code=1).stdout
+    assert [alert["kind"] for alert in site.alerts()] == ["overdue"]
+
+
+def test_overdue_work_is_told_and_recovers_on_each_database(any_site):
+    site = any_site
+    site.listen()
+    site.define("hangs", site.gate(), warn_after="1m")
+    site.wait(site.api.retry(site.wait(site.submit("test -e made || { touch made; false; }")).id))
+    site.reach(site.api.run("hangs"), "running")
+    behind = site.api.run("hangs")
+    site.cli("tick", shift=90)
+    site.release()
+    site.drain()
+    site.cli("tick", shift=91)
+    assert [(alert["kind"], alert["waiting"]) for alert in site.alerts()] == [
+        ("failure", None),
+        ("overdue", [behind]),
+        ("recovery", None),
+    ]
+    assert site.json("status", shift=92)["ok"]
 
 
 def test_a_growing_backlog_alerts(rig):

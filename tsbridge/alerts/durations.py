@@ -78,13 +78,13 @@ def time_taken(run: Run, holds: Holds, now: float) -> float:
         return 0
     else:
         since = run.started_at
-        delayed = 0
+        delayed = 0 if run.has_command else run.delayed  # a command starts after its delays, a chain before them
 
     # A pause holds up only what has not begun.
     began = None if run.state in (State.PENDING, State.QUEUED) else run.started_at
     if began is not None and not run.has_command:
-        began, delay_of_steps = _of_steps(run.id)
-        delayed += delay_of_steps
+        began, retry_delays = _of_steps(run.id)
+        delayed += retry_delays
     paused = time_held(pauses_of(run, holds), since, now if began is None else began)
     return max(0, now - since - paused - delayed)
 
@@ -95,13 +95,12 @@ def pauses_of(run: Run, holds: Holds) -> list[Hold]:
 
 
 def _of_steps(chain: int) -> tuple[float | None, float]:
-    """When a chain's first command started, and the delays that its steps were asked to wait."""
+    """When a chain's first command started, and its steps' retry delays. Its own row has the other delays."""
     starts = []
     delayed = 0.0
     for step, has_command, started_at, delay in _STEP_TIMES.tuples(chain=chain):
         if not has_command and started_at is not None:
-            started_at, nested_delay = _of_steps(step)
-            delay += nested_delay
+            started_at, delay = _of_steps(step)
         delayed += delay
         if started_at is not None:
             starts.append(started_at)

@@ -19,7 +19,9 @@ ENDINGS = {
     State.CANCELLED: "was cancelled",
 }
 
-_STEPS = Statement(Run, lambda: Run.select().where(Run.parent == given("chain")).order_by(Run.id))
+_STEPS = Statement(
+    Run, lambda: Run.select().where(Run.parent == given("chain"), Run.parent_attempt == given("attempt"))
+)
 _LAST_ATTEMPT = Statement(
     Attempt, lambda: Attempt.select().where(Attempt.run == given("run")).order_by(Attempt.id.desc()).limit(1)
 )
@@ -61,7 +63,6 @@ class StepReport:
     failed: list[str] = field(default_factory=list)
     stopped: list[str] = field(default_factory=list)
     never_ran: list[str] = field(default_factory=list)
-    failed_clean_ups: list[str] = field(default_factory=list)
     commands: dict[str, Run] = field(default_factory=dict)
 
 
@@ -73,12 +74,7 @@ def steps_of(run: Run) -> StepReport:
 
 
 def _add_steps(report: StepReport, chain: Run, prefix: str) -> None:
-    rows = _STEPS.rows(chain=chain.id)
-    for row in rows:
-        # One that failed in an earlier attempt of the chain may have left something undone as well.
-        if row.definition.cleans_up and row.state in FAILURES:
-            report.failed_clean_ups.append(f"{prefix}{row.step}")
-    current = {str(row.step): row for row in rows if row.parent_attempt == chain.attempt}
+    current = {str(row.step): row for row in _STEPS.rows(chain=chain.id, attempt=chain.attempt)}
     for name in dict.fromkeys([*chain.definition.steps, *current]):  # its `only_if` has a row too
         step = current.get(name)
         if not prefix:
@@ -146,7 +142,6 @@ def about_run(run: Run, kind: AlertKind, count: int, now: float, note: str = "")
             "Result": result_in_words(run.state, run.exit_code, run.signal, run.reason),
             "Attempts": run.attempt if run.attempt > 1 else None,
             "Duration": None if run.duration is None else span(run.duration),
-            "Clean-up": ", ".join(f"{name} failed" for name in steps.failed_clean_ups),
             "Stopped": ", ".join(steps.stopped),
             "Never ran": ", ".join(steps.never_ran) if went_wrong else None,
             "Steps": every_step if run.state == State.STALLED else None,
@@ -157,7 +152,7 @@ def about_run(run: Run, kind: AlertKind, count: int, now: float, note: str = "")
         body += f"\nOutput:\n{output}"
     is_chain = run.definition.is_chain
     return replace(
-        plain(run.host, now, kind, _title(run, kind, count, steps), body),
+        plain(run.host, now, kind, _title(run, kind, count), body),
         job=run.job,
         run=run.id,
         state=run.state.value,
@@ -173,7 +168,7 @@ def about_run(run: Run, kind: AlertKind, count: int, now: float, note: str = "")
     )
 
 
-def _title(run: Run, kind: AlertKind, count: int, steps: StepReport) -> str:
+def _title(run: Run, kind: AlertKind, count: int) -> str:
     name = name_of(run)
     if kind == AlertKind.REMINDER:
         return f"{name} is still failing: {counted(count, 'failure')} in a row"
@@ -181,7 +176,7 @@ def _title(run: Run, kind: AlertKind, count: int, steps: StepReport) -> str:
         return f"{name} has recovered after {counted(count, 'failure')}"
     if kind == AlertKind.SUMMARY:
         return f"{counted(count, 'more one-off run')} failed"
-    if steps.failed_clean_ups:
+    if run.clean_up_failed:
         return f"the clean-up of {name} failed"
     if run.state == State.FAILED and run.exit_code is not None:
         return f"{name} failed with exit code {run.exit_code}"

@@ -16,31 +16,28 @@ from tsbridge.states import FAILURES, Origin, State
 
 def ended(ledger: Ledger, run: Run, stats: JobStats) -> None:
     note_latest(stats, run)
-    steps = messages.steps_of(run) if _steps_may_have_gone_wrong(run) else StepReport()
+    steps = messages.steps_of(run) if run.state != State.SUCCEEDED else StepReport()
     is_partial = run.plan is not None and run.plan.is_partial
 
     unfolded = _unfolded_kind(ledger, run, steps, is_partial)
     if unfolded and not ledger.is_silenced(run.job):
         ledger.tell(run, unfolded, 1)
 
-    if steps.failed_clean_ups or (run.state in FAILURES and not is_partial):
+    if run.clean_up_failed or (run.state in FAILURES and not is_partial):
         note_failure(stats, run)
         _failed(ledger, stats, run, _as_failure(run, steps.failed, ledger.now), unfolded)
     elif run.state == State.SUCCEEDED and not is_partial:
         stats.last_success = run.ended_at
         durations.learn(stats, run)
         if stats.failures:
-            _succeeded_after_failures(ledger, stats, run, is_told=unfolded is not None)
-
-
-def _steps_may_have_gone_wrong(run: Run) -> bool:
-    """A chain that succeeded can hide a failed clean-up only in an earlier attempt, or in a chain inside it."""
-    return run.state != State.SUCCEEDED or run.attempt > 1 or bool(run.definition.jobs)
+            _make_good(ledger, stats, run, is_quiet=unfolded is not None)
+    elif run.state == State.SKIPPED and run.origin == Origin.BACKFILL and stats.failures:
+        _make_good(ledger, stats, run, is_quiet=True)  # its hole was given up, or `only_if` found nothing to do
 
 
 def _unfolded_kind(ledger: Ledger, run: Run, steps: StepReport, is_partial: bool) -> AlertKind | None:
     """The alert that a run raises whatever the job's other runs did."""
-    if steps.failed_clean_ups:
+    if run.clean_up_failed:
         return AlertKind.FAILURE
     if run.definition.alert == AlertOn.NEVER:
         return None
@@ -76,7 +73,8 @@ def _failed(ledger: Ledger, stats: JobStats, run: Run, failure: Failure, unfolde
     _set_streak(stats, streak)
 
 
-def _succeeded_after_failures(ledger: Ledger, stats: JobStats, run: Run, is_told: bool) -> None:
+def _make_good(ledger: Ledger, stats: JobStats, run: Run, is_quiet: bool) -> None:
+    """End the failures that had the same inputs as this run."""
     before = stats.streak
     streak, left, is_recovery = folding.job_succeeded(before, stats.unmended or [], _as_failure(run, [], ledger.now))
     count = before.failures - streak.failures
@@ -87,7 +85,7 @@ def _succeeded_after_failures(ledger: Ledger, stats: JobStats, run: Run, is_told
     else:
         stats.alerted_at = None
 
-    if not is_recovery or is_told or run.definition.alert == AlertOn.NEVER:
+    if not is_recovery or is_quiet or run.definition.alert == AlertOn.NEVER:
         return
     if not ledger.is_silenced(run.job):
         others = ", ".join(str(each.run) for each in left)

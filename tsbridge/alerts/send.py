@@ -21,7 +21,7 @@ from tsbridge.runner import records, wakeup
 
 LATER = 15 * 60  # between tries once an alert is an hour old; until then, every tick tries
 CHANNELS_FILE = "channels.json"
-CRASH_MARK = "locks/emergency"
+CRASH_MARK = "locks/crash_reported"
 
 _UNDELIVERED = Statement(Alert, lambda: Alert.select().where(Alert.next_try >= 0, Alert.host == given("host")))
 _UNTRIED_CHANNELS = Statement(

@@ -55,7 +55,7 @@ def _print_table(found: list[AlertInfo]) -> None:
 
 
 def silence(
-    job: Annotated[str | None, named("[JOB]", "A job's name. Default: all jobs and one-offs.")] = None,
+    job: Annotated[str | None, named("JOB", "A job's name. Default: all jobs and one-offs.")] = None,
     duration: Annotated[str | None, option("For how long.", "DURATION", "--for")] = None,
     reason: Annotated[str | None, option("Why, for `status` to show.", "TEXT")] = None,
     off: Annotated[bool, switch("--off", "End the job's silence, or with no name every silence.")] = False,

@@ -1,21 +1,18 @@
 """The one answer to "is all well?", for `status`, `metrics`, `doctor` and the page."""
 
 import json
-from collections import Counter
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from peewee import fn
+from peewee import Expression, fn
 
 from tsbridge.alerts import channels, send
 from tsbridge.alerts.folding import DAY
-from tsbridge.db.alert_models import ONE_OFFS, Alert, Incident, JobStats
+from tsbridge.db.alert_models import ONE_OFFS, JobStats
 from tsbridge.db.models import Host, Job, Run
-from tsbridge.db.statements import Statement, given
 from tsbridge.home import Home
 from tsbridge.jobs.definitions import AlertOn
-from tsbridge.scheduler import backfill, overdue, overdue_alerts
-from tsbridge.scheduler import backlog as growth
+from tsbridge.scheduler import backfill, backlog, overdue, overdue_alerts
 from tsbridge.scheduler.overdue import Overdue
 from tsbridge.scheduler.waiting import OF_JOBS, Snapshot
 from tsbridge.states import FAILURES, Origin, State
@@ -27,19 +24,6 @@ if TYPE_CHECKING:
 TICK_LATE = 150
 MOST_PASSED_OVER = 1000  # failed one-offs that asked for no alert, in the search for one that did not
 TICK_EXPECTED = "tick_expected.json"
-
-_REVIEW_TIMES = (
-    Statement(
-        JobStats,
-        lambda: JobStats.select(fn.MIN(JobStats.review_at)).where(
-            JobStats.review_at >= 0, JobStats.host == given("host")
-        ),
-    ),
-    Statement(
-        Alert, lambda: Alert.select(fn.MIN(Alert.next_try)).where(Alert.next_try >= 0, Alert.host == given("host"))
-    ),
-    Statement(Incident, lambda: Incident.select(fn.MIN(Incident.alerted_at)).where(Incident.host == given("host"))),
-)
 
 
 @dataclass(frozen=True)
@@ -97,7 +81,7 @@ def assess(home: Home, host: Host, now: float) -> Verdict:
     found += _restore(work)
     found += [_overdue_problem(each) for each in late]
     found += _of_queues_and_channels(host, work)
-    found += _holes(host, now)
+    found += _holes(host)
     if is_here:
         found += _of_machines(home, host, now)
         if nobody := channels.reach_nobody(home, host):
@@ -109,13 +93,7 @@ def watch(cycle: "Cycle") -> None:
     """For each full tick, once its due runs are made: alert on work that is not getting done."""
     work = Snapshot(cycle.host.name, cycle.now)
     overdue_alerts.review(cycle.alerts, work)
-    growth.review(cycle.alerts, work)
-
-
-def next_review(host: str) -> float | None:
-    """When a tick next has something to do for alerts, even if no run is unfinished."""
-    times = [time for statement in _REVIEW_TIMES for (time,) in statement.tuples(host=host) if time is not None]
-    return min(times, default=None)
+    backlog.review(cycle.alerts, work)
 
 
 def expect_tick(home: Home) -> None:
@@ -138,15 +116,6 @@ def tick_problem(host: Host, now: float) -> str | None:
         return "The tick has never run, so no schedule is kept"
     age = now - host.last_tick
     return f"The tick has stopped: the last was {span(age)} ago" if age > TICK_LATE else None
-
-
-def why_waiting(run: Run, now: float) -> str:
-    return Snapshot(run.host, now).why_waiting(run)
-
-
-def backlog(host: str) -> Counter[str]:
-    """For each queue, how many runs are due and have not started."""
-    return Snapshot(host, 0).backlog
 
 
 def _problem(text: str, run: int | None = None) -> Problem:
@@ -180,14 +149,16 @@ def _of_queues_and_channels(host: Host, work: Snapshot) -> list[Problem]:
     return found
 
 
-def _holes(host: Host, now: float) -> list[Problem]:
+def _holes(host: Host) -> list[Problem]:
     by_job: dict[str, list[backfill.Hole]] = {}
-    for hole in backfill.holes(host.name, now):
+    for hole in backfill.holes(host.name):
         by_job.setdefault(hole.job, []).append(hole)
     found = []
     for job, holes in by_job.items():
         text = f"The back-fill of {job} has {counted(len(holes), 'hole')}, from {stamp(holes[0].due_at)}."
-        found.append(_problem(f"{text} Run `tsbridge backfill` again for those days.", holes[0].run))
+        found.append(
+            _problem(f"{text} Run `tsbridge backfill` again for those days, or with `--give-up`.", holes[0].run)
+        )
     return found
 
 
@@ -212,14 +183,19 @@ def _failing(host: Host) -> list[str]:
 
 def _failed_one_off(host: Host, now: float) -> int | None:
     rows = JobStats.select().where(JobStats.subject.startswith(ONE_OFFS), JobStats.host == host.name)
-    latest = max((stats.last.ended_at or 0 for stats in rows if stats.last), default=0)
-    if latest < now - DAY:
+    latest = [stats.last.run for stats in rows if stats.last and (stats.last.ended_at or 0) > now - DAY]
+    if not latest:
         return None
-    # A retry that failed stands for itself. NOT IN keeps the database to the index of ends.
+    # The day's runs are searched only if the latest failure has been retried.
+    return _standing_failure(host, Run.id << latest) or _standing_failure(host, Run.ended_at.between(now - DAY, now))
+
+
+def _standing_failure(host: Host, among: Expression) -> int | None:
+    """A retry that failed stands for itself. NOT IN keeps the database to the index that `among` uses."""
     retry = Run.alias()
     outcome = retry.select(retry.id).where(retry.id == Run.retried_as, retry.state << (State.SUCCEEDED, *FAILURES))
     failed = Run.select(Run.id, Run.definition).where(
-        Run.ended_at.between(now - DAY, latest),
+        among,
         Run.state.not_in([state for state in State if state not in FAILURES]),
         Run.origin.not_in([*OF_JOBS, Origin.STEP]),
         Run.host == host.name,

@@ -8,7 +8,7 @@ from tsbridge.db.holds import time_held
 from tsbridge.db.models import Job, Run
 from tsbridge.db.statements import Statement, given
 from tsbridge.jobs import schedules
-from tsbridge.scheduler.waiting import Snapshot as Snapshot
+from tsbridge.scheduler.waiting import Snapshot
 from tsbridge.states import Origin, State
 from tsbridge.text import clip, counted, span, stamp
 
@@ -38,8 +38,8 @@ class Overdue:
 
 def find(work: Snapshot) -> list[Overdue]:
     late = [run for run in [*work.running, *work.waiting] if _is_late(work, run)]
-    work.suspects = {run.id for run in late}
-    stuck = [run for run in work.waiting if _is_stuck(work, run)]
+    work.suspect(late)
+    stuck = {run for run in work.waiting if _is_stuck(work, run)}
 
     by_cause: dict[str, Overdue] = {}
     by_culprit: dict[int, Overdue] = {}

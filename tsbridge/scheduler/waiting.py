@@ -78,7 +78,8 @@ class Snapshot:
     def __init__(self, host: str, now: float) -> None:
         self.host = host
         self.now = now
-        self.suspects: set[int] = set()  # of the runs that fill a queue's slots, these are named first
+        self.suspects: set[int] = set()
+        self._holders: dict[str, list[Run]] = {}
 
     @cached_property
     def holds(self) -> Holds:
@@ -116,6 +117,11 @@ class Snapshot:
             counts[queue] += count
         return counts
 
+    def suspect(self, runs: list[Run]) -> None:
+        """Where several runs are in the way, name these first."""
+        self.suspects = {run.id for run in runs}
+        self._holders.clear()
+
     def why_waiting(self, run: Run) -> str:
         return self.wait_of(run).reason
 
@@ -143,21 +149,30 @@ class Snapshot:
             return Wait(f"the queue {queue.name} cannot be served", is_explained=False)
         if reason := (queue.spooler_reasons or {}).get(run.token or ""):
             return Wait(f"{queue.definition.engine.capitalize()} says: {reason}")
-
-        # Only ts starts what it is given as soon as a slot is free.
-        busy = self.running if queue.definition.engine == "ts" else self.active
-        holders = [other for other in busy if other.queue == queue.name and other.has_command]
-        if run in holders:
+        if run.state == State.QUEUED and queue.definition.engine != "ts":
             return Wait(f"it waits in {queue.definition.engine.capitalize()}")
+        holders = self._holders_of(queue)
         if len(holders) < queue.definition.slots:
             return Wait(f"needs a slot in {queue.name}", is_explained=False)
-        holder = min(holders, key=lambda other: (other.id not in self.suspects, other.started_at or self.now))
-        return Wait(f"needs a slot in {queue.name}, behind run {holder.id} ({holder.title})", holder)
+        return Wait(f"needs a slot in {queue.name}, behind run {holders[0].id} ({holders[0].title})", holders[0])
+
+    def _holders_of(self, queue: Queue) -> list[Run]:
+        """The runs that have its slots, and first the one that is most in the way."""
+        if queue.name not in self._holders:
+            # Only ts starts what it is given as soon as a slot is free.
+            busy = self.running if queue.definition.engine == "ts" else self.active
+            holders = [run for run in busy if run.queue == queue.name and run.has_command]
+            holders.sort(key=lambda run: (run.id not in self.suspects, run.started_at or self.now))
+            self._holders[queue.name] = holders
+        return self._holders[queue.name]
+
+    @cached_property
+    def _oldest_active_by_job(self) -> dict[str | None, Run]:
+        return {run.job: run for run in reversed(self.active)}
 
     def _earlier_run(self, run: Run) -> Run | None:
-        for other in self.active:
-            if other.job == run.job and other.id != run.id:
-                return other
+        if run.job in self._oldest_active_by_job:
+            return self._oldest_active_by_job[run.job]
         pending = [other for other in _NEXT_OF_JOB.rows(job=run.job, run=run.id) if other.host == self.host]
         return min(pending, key=lambda other: other.id, default=None)
 
