@@ -240,9 +240,9 @@ def test_a_tick_cancels_the_part_of_a_list_whose_caller_died(rig, small_parts):
 
 
 def test_a_tick_lets_go_a_whole_list_whose_caller_died(rig, small_parts):
-    with mock.patch.object(transitions, "release_list", side_effect=KeyboardInterrupt):
-        with pytest.raises(KeyboardInterrupt):
-            rig.api.submit_many(["true"] * 8, batch="b")
+    dies = mock.patch.object(transitions, "release_list", side_effect=KeyboardInterrupt)
+    with dies, pytest.raises(KeyboardInterrupt):
+        rig.api.submit_many(["true"] * 8, batch="b")
     rig.advance(lists.ABANDONED_AFTER + 1)
     rig.tick()
     work_off(rig, rig.api.ids(batch="b"), [0] * 8)

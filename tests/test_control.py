@@ -286,7 +286,7 @@ def test_cancelling_a_chain_names_its_steps_and_shows_their_output(site):
         "copy": {"command": f"echo half-way; {site.gate()}", "after": "first"},
         "upload": {"command": "true", "after": "copy"},
     }
-    site.define("chain", steps=steps, env_file="secrets")
+    site.define("chain", steps=steps, env_file=site.dir / "secrets")
     site.api.run("chain")
     until(lambda: site.lines("gate.pids"))
     said = site.cli("cancel", "chain").stderr

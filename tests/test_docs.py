@@ -1,5 +1,6 @@
 """Keeps the docs true. Run as a script, it rewrites the command reference."""
 
+import dataclasses
 import re
 import shlex
 import subprocess
@@ -11,7 +12,8 @@ from harness import COMMAND, ROOT
 
 import tsbridge
 from tsbridge.cli import app
-from tsbridge.jobs import definitions as spec
+from tsbridge.jobs.definitions import Definition
+from tsbridge.jobs.keys import On
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 GROUP = typer.main.get_command(app.build())
@@ -55,13 +57,14 @@ def test_every_command_has_an_example_and_every_example_parses():
 
 
 @pytest.mark.parametrize("block", blocks("toml"), ids=lambda block: block.split()[0])
-def test_jobs_files_are_valid(site, block):
-    assert site.json("check", "-", input=block) == {"ok": True, "problems": []}
+def test_jobs_files_are_valid(rig, block):
+    """The programs and files that they name need not be on this machine."""
+    review = rig.api.check_text(block)
+    assert [str(problem) for problem in review.problems if problem.kind != "preflight"] == []
 
 
 def test_python_runs(site):
-    (block,) = blocks("python")
-    subprocess.run([sys.executable, "-c", block], env=site.env, check=True)
+    subprocess.run([sys.executable, "-c", "\n".join(blocks("python"))], env=site.env, cwd=site.dir, check=True)
     assert site.api.output("greet") == b"hello you\n"
 
 
@@ -76,20 +79,36 @@ def test_the_backup_is_the_example_and_is_refused_and_accepted_as_shown(site):
 
 
 def test_every_key_and_api_name_is_documented():
+    keys = Definition.declared()
+    results = (tsbridge.RunInfo, tsbridge.StepInfo, tsbridge.AttemptInfo, tsbridge.Summary, tsbridge.BatchProgress)
     for page, names in (
-        ("jobs", spec.JOB_KEYS),
-        ("chains", spec.STEP_KEYS),
-        ("python", [*tsbridge.__all__, *tsbridge.RunInfo._fields]),
+        ("jobs", [name for name in keys if On.JOB in keys[name].on]),
+        ("chains", [name for name in keys if On.STEP in keys[name].on]),
+        ("python", tsbridge.__all__),
+        ("python", [field.name for result in results for field in dataclasses.fields(result)]),
     ):
         text = (ROOT / f"docs/{page}.md").read_text()
         assert [name for name in names if not re.search(rf"`{name}[`(]", text)] == []
 
 
+def test_every_api_name_exists():
+    assert [name for name in tsbridge.__all__ if not hasattr(tsbridge, name)] == []
+
+
+def test_help_has_one_short_line_for_each_command():
+    lines = subprocess.run([COMMAND, "--help"], capture_output=True, text=True, env={"COLUMNS": "80"}).stdout
+    for name, command in GROUP.commands.items():
+        assert re.search(rf"^  {name} +{re.escape(command.short_help)}$", lines, re.MULTILINE), name
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        headings = re.findall(r"^#+ (.*)", (page.parent / (path or page.name)).read_text(), re.MULTILINE)
-        assert anchor in ["", *(heading.lower().replace(" ", "-") for heading in headings)]
+        target = page.parent / (path or page.name)
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], path
 
 
 def test_the_shell_completes_job_names(site):

@@ -26,14 +26,14 @@ def test_a_retry_whose_key_was_submitted_again_gives_that_run(rig):
 
 
 def test_a_retry_keeps_the_parameters_and_the_due_time_but_not_the_deadline(rig):
-    rig.api.define("job", "false", params={"A": "1", "GONE": "x"}, deadline="1h")
+    rig.api.define("job", "false", params={"A": "1", "GONE": "x", "B": "wrong"}, deadline="1h")
     first = rig.api.run("job", params={"A": "2"})
     rig.finish(first, 1)
     rig.advance(86400)
-    rig.api.define("job", "true", params={"A": "1", "NEW": "y"}, deadline="1h")
+    rig.api.define("job", "true", params={"A": "1", "B": "y"}, deadline="1h")
     retry = rig.api.retry("job")
     assert (rig.running(), rig.api.retry(first)) == ([retry], retry)
-    assert (rig.api.get(retry).params, rig.api.get(retry).due_at) == ({"A": "2", "NEW": "y"}, rig.api.get(first).due_at)
+    assert (rig.api.get(retry).params, rig.api.get(retry).due_at) == ({"A": "2", "B": "y"}, rig.api.get(first).due_at)
 
 
 def test_a_run_is_not_retried_into_a_queue_that_has_gone(rig):

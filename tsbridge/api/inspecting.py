@@ -36,6 +36,11 @@ class RunDetails:
 
 
 class Inspecting(Base):
+    on_trouble: Callable[[str], object] | None = None  # is told why, when a wait finds that the database has gone
+
+    def _watch(self, timeout: Timeout = None, is_patient: bool = True) -> Watch:
+        return Watch(self.home, _seconds(timeout), is_patient, self.on_trouble)
+
     def get(self, run: Which | None = None, *, key: str | None = None) -> RunInfo:
         """By its id, by its job's name, or the latest with this `key`."""
         if (run is None) == (key is None):
@@ -114,7 +119,7 @@ class Inspecting(Base):
 
     def wait(self, run: Which, timeout: Timeout = None) -> RunInfo:
         """Return the run once it has ended. Raises WaitTimeout after `timeout`."""
-        watch = Watch(self.home, _seconds(timeout))
+        watch = self._watch(timeout)
         (number,) = self.ids([run])
         watching.wait_for(watch, [number], follows_retries=False, report=None)
         return watch.read(lambda: history.infos([lookup.run_by_id(number)])[0])
@@ -137,20 +142,22 @@ class Inspecting(Base):
 
         If filters choose the runs, one that was retried is judged by its retry.
         """
-        watch = Watch(self.home, _seconds(timeout))
+        watch = self._watch(timeout)
         return watching.wait_for(watch, self.ids(runs, **filters), _any_given(filters), progress)
 
-    def reconnect(self, on_trouble: Callable[[str], object] | None = None) -> None:
-        """Return once the database answers. If it does not at first, `on_trouble` is told why."""
-        Watch(self.home, on_trouble=on_trouble).read(lambda: None)
+    def reconnect(self) -> None:
+        """Return once the database answers."""
+        self._watch().read(lambda: None)
 
     def stream(
         self, run: Which, *, step: str | None = None, attempt: int | None = None, follow: bool = False
     ) -> Iterator[bytes]:
         """A run's output in pieces. With `follow`, until the run ends."""
-        with self._opened() as (home, host):
+        with self._opened() as (_, host):
             found = lookup.find_run(host.name, run)
-            return output.read(home, output.step_of(found, step) if step else found, attempt, follow)
+            if step:
+                found = output.step_of(found, step)
+        return output.read(self._watch(is_patient=follow), found, attempt, follow)
 
     def output(self, run: Which, *, step: str | None = None, attempt: int | None = None) -> bytes:
         """A run's output so far, with the values of its `env_file` masked."""

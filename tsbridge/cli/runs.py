@@ -6,7 +6,6 @@ from typing import Annotated, Any
 from typer import Argument, Context
 
 from tsbridge.api.filters import Filters
-from tsbridge.api.inspecting import Inspecting
 from tsbridge.api.submitting import Submitting
 from tsbridge.cli import common, filters, waiting
 from tsbridge.cli.common import Name, Wait, Which, option, pairs, say, switch
@@ -24,7 +23,7 @@ Mark = Annotated[list[str] | None, option("Count a step as succeeded, failed, or
 Follow = Annotated[bool, switch("--follow", "Like --wait, and print the output as it comes.")]
 
 bridge = Submitting()
-inspecting = Inspecting()
+inspecting = waiting.bridge
 
 
 def _started(number: int, wait: bool, follow: bool) -> None:

@@ -7,9 +7,10 @@ from typing import Annotated
 from typer import Option
 
 from tsbridge.api.filters import BesideJob
-from tsbridge.api.inspecting import Inspecting, RunDetails
+from tsbridge.api.inspecting import RunDetails
 from tsbridge.cli import filters, screen, waiting
 from tsbridge.cli.common import AllHosts, Json, Limit, Which, named, option, say, switch
+from tsbridge.cli.waiting import bridge
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs.definitions import command_line
 from tsbridge.reports.history import AttemptInfo, RunInfo, assignments, labels
@@ -20,8 +21,6 @@ from tsbridge.text import printable, size_in_words
 ROWS_AT_ONCE = 10_000
 BESIDE_LABEL = 51  # the columns that the rest of a line of the history takes
 WIDEST_LABEL = 80
-
-bridge = Inspecting()
 
 
 def history(

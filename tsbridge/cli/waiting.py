@@ -26,6 +26,7 @@ MOST_TAILS = 3
 BAR_WIDTH = 16
 
 bridge = Inspecting()
+bridge.on_trouble = lambda cause: say(f"tsbridge: {cause}; still waiting")
 
 
 def patiently(call: Callable[[], T]) -> T:
@@ -33,7 +34,7 @@ def patiently(call: Callable[[], T]) -> T:
     try:
         return call()
     except Unavailable:
-        bridge.reconnect(lambda cause: say(f"tsbridge: {cause}; still waiting"))
+        bridge.reconnect()
         return call()
 
 

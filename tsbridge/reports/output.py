@@ -69,18 +69,18 @@ def ends(run: Run) -> bytes:
     return bytes(stored.output) if stored else b""
 
 
-def read(home: Home, run: Run, attempt: int | None, follow: bool) -> Iterator[bytes]:
+def read(watch: Watch, run: Run, attempt: int | None, follow: bool) -> Iterator[bytes]:
     """One attempt, by default the latest that has started. Following goes on through retries, until the run ends."""
     if attempt is not None and attempt not in range(1, run.attempt + 1):
         raise NotFound(f"run {run.id} has no attempt {attempt!r} with output")
-    return _Reader(home, follow).attempts(run, attempt or _latest_attempt(run), go_on=follow and attempt is None)
+    return _Reader(watch, follow).attempts(run, attempt or _latest_attempt(run), go_on=follow and attempt is None)
 
 
 class _Reader:
-    def __init__(self, home: Home, follow: bool) -> None:
-        self._home = home
+    def __init__(self, watch: Watch, follow: bool) -> None:
+        self._home = watch.home
         self._follow = follow
-        self._watch = Watch(home, is_patient=follow)
+        self._watch = watch
 
     def attempts(self, run: Run, number: int, go_on: bool) -> Iterator[bytes]:
         read_attempt = self._of_chain if run.definition.is_chain else self._of_command

@@ -1,22 +1,22 @@
 """Waits for runs by looking at the database now and then. It is cheap, since it shares the processor with the work."""
 
-import os
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypeVar, TypeVarTuple
+from typing import NamedTuple, TypeVar, TypeVarTuple
 
 from peewee import chunked
 
 from tsbridge.db.access import open_home
+from tsbridge.db.fields import db
 from tsbridge.db.models import Run
-from tsbridge.db.statements import Statement, given, tuples
+from tsbridge.db.statements import Statement, given
 from tsbridge.errors import Unavailable, WaitTimeout
 from tsbridge.home import Home
 from tsbridge.reports.history import is_done
 from tsbridge.runner import wakeup
-from tsbridge.scheduler.selection import IDS_AT_ONCE
+from tsbridge.scheduler.selection import IDS_AT_ONCE, with_ids
 from tsbridge.states import UNFINISHED, State
 from tsbridge.text import counted
 
@@ -42,7 +42,7 @@ class Watch:
         is_patient: bool = True,
         on_trouble: Callable[[str], object] | None = None,
     ) -> None:
-        self._home = home
+        self.home = home
         self._timeout = timeout
         self._is_patient = is_patient
         self._on_trouble = on_trouble
@@ -62,10 +62,10 @@ class Watch:
         has_failed = False
         while True:
             try:
-                with open_home(self._home):
+                with open_home(self.home):
                     return look(*arguments)
             except Unavailable as error:
-                if not self._is_patient or not os.path.isdir(self._home.path):
+                if not self._is_patient:
                     raise
                 if self.is_out_of_time:
                     raise WaitTimeout(f"the time to wait ran out, and {error}") from None
@@ -80,7 +80,7 @@ class Watch:
         if elapsed - self._rang_after > min(1 + elapsed / 20, 15):
             self._rang_after = elapsed
             with suppress(OSError):
-                wakeup.ring(self._home.path)
+                wakeup.ring(self.home.path)
         time.sleep(min(SHORTEST_PAUSE + elapsed / 100, LONGEST_PAUSE))
 
 
@@ -96,8 +96,7 @@ class Progress:
     time_left: float | None  # in seconds, at the pace seen so far
 
 
-@dataclass(frozen=True, slots=True)
-class _Ending:
+class _Ending(NamedTuple):
     is_done: bool
     retried_as: int | None = None
 
@@ -143,8 +142,8 @@ def _endings(ids: set[int]) -> dict[int, _Ending]:
     """A run that has been pruned counts as failed, since nothing is known of it. The oldest come first."""
     endings = dict.fromkeys(sorted(ids), _Ending(is_done=False))
     for part in chunked(list(endings), IDS_AT_ONCE):
-        query = Run.select(Run.id, Run.state, Run.skipped_by, Run.retried_as).where(Run.id << part)
-        for number, state, skipped_by, retried_as in tuples(query):
+        query = Run.select(Run.id, Run.state, Run.skipped_by, Run.retried_as).where(with_ids(part))
+        for number, state, skipped_by, retried_as in db.execute(query):
             endings[number] = _Ending(is_done(state, skipped_by), retried_as)
     return endings
 

@@ -7,7 +7,7 @@ way, a tick carries on from that row: it lets a whole list go, and cancels any o
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from peewee import Expression, IntegrityError, chunked
 
@@ -19,7 +19,6 @@ from tsbridge.errors import Unavailable
 from tsbridge.home import Home
 from tsbridge.jobs.keys import Written
 from tsbridge.scheduler import batches, lookup, requests, transitions
-from tsbridge.scheduler.parts import in_parts
 from tsbridge.scheduler.selection import IDS_AT_ONCE
 from tsbridge.states import State, Waits
 
@@ -32,8 +31,7 @@ _ABANDONED = Statement(
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Entry:
+class Entry(NamedTuple):
     command: str | list[str]
     key: str | None = None
 
@@ -123,7 +121,7 @@ def _store_in_parts(home: Home, like: Run, entries: Sequence[Entry], progress: C
     transitions.hold_for_list(like)
     ids: list[int] = []
     try:
-        for part in in_parts(entries, PART):
+        for part in chunked(entries, PART):
             runs = _runs(like, part, first + len(ids))
             with open_home(home), db.atomic():
                 _touch(record, home.now(), is_whole=len(ids) + len(part) == len(entries))
@@ -151,8 +149,8 @@ def _settle(home: Home, number: int) -> None:
         if record is None:
             return
         held = _held(record)
-        ids = sorted(number for (number,) in tuples(Run.select(Run.id).where(*held)))
-    for part in in_parts(ids, PART):
+        ids = sorted(run for (run,) in db.execute(Run.select(Run.id).where(*held)))
+    for part in chunked(ids, PART):
         these = (Run.id.between(part[0], part[-1]), *held)
         with open_home(home):
             if record.is_whole:

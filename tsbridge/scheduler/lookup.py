@@ -57,6 +57,11 @@ def id_in(which: int | str) -> int:
     return int(which)
 
 
+def id_of(host: str, which: int | str) -> int:
+    """An id is taken as it is, without a look at the database."""
+    return id_in(which) if is_id(which) else find_run(host, which).id
+
+
 def no_such_run(which: int | str) -> NotFound:
     return NotFound(f"there is no run {quoted(which)}")
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from peewee import chunked
+
 from tsbridge.chains.progress import ChainPlan
 from tsbridge.db.access import open_home
 from tsbridge.db.fields import db
@@ -10,7 +12,6 @@ from tsbridge.db.statements import Statement, change, given, insert, tuples
 from tsbridge.errors import InvalidInput
 from tsbridge.home import Home
 from tsbridge.scheduler import lookup, requests, transitions
-from tsbridge.scheduler.parts import in_parts
 from tsbridge.scheduler.selection import Selection
 from tsbridge.states import FAILURES, Origin, State
 
@@ -72,10 +73,11 @@ def _latest_retry(run: Run) -> Run:
 
 def _again_as_job(run: Run, job: Job, plan: ChainPlan | None, now: float) -> int:
     """It does the work of the same due time, with the same values. Its deadline counts from now."""
-    earlier = run.params or {}
-    params = {name: earlier.get(name, default) for name, default in job.definition.params.items()}
+    params = {name: value for name, value in (run.params or {}).items() if name in job.definition.params}
+    if plan is None:  # a default may have been mended too; but the steps that a resume keeps used the old one
+        params = {name: value for name, value in params.items() if value != run.definition.params.get(name)}
     origin = Origin.BACKFILL if run.origin == Origin.BACKFILL else Origin.REQUEST
-    new = transitions.of_job(job, origin, now, now, run.variables, params or None, plan, is_forced=run.is_forced)
+    new = transitions.of_job(job, origin, now, now, run.variables, params, plan, is_forced=run.is_forced)
     new.due_at = run.due_at
     return insert(new).id
 
@@ -108,7 +110,7 @@ def candidates(selection: Selection) -> list[int]:
 def retry_all(home: Home, ids: Sequence[int]) -> list[int]:
     """Return the ids of the new runs."""
     new = []
-    for part in in_parts(ids, PART):
+    for part in chunked(ids, PART):
         with open_home(home), db.atomic():
             for number in part:
                 run = _LOCKED.first(id=number)

@@ -1,12 +1,12 @@
 """The filters that `history`, `cancel`, `retry` and `wait` share, as conditions that the indexes can answer."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from peewee import Expression, chunked, fn
 
+from tsbridge.db.fields import db
 from tsbridge.db.models import Queue, Run
-from tsbridge.db.statements import tuples
 from tsbridge.errors import InvalidInput, NotFound
 from tsbridge.scheduler import lookup
 from tsbridge.states import UNFINISHED, State
@@ -38,7 +38,7 @@ class Selection:
             yield [*shared, Run.step.is_null()]
             return
         for ids in chunked(sorted(set(self.ids), reverse=True), IDS_AT_ONCE):
-            yield [*shared, Run.id << ids]
+            yield [*shared, with_ids(ids)]
 
     def _conditions(self) -> list[Expression]:
         conditions = []
@@ -58,12 +58,20 @@ class Selection:
         """Their ids, oldest first."""
         found: list[int] = []
         for conditions in self.parts():
-            found += [number for (number,) in tuples(Run.select(Run.id).where(*conditions, *more))]
+            found += [number for (number,) in db.execute(Run.select(Run.id).where(*conditions, *more))]
         return sorted(found)
 
     def among(self, states: Iterable[State]) -> "Selection":
         """Only those of them that are in one of these states."""
         return replace(self, states=tuple(state for state in states if self.states is None or state in self.states))
+
+
+def with_ids(ids: Sequence[int]) -> Expression:
+    """For different ids in order. Those of a list have no gaps, and a range is much cheaper to ask for."""
+    lowest, highest = sorted((ids[0], ids[-1]))
+    if highest - lowest == len(ids) - 1:
+        return Run.id.between(lowest, highest)
+    return Run.id << ids
 
 
 def _not_ended_by(since: float) -> list[Expression]:
@@ -89,7 +97,7 @@ def ids_of(host: str, runs: Iterable[int | str]) -> tuple[int, ...]:
     """Each must exist. A job's name stands for one of its runs, as in `lookup.find_run`."""
     if isinstance(runs, str | int):
         raise InvalidInput("`runs` takes a list of runs")
-    ids = tuple(lookup.id_in(run) if lookup.is_id(run) else lookup.find_run(host, run).id for run in runs)
+    ids = tuple(lookup.id_of(host, run) for run in runs)
     for missing in set(ids).difference(Selection(ids=ids).matching()):
         raise lookup.no_such_run(missing)
     return ids
