@@ -146,7 +146,9 @@ def test_one_job_is_judged_with_the_chains_around_it(any_site):
 def test_one_job_is_changed_without_reading_the_others(rig, monkeypatch):
     rig.api.apply_text("".join(f'jobs.j{number}.command = "echo {number}"\n' for number in range(300)))
     load, loaded = Definition.load, []
-    monkeypatch.setattr(Definition, "load", staticmethod(lambda table: loaded.append(table.get("command")) or load(table)))
+    monkeypatch.setattr(
+        Definition, "load", staticmethod(lambda table: loaded.append(table.get("command")) or load(table))
+    )
     rig.api.define("new", steps={"s": {"job": "j1"}})
     rig.api.set("j2", retries=1)
     rig.api.rename("j3", "other")

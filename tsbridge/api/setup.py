@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tsbridge import unattended
 from tsbridge.api.base import Base
 from tsbridge.errors import InvalidInput
-from tsbridge.jobs.channels import Settings
+from tsbridge.jobs import values
 from tsbridge.scheduler import context, retention
 from tsbridge.scheduler.lookup import find_queue
 from tsbridge.setup import doctor, hosts, install
@@ -56,7 +56,10 @@ class Setup(Base):
 
     def prune(self, *, older_than: str | None = None, logs: str | None = None) -> Pruned:
         """Remove old runs and log files. The durations default to the settings `keep_history` and `keep_logs`."""
-        given = Settings.check({"keep_history": older_than, "keep_logs": logs})
+        given = {}
+        for key, duration in (("keep_history", older_than), ("keep_logs", logs)):
+            if duration is not None:
+                given[key] = values.delay(duration)  # Unlike the settings, these may be 0s.
         with self._opened() as (home, host):
             files, runs = retention.prune(home, host, host.settings.with_keys(**given), home.now())
         return Pruned(runs, files)

@@ -1,15 +1,14 @@
 """Loads definitions into the database, all or nothing."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from peewee import chunked
 
 from tsbridge.alerts import send
 from tsbridge.db.access import ensure_queue, host_named
-from tsbridge.db.alert_models import JobStats, is_step_of
+from tsbridge.db.alert_models import JobStats, step_subject
 from tsbridge.db.models import Hold, HoldKind, Host, Job, Run
-from tsbridge.db.statements import change, insert_all
+from tsbridge.db.statements import change, insert_all, save_all, tuples
 from tsbridge.home import Home, remembered
 from tsbridge.jobs import schedules
 from tsbridge.jobs.channels import Channel
@@ -104,14 +103,17 @@ class _JobLoader:
         changes = [each for each in changes if each.section == Section.JOBS]
         rows = {(job.host, job.name): job for job in rows_named({each.name for each in changes if each.old})}
         leaving = {each.name: rows[each.host, each.name] for each in changes if each.new is None}
-        fresh = []
+        altered, fresh = [], []
         for each in changes:
             if not isinstance(each.new, Definition):
                 continue
             if each.old is not None:
-                self._redefine(rows[each.host, each.name], each.new)
+                altered.append(self._altered(rows[each.host, each.name], each.new))
             else:
                 fresh.append(self._new_job(each.host, each.name, each.new, leaving.get(each.name)))
+        save_all(altered, "definition", "defined_by", "scheduled_at", "next_due")
+        for job in _with_waiting_runs(altered):
+            transitions.redefine(job.host, job.name, job.definition, self.now)
         for host in {each.host for each in changes}:
             self._remove(host, [job for job in leaving.values() if job.host == host])
             # A new job does not inherit the failures of a namesake, whose last run may have ended after its removal.
@@ -121,10 +123,11 @@ class _JobLoader:
                 Host.update(zone="unknown").where(Host.name == host).execute()
         insert_all(fresh)
 
-    def _redefine(self, job: Job, new: Definition) -> None:
-        scheduled_at, next_due = self._schedule(new, job)
-        change(job, definition=new, defined_by=self.me, scheduled_at=scheduled_at, next_due=next_due)
-        transitions.redefine(job.host, job.name, new, self.now)
+    def _altered(self, job: Job, new: Definition) -> Job:
+        job.scheduled_at, job.next_due = self._schedule(new, job)
+        job.definition = new
+        job.defined_by = self.me
+        return job
 
     def _new_job(self, host: str, name: str, new: Definition, moved: Job | None) -> Job:
         """`moved` is the row that the job had on the host that it leaves."""
@@ -163,13 +166,19 @@ class _JobLoader:
         for part in chunked(names, NAMES_AT_ONCE):
             Hold.delete().where(Hold.kind << JOB_HOLDS, Hold.name << part, Hold.host == host).execute()
             Job.delete().where(Job.name << part, Job.host == host).execute()
-        for name in names:
+        for job in _with_waiting_runs(jobs):
             # A step of a chain that is under way may be waiting for the job's pause to end.
-            transitions.release(host, name)
+            transitions.release(host, job.name)
         _forget_stats(host, jobs)
-        for job in jobs:
-            if job.definition.is_chain:
-                JobStats.delete().where(is_step_of(job.name), JobStats.host == host).execute()
+
+
+def _with_waiting_runs(jobs: list[Job]) -> list[Job]:
+    """Few have any, and a query for each would hold the database for seconds."""
+    found = set()
+    for part in chunked((job.name for job in jobs), NAMES_AT_ONCE):
+        waiting = Run.select(Run.host, Run.job).where(Run.job << part, Run.waits << list(Waits))
+        found.update(tuples(waiting.distinct()))
+    return [job for job in jobs if (job.host, job.name) in found]
 
 
 def _wind_down(host: str, jobs: set[str]) -> None:
@@ -182,6 +191,8 @@ def _wind_down(host: str, jobs: set[str]) -> None:
             change(run, definition=run.definition.with_keys(retries=0))
 
 
-def _forget_stats(host: str, jobs: Iterable[Job]) -> None:
-    for part in chunked((job.name for job in jobs), NAMES_AT_ONCE):
+def _forget_stats(host: str, jobs: list[Job]) -> None:
+    subjects = [job.name for job in jobs]
+    subjects += [step_subject(job.name, step) for job in jobs for step in job.definition.steps]
+    for part in chunked(subjects, NAMES_AT_ONCE):
         JobStats.delete().where(JobStats.subject << part, JobStats.host == host).execute()

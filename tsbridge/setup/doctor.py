@@ -8,6 +8,7 @@ from functools import partial
 
 from tsbridge.alerts import channels, send
 from tsbridge.db.access import file_errors, open_home
+from tsbridge.db.holds import PROBE_QUEUE
 from tsbridge.db.models import Host, Queue
 from tsbridge.errors import Error, Unavailable
 from tsbridge.home import ERROR_LOG, FOLDERS, Home, quote
@@ -17,7 +18,7 @@ from tsbridge.runner.output import DISK_FLOOR
 from tsbridge.scheduler import health
 from tsbridge.scheduler.context import spooler_of
 from tsbridge.setup import crontab_file, preflight, round_trip, systemd
-from tsbridge.setup.stored import PROBE_QUEUE, stored
+from tsbridge.setup.stored import stored
 from tsbridge.spoolers import ts
 from tsbridge.text import size_in_words, span, stamp
 

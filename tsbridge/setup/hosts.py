@@ -7,7 +7,7 @@ from tsbridge.db import connection
 from tsbridge.db.access import file_errors
 from tsbridge.db.alert_models import Alert, Incident, JobStats
 from tsbridge.db.fields import db
-from tsbridge.db.models import Batch, Hold, Host, Job, Queue, Run
+from tsbridge.db.models import Batch, Hold, Host, Job, LongList, Queue, Run
 from tsbridge.db.statements import change
 from tsbridge.errors import InvalidInput, NotFound
 from tsbridge.home import Home, remembered, this_machine
@@ -19,7 +19,7 @@ from tsbridge.states import UNFINISHED
 from tsbridge.text import unknown
 
 SILENT_FOR = 3600  # how long a host must have gone without a tick before it may be forgotten
-HOST_TABLES = (Queue, Job, Hold, JobStats, Alert, Incident)
+HOST_TABLES = (Queue, Job, Hold, LongList, JobStats, Alert, Incident)
 HISTORY_TABLES = (Run, Batch)
 
 

@@ -11,6 +11,7 @@ from contextlib import suppress
 
 from tsbridge.db.access import ensure_queue, open_home
 from tsbridge.db.fields import db
+from tsbridge.db.holds import PROBE_QUEUE
 from tsbridge.db.models import Attempt, Queue, Run
 from tsbridge.db.statements import insert
 from tsbridge.errors import Unavailable
@@ -20,9 +21,8 @@ from tsbridge.jobs.queues import QueueDefinition
 from tsbridge.runner import passes, receipts, records, tickets, wakeup
 from tsbridge.runner.receipts import WorkerReceipt
 from tsbridge.scheduler import transitions
-from tsbridge.setup.stored import PROBE_QUEUE
 from tsbridge.spoolers.ts import Ts
-from tsbridge.states import UNFINISHED, Origin, Precedence, State, result_in_words
+from tsbridge.states import UNFINISHED, Origin, State, result_in_words
 from tsbridge.text import span
 
 PATIENCE = 15
@@ -48,7 +48,6 @@ def _send(home: Home) -> Run:
         ensure_queue(host.name, PROBE_QUEUE)
         now = home.now()
         run = transitions.new_run(host.name, PROBE, Origin.ONE_OFF, now, now)
-        run.precedence = Precedence.UNDER_WAY  # so that it passes even while everything is paused
         run.batch = PROBE_QUEUE  # by which an index finds it again
         insert(run)
     wakeup.ring(home.path)

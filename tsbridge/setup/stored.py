@@ -4,13 +4,13 @@ from collections.abc import Collection, Iterable, Mapping
 
 from peewee import Value, chunked
 
+from tsbridge.db.holds import PROBE_QUEUE
 from tsbridge.db.models import Host, Job, Queue
 from tsbridge.db.statements import Statement, given
 from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.jobs_file import Document, Section, needs
 from tsbridge.jobs.queues import QueueDefinition
 
-PROBE_QUEUE = "doctor+"  # exists while `doctor` makes its round trip; no user can give a queue this name
 NAMES_AT_ONCE = 500
 FEW_JOBS = 50  # for more, one reading of all jobs is quicker than a search for each
 
