@@ -202,6 +202,8 @@ def test_bad_keys_are_refused_by_name(keys, message):
         ({"cron": "0 18 * * L5"}, "At 18:00 on the last Friday of the month"),
         ({"cron": "0 18 15W * *"}, "At 18:00 on the 15th day of every month, with day 15 moved to the nearest weekday"),
         ({"cron": "0 0 */2 * 1"}, "At 00:00 on every second day of month if it's on Monday"),
+        ({"cron": "0 0 1-31 * 1"}, "At 00:00 every day"),
+        ({"cron": "0 0 21 * *"}, "At 00:00 on the 21st day of every month"),
         ({"cron": ["@reboot", "@weekly"]}, "At start-up; at 00:00 on Sunday"),
         (
             {"every": "14d", "tz": "UTC", "starts": "2027-01-06T14:00", "not_on": "12-25", "jitter": "20m"},

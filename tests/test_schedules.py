@@ -1,199 +1,207 @@
+"""What the tick makes of each kind of schedule, and of a clock that is wrong."""
+
 import subprocess
 import sys
 import time
-from datetime import datetime
+from datetime import UTC, datetime
 
-import pytest
-from harness import until
+from scheduling import DAY, HOUR, define, states, story, tick_at
 
-from tsbridge.db.models import Host, Job, Run
-
-HOUR = 3600
+from tsbridge.db.models import Host, Job
+from tsbridge.runner import processes
 
 
-def first_due(site, name):
-    with site.session():
+def first_due(place, name="job"):
+    with place.session():
         return Job.get(Job.name == name).next_due
 
 
-def story(site, name):
-    site.drain()
-    return [(run.state, run.due_times) for run in site.runs(name)]
+def day_of(moment):
+    return datetime.fromtimestamp(moment, UTC).date().isoformat()
 
 
-def test_a_due_time_gets_one_run_however_many_ticks_see_it(site):
-    site.define("job", "echo $TSBRIDGE_DUE >> ledger", cron="@yearly")
-    due = first_due(site, "job")
-    assert site.tick(due - 30).stdout == ""
-    assert site.runs() == []
-    site.tick(due + 1)
-    site.tick(due + 2)
-    assert story(site, "job") == [("succeeded", 1)]
-    assert [datetime.fromisoformat(line).timestamp() for line in site.lines("ledger")] == [due]
+def test_a_due_time_gets_one_run_however_many_ticks_see_it(rig):
+    due = define(rig)
+    tick_at(rig, due - 30)
+    assert rig.runs() == []
+    tick_at(rig, due, due + 1)
+    assert story(rig) == [("succeeded", 1)]
 
 
-def test_eight_ticks_at_once_make_one_run(site):
-    site.define("job", "true", cron="@yearly")
-    with site.session():
-        Job.update(next_due=time.time() - 1).execute()
-    assert [tick.wait() for tick in [site.start("tick") for _ in range(8)]] == [0] * 8
-    assert story(site, "job") == [("succeeded", 1)]
+def test_eight_ticks_at_once_make_one_run_which_knows_its_due_time(any_site):
+    any_site.define("job", "echo $TSBRIDGE_DUE >> ledger", cron="@yearly", jitter="1s")
+    due = int(time.time()) - 1
+    with any_site.session():
+        Job.update(next_due=due).execute()
+    assert [tick.wait() for tick in [any_site.start("tick") for _ in range(8)]] == [0] * 8
+    any_site.drain()
+    assert [run.state for run in any_site.runs()] == ["succeeded"]
+    assert [datetime.fromisoformat(line).timestamp() for line in any_site.lines("ledger")] == [due]
 
 
-@pytest.mark.parametrize(
-    ("policy", "expected"),
-    [("latest", [("missed", 7), ("succeeded", 1)]), ("all", [("succeeded", 1)] * 8), ("none", [("missed", 8)])],
-)
-def test_eight_hours_of_downtime(site, policy, expected):
-    site.listen()
-    site.define("hourly", "true", cron="@hourly", tz="UTC", catch_up=policy)
-    site.tick(first_due(site, "hourly") + 7.5 * HOUR)
-    assert story(site, "hourly") == expected
-    assert [alert["state"] for alert in site.alerts()] == ["missed"] * (policy == "none")
+def test_a_long_job_delays_the_others_and_none_is_forgotten(rig):
+    due = define(rig)
+    blocker = rig.api.submit("true")
+    rig.cycle()
+    tick_at(rig, due, due + HOUR, due + 2 * HOUR)
+    whys = [run.why for run in rig.api.status().waiting]
+    assert (len(whys), "slot in default" in whys[0], f"run {blocker}" in whys[0]) == (3, True, True)
+    assert all("run 2" in why for why in whys[1:])
+    assert story(rig) == [("succeeded", 1)] * 3
 
 
-def test_a_month_off_adds_two_rows(site):
-    site.define("often", "true", cron="* * * * *")
-    site.tick(first_due(site, "often") + 30 * 24 * HOUR + 1)
-    assert story(site, "often") == [("missed", 43_200), ("succeeded", 1)]
+def test_many_jobs_due_at_once_all_run(rig):
+    jobs = "".join(f'[jobs.j{n}]\ncron = "@yearly"\ncommand = "true"\n' for n in range(120))
+    rig.api.apply_text("[queues.default]\nslots = 60\n" + jobs)
+    tick_at(rig, first_due(rig, "j0"))
+    rig.drain()
+    assert sorted(run.job for run in rig.runs() if run.state == "succeeded") == sorted(f"j{n}" for n in range(120))
 
 
-def test_a_mailing_past_its_deadline_is_missed_with_an_alert(site):
-    site.listen()
-    site.define("mailing", "touch sent", cron="0 8 * * *", deadline="30m")
-    site.tick(first_due(site, "mailing") + 15 * HOUR)
-    assert story(site, "mailing") == [("missed", 1)]
-    assert "was missed" in site.alerts()[0]["title"]
-    assert not (site.dir / "sent").exists()
+def test_holidays_are_skipped_in_the_history_and_never_made_up(rig):
+    due = define(rig, cron="0 6,18 * * *", starts=day_of(rig.now + DAY))
+    rig.api.set("job", not_on=f"{day_of(due + DAY)}..{day_of(due + 2 * DAY)}")
+    tick_at(rig, due + DAY)
+    rig.drain()
+    tick_at(rig, due + 1.5 * DAY, due + 2.5 * DAY)
+    assert story(rig) == [("missed", 1), ("succeeded", 1), ("skipped", 2), ("skipped", 2)]
+    assert rig.runs()[-1].reason == f"{day_of(due + 2 * DAY)} is in not_on"
+    assert (first_due(rig), rig.alerts()) == (due + 3 * DAY, [])
 
 
-@pytest.mark.parametrize(
-    ("policy", "states"),
-    [
-        ("queue", "succeeded succeeded succeeded"),
-        ("merge", "succeeded succeeded skipped"),
-        ("skip", "succeeded skipped skipped"),
-    ],
-)
-def test_overlap(site, policy, states):
-    site.cli("queue", "default", "--slots", 3)
-    site.define(
-        "slow",
-        f"echo $TSBRIDGE_RUN >> ledger; {site.gate()}; echo end >> ledger",
-        cron="@hourly",
-        tz="UTC",
-        overlap=policy,
-    )
-    due = first_due(site, "slow")
-    for hour in range(3):
-        site.tick(due + hour * HOUR + 1)
-        site.reach(1, "running")
-    site.release()
-    assert " ".join(state for state, _ in story(site, "slow")) == states
-    assert site.lines("ledger") == ["1", "end", "2", "end", "3", "end"][: 2 * states.count("succeeded")]
+def test_the_next_time_that_is_shown_is_not_a_holiday(rig):
+    due = define(rig, cron="@daily")
+    rig.api.set("job", not_on=day_of(due))
+    assert rig.api.next_times("job").times[0].timestamp() == due + DAY
+    assert rig.api.status().jobs[0].next_due.timestamp() == due + DAY
 
 
-def test_overlap_can_be_allowed(site):
-    site.cli("queue", "default", "--slots", 2)
-    site.define("slow", site.gate(), overlap="allow")
-    runs = [site.api.run("slow") for _ in range(3)]
-    until(lambda: [site.state(run) for run in runs] == ["running", "running", "queued"])
+def test_a_schedule_ends_and_can_be_extended(rig):
+    due = define(rig, cron="@daily")
+    rig.api.set("job", ends=day_of(due + DAY))
+    tick_at(rig, due + 5 * DAY, due + 6 * DAY)
+    assert (story(rig), first_due(rig)) == ([("missed", 1), ("succeeded", 1)], None)
+    rig.api.set("job", unset="ends")
+    assert first_due(rig) == due + 7 * DAY
 
 
-def test_a_long_job_delays_the_others_and_none_is_forgotten(site):
-    site.define("other", "true", cron="@hourly", tz="UTC")
-    site.block()
-    due = first_due(site, "other")
-    for hour in range(3):
-        site.tick(due + hour * HOUR + 1)
-    assert [run["why"] for run in site.json("status")["waiting"]] == [
-        "needs a slot in default",
-        *["an earlier run has not ended"] * 2,
-    ]
-    site.release()
-    assert story(site, "other") == [("succeeded", 1)] * 3
+def test_an_interval_does_not_drift_and_apply_does_not_restart_it(rig):
+    text = '[jobs.job]\nevery = "90m"\ncommand = "{}"\n'
+    rig.api.apply_text(text.format("true"))
+    due = first_due(rig)
+    for number in range(4):
+        tick_at(rig, due + number * 5400 + 600)
+        rig.drain()
+        rig.api.apply_text(text.format(f"echo {number}"))
+    assert [run.due_at.timestamp() for run in rig.runs()] == [due + number * 5400 for number in range(4)]
 
 
-def test_a_clock_set_back_repeats_nothing(site):
-    site.listen()
-    site.define("job", "true", cron="@hourly", tz="UTC")
-    due = first_due(site, "job")
+def test_jitter_delays_the_start_and_not_the_due_time_or_the_deadline(rig):
+    due = define(rig, cron="@yearly", jitter="300d", deadline="5m")
+    delay = rig.api.next_times("job").jitter
+    tick_at(rig, due, due + delay - 2)
+    assert states(rig) == ["pending"]
+    tick_at(rig, due + delay)
+    assert [(run.state, run.due_at.timestamp()) for run in rig.runs()] == [("running", due)]
+    assert rig.alerts() == []
+
+
+def test_a_disabled_job_is_never_due_and_makes_nothing_up(rig):
+    due = define(rig, catch_up="all")
+    rig.api.set("job", enabled=False)
+    tick_at(rig, due, due + 3 * HOUR)
+    assert (rig.runs(), rig.api.next_times("job").times) == ([], [])
+    rig.api.set("job", enabled=True)
+    tick_at(rig, due + 4 * HOUR)
+    assert [run.due_at.timestamp() for run in rig.runs()] == [due + 4 * HOUR]
+
+
+def test_reboot_runs_once_a_boot_and_not_when_it_is_defined(rig):
+    def reboot():
+        with rig.session():
+            Host.update(boot=f"not {processes.boot()}"[:40]).execute()
+        tick_at(rig, rig.now + 60, rig.now + 120)
+        rig.drain()
+
+    define(rig, cron="@reboot")
+    define(rig, "disabled", cron="@reboot", enabled=False)
+    define(rig, "ended", cron="@reboot", ends="2001-01-01")
+    tick_at(rig, rig.now, rig.now + 60)
+    assert rig.runs() == []
+    reboot()
+    reboot()
+    rig.api.pause("job")
+    reboot()
+    assert [(run.job, run.state) for run in rig.runs()] == [("job", "succeeded")] * 2 + [("job", "skipped")]
+
+
+def test_a_clock_set_back_repeats_nothing(rig):
+    due = define(rig)
     for hours in (0, 1, 2, 3, 4, 3, 4, 0, 1, 4, 5):
-        site.tick(due + hours * HOUR + 1)
-    site.drain()
-    ran = [run.due_at.timestamp() for run in site.runs() if run.state == "succeeded"]
+        tick_at(rig, due + hours * HOUR)
+        rig.drain()
+    ran = [run.due_at.timestamp() for run in rig.runs() if run.state == "succeeded"]
     assert ran == [due + hours * HOUR for hours in range(6)]
-    assert "the clock went back" in site.alerts()[0]["title"]
+    assert "the clock went back" in rig.alerts()[0]["title"]
 
 
-def test_a_clock_that_jumped_years_ahead_and_back_does_not_silence_a_job(site):
-    site.define("job", "true", cron="@hourly", tz="UTC")
-    due = first_due(site, "job")
-    site.tick(due + 1000 * 24 * HOUR + 1)
-    site.tick(due - 10)
-    site.tick(due + 1)
-    assert story(site, "job") == [("missed", 24_000), ("succeeded", 1), ("succeeded", 1)]
+def test_a_clock_that_jumped_years_ahead_and_back_does_not_silence_a_job(rig):
+    due = define(rig)
+    define(rig, "ending", ends=day_of(due + 9 * DAY))
+    tick_at(rig, due + 1000 * DAY)
+    rig.drain()
+    tick_at(rig, due - 10, due)
+    assert story(rig) == [("missed", 24_000), ("succeeded", 1), ("succeeded", 1)]
+    assert rig.runs("ending")[-1].due_at.timestamp() == due
 
 
-def test_a_retry_planned_by_a_clock_that_was_years_ahead_is_not_years_away(site):
-    run = site.submit("test $TSBRIDGE_ATTEMPT = 2", retries=1, retry_delay="1h")
-    until(lambda: site.api.get(run).attempt == 2)
-    with site.session():
-        Host.update(last_tick=time.time() + 1e8).execute()
-        Run.update(not_before=time.time() + 1e8).execute()
-    site.tick()
-    assert site.wait(run).state == "succeeded"
+def test_a_retry_planned_by_a_clock_that_was_years_ahead_is_not_years_away(rig):
+    right = rig.now
+    tick_at(rig, right + 1e8)
+    run = rig.api.submit("true", retries=1, retry_delay="1h")
+    rig.cycle()
+    rig.finish(run, code=1)
+    tick_at(rig, right)
+    assert states(rig) == ["pending"]
+    tick_at(rig, right + HOUR + 1)
+    assert states(rig) == ["running"]
 
 
-def test_a_change_of_the_hosts_zone_moves_only_jobs_without_one(lite):
-    lite.define("local", "true", cron="@yearly")
-    lite.define("fixed", "true", cron="@yearly", tz="UTC")
-    right = first_due(lite, "local"), first_due(lite, "fixed") + HOUR
-    with lite.session():
+def test_a_change_of_the_hosts_zone_moves_only_jobs_without_one(rig):
+    right = define(rig, "local", cron="@yearly", tz=None), define(rig, "fixed", cron="@yearly") + HOUR
+    with rig.session():
         Host.update(zone="another").execute()
         Job.update(next_due=Job.next_due + HOUR).execute()
-    lite.tick()
-    assert (first_due(lite, "local"), first_due(lite, "fixed")) == right
+    rig.tick()
+    assert (first_due(rig, "local"), first_due(rig, "fixed")) == right
 
 
-def test_a_broken_job_stops_no_other(site):
-    site.listen()
-    for name in ("bad", "good"):
-        site.define(name, "true", cron="@yearly")
-    with site.session():
-        Job.update(spec={"command": "true", "cron": "@yearly", "tz": "Gone/Away"}).where(Job.name == "bad").execute()
-    site.tick(first_due(site, "good") + 1)
-    assert story(site, "good") == [("succeeded", 1)]
-    assert "bad cannot be scheduled" in site.alerts()[0]["title"]
+def test_a_broken_job_stops_no_other(rig):
+    define(rig, "bad")
+    due = define(rig, "good")
+    with rig.session():
+        bad = Job.get(Job.name == "bad")
+        Job.update(definition=bad.definition.with_keys(tz="Gone/Away")).where(Job.id == bad.id).execute()
+    tick_at(rig, due)
+    assert story(rig, "good") == [("succeeded", 1)]
+    assert "bad cannot be scheduled" in rig.alerts()[0]["title"]
 
 
-def test_a_paused_jobs_due_times_are_counted_in_one_row(site):
-    site.define("job", "true", cron="@hourly", tz="UTC")
-    due = first_due(site, "job")
-    site.cli("pause", "job")
-    for hours in (0, 1, 3):
-        site.tick(due + hours * HOUR + 1)
-    site.cli("unpause", "job")
-    site.tick(due + 4 * HOUR + 1)
-    assert story(site, "job") == [("skipped", 4), ("succeeded", 1)]
-
-
-def test_many_jobs_due_at_once_all_run(site):
-    site.apply(
-        "[queues.default]\nslots = 2\n"
-        + "".join(f'[jobs.j{n}]\ncron = "@yearly"\ncommand = "true"\n' for n in range(120))
-    )
-    site.tick(first_due(site, "j0") + 1)
-    site.drain()
-    assert sorted(run.job for run in site.runs() if run.state == "succeeded") == sorted(f"j{n}" for n in range(120))
-
-
-def test_an_idle_tick_is_silent_and_loads_no_heavy_library(lite):
-    lite.define("job", "true", cron="@yearly")
-    lite.tick()
+def test_an_idle_tick_is_silent_and_loads_no_heavy_library(site):
+    site.define("job", "true", cron="@yearly")
+    site.tick()
     done = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "tsbridge", "tick"], env=lite.env, capture_output=True, text=True
+        [sys.executable, "-X", "importtime", "-m", "tsbridge", "tick"], env=site.env, capture_output=True, text=True
     )
     loaded = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
-    assert (done.returncode, done.stdout, "peewee" in loaded) == (0, "", True)
-    assert not loaded & {"typer", "sh", "croniter"}
+    assert (done.returncode, done.stdout, "tsbridge.home" in loaded) == (0, "", True)
+    assert not loaded & {"typer", "sh", "croniter", "cronsim"}
+
+
+def test_next_prints_only_times_and_says_the_rest_apart(site):
+    done = site.cli("next", "*/90 * * * *", "--tz", "Asia/Tokyo", "--after", "2030-01-01", "--count", 2)
+    assert done.stdout.split() == ["2030-01-01T01:00:00+09:00", "2030-01-01T02:00:00+09:00"]
+    assert ("At the start of every hour" in done.stderr, 'every = "90m"' in done.stderr) == (True, True)
+    site.define("job", "true", every="14d", starts="2127-01-06 14:00", not_on="01-20", tz="UTC")
+    assert site.json("next", "job", "--count", 2)["times"] == ["2127-01-06T14:00:00+00:00", "2127-02-03T14:00:00+00:00"]
+    assert "need a job's name" in site.cli("next", "--count", 2, code=2).stderr

@@ -13,6 +13,7 @@ from tsbridge.home import account
 from tsbridge.jobs import schedules, timing, values
 from tsbridge.jobs.definitions import Definition
 from tsbridge.scheduler import backfill, lookup
+from tsbridge.scheduler.context import changing
 from tsbridge.states import State
 from tsbridge.text import moment, read_text, zone
 
@@ -93,9 +94,12 @@ class Schedules(Base):
         first, last = _checked_days(first, last)
         with self._changing() as (home, host), home.lock("backfill"):
             job = lookup.find_job(host.name, name)
+            if job.host != host.name:
+                raise InvalidInput(f"the job {name} runs on {job.host}, which keeps its alerts; give it up there")
             times = backfill.holes_between(job, first, last)
             if not dry_run:
-                backfill.give_up(job, times, home.now())
+                with changing(home, host) as cycle:
+                    backfill.give_up(cycle, job, times)
         place = zone(job.definition.tz)
         return [datetime.fromtimestamp(due, place) for due in times]
 

@@ -8,6 +8,7 @@ from tsbridge.jobs import cron
 from tsbridge.jobs.cron import Expression, Field
 from tsbridge.text import quoted
 
+ORDINAL_ENDINGS = {"1": "st", "2": "nd", "3": "rd"}
 SHORTEST_MONTHS = (31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31)
 
 
@@ -22,18 +23,25 @@ def _in_words(expression: Expression) -> str:
     # cronsim knows when cron wants one day field to match and when both, which other describers get wrong.
     from cronsim import CronSim, CronSimError
 
-    fields = " ".join(map(_for_cronsim, expression.fields))
+    minute, hour, day, month, weekday = map(_for_cronsim, expression.fields)
+    if not expression.needs_both_day_fields and "*" in (day, weekday):
+        day = weekday = "*"  # Either may match, and one always does.
+    fields = f"{minute} {hour} {day} {month} {weekday}"
     try:
         words = CronSim(fields, datetime(2000, 1, 1)).explain()
     except CronSimError:  # It refuses 30 February, even beside a weekday that does come.
         return f"on the schedule {fields}"
-    if moved := [item[:-1] for item in expression.day.special if _is_nearest_weekday(item)]:
+    words = re.sub(r"(?<=[2-9])([123])th", lambda match: match[1] + ORDINAL_ENDINGS[match[1]], words)  # It says 31th.
+    moved = [item[:-1] for item in expression.day.special if _is_nearest_weekday(item)]
+    if moved and day != "*":
         words += f", with day {' and '.join(moved)} moved to the nearest weekday"
     return words[0].lower() + words[1:]
 
 
 def _for_cronsim(field: Field) -> str:
     """cronsim lacks 15W, and would call `*/90` every 90th minute."""
+    if field.is_complete:
+        return "*"
     if field.unit in (cron.MINUTE, cron.HOUR, cron.MONTH) and len(field.values) == 1:
         return str(field.values[0])
     special = [item[:-1] if _is_nearest_weekday(item) else item for item in field.special]

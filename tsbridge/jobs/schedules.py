@@ -1,7 +1,6 @@
 """What a job's schedule means: when it is due, and how to say so."""
 
 import math
-import zlib
 from collections.abc import Iterator
 from datetime import datetime
 from functools import lru_cache
@@ -10,18 +9,10 @@ from tsbridge import text
 from tsbridge.jobs import cron, cron_words, timing
 from tsbridge.jobs.definitions import CatchUp, Definition
 from tsbridge.jobs.timetable import Interval, Timetable
+from tsbridge.localtime import host_zone
 
 MOST_WAITING = 100  # due times of one job, which is also the most that catch up
 ON_TIME = 120  # how late a tick may be before `catch_up = "none"` takes it for downtime
-
-
-def host_zone() -> str:
-    """Changes when the host's time zone does."""
-    try:
-        with open("/etc/localtime", "rb") as file:
-            return str(zlib.crc32(file.read()))
-    except FileNotFoundError:
-        return "UTC"
 
 
 def timetable(definition: Definition, scheduled_at: float = 0) -> Timetable:

@@ -7,10 +7,11 @@ from peewee import chunked, fn
 
 from tsbridge.db.fields import db
 from tsbridge.db.models import Job, Run
-from tsbridge.db.statements import ROWS_AT_ONCE, Statement, given, insert, insert_all, tuples
+from tsbridge.db.statements import ROWS_AT_ONCE, Statement, given, insert, tuples
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs import schedules, timing
 from tsbridge.scheduler import transitions
+from tsbridge.scheduler.context import Cycle
 from tsbridge.scheduler.transitions import Outcome
 from tsbridge.states import FAILURES, UNFINISHED, Origin, State
 from tsbridge.text import zone
@@ -90,11 +91,12 @@ def _new_run(job: Job, due: float, now: float) -> Run:
     return transitions.new_run(job.host, job.definition, Origin.BACKFILL, due, now, job=job.name)
 
 
-def give_up(job: Job, times: list[float], now: float) -> None:
+def give_up(cycle: Cycle, job: Job, times: list[float]) -> None:
     """Close the holes at these due times without filling them."""
-    outcome = Outcome(State.SKIPPED, now, reason="its back-fill was given up")
-    with db.atomic():
-        insert_all(transitions.never_ran(_new_run(job, due, now), outcome) for due in times)
+    outcome = Outcome(State.SKIPPED, cycle.now, reason="its back-fill was given up")
+    for due in times:
+        run = transitions.never_ran(_new_run(job, due, cycle.now), outcome)
+        cycle.alerts.run_ended(insert(run))  # That ends the reminders of its failure.
 
 
 def _open_holes() -> object:
@@ -122,7 +124,7 @@ def _open_holes() -> object:
 _HOLES = Statement(Run, _open_holes)
 
 
-def holes(host: str, now: float | None = None) -> list[Hole]:
+def holes(host: str) -> list[Hole]:
     """By job, and the oldest first. A success for another due time does not close one."""
     return [Hole(job, due, run, State(state)) for job, due, run, state in _HOLES.tuples(host=host)]
 

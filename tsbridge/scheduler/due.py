@@ -13,6 +13,7 @@ from tsbridge.db.statements import Statement, change, given, insert, insert_all,
 from tsbridge.jobs import schedules
 from tsbridge.jobs.schedules import MOST_WAITING
 from tsbridge.jobs.timetable import Timetable
+from tsbridge.localtime import host_zone
 from tsbridge.runner import processes
 from tsbridge.scheduler import transitions
 from tsbridge.scheduler.context import Cycle
@@ -60,7 +61,7 @@ def follow_clock(cycle: Cycle) -> None:
     went_back = (host.last_tick or 0) - cycle.now
     if went_back > CLOCK_SLACK:
         _shorten_delays(cycle, went_back)
-    zone = schedules.host_zone()
+    zone = host_zone()
     if went_back > CLOCK_CORRECTION:
         _reschedule(cycle, _scheduled_jobs(cycle))
     elif host.zone and host.zone != zone:

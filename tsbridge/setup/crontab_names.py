@@ -50,7 +50,8 @@ def names_for(jobs: Sequence[Definition], taken: Collection[str]) -> list[str]:
 
 def _first_free(stem: str, endings: list[str], used: set[str]) -> str:
     for ending in endings:
-        if (name := f"{stem}-{ending}"[:LONGEST_NAME].rstrip("-")) not in used:
+        name = f"{stem}-{ending}"[:LONGEST_NAME].rstrip("-")
+        if name not in used and ending not in stem.split("-"):
             return name
     return next(name for number in count(1) if (name := f"{stem}-{number}") not in used)
 

@@ -15,7 +15,7 @@ QUESTION = re.compile(
     r"(?:! +)?(?:\S*/)?(?:command +-v|which|type|hash|mountpoint|pgrep|pidof|on_ac_power|grep +-\w*q\w*"
     r"|systemctl +(?:-\S+ +)*is-(?:active|enabled))(?:\s|$)"
 )
-ASSIGNS = re.compile(r"\$\{\w+:?=|\$\(\(.*(?:[^=!<>]=[^=]|\+\+|--)|=~")
+ASSIGNS = re.compile(r"\$\{\w+:?=|\$\(\(.{0,200}(?:[^=!<>]=[^=]|\+\+|--)|=~")
 
 
 @dataclass(frozen=True)
