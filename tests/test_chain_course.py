@@ -37,8 +37,11 @@ class World:
 
     def course(self):
         course = Course(self.outline, ChainPlan(), self.end_code)
-        for name, row in sorted(self.rows.items(), key=lambda item: (item[1].ended_at, item[1].number)):
-            course.restore(name, row.cause, row.seen, row.ending)
+        for name, row in self.rows.items():
+            course.restore(name, row.cause, row.seen)
+        for name, row in sorted(self.rows.items(), key=lambda item: item[1].ended_at):
+            if row.ending:
+                course.restore_end(name, row.seen, row.ending)
         return course
 
     def running(self):

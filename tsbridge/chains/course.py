@@ -100,8 +100,8 @@ class Course:
 
     # What it is told.
 
-    def restore(self, name: str, cause: StepCause, seen: Seen | None, ending: Ending | None) -> None:
-        """Tell it of a step's row: first of those that have ended, in the order in which they did."""
+    def restore(self, name: str, cause: StepCause, seen: Seen | None) -> None:
+        """Tell it of each step's row, in the order in which they were made."""
         self._has_begun |= not cause.is_preset
         self.is_closing |= cause.is_final
         self._open(name, cause.delayed_until)
@@ -109,8 +109,9 @@ class Course:
             self._begin_stopping(name)
         if seen == Seen.STOPPED:
             self.stopped_by_rule.add(name)
-        if ending is None:
-            return
+
+    def restore_end(self, name: str, seen: Seen | None, ending: Ending) -> None:
+        """Then tell it of those that have ended, in the order in which they did."""
         if seen in (Seen.STOPPED, Seen.ENDED):
             self._take_in(name, ending)
         else:

@@ -43,7 +43,7 @@ class Order(Protocol):
         """The steps whose outputs this one gets, as the sum of their `bit`s."""
 
     def bit(self, name: str) -> int:
-        """For a step that has ended. Of two steps that set the same output, the one with the higher bit wins."""
+        """For a step that has started. Of two steps that set the same output, the one with the higher bit wins."""
 
 
 EVERY_STEP = -1  # every bit is set
@@ -54,7 +54,7 @@ class RuleOrder:
         self._chain = chain
         self._index = {name: step for step, name in enumerate(chain.steps)}
         self._values = [c.WAITING] * len(chain.steps)
-        self._bits: dict[str, int] = {}
+        self._bits: dict[str, int] = {}  # in the order of starting
         self._tests_of: list[list[tuple[int, int]]] = [[] for _ in chain.steps]  # (rule, mask)
         for index, rule in enumerate(chain.rules):
             for test in c.tests(rule.condition):
@@ -66,8 +66,8 @@ class RuleOrder:
         before = self._values[place]
         value = step.value
         self._values[place] = value
-        if value & c.FINISHED:
-            self._bits.setdefault(name, 1 << len(self._bits))
+        if name not in self._bits:
+            self._bits[name] = 1 << len(self._bits)
         # A condition has only AND and OR above its tests, so it can become true only when one of them does.
         for rule, mask in self._tests_of[place]:
             if mask & value and not mask & before:

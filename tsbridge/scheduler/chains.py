@@ -1,189 +1,282 @@
-"""Carries out the evaluator's decisions. A chain's run holds no slot: only its steps, which are ordinary runs, do.
-
-Its `progress` has, for each step that has started or was given a state, that `state` and `code`, its `run`, the
-`rule` that started it, the ended steps that this rule came `after`, and whether the run is still `open`. `inbox` has
-the completions not yet evaluated.
-"""
+"""Carries out a chain's course. A chain's run holds no slot: only its steps, which are ordinary runs, do."""
 
 import os
 import shutil
 from contextlib import suppress
-from functools import lru_cache
+from dataclasses import replace
 
-from tsbridge.chains import evaluate as rules
-from tsbridge.chains import rules as language
+from tsbridge.chains.course import HastenStep, Move, SeeStep, SkipStep, StartStep
+from tsbridge.chains.progress import ChainPlan, Seen
+from tsbridge.chains.result import ChainResult, result_of
 from tsbridge.db.models import Job, Run
-from tsbridge.jobs import definitions as spec
-from tsbridge.jobs import policies
-from tsbridge.jobs.definitions import Spec
-from tsbridge.scheduler import states as runs
-from tsbridge.scheduler.context import Round
-from tsbridge.scheduler.states import End
+from tsbridge.db.statements import Statement, change, given, insert, insert_all
+from tsbridge.jobs.definitions import Definition
+from tsbridge.scheduler import chain_progress, chain_rows, transitions
+from tsbridge.scheduler.chain_progress import Progress
+from tsbridge.scheduler.context import Cycle
+from tsbridge.scheduler.transitions import Outcome
+from tsbridge.states import Precedence, SkippedBy, State, Waits, result_in_words
 
-_parse = lru_cache(maxsize=64)(language.parse)
-
-
-def parse(definition: Spec) -> language.Chain:
-    return _parse(tuple(definition["steps"]), tuple((rule["when"], rule["do"]) for rule in definition["rules"]))
+_JOB = Statement(Job, lambda: Job.select().where(Job.name == given("name"), Job.host == given("host")))
+_SEE = Statement(Run, lambda: Run.update(seen_as=given("seen")).where(Run.id == given("id")))
 
 
-def begin(round: Round, run: Run) -> None:
-    if run.spec.get("skip"):
-        runs.finish(round, run, End("skipped", 0, reason="the step is marked skip"))
+def begin(cycle: Cycle, run: Run) -> None:
+    """The turn has come of a run that has no command: a chain, or a step that is marked `skip`."""
+    if run.definition.skip:
+        outcome = Outcome(State.SKIPPED, cycle.now, 0, reason="the step is marked skip", skipped_by=SkippedBy.SKIP_KEY)
+        transitions.finish(cycle, run, outcome)
         return
-    given = run.progress or {}  # by `resume`, or by an operator
-    scratch = (run.variables or {}).get("TSBRIDGE_SCRATCH") if run.parent else given.get("scratch")
-    scratch = scratch or f"{round.home.path}/scratch/{run.id}-{os.urandom(3).hex()}"
-    os.makedirs(scratch, 0o700, exist_ok=True)
-    steps = {name: step for name, step in given.get("steps", {}).items() if name in run.spec["steps"]}
-    progress: Spec = {"steps": steps, "inbox": [], "stopping": [], "held": [], "end": None, "scratch": scratch}
-    definition = run.spec if "jobs" in run.spec else run.spec | {"jobs": _nested_jobs(run.host, run.spec)}
-    if given:  # a retry would start afresh, with the very steps that the operator passed over
-        definition = definition | {"retries": 0}
-    limits = [run.expires_at, _times_out_at(run.spec, round.now)]
-    expires_at = min((limit for limit in limits if limit is not None), default=None)
-    run.change(state="running", waits=None, token=None, started_at=round.now, spec=definition, expires_at=expires_at)
-    run.progress = progress
-    if first := [name for name in given.get("start", []) if name in run.spec["steps"]]:
-        entry = rules.evaluate(parse(run.spec), dict.fromkeys(run.spec["steps"], rules.Step())).start
-        progress["held"] = [name for name in entry if name not in first and not given.get("resumes")]
-        for name in first:
-            _start(round, run, name, 0, "the operator")
+    plan = _fitted_plan(cycle, run)
+    kept = _kept_steps(plan)
+    if len(kept) < len(plan.keeps):
+        reason = f"the steps of run {plan.resumes}, which it resumes, are no longer in the history"
+        transitions.finish(cycle, run, Outcome(State.FAILED, cycle.now, reason=reason))
+        return
+
+    limits = [limit for limit in (run.expires_at, _times_out_at(run.definition, cycle.now)) if limit is not None]
+    transitions.start_chain(
+        run,
+        cycle.now,
+        definition=_definition_to_keep(run, plan),
+        plan=plan,
+        expires_at=min(limits, default=None),
+        end_code=None,
+    )
+    rows = [chain_rows.kept_row(run, step) for step in kept]
+    rows += [chain_rows.marked_row(run, name, code, cycle.now) for name, code in plan.marks.items()]
+    if run.definition.only_if:
+        rows.append(chain_rows.condition_row(run, cycle.now))
+        cycle.queue(run.queue)
+    insert_all(rows)
+    _carry_on(cycle, chain_progress.read(cycle, run))
+
+
+def steps_ended(cycle: Cycle, chain_id: int, ended: list[Run]) -> None:
+    progress = chain_progress.progress_of(cycle, chain_id)
+    if progress is None:
+        return
+    for step in sorted(ended, key=chain_progress.in_order_of_ending):
+        progress.step_ended(step)
+    _carry_on(cycle, progress)
+
+
+def cut_off(cycle: Cycle, run: Run) -> None:
+    """A running chain has been asked to stop, or has reached its deadline or its timeout."""
+    if run.stop is None:
+        _reach_limit(cycle, run)
+    progress = chain_progress.progress_of(cycle, run.id)
+    if progress is None or progress.chain.stop is None:
+        return
+    is_news = progress.chain.skips_clean_up != progress.has_stopped_clean_ups
+    if is_news or not progress.has_stopped_steps:
+        _carry_on(cycle, progress)
+
+
+def forget_cache() -> None:
+    """After a rollback, what this process remembers may never have been stored."""
+    chain_progress.forget_all()
+
+
+def _fitted_plan(cycle: Cycle, run: Run) -> ChainPlan:
+    """The job may have lost steps since the run was asked for."""
+    plan = run.plan or ChainPlan()
+    steps = run.definition.steps
+    if run.parent:
+        scratch = (run.variables or {})["TSBRIDGE_SCRATCH"]
+    elif plan.resumes and plan.scratch:
+        scratch = plan.scratch
     else:
-        _evaluate(round, run)
-    _carry_on(round, run)
+        scratch = f"{cycle.home.path}/scratch/{run.id}-{os.urandom(3).hex()}"
+    return replace(
+        plan,
+        start=[name for name in plan.start if name in steps],
+        marks={name: code for name, code in plan.marks.items() if name in steps},
+        keeps={name: row for name, row in plan.keeps.items() if name in steps},
+        passes_over=[name for name in plan.passes_over if name in steps],
+        scratch=scratch,
+    )
 
 
-def _times_out_at(definition: Spec, started: float) -> float | None:
-    timeout = spec.duration(definition, "timeout")
-    return started + timeout if timeout else None
+def _kept_steps(plan: ChainPlan) -> list[Run]:
+    if not plan.keeps:
+        return []
+    return list(Run.select().where(Run.id << list(plan.keeps.values())).order_by(Run.id))
 
 
-def _nested_jobs(host: str, definition: Spec) -> dict[str, Spec]:
-    """A run keeps the definitions that it began with, also of the jobs that are its steps."""
-    found: dict[str, Spec] = {}
-    todo = [definition]
-    while names := {step["job"] for part in todo for step in part.get("steps", {}).values() if "job" in step} - set(
-        found
-    ):
-        fresh = {job.name: job.spec for job in Job.select().where(Job.name << list(names), Job.host == host)}
-        found |= fresh
-        todo = list(fresh.values())
+def _definition_to_keep(run: Run, plan: ChainPlan) -> Definition:
+    """A run keeps the definitions that it began with, also those of the jobs that are its steps."""
+    changes: dict[str, object] = {}
+    if "jobs" not in run.definition.written:
+        changes["jobs"] = _nested_jobs(run.host, run.definition)
+    if plan.is_given:
+        # A retry would start afresh, with the very steps that the operator passed over.
+        changes["retries"] = 0
+    return run.definition.with_keys(**changes) if changes else run.definition
+
+
+def _nested_jobs(host: str, chain: Definition) -> dict[str, object]:
+    found: dict[str, object] = {}
+    todo = [chain]
+    while todo:
+        for step in todo.pop().steps.values():
+            if step.job is None or step.job in found:
+                continue
+            job = _JOB.first(name=step.job, host=host)
+            if job:
+                found[job.name] = job.definition.written
+                todo.append(job.definition)
     return found
 
 
-def expire(round: Round, run: Run) -> None:
-    """A running chain was asked to stop, or has reached its deadline or its timeout."""
-    times_out_at = _times_out_at(run.spec, run.started_at or 0)
-    begun = Run.select().where(Run.parent == run.id, Run.started_at.is_null(False) | (Run.attempt > 1)).exists()
-    stop = run.stop or ("timeout" if times_out_at and round.now >= times_out_at else None if begun else "missed")
-    run.change(expires_at=None if stop else times_out_at)
-    if stop:
-        runs.ask_to_stop(stop, Run.id == run.id, Run.stop.is_null())
-        runs.ask_to_stop("cancelled", Run.parent == run.id)
-        round.chains.setdefault(run.id, [])
+def _times_out_at(definition: Definition, started_at: float) -> float | None:
+    return started_at + definition.timeout if definition.timeout else None
 
 
-def steps_ended(round: Round, run: Run, ended: list[Run]) -> None:
-    for step in sorted(ended, key=lambda step: step.ended_at or 0):
-        run.progress["steps"][step.step]["open"] = False
-        code = 0 if step.state == "skipped" else policies.exit_status(step.state, step.exit_code)
-        run.progress["inbox"].append(
-            [step.step, *(rules.STOPPED_STEP if step.state == "cancelled" else rules.completed(code))]
-        )
-    _carry_on(round, run)
+def _reach_limit(cycle: Cycle, run: Run) -> None:
+    times_out_at = _times_out_at(run.definition, run.started_at or cycle.now)
+    if times_out_at is not None and cycle.now >= times_out_at:
+        stop = State.TIMEOUT
+    elif any(_has_begun(step) for step in chain_rows.steps_of(run)):
+        change(run, expires_at=times_out_at)  # it has met its deadline
+        return
+    else:
+        stop = State.MISSED
+    change(run, expires_at=None)
+    transitions.ask_to_stop(stop, Run.id == run.id, Run.stop.is_null())
 
 
-def _carry_on(round: Round, run: Run) -> None:
-    """Take the completions one at a time. After a STOP, wait for those steps and evaluate before taking another."""
-    progress, steps = run.progress, run.progress["steps"]
-    while not any(steps[name]["open"] for name in progress["stopping"]) and (progress["stopping"] or progress["inbox"]):
-        if progress["stopping"]:
-            progress["stopping"] = []
-        else:
-            name, state, code = progress["inbox"].pop(0)
-            if steps[name]["state"] == rules.STOPPED:
-                continue
-            steps[name].update(state=state, code=code)
-        if progress["end"] is None and not run.stop:
-            _evaluate(round, run)
-    run.change(progress=progress)
-    if not any(step.get("open") for step in steps.values()):
-        _end(round, run)
+def _has_begun(step: Run) -> bool:
+    is_preset = step.cause is not None and step.cause.is_preset
+    return not is_preset and (step.started_at is not None or step.attempt > 1)
 
 
-def _evaluate(round: Round, run: Run) -> None:
-    progress, steps, chain = run.progress, run.progress["steps"], parse(run.spec)
-    snapshot = dict.fromkeys(chain.steps, rules.Step())
-    for name, step in steps.items():
-        if step["state"] == rules.SCHEDULED and step["at"] <= round.now:
-            step["state"] = rules.RUNNING
-        snapshot[name] = rules.Step(step["state"], step["code"])
-    decision = rules.evaluate(chain, snapshot)
-    progress["end"], progress["stopping"] = decision.end, list(decision.stop)
-    if decision.end is not None:
-        progress["stopping"] += [name for name, step in steps.items() if step["state"] == rules.SCHEDULED]
-    for name in progress["stopping"]:
-        steps[name].update(rules.STOPPED_STEP._asdict())
-        runs.ask_to_stop("cancelled", Run.id == steps[name]["run"])
-    for name, start in decision.start.items():
-        if name not in progress["held"]:
-            _start(round, run, name, start.delay, f"rule {start.rule + 1}: {chain.rules[start.rule].when}")
-            steps[name]["after"] = [
-                other for other in sorted(chain.rules[start.rule].reads) if snapshot[other].code is not None
-            ]
+def _carry_on(cycle: Cycle, progress: Progress) -> None:
+    course = progress.course
+    condition = progress.condition
+    if progress.chain.stop:
+        _stop_steps(progress)
+    if condition and condition.ended_at is None:
+        progress.save()
+        return
+    if condition and condition.state != State.SUCCEEDED:
+        course.close(progress.chain.skips_clean_up)
+
+    if progress.is_under_way and not progress.has_promoted:
+        _promote([progress.rows[name] for name in course.unended()])
+        progress.has_promoted = True
+    moves = course.advance(cycle.now)
+    while moves:
+        for move in moves:
+            _make_move(cycle, progress, move)
+        _add_delay(cycle, progress.chain, moves)
+        # A step whose job has been removed ends as it is made, and there is no later cycle for that.
+        moves = course.advance(cycle.now)
+    progress.save()
+    if not course.open:
+        _end(cycle, progress)
 
 
-def _start(round: Round, run: Run, name: str, delay: int, cause: str) -> None:
-    step, jobs = run.spec["steps"][name], run.spec["jobs"]
-    gone = "job" in step and step["job"] not in jobs
-    definition = {"command": ["false"]} if gone else spec.step_of(run.spec, step, jobs)
-    variables = (run.variables or {}) | {
-        "TSBRIDGE_JOB": run.owner,
-        "TSBRIDGE_STEP": name,
-        "TSBRIDGE_CHAIN_RUN": str(run.id),
-        "TSBRIDGE_SCRATCH": run.progress["scratch"],
-    }
-    row = runs.pending(run.host, definition, round.now + delay, round.now) | {"due_at": run.due_at}
-    if run.rank % 2 or any(other["code"] is not None for other in run.progress["steps"].values()):
-        row["rank"] += 1  # it may have stopped a service, which must not stay down for a whole backlog
-    round.queue(spec.get(definition, "queue"))
-    child = Run.create(**row, parent=run.id, step=name, job=step.get("job", ""), variables=variables)
-    state = rules.SCHEDULED if delay else rules.RUNNING
-    run.progress["steps"][name] = {
-        "state": state,
-        "code": None,
-        "run": child.id,
-        "rule": cause,
-        "open": True,
-        "at": round.now + delay,
-    }
-    if gone:
-        runs.finish(round, child, End("failed", 127, reason=f"the job {step['job']} has been removed"))
+def _stop_steps(progress: Progress) -> None:
+    """Clean-ups go on, unless the user has waived them."""
+    course = progress.course
+    skips_clean_up = progress.chain.skips_clean_up
+    course.close(skips_clean_up)
+    if progress.has_stopped_steps and progress.has_stopped_clean_ups == skips_clean_up:
+        return
+    rows = [progress.rows[name] for name in course.unended() if skips_clean_up or name not in course.outline.undoes]
+    if progress.condition:
+        rows.append(progress.condition.id)
+    if skips_clean_up:
+        Run.update(skips_clean_up=True).where(Run.id << rows).execute()
+    transitions.ask_to_stop(State.CANCELLED, Run.id << rows)
+    progress.has_stopped_steps = True
+    progress.has_stopped_clean_ups = skips_clean_up
 
 
-def _end(round: Round, run: Run) -> None:
-    code, steps = run.progress["end"], run.progress["steps"]
-    failed = [f"{name} ({step['code']})" for name, step in steps.items() if step["state"] == rules.FAILED]
-    reason = f"failed steps: {', '.join(failed)}" if failed else None
-    end = End("failed" if code else "succeeded", code, reason=reason)
-    if run.stop:
-        end = End(
-            run.stop, 124 if run.stop == "timeout" else None, reason=runs.LATE if run.stop == "missed" else reason
-        )
-        if run.stop == "timeout":  # unlike a cancel, a timeout may be retried
-            Run.update(stop=None).where(Run.id == run.id, Run.stop == "timeout").execute()
-            run.stop = None
-    elif code is None:
-        end = End("stalled", reason="nothing is running and no rule ends the chain")
-    if not run.parent:
-        round.afterwards(_clear_scratch, run.progress["scratch"], end.state == "succeeded")
-    runs.end_attempt(round, run, end, {})
+def _promote(rows: list[int]) -> None:
+    """A chain that has begun its work may have stopped a service, so no backlog or pause may hold up its steps."""
+    while rows:
+        Run.update(precedence=Precedence.UNDER_WAY.value).where(Run.id << rows).execute()
+        transitions.bring_back(Waits.HOLD, None, Run.id << rows)
+        inner = Run.select(Run.id, Run.ended_at).where(Run.parent << rows)
+        rows = [step.id for step in inner if step.ended_at is None]
 
 
-def _clear_scratch(path: str, succeeded: bool) -> None:
+def _make_move(cycle: Cycle, progress: Progress, move: Move) -> None:
+    match move:
+        case StartStep():
+            row = insert(chain_rows.started_row(progress.chain, move, cycle.now, progress.is_under_way))
+            progress.rows[move.name] = row.id
+            if row.ended_at is None:
+                cycle.queue(row.queue)  # this makes it anew, if it has been removed since the chain began
+            else:
+                progress.step_ended(row)
+        case SkipStep():
+            progress.rows[move.name] = insert(chain_rows.skipped_row(progress.chain, move, cycle.now)).id
+        case SeeStep():
+            _SEE.execute(seen=move.seen.value, id=progress.rows[move.name])
+            if move.seen == Seen.STOPPING:
+                transitions.ask_to_stop(State.CANCELLED, Run.id == progress.rows[move.name])
+        case HastenStep():
+            first_wait = (Run.attempt == 1) & Run.not_before.is_null(False)
+            Run.update(not_before=cycle.now).where(Run.id == progress.rows[move.name], first_wait).execute()
+
+
+def _add_delay(cycle: Cycle, chain: Run, moves: list[Move]) -> None:
+    """A delay that the user asked for must not make the chain overdue, nor the chains around it."""
+    until = [move.cause.delayed_until for move in moves if isinstance(move, StartStep) and move.cause.delayed_until]
+    if not until:
+        return
+    delay = max(until) - cycle.now
+    change(chain, delayed=chain.delayed + delay)
+    while chain.parent:
+        chain = chain_progress.whole_row(chain.parent)
+        change(chain, delayed=chain.delayed + delay)
+
+
+def _end(cycle: Cycle, progress: Progress) -> None:
+    chain = chain_progress.whole_row(progress.chain.id)
+    chain_progress.forget(cycle, chain.id)
+    result = _result(chain, progress)
+    if result.state == State.SUCCEEDED:
+        outputs, masked_outputs = progress.course.outputs()
+        change(chain, outputs=outputs or None, masked_outputs=masked_outputs or None)
+    if result.clean_up_failed:
+        # A retry would hide the failure, and begin on top of what was left.
+        change(chain, clean_up_failed=True, stop=State.FAILED)
+    elif chain.stop == State.TIMEOUT:
+        _allow_retry(chain)
+    if chain.parent is None and chain.plan and chain.plan.scratch:
+        cycle.afterwards(_clear_scratch, chain.plan.scratch, result.state in (State.SUCCEEDED, State.SKIPPED))
+    skipped_by = SkippedBy.ONLY_IF if result.state == State.SKIPPED else None
+    outcome = Outcome(result.state, cycle.now, result.exit_code, reason=result.reason, skipped_by=skipped_by)
+    transitions.end_attempt(cycle, chain, outcome)
+
+
+def _result(chain: Run, progress: Progress) -> ChainResult:
+    why = transitions.LATE if chain.stop == State.MISSED else chain.reason
+    result = result_of(progress.course, chain.stop, why if chain.stop else None, progress.nested_failures)
+    condition = progress.condition
+    if chain.stop or result.clean_up_failed or condition is None or condition.state == State.SUCCEEDED:
+        return result
+    if condition.state == State.SKIPPED:
+        return ChainResult(State.SKIPPED, condition.exit_code, condition.reason)
+    words = result_in_words(condition.state, condition.exit_code, condition.signal, condition.reason)
+    return ChainResult(State.FAILED, chain_rows.ending_of(condition).step.code, f"its only_if {words}")
+
+
+def _allow_retry(chain: Run) -> None:
+    """Unlike a cancel, a timeout may be retried. A cancel that has just come in stays."""
+    Run.update(stop=None).where(Run.id == chain.id, Run.stop == State.TIMEOUT).execute()
+    chain.stop = None
+
+
+def _clear_scratch(path: str, is_done: bool) -> None:
     """What a failed run has left stays for `resume`."""
-    if succeeded:
+    if is_done:
         shutil.rmtree(path, ignore_errors=True)
+        with suppress(OSError):
+            os.unlink(path)  # a step may have put a file or a link in its place
     with suppress(OSError):
         os.rmdir(path)

@@ -1,0 +1,238 @@
+"""Once a step has started, its clean-up runs, however the chain ends. These run in the rig."""
+
+import pytest
+from chain_driver import line, rules, states
+
+from tsbridge.runner import tickets
+
+BY_AFTER = {
+    "steps": {
+        "stop": {},
+        "copy": {"after": "stop"},
+        "start": {"after": "copy", "cleans_up": "stop"},
+        "upload": {"after": "copy"},
+    }
+}
+BY_RULES = {
+    "steps": {"stop": {}, "copy": {}, "start": {"cleans_up": "stop"}, "upload": {}},
+    "rules": [*line("stop", "copy", "upload"), *rules("copy COMPLETED -> START start")],
+}
+either_kind = pytest.mark.parametrize("backup", [BY_AFTER, BY_RULES], ids=["after", "rules"])
+
+
+def cancel(driver, run, step):
+    driver.api.cancel(run)
+
+
+def time_out(driver, run, step):
+    driver.rig.advance(3601)
+
+
+def fail(driver, run, step):
+    driver.finish(step, code=1)
+
+
+def kill(driver, run, step):
+    driver.rig.kill(driver.id_of(step))
+
+
+@either_kind
+@pytest.mark.parametrize("step", ["stop", "copy"])
+@pytest.mark.parametrize(
+    ("fault", "state"), [(cancel, "cancelled"), (time_out, "timeout"), (fail, "failed"), (kill, "failed")]
+)
+def test_it_runs_once_and_the_chain_waits_for_it(driver, backup, step, fault, state):
+    run = driver.run(**backup, timeout="1h")
+    if step == "copy":
+        driver.finish("stop")
+    assert driver.running() == [step]
+    fault(driver, run, step)
+    assert (driver.running(), driver.get(run).state) == (["start"], "running")
+    assert (driver.drain(), driver.get(run).state) == (["start"], state)
+
+
+@either_kind
+def test_a_cut_off_chain_says_what_was_stopped_and_what_never_ran(driver, backup):
+    run = driver.run(**backup)
+    driver.finish("stop")
+    driver.rig.obeys_stops = False
+    driver.api.cancel(run)
+    assert driver.running() == ["copy"]
+    driver.finish("copy", code=-15, cause=tickets.SIGNALLED, output=b"half way")
+    driver.finish("start")
+    reason = "stopped: copy; never ran: upload; cleaned up: start"
+    assert driver.result(run) == ("cancelled", None, reason)
+    (alert,) = driver.rig.alerts()
+    assert reason in alert["body"]
+    assert "half way" in alert["body"]
+
+
+@either_kind
+def test_it_does_not_run_if_its_step_was_cancelled_before_it_began(driver, backup):
+    driver.rig.frozen = True
+    run = driver.run(**backup)
+    assert states(driver.get(run))["stop"] == "queued"
+    driver.api.cancel(run)
+    assert driver.result(run) == ("cancelled", None, "never ran: stop, copy, start, upload")
+
+
+@either_kind
+def test_nor_if_its_step_was_skipped(driver, backup):
+    run = driver.run(**backup)
+    driver.finish("stop", code=1, cause=tickets.NOT_WANTED)
+    assert (driver.drain(), driver.get(run).state) == (["copy", "upload"], "succeeded")
+    assert driver.get(run).steps[2].reason == "stop never started, so there is nothing to clean up"
+
+
+@either_kind
+@pytest.mark.parametrize("fault", [cancel, time_out])
+def test_a_cut_off_does_not_stop_it_and_its_own_retries_apply(driver, backup, fault):
+    steps = backup["steps"] | {"start": backup["steps"]["start"] | {"retries": 1, "retry_delay": "0s"}}
+    run = driver.run(**backup | {"steps": steps}, timeout="1h")
+    driver.finish("stop", "copy")
+    assert sorted(driver.running()) == ["start", "upload"]
+    fault(driver, run, None)
+    assert driver.running() == ["start"]
+    driver.finish("start", code=1)
+    assert (driver.drain(), driver.get(run).reason) == (["start"], "stopped: upload; cleaned up: start")
+
+
+@either_kind
+@pytest.mark.parametrize("is_running", [False, True])
+def test_no_cleanup_is_the_way_out_also_from_a_nested_chain(driver, backup, is_running):
+    driver.define(**backup, name="inner")
+    run = driver.run({"a": {"job": "inner"}})
+    driver.finish("stop")
+    if is_running:
+        driver.api.cancel(run)
+        assert driver.running() == ["start"]
+    driver.api.cancel(run, cleanup=False)
+    assert (driver.running(), driver.get(run).state) == ([], "cancelled")
+    assert driver.get(run).steps[0].reason.endswith("clean-up left out: start")
+
+
+@either_kind
+def test_its_failure_fails_the_chain_without_a_retry_and_alerts_every_time(driver, backup):
+    driver.define(**backup, retries=2, alert_after=5)
+    for count in (1, 2):
+        run = driver.api.run("chain")
+        driver.finish("stop", "copy", "upload")
+        driver.finish("start", code=9)
+        assert driver.result(run) == ("failed", 9, "clean-up failed: start (9)")
+        assert len(driver.rig.alerts()) == count
+
+
+def test_a_failure_in_a_nested_chain_is_not_hidden_by_a_cancel_or_an_end(driver):
+    driver.define(**BY_AFTER, name="inner")
+    driver.define({"a": {"job": "inner"}}, rules=rules("TRUE -> START a", "a COMPLETED -> END 0"))
+    for is_cancelled in (False, True):
+        run = driver.api.run("chain")
+        driver.finish("stop", code=1)
+        if is_cancelled:
+            driver.api.cancel(run)
+        driver.finish("start", code=9)
+        assert driver.get(run).state == "failed"
+        assert driver.get(run).reason.startswith("clean-up failed: a (")
+    assert len(driver.rig.alerts()) == 2
+
+
+def test_a_chain_is_retried_only_after_its_clean_up(driver):
+    run = driver.run(**BY_AFTER, timeout="1h", retries=1, retry_delay="0s")
+    driver.finish("stop")
+    driver.rig.advance(3601)
+    assert (driver.drain(), driver.get(run).state) == (["start", "stop", "copy", "upload", "start"], "succeeded")
+
+
+@pytest.mark.parametrize(("ending", "state"), [(["b COMPLETED -> END 0"], "succeeded"), ([], "stalled")])
+def test_at_an_end_or_a_stall_several_run_in_reverse_order(driver, ending, state):
+    steps = {"a": {}, "b": {}, "undo_a": {"cleans_up": "a"}, "undo_b": {"cleans_up": "b"}}
+    run = driver.run(steps, rules=rules("TRUE -> START a", "a COMPLETED -> START b", *ending), allow_stall=True)
+    driver.finish("a", "b")
+    for name in ("undo_b", "undo_a"):
+        assert driver.running() == [name]
+        driver.finish(name)
+    assert driver.get(run).state == state
+
+
+@pytest.mark.parametrize("after", [{}, {"after": "work"}])
+def test_under_after_too(driver, after):
+    steps = {"a": {}, "b": {"after": "a"}, "work": {"after": "b"}}
+    driver.run(steps | {"undo_a": {"cleans_up": "a", **after}, "undo_b": {"cleans_up": "b", **after}})
+    for name in ("a", "b", "work", "undo_b", "undo_a"):
+        assert driver.running() == [name]
+        driver.finish(name)
+
+
+def test_it_waits_for_the_work_in_front_of_a_step_that_will_be_skipped(driver):
+    copies = {"one": {"after": "stop"}, "two": {"after": "stop"}, "sum": {"after": ["one", "two"]}}
+    driver.run({"stop": {}, **copies, "start": {"after": "sum", "cleans_up": "stop"}})
+    driver.finish("stop")
+    driver.finish("one", code=1)
+    assert (driver.running(), driver.drain()) == (["two"], ["two", "start"])
+
+
+def test_an_end_cuts_its_delay_short_instead_of_cancelling_it(driver):
+    flow = rules("TRUE -> START a, b", "a COMPLETED -> AFTER 01:00:00 START undo", "b COMPLETED -> END 1")
+    driver.run({"a": {}, "b": {}, "undo": {"cleans_up": "a"}}, rules=flow)
+    driver.finish("a")
+    assert (driver.running(), driver.drain()) == (["b"], ["b", "undo"])
+
+
+def test_a_paused_queue_lets_a_chain_under_way_finish(driver):
+    steps = {"stop": {}, "other": {}, "start": {"after": ["stop", "other"], "cleans_up": "stop"}}
+    run = driver.run(steps, slots=1)
+    assert driver.running() == ["stop"]
+    driver.api.pause(queue="default")
+    later = driver.api.run("chain")
+    assert driver.drain() == ["stop", "other", "start"]
+    assert (driver.get(run).state, driver.get(later).state) == ("succeeded", "pending")
+
+
+@either_kind
+@pytest.mark.parametrize("options", [{}, {"start": ["copy"]}, {"start": ["start"]}, {"mark": {"start": 0}}], ids=str)
+@pytest.mark.parametrize("fault", [cancel, fail])
+def test_resume_runs_the_undone_step_again_first(driver, backup, fault, options):
+    run = driver.run(**backup)
+    driver.finish("stop")
+    fault(driver, run, "copy")
+    driver.drain()
+    driver.api.resume(run, **options)
+    for name in ("stop", "copy"):
+        assert driver.running() == [name]
+        driver.finish(name)
+    assert sorted(driver.drain()) == ["start", "upload"]
+
+
+@either_kind
+@pytest.mark.parametrize("failed", ["upload", "start"])
+def test_resume_repeats_no_more_than_the_failed_step_needs(driver, backup, failed):
+    run = driver.run(**backup)
+    driver.finish("stop")
+    driver.finish("copy", outputs={"ARCHIVE": "a.tar"})
+    driver.finish(failed, code=1)
+    driver.drain()
+    resumed = driver.api.resume(run)
+    assert driver.variables(failed)["ARCHIVE"] == "a.tar"
+    assert (driver.drain(), driver.get(resumed).state) == ([failed], "succeeded")
+
+
+@either_kind
+@pytest.mark.parametrize(("mark", "first"), [({}, []), ({"start": 0}, ["stop"])])
+def test_after_no_cleanup_resume_goes_on_unless_it_was_done_by_hand(driver, backup, mark, first):
+    run = driver.run(**backup)
+    driver.finish("stop")
+    driver.api.cancel(run, cleanup=False)
+    assert driver.running() == []
+    driver.api.resume(run, mark=mark)
+    ran = driver.drain()
+    assert (ran[:-2], sorted(ran[-2:])) == ([*first, "copy"], ["start", "upload"])
+
+
+@either_kind
+def test_a_marked_step_is_cleaned_up_after(driver, backup):
+    run = driver.run(**backup)
+    driver.finish("stop")
+    driver.finish("copy", code=1)
+    driver.drain()
+    driver.api.resume(run, mark={"stop": 0})
+    assert sorted(driver.drain()) == ["copy", "start", "upload"]

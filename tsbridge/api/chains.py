@@ -1,0 +1,21 @@
+"""The part of the API that is about chains alone."""
+
+from tsbridge.api.base import Base
+from tsbridge.chains import graph
+from tsbridge.errors import InvalidInput
+from tsbridge.scheduler.lookup import find_job
+from tsbridge.text import quoted
+
+
+class Chains(Base):
+    def graph(self, name: str, format: str = "mermaid") -> str:
+        """Draw a chain, in the language "mermaid" or "dot"."""
+        language = str(format).lower()
+        if language not in ("mermaid", "dot"):
+            raise InvalidInput(f"--format must be mermaid or dot, not {quoted(format)}")
+        with self._opened() as (_, host):
+            definition = find_job(host.name, name).definition
+        if not definition.is_chain:
+            raise InvalidInput(f"the job {name} is not a chain")
+        drawing = graph.layout(definition)
+        return graph.dot(drawing, name) if language == "dot" else graph.mermaid(drawing)

@@ -1,0 +1,77 @@
+"""Turns an operator's `--start`, `--mark` and `resume` into the plan of a new run. It writes nothing."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from tsbridge.chains import resume
+from tsbridge.chains.outline import outline_of
+from tsbridge.chains.progress import CONDITION_STEP, ChainPlan, Seen
+from tsbridge.db.models import Job, Run
+from tsbridge.errors import InvalidInput
+from tsbridge.jobs.values import at
+from tsbridge.scheduler.chain_rows import ending_of, steps_of
+from tsbridge.states import State
+
+
+def plan_for(job: Job, start: Sequence[str], marks: Mapping[str, int]) -> ChainPlan | None:
+    """None for an ordinary run. `chains.check.refuse_stalling` says whether the rules can carry the plan out."""
+    if not start and not marks:
+        return None
+    first, marked = _checked(job, start, marks)
+    with at(job.name):
+        return resume.plan_start(outline_of(job.definition), first, marked)
+
+
+def resume_plan(run: Run, job: Job, start: Sequence[str], marks: Mapping[str, int]) -> ChainPlan:
+    """`run` has ended, and `job` has the definition that the new run will have."""
+    has_begun = run.started_at is not None and run.definition.is_chain
+    if not (has_begun and run.plan and job.definition.is_chain):
+        raise InvalidInput(f"run {run.id} is not a chain that has started; use `tsbridge retry {run.id}`")
+    first, marked = _checked(job, start, marks)
+    if run.state == State.SUCCEEDED and not first:
+        raise InvalidInput(f"run {run.id} succeeded; name a step with --start to run it again")
+    if not first:
+        _refuse_if_overtaken(run)
+    past = {step.step: _past_step(step) for step in steps_of(run) if step.step and step.step != CONDITION_STEP}
+    with at(f"run {run.id}"):
+        plan = resume.plan_resume(outline_of(job.definition), run.plan, past, first, marked)
+    return replace(plan, resumes=run.id, scratch=run.plan.scratch)
+
+
+def _checked(job: Job, start: Sequence[str], marks: Mapping[str, int]) -> tuple[list[str], dict[str, int]]:
+    """The same, with the steps' names as the chain spells them."""
+    if not job.definition.is_chain:
+        raise InvalidInput(f"the job {job.name} is not a chain, so it has no steps to start or mark")
+    if isinstance(start, str) or not all(type(code) is int and 0 <= code <= 255 for code in marks.values()):
+        raise InvalidInput("`start` takes a list of steps, and a step's exit code must be from 0 to 255")
+    marked = {job.definition.step_name(name): code for name, code in marks.items()}
+    first = list(dict.fromkeys(job.definition.step_name(name) for name in start))
+    for name in first:
+        if name in marked:
+            raise InvalidInput(f"the step {name} cannot be both started and marked")
+    return first, marked
+
+
+def _refuse_if_overtaken(run: Run) -> None:
+    columns = (Run.id, Run.variables, Run.params, Run.started_at, Run.ended_at)
+    later = Run.select(*columns).where(Run.job == run.job, Run.id > run.id, Run.host == run.host)
+    for other in later.order_by(Run.id.desc()).iterator():
+        is_alike = other.variables == run.variables and other.params == run.params
+        never_ran = other.started_at is None and other.ended_at is not None
+        if is_alike and not never_ran:
+            raise InvalidInput(
+                f"run {other.id} of {run.job} has come after run {run.id}, so its steps' work may be undone; "
+                "use `retry`, or --start STEP"
+            )
+
+
+def _past_step(step: Run) -> resume.PastStep:
+    assert step.cause
+    ending = ending_of(step)
+    return resume.PastStep(
+        row=step.id,
+        has_succeeded=ending.has_succeeded and step.seen_as != Seen.STOPPED,
+        has_started=ending.started_at is not None,
+        is_marked=step.cause.is_marked,
+        after=step.cause.after,
+    )

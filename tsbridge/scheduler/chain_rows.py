@@ -1,0 +1,144 @@
+"""The rows of a chain's steps, which are all the progress that a chain has: how they are read, and how made."""
+
+from collections.abc import Mapping
+
+from tsbridge.chains.course import Ending, SkipStep, StartStep
+from tsbridge.chains.evaluate import STOPPED_STEP, completed
+from tsbridge.chains.progress import CONDITION_STEP, OPERATOR, Seen, StepCause
+from tsbridge.db.models import Run
+from tsbridge.db.statements import Statement, given
+from tsbridge.jobs.definitions import Definition
+from tsbridge.scheduler.transitions import Outcome, never_ran, new_run
+from tsbridge.states import Origin, Precedence, SkippedBy, State, exit_status
+
+DOES_NOTHING = ["/bin/sh", "-c", ":"]
+NOT_FOUND = 127
+
+_CHILDREN = Statement(Run, lambda: Run.select().where(Run.parent == given("chain")))
+
+
+def steps_of(chain: Run) -> list[Run]:
+    """Those of its current attempt, in the order in which they were made."""
+    steps = [step for step in _CHILDREN.rows(chain=chain.id) if step.parent_attempt == chain.attempt]
+    return sorted(steps, key=lambda step: step.id)
+
+
+def ending_of(step: Run) -> Ending:
+    """How a step that has ended looks to its chain."""
+    if step.skipped_by == SkippedBy.DEPENDENCY:
+        return Ending(STOPPED_STEP, is_blocked=True)
+    if step.state == State.SKIPPED:
+        # Its `only_if` may have skipped a retry, after the first attempt had run.
+        return Ending(completed(0), step.ended_at if step.attempt > 1 else None)
+    if step.state == State.CANCELLED:
+        return Ending(STOPPED_STEP, _began_at(step))
+    code = exit_status(step.state, step.exit_code)
+    return Ending(
+        completed(code), _began_at(step), outputs=step.outputs or {}, masked_outputs=step.masked_outputs or {}
+    )
+
+
+def _began_at(step: Run) -> float | None:
+    """In doubt a step has begun, since a needless clean-up does less harm than one that is left out."""
+    if step.started_at is not None:
+        return step.started_at
+    is_marked = step.cause is not None and step.cause.is_marked
+    if is_marked or step.attempt > 1 or step.state == State.LOST:
+        return step.ended_at
+    return None
+
+
+def condition_row(chain: Run, now: float) -> Run:
+    """A chain has no command, so its `only_if` is put in front of one that does nothing."""
+    written = {"command": DOES_NOTHING, "only_if": chain.definition.only_if}
+    definition = chain.definition.with_keys(steps={CONDITION_STEP: written}).of_step(CONDITION_STEP)
+    return _row(chain, CONDITION_STEP, definition, StepCause("the chain's only_if"), now)
+
+
+def started_row(chain: Run, move: StartStep, now: float, is_under_way: bool) -> Run:
+    """It has ended already if the job that it names is gone."""
+    row = _row(chain, move.name, _definition(chain, move.name), move.cause, now, move.variables)
+    if is_under_way or row.definition.cleans_up:
+        row.precedence = Precedence.UNDER_WAY.value
+    if row.job is not None and row.job not in chain.definition.jobs:
+        return never_ran(row, Outcome(State.FAILED, now, NOT_FOUND, reason=f"the job {row.job} has been removed"))
+    return row
+
+
+def skipped_row(chain: Run, move: SkipStep, now: float) -> Run:
+    skipped_by = SkippedBy.DEPENDENCY if move.is_blocked else None
+    outcome = Outcome(State.SKIPPED, now, reason=move.reason, skipped_by=skipped_by)
+    return _ended_row(chain, move.name, move.cause, outcome)
+
+
+def marked_row(chain: Run, name: str, code: int, now: float) -> Run:
+    outcome = Outcome(State.FAILED if code else State.SUCCEEDED, now, code)
+    return _ended_row(chain, name, StepCause(OPERATOR, is_marked=True), outcome)
+
+
+def kept_row(chain: Run, earlier: Run) -> Run:
+    """A copy of a step of the run that this one resumes."""
+    assert earlier.step and earlier.cause and earlier.ended_at is not None
+    cause = earlier.cause
+    if cause.kept_from is None:
+        cause = StepCause(f"kept from run {earlier.parent}", cause.after, kept_from=earlier.id)
+    outcome = Outcome(
+        earlier.state, earlier.ended_at, earlier.exit_code, reason=earlier.reason, skipped_by=earlier.skipped_by
+    )
+    row = _ended_row(chain, earlier.step, cause, outcome)
+    row.started_at = earlier.started_at
+    row.ts_id = earlier.ts_id
+    row.outputs = earlier.outputs
+    row.masked_outputs = earlier.masked_outputs
+    return row
+
+
+def _ended_row(chain: Run, name: str, cause: StepCause, outcome: Outcome) -> Run:
+    row = never_ran(_row(chain, name, _definition(chain, name), cause, outcome.ended_at), outcome)
+    row.job = None  # it is no run of the job that the step names
+    row.variables = None
+    if cause.is_preset:
+        row.seen_as = Seen.ENDED.value
+    return row
+
+
+def _definition(chain: Run, name: str) -> Definition:
+    step = chain.definition.steps[name]
+    if step.job and step.job not in chain.definition.jobs:
+        return step
+    return chain.definition.of_step(name)
+
+
+def _row(
+    chain: Run, name: str, definition: Definition, cause: StepCause, now: float, outputs: Mapping[str, str] = {}
+) -> Run:
+    assert chain.plan and chain.plan.scratch
+    variables = {
+        **(chain.variables or {}),
+        **outputs,
+        "TSBRIDGE_JOB": chain.owner or "",
+        "TSBRIDGE_STEP": name,
+        "TSBRIDGE_CHAIN_RUN": str(chain.id),
+        "TSBRIDGE_SCRATCH": chain.plan.scratch,
+    }
+    row = new_run(chain.host, definition, Origin.STEP, now, now, start=cause.delayed_until)
+    row.due_at = chain.due_at
+    row.precedence = chain.precedence
+    row.job = definition.job
+    row.parent = chain.id
+    row.parent_attempt = chain.attempt
+    row.step = name
+    row.chain_job = chain.owner
+    row.cause = cause
+    row.variables = variables
+    row.params = _params(chain, name, definition) or None
+    return row
+
+
+def _params(chain: Run, name: str, definition: Definition) -> dict[str, str]:
+    """A step that is a job has that job's parameters too. The chain's values and the step's `env` set them."""
+    params = {**definition.params, **(chain.params or {})}
+    step = chain.definition.steps.get(name)
+    if step:
+        params |= {key: value for key, value in step.env.items() if key in params}
+    return params
