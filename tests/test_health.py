@@ -50,7 +50,7 @@ def test_a_hung_job_with_the_only_slot_is_one_cause_with_one_alert_and_one_recov
     tick_after(rig, MINUTE, 29 * MINUTE, 30 * MINUTE)
     hung, backup = latest(rig, "hangs"), latest(rig, "backup")
     assert verdict(rig).ok
-    assert f"behind run {hung} (hangs)" in rig.api.get(backup).reason
+    assert f"behind run {hung} (hangs)" in rig.api.status().waiting[0].why
 
     tick_after(rig, MINUTE, HOUR, 8 * HOUR)
     (alert,) = rig.alerts()
@@ -252,7 +252,7 @@ def test_a_run_that_slurm_holds_is_overdue_only_if_the_reason_will_not_clear(rig
         definition = queue.definition.with_keys(engine="slurm")
         Queue.update(definition=definition, spooler_reasons={"t": reason}, stuck=["t"] if is_stuck else []).execute()
     rig.advance(2 * HOUR)
-    assert rig.api.get(run).reason == f"Slurm says: {reason}"
+    assert [(each.id, each.why) for each in rig.api.status().waiting] == [(run, f"Slurm says: {reason}")]
     assert [reason in each.title for each in verdict(rig).overdue] == ([True] if is_stuck else [])
 
 
