@@ -13,6 +13,7 @@ UNITS = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1}
 LONGEST_DURATION = 3650 * 86400
 LATEST_TIME = 32503680000  # the year 3000
 LARGEST_FILE = 100 << 20
+ROOM_FOR_DIFFERENCE = 20  # a shortened command keeps its program's name only if this much is left beside it
 
 
 def printable(text: str | bytes, keep: str = "") -> str:
@@ -42,7 +43,8 @@ def tell_apart(lines: Sequence[str], width: int) -> list[str]:
 
 def _without_shared_start(program: str, lines: set[str], width: int) -> dict[str, str]:
     shared = os.path.commonprefix(list(lines))  # noqa: RUF071 (these are not paths)
-    lead = f"{clip(os.path.basename(program), width // 3)} ..."
+    name = os.path.basename(program)
+    lead = f"{name} ..." if width - len(name) >= ROOM_FOR_DIFFERENCE else "..."
     if len(shared) <= len(lead):
         return {}
     # What is kept begins at a word or at a file's name, unless that would push the difference out of sight.

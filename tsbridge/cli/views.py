@@ -19,7 +19,7 @@ from tsbridge.states import FAILURES, State
 from tsbridge.text import printable, size_in_words
 
 ROWS_AT_ONCE = 10_000
-BESIDE_LABEL = 51  # the columns that the rest of a line of the history takes
+FIXED_COLUMNS = 39  # what the code, the two times and the gaps take of a line of the history
 WIDEST_LABEL = 80
 
 
@@ -68,25 +68,32 @@ def _print_json_list(runs: Iterable[RunInfo]) -> None:
 
 
 def _print_runs(runs: Iterator[RunInfo], all_hosts: bool) -> None:
-    room = min(WIDEST_LABEL, screen.size().columns - BESIDE_LABEL)
     has_printed = False
     while part := list(islice(runs, ROWS_AT_ONCE)):
-        rows = [
-            [
-                run.id,
-                f"{run.host}:{label}" if all_hosts else label,
-                screen.state(run.state, _state_in_list(run)),
-                run.exit_code,
-                screen.when(run.started_at or run.due_at),
-                screen.length(run.duration),
-            ]
-            for run, label in zip(part, labels(part, room), strict=True)
-        ]
-        header, *lines = screen.table(["RUN", "WHAT", "STATE", "CODE", "WHEN", "TOOK"], rows, flexible=1)
+        header, *lines = _table_of(part, all_hosts)
         print("\n".join(lines if has_printed else [header, *lines]))
         has_printed = True
     if not has_printed:
         say("No runs.")
+
+
+def _table_of(runs: list[RunInfo], all_hosts: bool) -> list[str]:
+    hosts = [f"{run.host}:" if all_hosts else "" for run in runs]
+    states = [screen.state(run.state, _state_in_list(run)) for run in runs]
+    taken = FIXED_COLUMNS + len(str(runs[0].id)) + max(map(len, hosts)) + max(map(len, states))
+    names = labels(runs, min(WIDEST_LABEL, screen.size().columns - taken))
+    rows = [
+        [
+            run.id,
+            host + name,
+            state,
+            run.exit_code,
+            screen.when(run.started_at or run.due_at),
+            screen.length(run.duration),
+        ]
+        for run, host, name, state in zip(runs, hosts, names, states, strict=True)
+    ]
+    return screen.table(["RUN", "WHAT", "STATE", "CODE", "WHEN", "TOOK"], rows, flexible=1)
 
 
 def _state_in_list(run: RunInfo) -> str:

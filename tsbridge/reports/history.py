@@ -16,7 +16,8 @@ from tsbridge.text import clip, local, tell_apart
 
 NOT_STARTED = "not_started"
 PAGE = 1000
-NARROWEST_COMMAND = 20
+NARROWEST_COMMAND = 12
+LONGEST_NAME = 64
 
 
 @dataclass(frozen=True)
@@ -208,7 +209,7 @@ def labels(runs: Sequence[RunInfo], width: int) -> list[str]:
     room = max(NARROWEST_COMMAND, width - max(map(len, places), default=0))
     commands = tell_apart([command_line(run.command) for run in one_offs], room)
     by_id = {run.id: place + command for run, place, command in zip(one_offs, places, commands, strict=True)}
-    return [by_id[run.id] if run.job is None else clip(_job_label(run), width) for run in runs]
+    return [by_id[run.id] if run.job is None else clip(_job_label(run), max(width, LONGEST_NAME)) for run in runs]
 
 
 def _job_label(run: RunInfo) -> str:

@@ -15,7 +15,7 @@ from tsbridge.scheduler import lookup, requests, transitions
 from tsbridge.scheduler.selection import Selection
 from tsbridge.states import FAILURES, Origin, State
 
-PART = 1000
+PART = 250  # in one transaction, for which other writers must wait
 
 _LOCKED = Statement(Run, lambda: Run.select().where(Run.id == given("id")).for_update(db.for_update))
 
@@ -46,6 +46,8 @@ def retry(run: Run, now: float) -> int:
             raise InvalidInput(f"its retry, run {latest.id}, is being stopped; ask again when that has ended")
         if latest.ended_at is None:
             return latest.id
+        if run.job is None:
+            lookup.find_queue(run.host, run.queue)
         return _again(run, latest, now)
 
 
@@ -83,7 +85,6 @@ def _again_as_job(run: Run, job: Job, plan: ChainPlan | None, now: float) -> int
 
 
 def _again_as_one_off(run: Run, now: float) -> int:
-    lookup.find_queue(run.host, run.queue)
     new = transitions.new_run(run.host, run.definition, Origin.ONE_OFF, now, now)
     new.batch = run.batch
     new.position = run.position
