@@ -55,7 +55,11 @@ def test_it_passes_over_what_succeeded_or_is_unfinished(rig):
     rig.finish(first.run, code=1)
     rig.finish(second.run)
     assert days(rig.api.backfill("job", *WEEK)) == [1, 4, 5, 6, 7]
-    assert days(rig.api.backfill("job", *WEEK)) == []
+    assert [(time.run, time.passed_over) for time in rig.api.backfill("job", *WEEK)][:3] == [
+        (4, "pending"),
+        (2, "succeeded"),
+        (3, "running"),
+    ]
     assert days(rig.api.backfill("job", *WEEK, again=True)) == [1, 2, 3, 4, 5, 6, 7]
 
 

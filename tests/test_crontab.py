@@ -310,6 +310,7 @@ def test_the_file_says_shared_keys_once_and_means_the_same():
         ("## Send the\n# digest ##\n@daily work", "Send the digest"),
         ("# 5 mails go out each day\n@daily work", "5 mails go out each day"),
         ("# Above\n@daily work # beside", "beside"),
+        ("# Für Ops 👩\u200d🔧\n@daily work", "Für Ops 👩\u200d🔧"),
         ("# Far above\n\n@daily work", None),
         ("# m h  dom mon dow   command\n@daily work", None),
         ("# 0 5 * * 1 old\n@daily work", None),

@@ -36,8 +36,8 @@ class NextTimes:
 @dataclass(frozen=True)
 class BackfilledTime:
     due_at: datetime
-    run: int | None  # the new one
-    passed_over: State | None  # the state of the run that it has already
+    run: int | None  # a dry run makes none
+    passed_over: State | None = None  # if it had that run already, its state
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Schedules(Base):
             values.integer(0, MOST_TIMES)(count)
         now = self.home.now()
         scheduled_at = jitter = 0.0
-        if set(values.words(what)) & set("@* \t"):
+        if set(values.string(what)) & set("@* \t"):
             definition = Definition.load({"cron": timing.check_cron(what)})
         else:
             with self._opened() as (_, host):
@@ -85,7 +85,14 @@ class Schedules(Base):
             wanted = [] if dry_run else [time for time in times if time not in covered]
             runs = backfill.make_runs(job, wanted, home.now())
         place = zone(job.definition.tz)
-        return [BackfilledTime(datetime.fromtimestamp(due, place), runs.get(due), covered.get(due)) for due in times]
+        results = []
+        for time in times:
+            due_at = datetime.fromtimestamp(time, place)
+            if cover := covered.get(time):
+                results.append(BackfilledTime(due_at, cover.run, cover.state))
+            else:
+                results.append(BackfilledTime(due_at, runs.get(time)))
+        return results
 
     def give_up_backfill(
         self, name: str, first: date | str, last: date | str, *, dry_run: bool = False

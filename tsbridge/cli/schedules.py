@@ -76,7 +76,9 @@ def backfill(
     for time in wanted:
         print(time.due_at.isoformat() if dry_run else f"{time.run} {time.due_at.isoformat()}")
     say(f"{'Would make' if dry_run else 'Made'} {counted(len(wanted), 'run')}{_passed_over(times)}.")
-    if wait and (runs := [time.run for time in wanted if time.run]):
+    # That includes the runs of an earlier back-fill, whose wait may have been interrupted.
+    runs = [time.run for time in times if time.run and time.passed_over != State.SUCCEEDED]
+    if wait and runs and not dry_run:
         from tsbridge.cli.waiting import wait_for
 
         wait_for(runs)

@@ -29,6 +29,14 @@ class Hole:
     state: State
 
 
+@dataclass(frozen=True)
+class Cover:
+    """A run that has filled a due time, or still may."""
+
+    run: int
+    state: State
+
+
 def _bounds(job: Job, first_day: str, last_day: str) -> tuple[float, float]:
     place = zone(job.definition.tz)
     first, last = timing.beginning(first_day, place), timing.end(last_day, place)
@@ -58,21 +66,23 @@ def due_times_between(job: Job, first_day: str, last_day: str, now: float) -> li
     return times
 
 
-def covered(job: Job, times: list[float]) -> dict[float, State]:
-    """Those of the due times that need no run, each with the state of the run that it has."""
+def covered(job: Job, times: list[float]) -> dict[float, Cover]:
+    """Those of the due times that need no run."""
     if not times:
         return {}
-    runs = Run.select(Run.due_at, Run.state, Run.origin).where(
+    runs = Run.select(Run.due_at, Run.id, Run.state, Run.origin).where(
         Run.job == job.name,
         Run.due_at.between(times[0], times[-1]),
         Run.host == job.host,
         Run.origin != Origin.STEP,
     )
-    found: dict[float, State] = {}
-    for due, state, origin in tuples(runs.order_by(Run.due_at, Run.id)):
+    found: dict[float, Cover] = {}
+    for due, run, state, origin in tuples(runs.order_by(Run.due_at, Run.id)):
         if state == State.SUCCEEDED or state in UNFINISHED:
-            found[due] = state
-        elif origin == Origin.BACKFILL and state in FAILURES and found.get(due) == State.SUCCEEDED:
+            found[due] = Cover(run, state)
+            continue
+        had_succeeded = due in found and found[due].state == State.SUCCEEDED
+        if had_succeeded and origin == Origin.BACKFILL and state in FAILURES:
             del found[due]  # It was done again, and that may have undone the earlier work.
     return found
 

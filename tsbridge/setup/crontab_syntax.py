@@ -21,6 +21,7 @@ MOST_SLOTS = 500
 LONGEST_DESCRIPTION = 200
 MOVED = re.compile(r"# \[tsbridge (?P<name>\S+), moved (?P<at>\S+)\] ")
 COLUMN_HEADING = re.compile(r"\b(?:m|min|minute)\s+(?:h|hour)\s+(?:dom|day|mday)\b|^[-|.*\s]{6}", re.IGNORECASE)
+NOT_TEXT = re.compile("[\0-\x08\x0a-\x1f\x7f\ud800-\udfff]")  # control characters, and bytes that are not UTF-8
 MAY_BE_DEFAULTS = ("tz", "jitter", "queue", "shell", "cwd", "alert", "channels")
 HEADER = """\
 # Each job runs as cron ran it and mails its output as cron did, with two differences: it does not overlap itself
@@ -139,8 +140,8 @@ class _Converter:
             self.comments.append(f"# {line}")
             self._note(number, f"not moved: {error}")
             return
-        description = printable(read.comment) or self._take_comment_above()
-        job = Definition.load({"description": description, **job.written}) if description else job
+        if description := self._take_description(read.comment):
+            job = Definition.load({"description": description, **job.written})
         # Without a recipient the job keeps the defaults, so that its failures go to whatever channels there are.
         if recipient := _recipient(self.variables, self.reading.user):
             alert = "failure" if read.mails_only_failures else "output"
@@ -149,12 +150,13 @@ class _Converter:
         self.entries.append(Entry(number, "", job, self.comments))
         self.comments = []
 
-    def _take_comment_above(self) -> str:
-        """A long one is about more than the job, and stays a comment."""
-        first = len(self.comments) - self.just_above
-        words = " ".join(self.comments[first:]).split()
-        description = printable(" ".join(filter(None, (word.lstrip("#") for word in words if word.strip("#")))))
-        if len(description) > LONGEST_DESCRIPTION:
+    def _take_description(self, beside: str) -> str:
+        """The comment beside the line, or else those above it. A long one is about more than the job, and stays."""
+        if beside:
+            self.comments.append(f"# {beside}")
+        first = len(self.comments) - (1 if beside else self.just_above)
+        description = " ".join(comment.strip("# \t") for comment in self.comments[first:])
+        if len(description) > LONGEST_DESCRIPTION or NOT_TEXT.search(description) or description.isspace():
             return ""
         del self.comments[first:]
         return description
