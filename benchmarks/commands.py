@@ -1,9 +1,8 @@
 """Times every command and API call on a small and on an oversized home: commands.py [postgresql|mariadb]"""
 
 import sys
-from contextlib import ExitStack
 
-from rig import JOB, add_history, alternate, command, jobs_file, line_of_steps, scratch, timed
+from bench import JOB, add_history, alternate, command, jobs_file, line_of_steps, scratch, server_of, timed
 
 SIZES = {"small": (10, 1000, 5), "large": (10_000, 1_000_000, 500)}  # jobs, runs, steps in a chain
 
@@ -30,6 +29,9 @@ def measures(site, jobs, runs, steps):
         *(["show", "j1"], ["show", chain], ["log", "j1"], ["log", chain], ["graph", "line"], ["next", "j1"], ["env"]),
         *(["alerts"], ["export"], ["check", file], ["apply", file], ["import-crontab", site.dir / "crontab"]),
         *(["add", "new", "--cron", "@yearly", "true"], ["pause", "j2"], ["unpause", "j2"], ["wait", 2], ["run", "j1"]),
+        *(["next"], ["history", "--problems"], ["history", "--summary"], ["report", "-o", site.dir / "page"]),
+        *(["set", "j3", "--retries", 1], ["export", "j1"], ["silence", "j1", "--for", "1m"]),
+        ["backfill", "j1", "--from", "2020-01-01", "--to", "2024-12-31", "--dry-run"],
         *(["retry", 2], ["submit", "true"], ["submit", "--from", site.dir / "list"], ["prune"], ["tick"]),
     ]:
         yield (
@@ -51,15 +53,11 @@ def measures(site, jobs, runs, steps):
         yield f"API {name}", lambda call=call: timed(call)
 
 
-def main(kind=None):
+def main(kind="sqlite"):
     table = {}
-    with ExitStack() as stack:
-        if kind:
-            import servers
-
-            stack.callback((server := {"postgresql": servers.Postgres, "mariadb": servers.MariaDB}[kind]()).close)
+    with server_of(kind) as new_url:
         for size in SIZES.values():
-            with scratch(url=kind and server.new_url()) as site:
+            with scratch(url=new_url()) as site:
                 for name, measure in measures(site, *size):
                     site.quiet()
                     rounds = 21 if name.startswith("API") and "many" not in name else 3

@@ -3,16 +3,30 @@
 import os
 import platform
 import random
+import resource
+import statistics
 import sys
 import time
 from contextlib import ExitStack
 from functools import partial
 
 import psutil
-from peers import Floor, Huey, Prefect
-from rig import JOB, add_history, alternate, command, jobs_file, line_of_steps, process, scratch, timed
+from bench import (
+    JOB,
+    add_history,
+    alternate,
+    command,
+    jobs_file,
+    line_of_after,
+    line_of_steps,
+    process,
+    scratch,
+    server_of,
+    timed,
+)
+from peers import Floor, Huey, Prefect, gnu_parallel
 
-from tsbridge.db.models import Job, Run
+from tsbridge.db.models import Attempt, Job, Run
 
 EMPTY_TYPER = "import typer; app = typer.Typer(); app.command('x')(lambda: None); app([])"
 IMPORT_PEEWEE = process(sys.executable, "-c", "import peewee")
@@ -32,38 +46,141 @@ def idle(site):
     return site
 
 
-def burst(site, count=1000):
+def check(site, ids, output=b"ok\n"):
+    with site.session():
+        attempts = Attempt.select(Attempt.state, Attempt.output).where(Attempt.run >= min(ids), Attempt.run <= max(ids))
+        assert [(attempt.state, bytes(attempt.output)) for attempt in attempts] == [("succeeded", output)] * len(ids)
+
+
+def burst(site, count=10_000):
     ids = []
     idle(site)
     took = timed(lambda: (ids.extend(site.api.submit_many([JOB] * count)), site.api.wait_all(ids)))
-    assert all(site.api.output(run) == b"ok\n" and site.state(run) == "succeeded" for run in ids)
+    check(site, ids)
     return took / count
 
 
-def chain(site):
+def burst_by_command(site, commands, *options):
+    (site.dir / "list").write_text("\n".join(commands))
     idle(site)
-    took = timed(lambda: site.api.wait_all([site.api.run("line")]))
-    assert [step.state for step in site.api.get("line").steps] == ["succeeded"] * 50
-    return took / 50
+    return timed(lambda: site.cli("submit", "--from", "list", "--wait", *options, code=None)) / len(commands)
 
 
-def throughput(with_prefect=True):
+def one_by_one(site, count=1000):
+    ids = []
+    idle(site)
+    took = timed(lambda: (ids.extend(site.api.submit(JOB) for _ in range(count)), site.api.wait_all(ids)))
+    check(site, ids)
+    return took / count
+
+
+def chain(site, name, count):
+    idle(site)
+    took = timed(lambda: site.api.wait_all([site.api.run(name)]))
+    assert [step.state for step in site.api.get(name).steps] == ["succeeded"] * count
+    return took / count
+
+
+def batches():
     with scratch() as site, ExitStack() as stack:
-        site.define("line", **line_of_steps(50))
-        peers = {"floor": Floor(stack, site), "Huey": Huey(stack, site.dir)}
-        peers |= {"Prefect": Prefect(stack, site.dir)} if with_prefect else {}
-        report(
-            "Burst of 1,000, a job",
-            alternate(
-                3, tsbridge=partial(burst, site), **{name: partial(peer.burst, 1000) for name, peer in peers.items()}
-            ),
+        huey = Huey(stack, site.dir)
+        figures = alternate(
+            3,
+            tsbridge=partial(burst, site),
+            command=partial(burst_by_command, site, ["echo ok"] * 10_000),
+            Huey=partial(huey.burst, 10_000),
+            parallel=partial(gnu_parallel, site.dir, 2000),
         )
-        report(
-            "Chain of 50, a step",
-            alternate(
-                5, tsbridge=partial(chain, site), **{name: partial(peer.chain, 50) for name, peer in peers.items()}
-            ),
+        report("10,000 one-offs, a run", figures)
+        figures = alternate(5, tsbridge=partial(one_by_one, site), Huey=partial(huey.burst, 1000))
+        report("1,000 separate submits, a run", figures)
+
+
+def untuned():
+    chance = random.Random(1)
+    kinds = {
+        "10 kB of output": ["head -c 10000 /dev/zero"] * 5000,
+        "One in ten failing": ["exit 1" if n % 10 == 0 else "echo ok" for n in range(5000)],
+        "Mixed lengths": chance.choices(["echo ok", "sleep 0.01", "sleep 0.2"], [90, 9.5, 0.5], k=3000),
+        "An env_file of 60 values": ["echo ok"] * 5000,
+    }
+    with scratch() as site, ExitStack() as stack:
+        huey = Huey(stack, site.dir)
+        (site.dir / "keys").write_text("".join(f"KEY{n}={chance.randbytes(12).hex()}\n" for n in range(60)))
+        for kind, commands in kinds.items():
+            options = ["--env-file", "keys"] if "env_file" in kind else []
+            ours = partial(burst_by_command, site, commands, *options)
+            report(f"{kind}, a run", alternate(3, tsbridge=ours, Huey=partial(huey.work, commands)))
+
+
+def chains(with_prefect=True):
+    with scratch() as site, ExitStack() as stack:
+        site.define("rules", **line_of_steps(200))
+        site.define("after", **line_of_after(200))
+        site.define("long", **line_of_after(1000))
+        peers = {"Huey": Huey(stack, site.dir)}
+        if with_prefect:
+            peers["Prefect"] = Prefect(stack, site.dir)
+        figures = alternate(
+            5,
+            tsbridge=partial(chain, site, "rules", 200),
+            after=partial(chain, site, "after", 200),
+            after_1000=partial(chain, site, "long", 1000),
+            **{name: partial(peer.chain, 200) for name, peer in peers.items()},
         )
+        report("Chain of 200, a step", figures)
+
+
+def servers():
+    for kind in ("postgresql", "mariadb"):
+        with server_of(kind) as new_url, scratch(url=new_url()) as site, ExitStack() as stack:
+            site.define("after", **line_of_after(200))
+            huey = Huey(stack, site.dir)
+            report(
+                f"{kind}: 10,000 one-offs",
+                alternate(3, tsbridge=partial(burst, site), Huey=partial(huey.burst, 10_000)),
+            )
+            figures = alternate(3, tsbridge=partial(one_by_one, site), Huey=partial(huey.burst, 1000))
+            report(f"{kind}: 1,000 separate submits", figures)
+            figures = alternate(3, tsbridge=partial(chain, site, "after", 200), Huey=partial(huey.chain, 200))
+            report(f"{kind}: chain of 200", figures)
+
+
+def idle_cost():
+    def tick_cpu():
+        before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        site.tick()
+        after = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return (after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime) * 1000
+
+    with scratch() as site, ExitStack() as stack:
+        site.apply(jobs_file(200))
+        huey = Huey(stack, site.dir).idle_cpu(60)
+        site.tick()
+        report("Idle CPU, a minute", alternate(21, tsbridge=tick_cpu) | {"Huey": huey})
+
+
+def mass_endings():
+    def cancel():
+        with scratch() as site:
+            site.api.pause(queue="default")
+            site.api.submit_many([JOB] * 100_000, batch="mistake")
+            took = timed(lambda: (site.cli("cancel", "--batch", "mistake"), site.cli("wait", code=None)))
+            assert not list(site.api.history(state="pending"))
+            return took
+
+    def slowest_submit():
+        with scratch() as site:
+            site.api.pause(queue="default")
+            ids = site.api.submit_many([JOB] * 200_000, deadline="20s")
+            waits = []
+            while site.state(ids[-1]) == "pending":
+                waits.append(timed(lambda: site.api.submit(JOB)))
+                time.sleep(0.1)
+            return max(waits)
+
+    report("cancel of 100,000, until all have ended", alternate(3, tsbridge=cancel))
+    report("The slowest submit while 200,000 pass their deadline", alternate(1, tsbridge=slowest_submit))
 
 
 def latency():
@@ -74,6 +191,7 @@ def latency():
 
     def after_a_rest():
         time.sleep(chance.uniform(30, 45))  # a fixed rest would fall in step with its polling
+        site.tick()
         return huey.latency()
 
     chance = random.Random(1)
@@ -94,31 +212,36 @@ def big_history():
         add_history(big, 1_000_000)
         empty.wait(empty.submit("echo ok"))
         typer = process(sys.executable, "-c", EMPTY_TYPER)
-        for arguments in (["status"], ["history"], ["show", 1]):
+        for arguments in (["status"], ["history"], ["show", 1], ["report", "-o", big.dir / "page"]):
             figures = alternate(
                 15, tsbridge=command(big, *arguments), empty=command(idle(empty), *arguments), typer=typer
             )
             report(f"{arguments[0]} on 1,000,000 runs of 200 jobs", figures)
         big.apply(jobs_file(10_000))
+        big.tick()
         figures = alternate(21, tsbridge=command(big, "tick"), empty=command(empty, "tick"), peewee=IMPORT_PEEWEE)
         report("Tick with nothing due, 10,000 schedules, 1,000,000 runs", figures)
         assert len(big.json("history", "--since", "0s")) == 0
 
 
 def many_due():
-    def tick():
-        with scratch() as site:
-            site.apply(jobs_file(1000))
-            with site.session():
-                Job.update(next_due=(asked := time.time())).execute()
-            took = command(site, "tick")()
-            site.drain()
-            assert [run.state for run in site.runs()] == ["succeeded"] * 1000
-            first.append((min(run.started_at for run in site.runs()).timestamp() - asked) * 1000)
-            return took
+    def all_due():
+        with idle(site).session():
+            Job.update(next_due=(asked := time.time())).execute()
+        ticks.append(command(site, "tick")())
+        site.drain()
+        took = (time.time() - asked) * 1000
+        runs = list(site.api.history(limit=1000))
+        assert [(run.state, run.started_at.timestamp() > asked) for run in runs] == [("succeeded", True)] * 1000
+        firsts.append((min(run.started_at for run in runs).timestamp() - asked) * 1000)
+        return took / 1000
 
-    first = []
-    report("Tick with 1,000 due", alternate(3, tsbridge=tick, peewee=IMPORT_PEEWEE, first_start=lambda: first[-1]))
+    ticks, firsts = [], []
+    with scratch() as site, ExitStack() as stack:
+        site.apply(jobs_file(1000))
+        floor = Floor(stack, site)
+        report("1,000 named jobs due at once, a job", alternate(3, tsbridge=all_due, floor=partial(floor.burst, 1000)))
+    report("Their tick", {"tsbridge": statistics.median(ticks), "first start": statistics.median(firsts)})
 
 
 def backlog():
@@ -127,14 +250,14 @@ def backlog():
             (site.dir / "list").write_text("echo ok\n" * 100_000)
             with site.start("submit", "--from", "list", stdout=open(os.devnull, "w")) as submit:
                 peaks.append(peak_memory(submit))
-            site.api.wait_all(range(1, 201))
-            took = timed(lambda: site.api.wait_all(range(201, 1201)))
+            site.api.wait_all(range(1, 2001))
+            took = timed(lambda: site.api.wait_all(range(2001, 12_001)))
             with site.session():
-                assert Run.select().where(Run.id <= 1200, Run.state == "succeeded").count() == 1200
+                assert Run.select().where(Run.id <= 12_000, Run.state == "succeeded").count() == 12_000
             with site.start("wait", "--timeout", "2s", stderr=open(os.devnull, "w")) as waiter:
                 peaks.append(peak_memory(waiter))
             peaks.extend(each.memory_info().rss for each in site.processes("background"))
-            return took / 1000
+            return took / 10_000
 
     def small():
         with scratch() as site:
@@ -165,9 +288,24 @@ def worker():
         print(f"woken {sum(minder.num_ctx_switches()) - before} times in 5 s")
 
 
-PARTS = {part.__name__: part for part in (throughput, latency, big_history, many_due, backlog, worker)}
+PARTS = {
+    part.__name__: part
+    for part in (
+        batches,
+        untuned,
+        chains,
+        many_due,
+        mass_endings,
+        idle_cost,
+        latency,
+        big_history,
+        backlog,
+        worker,
+        servers,
+    )
+}
 
 if __name__ == "__main__":
     print(f"{os.cpu_count()} {platform.machine()} cores, Python {platform.python_version()}; (xN) is tsbridge / that")
     for name in sys.argv[1:] or PARTS:
-        (PARTS | {"without_prefect": partial(throughput, with_prefect=False)})[name]()
+        (PARTS | {"without_prefect": partial(chains, with_prefect=False)})[name]()

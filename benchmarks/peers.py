@@ -1,4 +1,4 @@
-"""The floor, Huey and Prefect. Each runs the same job on two slots, and has its results checked."""
+"""The floor, GNU parallel, Huey and Prefect. Each runs the same job on two slots, and has its results checked."""
 
 import os
 import socket
@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 import psutil
-from rig import JOB, timed
+from bench import JOB, timed
 
 from tsbridge.home import Home
 from tsbridge.spoolers import ts
@@ -23,6 +23,7 @@ if left := int(os.environ["STEPS_LEFT"]):
     os.closerange(3, 1024)
     os.execve({ts!r}, [{ts!r}, *{job!r}], os.environ | {{"STEPS_LEFT": str(left - 1)}})
 """
+SH = os.environ | {"PARALLEL_SHELL": "/bin/sh"}
 TASKS = """
 import subprocess, time
 from huey import SqliteHuey
@@ -31,6 +32,11 @@ huey = SqliteHuey(filename={db!r})
 @huey.task()
 def job(*previous):
     return subprocess.run({job!r}, capture_output=True).stdout
+
+@huey.task()
+def shell(command):
+    done = subprocess.run(["/bin/sh", "-c", command], capture_output=True)
+    return done.returncode, done.stdout
 
 @huey.task()
 def clock():
@@ -83,6 +89,20 @@ def serve(stack, argv, **options):
     return psutil.Process(server.pid)
 
 
+def cpu_of(process):
+    """In milliseconds, from the scheduler's own count, which is finer than clock ticks."""
+    threads = Path(f"/proc/{process.pid}/task").iterdir()
+    return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e6
+
+
+def gnu_parallel(folder, count):
+    log = folder / "joblog"
+    argv = ["parallel", "--will-cite", "-j2", "--joblog", log]
+    took = timed(lambda: subprocess.run(argv, input=b"echo ok\n" * count, env=SH, capture_output=True, check=True))
+    assert [line.split("\t")[6] for line in log.read_text().splitlines()[1:]] == ["0"] * count
+    return took / count
+
+
 class Huey:
     """On SQLite, with two workers and otherwise its defaults."""
 
@@ -101,6 +121,7 @@ class Huey:
             result.get(blocking=True)
 
     def burst(self, count):
+        """Huey has no call for many tasks, so they are enqueued one by one."""
         self._wake()
         got = []
         took = timed(
@@ -110,6 +131,24 @@ class Huey:
         )
         assert got == [b"ok\n"] * count
         return took / count
+
+    def work(self, commands):
+        self._wake()
+        got = []
+        took = timed(
+            lambda: got.extend(
+                result.get(blocking=True, max_delay=0.02) for result in [self.tasks.shell(each) for each in commands]
+            )
+        )
+        assert len(got) == len(commands)
+        return took / len(commands)
+
+    def idle_cpu(self, seconds):
+        """Milliseconds of CPU a minute, once its polling has slowed down."""
+        time.sleep(45)
+        before = cpu_of(self.process)
+        time.sleep(seconds)
+        return (cpu_of(self.process) - before) * 60 / seconds
 
     def chain(self, count):
         self._wake()

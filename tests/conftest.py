@@ -3,6 +3,7 @@ from collections import Counter
 
 import pytest
 import servers
+from chain_driver import Driver
 from harness import Site
 from hypothesis import settings
 from rig import Rig
@@ -105,3 +106,9 @@ def rig(tmp_path):
     yield made
     made.close()
     connection.close()
+
+
+@pytest.fixture(params=["one_process", "new_processes"])
+def driver(request, rig):
+    """A chain must go the same way when each cycle has nothing but its steps' rows to go by."""
+    return Driver(rig, forgets=request.param == "new_processes")

@@ -9,10 +9,14 @@ from harness import COMMAND, alive, kill, until
 
 from tsbridge.runner import wakeup
 
-PROBE = (
-    "grep -E 'Cpus_allowed_list|NoNewPrivs' /proc/self/status; nice; ionice; ulimit -Hf; cat /proc/self/oom_score_adj"
-)
-SPOILT = 'ulimit -f 4096; echo 500 > /proc/self/oom_score_adj; exec taskset -c "$CPU" ionice -c3 nice -n 5 setpriv --no-new-privs "$@"'
+PROBE = """
+    grep -E 'Cpus_allowed_list|NoNewPrivs' /proc/self/status
+    nice; ionice; ulimit -Hf; cat /proc/self/oom_score_adj
+"""
+SPOILT = """
+    ulimit -f 4096; echo 500 > /proc/self/oom_score_adj
+    exec taskset -c "$CPU" ionice -c3 nice -n 5 setpriv --no-new-privs "$@"
+"""
 
 
 def spoilt_call(site, *arguments):

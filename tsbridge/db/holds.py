@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from tsbridge.db.models import Hold, HoldKind
 from tsbridge.db.statements import Statement, given
 
+PROBE_QUEUE = "doctor+"  # exists while `doctor` makes its round trip; no user can give a queue this name
+
 _SINCE = Statement(
     Hold,
     lambda: Hold.select().where(Hold.until.is_null() | (Hold.until > given("since")), Hold.host == given("host")),
@@ -23,6 +25,8 @@ class Holds:
         return [hold for hold in self.all if hold.kind == HoldKind.ALL or _names(hold, HoldKind.JOB, job)]
 
     def of_queue(self, queue: str) -> list[Hold]:
+        if queue == PROBE_QUEUE:
+            return []
         return [hold for hold in self.all if hold.kind == HoldKind.ALL or _names(hold, HoldKind.QUEUE, queue)]
 
     def of_alerts(self, job: str | None) -> list[Hold]:

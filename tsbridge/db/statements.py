@@ -6,6 +6,7 @@ batch has two writes for each run, so those keep their SQL.
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from itertools import islice
 from typing import Any, Generic, TypeVar
 
 import peewee
@@ -145,7 +146,8 @@ def insert(row: R) -> R:
 
 def insert_all(rows: Iterable[Row]) -> None:
     """Store new rows of one table, in order. They do not learn their ids."""
-    for part in peewee.chunked(rows, ROWS_AT_ONCE):
+    remaining = iter(rows)
+    while part := list(islice(remaining, ROWS_AT_ONCE)):
         table = type(part[0])
         names = _columns_of(part)
         _execute_many(_insert_sql(table, names, _dialect(), False), _stored_values(table, names, part))

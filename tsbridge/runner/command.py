@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from tsbridge.runner.secrets import Masker
 
 ANNOUNCE_AFTER = 0.05  # a command that ends sooner is never recorded as running
-MOST_AFTER_DEATH = 64 << 20  # bytes of output that are kept of a command whose worker was killed
+MOST_AFTER_DEATH = 64 << 20  # the size up to which a log grows once its worker was killed
 MARKS = ("TSBRIDGE_HOME", "TSBRIDGE_RUN", "TSBRIDGE_ATTEMPT")
 ALL_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 NOT_EXECUTABLE = 126

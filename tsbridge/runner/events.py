@@ -23,9 +23,11 @@ STRAGGLERS = 0.05  # how long output may still come in after the command has end
 KEEPER = """
 exec 3<&0
 {
-    while read -r count name <&3; do blocks=$count log=$name; done
+    while read -r size name <&3; do most=$size log=$name; done
     exec <&1 >/dev/null
-    [ -n "$log" ] && dd bs=512 count="$blocks" >>"$0/$log"
+    if [ -n "$log" ] && true >>"$0/$log"; then
+        dd bs=512 count=$(((most - $(wc -c <"$0/$log")) / 512)) >>"$0/$log"
+    fi
     exec cat
 } &
 """
@@ -79,9 +81,9 @@ class Events:
         return writer
 
     def bequeath(self, log: str, most: int) -> None:
-        """Should this process be killed, up to `most` further bytes of output go to this log. No name discards them."""
+        """Should this process be killed, further output goes to this log, up to this size. No name discards it."""
         try:
-            os.write(self._keeper, f"{most // 512} {log}\n".encode())
+            os.write(self._keeper, f"{most} {log}\n".encode())
         except BrokenPipeError:  # the keeper was killed, which matters only if the worker is too
             return
 

@@ -16,6 +16,8 @@ POLLING_WAIT = 0.2
 
 def serve(home: Home, listener: wakeup.Listener, waiter_until: float) -> None:
     """Return once there has been nothing to do for a while, or a tick has left another waiter."""
+    import sh  # noqa: F401  # A command rings before it starts up, so this loads meanwhile and not once a run waits.
+
     scheduler = Scheduler(home)
     busy_at = time.monotonic()
     channels_checked_at = 0.0

@@ -109,7 +109,7 @@ def of_job(
     run.params = {**job.definition.params, **(params or {})} or None
     if origin == Origin.BACKFILL or job.definition.overlap not in (Overlap.SKIP, Overlap.MERGE):
         return run
-    earlier = turns.unfinished(job.host, job.name)
+    earlier = turns.unfinished(job.host, job.name, with_backfills=False)
     if another_waits:
         earlier.append(run)
     if reason := turns.why_skipped(run, earlier):
@@ -174,7 +174,7 @@ def redefine(host: str, job: str, definition: Definition, now: float) -> None:
     """Have the job's runs that have not started take its new definition, and its new overlap policy."""
     release(host, job)
     earlier: list[Run] = []
-    for run in turns.unfinished(host, job):
+    for run in turns.unfinished(host, job, with_backfills=True):
         if run.state == State.PENDING and run.attempt == 1 and run.parent is None:
             _redefine(run, definition)
             if reason := turns.why_skipped(run, earlier):

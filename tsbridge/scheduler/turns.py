@@ -12,7 +12,7 @@ from tsbridge.states import ACTIVE, Origin, State, Waits
 _ACTIVE = Statement(Run, lambda: Run.select(Run.id, Run.job).where(Run.state << ACTIVE, Run.host == given("host")))
 _BY_ID = Statement(Run, lambda: Run.select().where(Run.id == given("id")))
 _OF_JOB = (Run.job == given("job")) & (Run.host == given("host"))
-_WAITING = Statement(Run, lambda: Run.select().where(_OF_JOB, Run.waits << list(Waits)))
+_WAITING = Statement(Run, lambda: Run.select().where(_OF_JOB, Run.waits << list(Waits), Run.origin != given("but")))
 _FIRST = Statement(
     Run,
     lambda: (
@@ -35,10 +35,11 @@ def retrying(host: str, job: str) -> int:
     return len(_RETRYING.tuples(host=host, job=job))
 
 
-def unfinished(host: str, job: str) -> list[Run]:
+def unfinished(host: str, job: str, with_backfills: bool) -> list[Run]:
     """The job's runs that have not ended: the active ones, and then those that wait, oldest first."""
     active = [run for number, name in _ACTIVE.tuples(host=host) if name == job for run in _BY_ID.rows(id=number)]
-    return active + sorted(_WAITING.rows(host=host, job=job), key=lambda run: run.id)
+    left_out = "" if with_backfills else Origin.BACKFILL.value
+    return active + sorted(_WAITING.rows(host=host, job=job, but=left_out), key=lambda run: run.id)
 
 
 def _first(host: str, job: str, waits: Iterable[Waits]) -> Run | None:

@@ -10,11 +10,16 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 
+import servers
 from harness import COMMAND, Site
 
-from tsbridge.db import connection as database
-from tsbridge.db.models import Attempt, Run, Tally, db, insert_rows
-from tsbridge.scheduler import states as runs
+from tsbridge.db import connection
+from tsbridge.db.alert_models import LastRun, new_stats
+from tsbridge.db.fields import db
+from tsbridge.db.models import Attempt, Run
+from tsbridge.db.statements import insert_all
+from tsbridge.jobs.definitions import Definition
+from tsbridge.states import Origin, State
 
 JOB = ["/bin/sh", "-c", "echo ok"]
 
@@ -25,9 +30,10 @@ def scratch(slots=2, url=None):
         site = Site(folder, db=url).open()
         try:
             site.cli("queue", "default", "--slots", slots)
+            site.tick()
             yield site
         finally:
-            database.close()
+            connection.close()
             site.close()
 
 
@@ -64,23 +70,45 @@ def line_of_steps(count):
     return {"steps": {f"s{n}": JOB for n in range(count)}, "rules": [{"when": when, "do": do} for when, do in rules]}
 
 
+def line_of_after(count):
+    return {"steps": {f"s{n}": {"command": JOB, "after": [f"s{n - 1}"] if n else []} for n in range(count)}}
+
+
 def add_history(site, count, jobs=200):
     """Ended runs, a second apart up to now, with their attempts. One in a hundred failed."""
     first = time.time() - count
+
+    def end(n):
+        failed = n % 101 == 0
+        return {
+            "state": State.FAILED if failed else State.SUCCEEDED,
+            "exit_code": int(failed),
+            "started_at": first + n,
+            "ended_at": first + n + 0.5,
+        }
+
     with site.session() as host, db.atomic():
-        row = runs.pending(host.name, {"command": "echo ok"}, 0, 0) | {"waits": None}
+        definition = Definition.load({"command": "echo ok"})
+        same = {"host": host.name, "origin": Origin.SCHEDULE, "definition": definition, "queue": "default"}
+        insert_all(Run(**same, **end(n), job=f"j{n % jobs}", due_at=first + n) for n in range(count))
+        insert_all(Attempt(**end(n), run=n + 1, number=1, size=3, output=b"ok\n") for n in range(count))
+        for run in Run.select().order_by(Run.id.desc()).limit(jobs):
+            stats = new_stats(host.name, run.job)
+            stats.recent = ["succeeded"] * 10
+            stats.durations = stats.turnarounds = [0.5] * 20
+            stats.last = LastRun(run.id, run.state, run.exit_code, run.ended_at, run.duration)
+            stats.last_success = run.ended_at
+            stats.save()
 
-        def end(n):
-            failed = n % 101 == 0
-            return {
-                "state": "failed" if failed else "succeeded",
-                "exit_code": int(failed),
-                "started_at": first + n,
-                "ended_at": first + n + 0.5,
-            }
 
-        insert_rows(Run, (row | end(n) | {"job": f"j{n % jobs}", "due_at": first + n} for n in range(count)))
-        insert_rows(Attempt, (end(n) | {"run": n + 1, "number": 1, "size": 3, "output": b"ok\n"} for n in range(count)))
-        latest = Run.select().order_by(Run.id.desc()).limit(jobs)
-        tally = {"host": host.name, "recent": ["succeeded"] * 10, "streak": [], "last_success": first + count}
-        insert_rows(Tally, [tally | {"subject": run.job, "last": run.summary} for run in latest])
+@contextmanager
+def server_of(kind):
+    """Yields a function that gives a new database's URL, or None for SQLite."""
+    if kind == "sqlite":
+        yield lambda: None
+        return
+    server = {"postgresql": servers.Postgres, "mariadb": servers.MariaDB}[kind]()
+    try:
+        yield server.new_url
+    finally:
+        server.close()
