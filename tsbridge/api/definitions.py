@@ -92,10 +92,10 @@ class Definitions(Base):
 
     def check(self, file: Path) -> Review:
         """All that `apply` would say of a jobs file, as a result and not as an exception. It creates no home."""
-        return self._review_file(os.fspath(file), prune=False, dry_run=True)
+        return _of_file_only(self._review_file(os.fspath(file), prune=False, dry_run=True))
 
     def check_text(self, text: str, *, folder: Path = ".") -> Review:
-        return self._review(text, os.fspath(folder), prune=False, dry_run=True)
+        return _of_file_only(self._review(text, os.fspath(folder), prune=False, dry_run=True))
 
     def export(self, name: str | None = None) -> str:
         """The definitions, or one job's, as a jobs file. Secret URLs are hidden; `apply` keeps the stored ones."""
@@ -150,6 +150,11 @@ class Definitions(Base):
 def _accepted(found: Review) -> Review:
     refuse(found.problems)
     return found
+
+
+def _of_file_only(found: Review) -> Review:
+    """A host without a tick is no fault of the file."""
+    return replace(found, notes=[])
 
 
 def _proved(name: str, job: Definition) -> list[Problem]:

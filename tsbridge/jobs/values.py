@@ -89,7 +89,9 @@ def flag(value: object) -> bool:
 
 def integer(low: int, high: int) -> Check:
     def check(value: object) -> object:
-        require(type(value) is int and low <= value <= high, f"must be a whole number from {low} to {high}")
+        if type(value) is not int or not low <= value <= high:
+            hint = ", without quotes" if isinstance(value, str) else ""
+            raise InvalidInput(f"must be a whole number from {low} to {high}{hint}")
         return value
 
     return check
