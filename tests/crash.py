@@ -1,73 +1,104 @@
-"""Runs one of tsbridge's processes, and kills it just before its Nth durable effect: crash.py ROLE ARGUMENTS...
+"""Has tsbridge's processes die at each of their crash points, once: crash.py tick
 
-The file `plan` beside the home says "ROLE N". The effects of all processes of that role count together.
+A crash point is a call with a durable effect, together with the calls that led to it. The first process to come to one
+notes it in the folder `points` beside the home, and kills itself before the effect. The file `victim` there names the
+role that does so. This tick also leaves launchers through which the other roles come here.
 """
 
 import os
-import posix
-import runpy
 import sys
-from pathlib import Path
+from zlib import crc32
 
-role, home = sys.argv.pop(1), Path(os.environ["TSBRIDGE_HOME"])
-role = sys.argv[1].partition(".")[0] if role == "background" else role
-victim, fatal = (home.parent / "plan").read_text().split()
-
-
-def boundary(name):
-    if role == victim:
-        fd = os.open(home.parent / "effects", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-        os.write(fd, name.encode().ljust(15) + b"\n")
-        passed = os.lseek(fd, 0, os.SEEK_CUR) // 16
-        os.close(fd)
-        if passed == int(fatal):
-            os.kill(os.getpid(), 9)
+TESTS = os.path.dirname(os.path.abspath(__file__))
+HOME = os.environ.get("TSBRIDGE_HOME", "")
+FOLDER = os.path.dirname(HOME)
+visited = set()  # by this process
 
 
-def watch(owner, name, when=lambda *arguments: True):
-    real = getattr(owner, name)
-
-    def watched(*arguments, **options):
-        if when(*arguments):
-            boundary(name)
-        return real(*arguments, **options)
-
-    setattr(owner, name, watched)
+def _callers(frame):
+    while frame:
+        if frame.f_globals.get("__name__", "").startswith(("tsbridge.", "on_finish")):
+            yield f"{frame.f_code.co_name}:{frame.f_lineno}"
+        frame = frame.f_back
 
 
-for call in ("rename", "pwrite", "fsync", "posix_spawn"):
-    watch(os, call)
-    watch(posix, call)
-watch(posix, "unlink", os.path.exists)
+def _come_to(role, effect, arguments):
+    callers = " ".join(_callers(sys._getframe()))
+    if effect in ("rename", "unlink"):  # one line removes tickets, receipts and logs
+        callers += " " + os.path.basename(os.path.dirname(arguments[0]))
+    name = f"{effect}.{crc32(callers.encode()):x}"
+    # A worker may have carried a run before this one, and a cycle may have handed over only some of its runs.
+    if name in visited and (role == "worker" or effect in ("rename", "fill_in")):
+        name += ".again"
+    visited.add(name)
+    try:
+        with open(f"{FOLDER}/points/{name}", "x") as point:
+            point.write(callers)
+    except FileExistsError:
+        return
+    os.kill(os.getpid(), 9)
 
-if role == "worker":
-    from tsbridge.runner import worker
 
-    for call in ("posix_spawnp", "fork", "execve", "_exit"):
-        watch(posix, call)
-    posix._exit(worker.main(str(home), sys.argv[1]))
-elif role == "hook":
-    from tsbridge.runner import wakeup as wake
+def arm(role):
+    with open(f"{FOLDER}/victim") as victim:
+        if victim.read() != role:
+            return
 
-    watch(wake, "wake")
-    runpy.run_path(str(Path(__file__).parent.parent / "hooks/on_finish.py"), run_name="__main__")
-else:
-    import peewee
+    def watch(owner, name, when=lambda *arguments: True):
+        real = getattr(owner, name)
 
-    from tsbridge import __main__, programs
-    from tsbridge.home import Home
-    from tsbridge.runner import tickets
-    from tsbridge.scheduler import dispatch
+        def watched(*arguments, **options):
+            if when(*arguments):
+                _come_to(role, name, arguments)
+            return real(*arguments, **options)
 
-    def has_changes(database, seen=[0]):  # noqa: B006
-        seen.append(database.connection().total_changes)
-        return seen[-1] != seen[-2]
+        setattr(owner, name, watched)
 
-    Home.install = lambda home: None  # it would put the real launchers back
-    watch(peewee.SqliteDatabase, "commit", has_changes)
-    watch(tickets, "write")
+    from tsbridge.runner import wakeup
+
+    for name in ("rename", "pwrite", "fsync", "posix_spawn", "_exit"):
+        watch(os, name)
+    watch(wakeup, "become_waiter")
+    watch(os, "unlink", os.path.exists)
+    watch(wakeup, "ring")
+    if role in ("worker", "hook"):
+        return
+
+    from tsbridge import programs
+    from tsbridge.db.dialects import Sqlite
+    from tsbridge.runner import passes
+
+    changes = [0]
+
+    def has_changes(database):
+        changes.append(database.connection().total_changes)
+        return changes[-1] != changes[-2]
+
+    watch(Sqlite, "commit", has_changes)
     watch(programs, "call", lambda argv, env: "-V" not in argv)
-    watch(dispatch, "_set_each", lambda batch, column: column == "ts_id")
-    watch(peewee.Update, "execute", lambda query: role == "deliver")
-    sys.argv[1:1] = ["tick" if role == "tick" else "background"]
+    watch(passes, "fill_in")
+
+
+def _replace(text, old, new):
+    assert old in text, f"a launcher no longer has {old!r}"
+    return text.replace(old, new, 1)
+
+
+def _armed(scripts):
+    for name, role in (("bin/worker", "worker"), ("bin/on_finish", "hook")):
+        arming = f"sys.path.append({TESTS!r})\nimport crash\ncrash.arm({role!r})"
+        scripts[name] = _replace(scripts[name], "\nfrom ", f"\n{arming}\nfrom ")
+    scripts["bin/background"] = _replace(scripts["bin/background"], "-m tsbridge", f"{TESTS}/crash.py")
+    # The waiter is a shell. It dies with the ring that it has just read.
+    dying = f"grep -qx cycle {FOLDER}/victim && mkdir {FOLDER}/points/read && kill -9 $$\nexec "
+    scripts["bin/waiter"] = _replace(scripts["bin/waiter"], "\nexec ", f"\n{dying}")
+    return scripts
+
+
+if __name__ == "__main__":
+    from tsbridge import __main__, launchers
+
+    real_scripts = launchers.scripts
+    launchers.scripts = lambda home: _armed(real_scripts(home))
+    arm(sys.argv[2].partition(".")[0] if sys.argv[1] == "background" else "tick")
     __main__.main()

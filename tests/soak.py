@@ -1,41 +1,56 @@
-"""Keeps one advancing process busy, and watches for growth: python tests/soak.py [RUNS]"""
+"""Keeps one background process busy, and watches for growth: python tests/soak.py [RUNS]"""
 
 import sys
 import tempfile
 
-from harness import Site
+from harness import Site, until
 
-from tsbridge.db import connection as database
+from tsbridge.db import connection
+
+ROUNDS = 10
+CHAINS_IN_A_ROUND = 10
+MEASURES = "{} processes, {} descriptors, {} files, background {} KiB, ts {} KiB"
+
+
+def measure(site):
+    background = until(lambda: [each for each in site.processes("background") if "cycle" in each.cmdline()])[0]
+    (server,) = site.processes("server")
+    files = sum(path.is_file() for path in site.home.rglob("*"))
+    memory = [each.memory_info().rss >> 10 for each in (background, server)]
+    return background.pid, [len(site.processes()), background.num_fds(), files, *memory]
+
+
+def soak(site, runs):
+    site.listen()
+    site.api.set_slots("default", 2)
+    steps = {"a": 'echo A=1 >> "$TSBRIDGE_OUTPUT"', "b": {"command": "true", "after": "a", "cleans_up": "a"}}
+    site.define("chain", steps=steps, overlap="allow")
+    commands = ["echo ok" if number % 50 else "false" for number in range(runs // ROUNDS)]
+    pids = set()
+    samples = []
+    for number in range(1, ROUNDS + 1):
+        chains = [site.api.run("chain") for _ in range(CHAINS_IN_A_ROUND)]
+        failed = site.api.wait_all(site.api.submit_many(commands) + chains)
+        assert len(failed) == commands.count("false")
+        pid, sample = measure(site)
+        pids.add(pid)
+        samples.append(sample)
+        print(f"{number * len(commands)} runs: {MEASURES.format(*sample)}", flush=True)
+    assert len(pids) == 1, "the background process was replaced, so its growth could not be seen"
+    left = site.quiet()
+    assert not left, left
+    for column in zip(*samples, strict=True):
+        assert max(column[ROUNDS // 2 :]) <= max(column[: ROUNDS // 2]) * 1.1 + 20
+    print("Nothing grew, and only the ts server and the waiter are left.")
 
 
 def main(runs=20_000):
     with tempfile.TemporaryDirectory() as folder:
         site = Site(folder).open()
         try:
-            site.listen()
-            site.cli("queue", "default", "--slots", 2)
-            ids = site.api.submit_many(["echo ok" if n % 50 else "false" for n in range(runs + 500)])
-            samples = []
-            for end in range(runs // 10, runs + 1, runs // 10):
-                site.api.wait_all(ids[end - 10 : end])
-                engine = next(each for each in site.processes("background") if each.cmdline()[-1] == "advance")
-                (server,) = site.processes("server")
-                files = sum(path.is_file() for path in site.home.rglob("*"))
-                memory = [each.memory_info().rss >> 10 for each in (engine, server)]
-                samples.append([len(site.processes()), engine.num_fds(), files, *memory])
-                print(
-                    "{} runs: {} processes, {} descriptors, {} files, engine {} KiB, ts {} KiB".format(
-                        end, *samples[-1]
-                    ),
-                    flush=True,
-                )
-            assert len(site.api.wait_all(ids)) == len(ids[::50])
-            assert (site.quiet(), len(site.processes())) == ([], 1)
-            early, late = ([max(column) for column in zip(*part, strict=True)] for part in (samples[:5], samples[5:]))
-            assert all(after <= before * 1.1 + 20 for before, after in zip(early, late, strict=True))
-            print("Nothing grew, and only the ts server is left.")
+            soak(site, runs)
         finally:
-            database.close()
+            connection.close()
             site.close()
 
 

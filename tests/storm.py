@@ -1,9 +1,7 @@
-"""Runs work under random faults, and compares the commands' own ledger with the database.
-
-python tests/storm.py [RUNS] [FAULTS] [SEED]
-"""
+"""Runs work under random faults, and checks the promises: python tests/storm.py [RUNS] [FAULTS] [SEED]"""
 
 import random
+import signal
 import sqlite3
 import subprocess
 import sys
@@ -12,180 +10,194 @@ import time
 from collections import Counter
 from contextlib import closing
 
+from campaign import SLOTS, Campaign
 from harness import Site, kill, until
 
-from tsbridge.db import connection as database
-from tsbridge.db.models import Attempt, Job, Run
-from tsbridge.jobs.policies import FAILURES, UNFINISHED
+from tsbridge.db import connection
+from tsbridge.db.models import Run
 from tsbridge.runner import processes
 
-SLOTS = {"default": 1, "two": 2, "three": 3}
-WORK = """
-me="$TSBRIDGE_RUN $TSBRIDGE_ATTEMPT"
-echo "start $me $1" >> ledger
-echo "$me"
-sleep 0.$((TSBRIDGE_RUN % 4))
-code=$(( (TSBRIDGE_RUN + TSBRIDGE_ATTEMPT) % 9 ? 0 : TSBRIDGE_RUN % 100 + 1 ))
-echo "end $me $code" >> ledger
-exit $code
-"""
-RULES = [
-    {"when": "TRUE", "do": "START a, b"},
-    {"when": "a COMPLETED AND b COMPLETED", "do": "START c"},
-    {"when": "c COMPLETED", "do": "END c.ERROR_CODE"},
-]
+# Each kind with its weight.
+WORK = {
+    "schedule": 4,
+    "one-off": 5,
+    "retry": 3,
+    "batch": 2,
+    "nice caller": 1,
+    "ruled": 2,
+    "backup": 3,
+    "hurried": 1,
+    "vandal": 1,
+    "cancel": 4,
+    "pause": 1,
+}
+FAULTS = {
+    "worker": 8,
+    "hook": 4,
+    "background": 6,
+    "waiter": 4,
+    "server": 3,
+    "client": 4,
+    "tick": 6,
+    "socket": 2,
+    "lock": 2,
+    "eight ticks": 1,
+    "reboot": 1,
+}
+MOST_UNFINISHED = 40
+TICK_EVERY = 1.0
 
 
-class Storm:
-    def __init__(self, site, seed):
-        self.site, self.chance = site, random.Random(seed)
-        self.faults, self.made, self.due_times, self.ticks = Counter(), 0, Counter(), []
-        program = site.program("work", WORK)
-        self.work = {queue: {"command": [str(program), queue], "queue": queue} for queue in SLOTS}
-        site.open().listen()
-        for queue, slots in SLOTS.items():
-            site.cli("queue", queue, "--slots", slots)
-            site.define(queue, **self.work[queue], cron="@yearly", alert="always")
-        site.define(
-            "chain",
-            steps=dict(zip("abc", self.work.values(), strict=True)),
-            rules=RULES,
-            alert="always",
-            overlap="allow",
-        )
+class Storm(Campaign):
+    def __init__(self, site, seed, work=WORK, faults=FAULTS):
+        super().__init__(site)
+        self.chance = random.Random(seed)
+        self.faults = Counter()
+        self._work_weights = work
+        self._fault_weights = faults
+        self._ticks = []
+        self._ticked_at = 0
+        site.tick()
+        site.api.set_slots("stuck", 1)
+        self._hung = site.submit(site.gate(), queue="stuck", warn_after="1s", retries=1000, retry_delay="0s")
 
-    def add_work(self):
-        kind, queue = (
-            self.chance.choice(["schedule", "chain", "retry", "one-off", "one-off"]),
-            self.chance.choice(list(SLOTS)),
-        )
-        if kind == "schedule":  # as if its time had come
-            with self.site.session():
-                now = time.time()
-                self.due_times[queue] += Job.update(next_due=now).where(Job.name == queue, Job.next_due > now).execute()
-            self.tick(1)
-        elif kind == "chain":
-            self.site.api.run("chain")
-        else:
-            retries = {"retries": 2, "retry_delay": "0.1s"} if kind == "retry" else {}
-            self.site.submit(**self.work[queue], alert="always", **retries)
-        self.made += 4 if kind == "chain" else kind != "schedule"
+    def _choose(self, weights):
+        return self.chance.choices(list(weights), list(weights.values()))[0]
 
-    def tick(self, count):
-        self.ticks = [tick for tick in self.ticks if tick.poll() is None]
-        if count > 1 or not self.ticks:
-            self.ticks += [
-                self.site.start("tick", stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) for _ in range(count)
-            ]
+    def add_work(self, unfinished):
+        queue = self.chance.choice(list(SLOTS))
+        match self._choose(self._work_weights):
+            case "schedule":
+                self.make_due(queue)
+            case "one-off":
+                self.submit(queue, self.chance.choice(["slow", "slow", "short"]))
+            case "retry":
+                self.submit(queue, "slow", retries=2, retry_delay="0.1s")
+            case "batch":
+                self.submit_batch(queue, self.chance.choices(["short", "long", "flood"], [30, 2, 1], k=15))
+            case "nice caller":
+                self._submit_nicely(queue)
+            case "cancel":
+                if runs := [run for run in unfinished if run != self._hung]:
+                    self.cancel(self.chance.choice(runs))
+            case "pause":
+                self.site.api.pause(queue=queue, duration="1s")
+            case chain:
+                self.run(chain)
+
+    def _submit_nicely(self, queue):
+        """The caller has no TSBRIDGE_HOME, so an imitated reboot spares it."""
+        keys = self.work(queue, "short") | {"alert": "always"}
+        script = f"import os, tsbridge; os.nice(5); print(tsbridge.Bridge({str(self.site.home)!r}).submit(**{keys}))"
+        self.asked.add(int(subprocess.check_output([sys.executable, "-c", script], cwd=self.site.dir)))
+
+    def _running_ticks(self):
+        self._ticks = [tick for tick in self._ticks if tick.poll() is None]
+        return self._ticks
+
+    def _start_ticks(self, count):
+        self._ticked_at = time.monotonic()
+        for _ in range(count):
+            self._ticks.append(self.site.start("tick", stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL))
 
     def strike(self):
-        kinds = ["worker", "hook", "background", "server", "waiter", "tick", "socket", "lock", "eight ticks", "reboot"]
-        fault = self.chance.choices(kinds, [6, 6, 6, 3, 4, 6, 2, 2, 1, 1])[0]
-        if fault == "socket":
-            if not (sockets := sorted((self.site.home / "sockets").glob("*[!r]"))):
-                return
-            self.chance.choice(sockets).unlink(missing_ok=True)
-        elif fault == "lock":
-            with closing(sqlite3.connect(self.site.home / "tsbridge.db", timeout=60, isolation_level=None)) as other:
-                other.execute("BEGIN IMMEDIATE")
-                time.sleep(self.chance.random())
-        elif fault == "hook":
-            if not self.kill_a_hook():
-                return
-        elif fault == "eight ticks":
-            self.tick(8)
-        elif fault == "reboot":
-            self.site.reboot()
-            with open(self.site.dir / "ledger", "a") as ledger:
-                ledger.write("reboot\n")
-        else:
-            victims = (
-                [tick for tick in self.ticks if tick.poll() is None] if fault == "tick" else self.site.processes(fault)
-            )
-            if not victims:
-                return
-            kill([self.chance.choice(victims)])
-        self.faults[fault] += 1
+        fault = self._choose(self._fault_weights)
+        if self._strike(fault):
+            self.faults[fault] += 1
 
-    def kill_a_hook(self):
-        """A hook lives for milliseconds, so watch the waiters' children for one."""
-        waiters, give_up = [waiter.pid for waiter in self.site.processes("waiter")], time.monotonic() + 0.5
+    def _strike(self, fault):
+        """Say whether there was a victim."""
+        match fault:
+            case "socket":
+                socket = self.site.home / "sockets" / self.chance.choice(list(SLOTS))
+                existed = socket.exists()
+                socket.unlink(missing_ok=True)
+                return existed
+            case "lock":
+                with closing(sqlite3.connect(self.site.home / "tsbridge.db", timeout=60)) as other:
+                    other.execute("BEGIN IMMEDIATE")
+                    time.sleep(self.chance.random() / 2)
+            case "hook":
+                return self._kill_a_hook()
+            case "eight ticks":
+                self._start_ticks(8)
+            case "reboot":
+                self.site.reboot()
+                self.note("reboot")
+            case "waiter":  # while there is work, only a tick leaves one that is still waiting
+                self.site.tick(code=None)
+                return self._kill_one(self.site.processes("waiter"))
+            case "tick":
+                self._start_ticks(1)
+                time.sleep(self.chance.random() * 0.3)
+                return self._kill_one(self._running_ticks())
+            case _:
+                return self._kill_one(self.site.processes(fault))
+        return True
+
+    def _kill_one(self, victims):
+        if victims:
+            kill([self.chance.choice(victims)])
+        return bool(victims)
+
+    def _kill_a_hook(self):
+        """A hook lives for milliseconds, so watch the clients' children for one."""
+        clients = [client.pid for client in self.site.processes("client")]
+        give_up = time.monotonic() + 0.3
         while time.monotonic() < give_up:
-            for child in b" ".join(processes.read(pid, f"task/{pid}/children") for pid in waiters).split():
+            for child in b" ".join(processes.read(pid, f"task/{pid}/children") for pid in clients).split():
                 if b"bin/on_finish" in processes.read(int(child), "cmdline"):
-                    processes.send(int(child), processes.SIGKILL)
+                    processes.send(int(child), signal.SIGKILL)
                     return True
         return False
 
-    def unfinished(self):
+    def made(self):
         with self.site.session():
-            return Run.select().where(Run.state << UNFINISHED).count()
+            return Run.select().count()
 
     def blow(self, runs, faults):
-        while self.made + self.due_times.total() < runs or self.faults.total() < faults:
-            if self.unfinished() < 40:
-                self.add_work()
-            elif self.chance.random() < 0.1:
-                self.tick(1)
-            if self.faults.total() < faults * (self.made + self.due_times.total()) / runs:
+        """Until there have been this many runs and faults in all."""
+        while (made := self.made()) < runs or self.faults.total() < faults:
+            unfinished = self.unfinished()
+            if len(unfinished) < MOST_UNFINISHED:
+                self.add_work(unfinished)
+            if time.monotonic() - self._ticked_at > TICK_EVERY and not self._running_ticks():
+                self._start_ticks(1)
+            if self.faults.total() < faults * min(1, made / runs):
                 self.strike()
             time.sleep(self.chance.random() * 0.05)
-        for tick in self.ticks:
-            tick.wait()
-        until(lambda: self.site.tick(code=None) and not self.unfinished(), timeout=180)
-        until(lambda: self.site.tick(code=None) and not self.site.processes("waiter"))
 
-    def breaches(self):
-        starts, ends, active = Counter(), {}, {}
-        for word, *rest in map(str.split, self.site.lines("ledger")):
-            if word == "reboot":
-                active.clear()
-            elif word == "end":
-                ends[key := (int(rest[0]), int(rest[1]))] = int(rest[2])
-                active.pop(key, None)
-            else:
-                starts[key := (int(rest[0]), int(rest[1]))] += 1
-                active[key] = rest[2]
-                if list(active.values()).count(rest[2]) > SLOTS[rest[2]]:
-                    yield f"slots exceeded: {active}"
-        yield from (f"started twice: {key}" for key, count in starts.items() if count > 1)
-        alerted = {alert["run"] for alert in self.site.alerts()}
-        with self.site.session():
-            runs = {run.id: run for run in Run.select()}
-            attempts = [attempt for attempt in Attempt.select() if not runs[attempt.run].slotless]
-        self.states = Counter(attempt.state for attempt in attempts)
-        for attempt in attempts:
-            key = attempt.run, attempt.number
-            if attempt.state != "lost" and (attempt.exit_code, bytes(attempt.output)) != (
-                ends.get(key),
-                b"%d %d\n" % key,
-            ):
-                yield f"wrong result: {key}"
-        recorded = Counter((attempt.run, attempt.number) for attempt in attempts)
-        wanted = Counter(
-            (run.id, number + 1) for run in runs.values() if not run.slotless for number in range(run.attempt)
-        )
-        if recorded != wanted or starts.keys() - recorded.keys() or len(runs) != self.made + self.due_times.total():
-            yield "forgotten: the runs, the attempts and the ledger do not add up"
-        if self.states["lost"] > self.faults["worker"] + self.faults["reboot"] * sum(SLOTS.values()):
-            yield "more were lost than were killed"
-        yield from (
-            f"no alert: {run.id}"
-            for run in runs.values()
-            if run.state in FAILURES and not run.parent and run.id not in alerted
-        )
+    def die_down(self):
+        """Only tick, until all has ended that can."""
+        for tick in self._ticks:
+            tick.wait()
+        self._tick_until(lambda: self.unfinished() == [self._hung] and not self.has_undelivered_alerts())
+
+    def calm(self):
+        """End the storm, and return the breaches."""
+        self.die_down()
+        # Promise 8: the run that has hung all along is reported, whatever has been killed.
+        self._tick_until(lambda: any(alert["kind"] == "overdue" for alert in self.site.alerts()))
+        self._tick_until(lambda: not self.site.api.status().ok)
+        self.site.release()
+        self._tick_until(lambda: not self.unfinished() and not self.has_undelivered_alerts())
+        return self.breaches(may_lose=self.faults["worker"] + self.faults["reboot"] * sum(SLOTS.values()))
+
+    def _tick_until(self, condition):
+        until(lambda: self.site.tick(code=None) and condition(), timeout=180)
 
 
 def main(runs=2000, faults=300, seed=1):
     with tempfile.TemporaryDirectory() as folder:
-        storm = Storm(site := Site(folder), seed)
+        site = Site(folder)
         try:
+            storm = Storm(site, seed)
             storm.blow(runs, faults)
-            breaches = list(storm.breaches())
+            breaches = storm.calm()
         finally:
-            database.close()
+            connection.close()
             site.close()
-    print(f"{storm.made + storm.due_times.total()} runs; attempts: {dict(storm.states)}")
+    print(f"{len(storm.runs)} runs; attempts: {dict(storm.states)}")
     print(f"{storm.faults.total()} faults: {dict(storm.faults)}")
     print("\n".join(breaches) or "No promise was broken.")
     return bool(breaches)

@@ -6,13 +6,19 @@ import shutil
 import subprocess
 import tempfile
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
-from harness import until
+from harness import kill, until
 
-from tsbridge.db import connection as database
+from tsbridge import programs, unattended
+from tsbridge.alerts import channels, send
+from tsbridge.db import connection
+from tsbridge.errors import Unavailable
 from tsbridge.home import Home
+from tsbridge.scheduler.cycle import Scheduler
 from tsbridge.spoolers import ts
 
 
@@ -32,7 +38,8 @@ def small(make_site, tmp_path, need):
 
 def queued_behind_a_blocker(site):
     site.listen()
-    blocker, run = site.block(), site.submit("echo ran >> ledger")
+    site.define("job", "echo ran >> ledger")
+    blocker, run = site.block(), site.api.run("job")
     until(lambda: site.api.get(run).ts_id)
     return blocker, run
 
@@ -41,12 +48,12 @@ def test_a_full_disk(small):
     run = small.submit(f"{small.gate()}; exit 7", alert="never")
     small.reach(run, "running")
     small.settle()
-    database.close()
+    connection.close()
     filler = small.home.parent / "filler"
     with suppress(OSError):
         filler.write_bytes(bytes(9 << 20))
     small.release()
-    until(lambda: not small.processes("waiter"))
+    until(lambda: not small.processes("client"))
     small.settle()
     assert "tsbridge: " in small.tick(code=1).stderr
     assert "cannot record or start runs" in small.lines("alerts")[0]
@@ -56,10 +63,19 @@ def test_a_full_disk(small):
     assert [(run.state, run.exit_code) for run in small.runs()] == [("failed", 7)]
 
 
+def test_output_leaves_the_disk_to_the_database(small):
+    run = small.wait(small.submit("echo first; yes | head -c 50000000; echo last"))
+    output = small.api.output(run.id)
+    assert run.state == "succeeded"
+    assert output.startswith(b"first\n") and output.endswith(b"last\n")
+    assert b"bytes not kept: the disk is nearly full" in output
+    assert [alert["run"] for alert in small.alerts()] == [run.id]
+
+
 def test_a_read_only_home(small):
     run = small.submit("true", at="+1h")
     small.settle()
-    database.close()
+    connection.close()
     subprocess.run(["mount", "-o", "remount,ro", small.home.parent], check=True)
     assert "Read-only file system" in small.cli("tick", shift=3601, code=1).stderr
     assert "Read-only file system" in small.lines("alerts")[0]
@@ -69,25 +85,42 @@ def test_a_read_only_home(small):
 
 
 @pytest.mark.parametrize("asked_by", ["a submit", "the tick"])
-def test_a_ts_server_that_hangs_is_replaced_and_ticks_do_not_pile_up(lite, asked_by):
-    blocker, run = queued_behind_a_blocker(lite)
-    lite.settle()
-    lite.processes("server")[0].suspend()
-    lite.release()
-    lite.reach(blocker, "succeeded")
-    if asked_by == "a submit":
-        assert "did not answer, and was replaced" in lite.cli("submit", "true").stderr
-    else:
-        codes = [tick.wait() for tick in [lite.start("tick", stderr=subprocess.DEVNULL) for _ in range(3)]]
-        assert sorted(codes) == [0, 0, 1]
-    assert (lite.wait(run).state, lite.lines("ledger")) == ("succeeded", ["ran"])
-    assert "did not answer" in lite.alerts()[0]["body"]
+def test_a_ts_server_that_hangs_is_replaced_and_ticks_do_not_pile_up(site, monkeypatch, asked_by):
+    blocker, run = queued_behind_a_blocker(site)
+    site.tick()
+    site.settle()
+    site.processes("server")[0].suspend()
+    site.release()
+    site.reach(blocker, "succeeded")
+    site.settle()
+    kill(until(lambda: site.processes("waiter")))  # it would wait for ten seconds, so this process takes its place
+    call = programs.call
+
+    def call_in_a_hurry(*arguments, **options):
+        site.tick()  # it finds the other at work, and leaves
+        return call(*arguments, **options | {"seconds": 1})
+
+    home = Home(str(site.home))
+    with monkeypatch.context() as patch, mock.patch.dict(os.environ):
+        if asked_by == "a submit":
+            site.submit("true")
+            patch.setattr(programs, "call", partial(call, seconds=1))
+            error = Scheduler(home).run_cycle().errors["default"]
+        else:
+            patch.setattr(programs, "call", call_in_a_hurry)
+            with pytest.raises(Unavailable) as caught:
+                unattended.tick(home)
+            error = str(caught.value)
+    assert "did not answer, and was replaced" in error
+    site.tick()
+    assert (site.wait(run).state, site.lines("ledger")) == ("succeeded", ["ran"])
+    assert "did not answer" in site.alerts()[0]["body"]
 
 
-def test_a_tick_that_is_stuck_is_reported_by_the_next(lite):
-    with Home(str(lite.home)).lock("tick"):
-        lite.tick()
-        assert "stuck" in lite.cli("tick", shift=120, code=1).stderr
+def test_a_tick_that_is_stuck_is_reported_by_the_next(site):
+    with Home(str(site.home)).lock("tick"):
+        site.tick()
+        assert "stuck" in site.cli("tick", shift=120, code=1).stderr
 
 
 @pytest.mark.parametrize("impostor", [None, "exit 0"], ids=["removed", "replaced"])
@@ -117,58 +150,63 @@ def test_the_ts_of_moreutils_is_not_taken_for_task_spooler(make_site, need):
     assert "is not task-spooler" in make_site().cli("submit", "true", env={"TSBRIDGE_TS": "/usr/bin/ts"}, code=1).stderr
 
 
-def test_an_alert_command_that_never_returns(lite):
-    lite.apply(f'channels.c.command = "test -e {lite.dir}/mended || sleep 999"')
-    lite.wait(lite.submit("false"))
-    until(lambda: "has not taken 1 alert" in lite.cli("status").stdout, timeout=90)
-    lite.release("mended")
-    assert "did not finish within 30 seconds" in lite.tick().stdout
-    until(lambda: lite.json("alerts")[0]["delivery"] == "delivered")
+def test_an_alert_command_that_never_returns(site, monkeypatch):
+    site.apply(f'channels.c.command = "test -e {site.dir}/mended || {{ echo $$ >> {site.dir}/tries; sleep 999; }}"')
+    site.wait(site.submit("false"))
+    until(lambda: site.lines("tries"))
+    assert site.wait(site.submit("true")).state == "succeeded"
+    site.reboot()  # the channel's process would wait for 30 seconds, so this one takes its place
+    monkeypatch.setattr(channels, "SECONDS", 1)
+    send.deliver(Home(str(site.home)), "c")
+    assert "has not taken 1 alert" in site.cli("status").stdout
+    site.release("mended")
+    assert "did not finish within 1 seconds" in site.tick().stdout
+    until(lambda: site.json("alerts")[0]["delivery"] == "delivered")
 
 
-def test_a_damaged_ticket_is_never_run_and_is_written_anew(lite):
-    _, run = queued_behind_a_blocker(lite)
-    (ticket,) = (lite.home / "tickets").glob("*.ticket")
+def test_a_damaged_ticket_is_never_run_and_is_written_anew(site):
+    _, run = queued_behind_a_blocker(site)
+    (ticket,) = (site.home / "tickets").glob("*.ticket")
     ticket.write_bytes(ticket.read_bytes().replace(b"echo ran", b"echo bad"))
-    lite.release()
-    assert (lite.wait(run).state, lite.lines("ledger")) == ("succeeded", ["ran"])
-    assert "the ticket is damaged" in lite.alerts()[0]["body"]
+    site.release()
+    assert (site.wait(run).state, site.lines("ledger")) == ("succeeded", ["ran"])
+    assert "the ticket is damaged" in site.alerts()[0]["body"]
 
 
-def test_a_taken_ticket_that_a_power_cut_left_empty_is_lost_and_not_run_again(lite):
-    run = lite.block()
-    lite.reboot()
-    next((lite.home / "tickets").glob("*.running")).write_bytes(b"")
-    lite.tick()
-    assert (lite.state(run), len(lite.lines("gate.pids"))) == ("lost", 1)
+def test_a_taken_ticket_that_a_power_cut_left_empty_is_lost_and_not_run_again(site):
+    run = site.block()
+    site.reboot()
+    next((site.home / "tickets").glob("*.running")).write_bytes(b"")
+    site.tick()
+    assert (site.state(run), len(site.lines("gate.pids"))) == ("lost", 1)
 
 
-def test_an_untaken_ticket_that_a_power_cut_removed_is_handed_over_again(lite):
-    _, run = queued_behind_a_blocker(lite)
-    lite.reboot()
-    next((lite.home / "tickets").glob("*.ticket")).unlink()
-    lite.tick()
-    assert (lite.wait(run).state, lite.lines("ledger")) == ("succeeded", ["ran"])
+def test_an_untaken_ticket_that_a_power_cut_removed_is_handed_over_again(site):
+    _, run = queued_behind_a_blocker(site)
+    site.reboot()
+    next((site.home / "tickets").glob("*.ticket")).unlink()
+    site.tick()
+    assert (site.wait(run).state, site.lines("ledger")) == ("succeeded", ["ran"])
 
 
-def test_a_damaged_receipt(lite):
-    lite.listen()
-    lite.settle()
-    (lite.home / "receipts/abc").write_text("noise")
-    lite.tick()
-    assert "damaged" in lite.alerts()[0]["title"]
-    assert not list((lite.home / "receipts").iterdir())
+def test_a_damaged_receipt(site):
+    site.listen()
+    site.settle()
+    (site.home / "receipts/abc").write_text("noise")
+    site.tick()
+    assert "damaged" in site.alerts()[0]["title"]
+    assert not list((site.home / "receipts").iterdir())
 
 
 @pytest.mark.parametrize("limit", [6, 9, 12, 16, 32])
-def test_a_low_file_limit(lite, limit):
-    run = lite.submit("echo ran >> ledger", at="+1h")
-    done = lite.cli(
+def test_a_low_file_limit(site, limit):
+    run = site.submit("echo ran >> ledger", at="+1h")
+    done = site.cli(
         "tick", shift=3601, code=None, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
     )
     assert done.returncode == 0 or done.stderr.startswith("tsbridge: ")
-    until(lambda: lite.cli("tick", shift=3700, code=None) and lite.api.get(run).ended_at)
-    assert (lite.state(run), lite.lines("ledger")) == ("succeeded", ["ran"])
+    until(lambda: site.cli("tick", shift=3700, code=None) and site.api.get(run).ended_at)
+    assert (site.state(run), site.lines("ledger")) == ("succeeded", ["ran"])
 
 
 def test_another_user_can_read_nothing_and_forge_nothing(make_site, need):
@@ -179,7 +217,7 @@ def test_another_user_can_read_nothing_and_forge_nothing(make_site, need):
         site.cli("submit", "--wait", "seq 20000", umask=0)
         site.cli("submit", site.gate(), umask=0)
         site.cli("submit", "echo hunter2", umask=0)
-        until(lambda: site.api.get(3).ts_id)
+        site.reach(3, "queued")
         site.settle()
 
         def pry(script):

@@ -2,15 +2,20 @@
 
 import sqlite3
 
+import pytest
 from harness import alive, kill, until
+
+from tsbridge.runner import records, tickets
 
 
 def test_ts_killed_with_one_running_and_two_queued(site):
     running = site.block()
-    queued = [site.submit(f"echo {n} >> ledger") for n in (1, 2)]
+    for number in "12":
+        site.define(f"job{number}", f"echo {number} >> ledger")
+    queued = [site.api.run("job1"), site.api.run("job2")]
     until(lambda: site.api.get(queued[1]).ts_id)
     site.ts("-K")
-    until(lambda: len(site.processes("waiter")) == 1 or site.processes("server"))
+    until(lambda: len(site.processes("client")) == 1 or site.processes("server"))
     site.tick()
     until(lambda: len(site.processes("worker")) == 2)  # the new server has started one, which waits for the slot
     site.tick()
@@ -25,7 +30,7 @@ def test_a_reboot_loses_the_running_run_alerts_and_frees_the_job(site):
     site.listen()
     site.define("job", f"echo so far; {site.gate()}")
     first, second = site.api.run("job"), site.api.run("job")
-    until(lambda: site.lines("gate.pids"))
+    until(lambda: site.lines("gate.pids") and site.api.output(first))
     site.reboot()
     site.release()
     site.tick()
@@ -56,16 +61,16 @@ def test_a_command_that_outlives_its_worker_is_not_lost_and_keeps_its_slot(site)
     assert site.api.output(run) == b"heard\n"
 
 
-def test_an_orphaned_command_still_times_out(lite):
-    run = lite.block(timeout="1h")
-    kill(lite.processes("worker"))
-    lite.cli("tick", shift=3601)
-    assert (lite.state(run), alive(int(lite.lines("gate.pids")[0]))) == ("timeout", False)
+def test_an_orphaned_command_still_times_out(site):
+    run = site.block(timeout="1h")
+    kill(site.processes("worker"))
+    site.cli("tick", shift=3601)
+    assert (site.state(run), alive(int(site.lines("gate.pids")[0]))) == ("timeout", False)
 
 
 def test_a_result_needs_no_hook(site):
     run = site.block()
-    kill(site.processes("waiter"))
+    kill(site.processes("client"))
     site.release()
     until(lambda: not site.processes("worker"))
     site.tick()
@@ -83,24 +88,87 @@ def test_two_servers_with_the_same_ids_mix_up_no_result(site):
     assert (site.wait(old).ts_id, site.wait(old).exit_code, new.ts_id, new.exit_code) == (0, 3, 0, 4)
 
 
-def test_ts_k_fails_the_run_even_if_the_command_exits_politely(lite):
-    run = lite.submit(f"trap 'exit 0' TERM; {lite.gate()}")
-    until(lambda: lite.lines("gate.pids"))
-    lite.ts("-k", "0")
-    assert (lite.wait(run).state, lite.wait(run).reason, lite.wait(run).exit_status) == (
+def test_ts_k_fails_the_run_even_if_the_command_exits_politely(site):
+    run = site.submit(f"trap 'exit 0' TERM; {site.gate()}")
+    until(lambda: site.lines("gate.pids"))
+    site.ts("-k", "0")
+    assert (site.wait(run).state, site.wait(run).reason, site.wait(run).exit_status) == (
         "failed",
         "it was stopped from outside",
         1,
     )
 
 
-def test_no_result_is_lost_while_another_program_locks_sqlite(lite):
-    lite.cli("queue", "default", "--slots", 20)
-    runs = lite.api.submit_many([f"{lite.gate()}; exit {n}" for n in range(50)])
-    until(lambda: lite.api.get(runs[-1]).ts_id)
-    other = sqlite3.connect(lite.home / "tsbridge.db", isolation_level=None)
+def test_no_result_is_lost_while_another_program_locks_sqlite(site):
+    site.cli("queue", "default", "--slots", 20)
+    runs = site.api.submit_many([f"{site.gate()}; exit {n}" for n in range(50)])
+    until(lambda: len(site.lines("gate.pids")) == 20 and site.state(runs[-1]) == "queued")
+    site.settle()
+    other = sqlite3.connect(site.home / "tsbridge.db", isolation_level=None)
     other.execute("BEGIN IMMEDIATE")
-    lite.release()
-    until(lambda: len(list((lite.home / "tickets").glob("*.done"))) == 50)
+    site.release()
+    until(lambda: len(list((site.home / "tickets").glob("*.done"))) == 50)
     other.close()
-    assert [lite.wait(run).exit_code for run in runs] == list(range(50))
+    assert [site.wait(run).exit_code for run in runs] == list(range(50))
+
+
+def cut_the_power(site, kept_kinds):
+    """Of what workers added to their tickets, only these kinds of record had reached the disk."""
+    site.reboot()
+    for ticket in (site.home / "tickets").glob("*.running"):
+        kept = []
+        for record, _ in records.unpack(ticket.read_bytes(), tickets.KINDS):
+            if isinstance(record, tickets.Claim):
+                record.worker = "an earlier boot:1:1"
+            if isinstance(record, (tickets.Command, tickets.Listed, *kept_kinds)):
+                kept.append(records.pack(record))
+        ticket.write_bytes(b"".join(kept))
+
+
+@pytest.mark.parametrize("kept_kinds", [(), (tickets.Claim,)], ids=["no claim", "no start"])
+def test_a_power_cut_that_loses_the_record_of_a_start_repeats_nothing(site, kept_kinds):
+    run = site.block()
+    until(lambda: site.lines("gate.pids"))
+    cut_the_power(site, kept_kinds)
+    site.release()
+    site.tick()
+    assert (site.wait(run).state, len(site.lines("gate.pids"))) == ("lost", 1)
+
+
+def test_a_cancelled_chain_cleans_up_after_a_step_whose_start_nobody_recorded(site):
+    start = {"command": "echo up > state", "after": "stop", "cleans_up": "stop"}
+    site.define("chain", steps={"stop": site.gate(), "start": start})
+    site.block("first")
+    run = site.api.run("chain")
+    until(lambda: len(site.processes("client")) == 2)
+    site.tick()
+    site.settle()
+    kill(until(lambda: site.processes("waiter")))  # so that no cycle sees the step start
+    site.release("first")
+    until(lambda: site.lines("gate.pids"))
+    cut_the_power(site, ())
+    site.api.cancel(run)
+    site.tick()
+    assert (site.wait(run).state, site.lines("state")) == ("cancelled", ["up"])
+
+
+def test_a_worker_that_is_killed_in_a_batch_loses_only_the_run_in_its_hands(site):
+    commands = ["echo $TSBRIDGE_RUN >> ledger"] * 200
+    commands[150] += "; kill -9 $PPID"
+    runs = site.api.submit_many(commands, cwd=site.dir)
+    until(lambda: site.tick() and site.api.get(runs[-1]).ended_at)
+    assert site.api.wait_all(runs) == [runs[150]]
+    assert site.state(runs[150]) == "lost"
+    assert sorted(map(int, site.lines("ledger"))) == runs
+
+
+def test_the_next_tick_replaces_a_waiter_that_was_killed(site):
+    site.tick()
+    site.settle()
+    kill(until(lambda: site.processes("waiter")))
+    until(lambda: not site.processes("waiter"))
+    run = site.submit("true")
+    assert (site.state(run), site.processes("background")) == ("pending", [])
+    site.tick()
+    assert site.wait(run).state == "succeeded"
+    assert site.wait(site.submit("true")).state == "succeeded"

@@ -43,8 +43,11 @@ class Output:
         self._fd: int | None = None
         self._logged = 0
         self._why_cut = ""  # once this is set, the log gets nothing more but the end
+        self._is_closed = False
 
     def write(self, data: bytes) -> None:
+        if self._is_closed:  # it comes from a process that the command left behind
+            return
         self._keep(self._stream.feed(data) if self._stream else data)
 
     def spill(self) -> None:
@@ -54,6 +57,7 @@ class Output:
             self._log(self._first)
 
     def close(self) -> Kept:
+        self._is_closed = True
         if self._stream:
             self._keep(self._stream.feed(b"", last=True))
         if self._total <= min(SMALL, self._max_output):

@@ -1,0 +1,243 @@
+"""The work of the fault campaign, and its audit: the commands keep a ledger, which is compared with the database."""
+
+import os
+import time
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+from tsbridge.db.alert_models import Alert
+from tsbridge.db.models import Attempt, Job, Run
+from tsbridge.states import FAILURES, UNFINISHED, Origin, State
+
+SLOTS = {"default": 1, "two": 2, "three": 3}
+MAX_OUTPUT = 100_000
+# work QUEUE MANNER. A short one starts no other program, so that many fit on one ticket.
+WORK = """
+me="$TSBRIDGE_RUN $TSBRIDGE_ATTEMPT" queue=$1 manner=$2
+trap 'echo "end $me 143" >> ledger; exit 143' TERM
+read -r stat < /proc/$$/stat
+set -- $stat
+echo "start $me $queue ${19} ${HANDED_ON:-0}" >> ledger
+echo "$me"
+case $manner in
+    slow) sleep 0.$((TSBRIDGE_RUN % 3 + 1)) ;;
+    long) sleep 0.06 ;;
+    flood) head -c 3000000 /dev/zero ;;
+    hand-on) echo "HANDED_ON=$TSBRIDGE_RUN" >> "$TSBRIDGE_OUTPUT" ;;
+    vandal) rm -r "$TSBRIDGE_SCRATCH"; echo x > "$TSBRIDGE_SCRATCH" ;;
+esac
+code=$(( (TSBRIDGE_RUN + TSBRIDGE_ATTEMPT) % 9 ? 0 : TSBRIDGE_RUN % 100 + 1 ))
+trap '' TERM
+echo "end $me $code" >> ledger
+exit $code
+"""
+RULES = [
+    {"when": "TRUE", "do": "START a, b"},
+    {"when": "a COMPLETED AND b COMPLETED", "do": "START c"},
+    {"when": "c COMPLETED", "do": "END c.ERROR_CODE"},
+]
+
+
+class Start(NamedTuple):
+    queue: str
+    niceness: int
+    handed_on: int
+    beside: list[tuple[int, int]]  # the attempts that were under way
+
+
+class Ledger:
+    """Attempts are named by their run and their number."""
+
+    def __init__(self, lines):
+        self.starts = defaultdict(list)
+        self.codes = {}
+        self.ended_after_lost = []
+        active = set()
+        lost = set()
+        for word, *fields in map(str.split, lines):
+            attempt = tuple(map(int, fields[:2]))
+            if word == "reboot":
+                active.clear()
+            elif word == "lost":
+                lost.add(attempt)
+            elif word == "start":
+                self.starts[attempt].append(Start(fields[2], int(fields[3]), int(fields[4]), sorted(active)))
+                active.add(attempt)
+            else:
+                self.codes[attempt] = int(fields[2])
+                active.discard(attempt)
+                if attempt in lost:
+                    self.ended_after_lost.append(attempt)
+
+    def breaches(self):
+        """Promises 2, 4, 5 and 7 need no database, so they can be checked at any time."""
+        for attempt, starts in self.starts.items():
+            if len(starts) > 1:
+                yield f"started twice: {attempt}"
+            for start in starts:
+                if sum(self.starts[other][0].queue == start.queue for other in start.beside) >= SLOTS[start.queue]:
+                    yield f"slots exceeded: {attempt} beside {start.beside}"
+                if start.niceness != os.nice(0):
+                    yield f"a caller's surroundings: {attempt}"
+        for attempt in self.ended_after_lost:
+            yield f"lost while it lived: {attempt}"
+
+
+class Campaign:
+    def __init__(self, site):
+        self.site = site
+        self.asked = set()  # the ids that the API gave out
+        self.due_times = 0
+        self.cancelled = set()
+        self._seen_lost = set()
+        self._program = str(site.program("work", WORK))
+        site.open().listen()
+        for queue, slots in SLOTS.items():
+            site.api.set_slots(queue, slots)
+            site.define(queue, **self.work(queue, "slow"), cron="@yearly", alert="always")
+        ruled = {"a": self.work("default", "slow"), "b": self.work("two", "long"), "c": self.work("three", "short")}
+        self.define_chain("ruled", ruled, rules=RULES)
+        self.define_chain("backup", self.backup("slow"))
+        self.define_chain("hurried", self.backup("slow"), timeout="0.3s")
+        self.define_chain("vandal", {"a": self.work("two", "vandal"), "b": {"job": "backup", "after": "a"}})
+
+    def work(self, queue, manner):
+        return {"command": [self._program, queue, manner], "queue": queue}
+
+    def backup(self, manner, queue="three"):
+        return {
+            "stop": self.work(queue, "hand-on"),
+            "copy": self.work(queue, manner) | {"after": "stop"},
+            "start": self.work(queue, "short") | {"after": "copy", "cleans_up": "stop"},
+        }
+
+    def define_chain(self, name, steps, **keys):
+        self.site.define(name, steps=steps, alert="always", overlap="allow", **keys)
+
+    def make_due(self, job):
+        """As if its time had come. The next tick makes the run."""
+        with self.site.session():
+            now = time.time()
+            self.due_times += Job.update(next_due=now).where(Job.name == job, Job.next_due > now).execute()
+
+    def run(self, job):
+        self.asked.add(run := self.site.api.run(job))
+        return run
+
+    def submit(self, queue, manner, **keys):
+        self.asked.add(run := self.site.submit(**self.work(queue, manner), alert="always", **keys))
+        return run
+
+    def submit_batch(self, queue, manners):
+        commands = [self.work(queue, manner)["command"] for manner in manners]
+        runs = self.site.api.submit_many(commands, queue=queue, cwd=self.site.dir, max_output=MAX_OUTPUT)
+        self.asked.update(runs)
+        return runs
+
+    def cancel(self, run):
+        self.cancelled.update(self.site.api.cancel_many([run]))
+
+    def note(self, line):
+        with open(self.site.dir / "ledger", "a") as ledger:
+            ledger.write(f"{line}\n")
+
+    def unfinished(self):
+        """Their ids. This also notes what has been called lost, since no line of its own may follow that."""
+        with self.site.session():
+            lost = set(Attempt.select(Attempt.run, Attempt.number).where(Attempt.state == State.LOST).tuples())
+            runs = [run.id for run in Run.select(Run.id).where(Run.state << UNFINISHED, Run.parent.is_null())]
+        for run, number in lost - self._seen_lost:
+            self.note(f"lost {run} {number}")
+        self._seen_lost = lost
+        return runs
+
+    def has_undelivered_alerts(self):
+        with self.site.session():
+            return Alert.select().where(Alert.delivered_at.is_null()).exists()
+
+    def ledger(self):
+        return Ledger(self.site.lines("ledger"))
+
+    def breaches(self, may_lose):
+        """Once all has ended. `may_lose` is the number of commands that may have been in a killed worker's hands."""
+        ledger = self.ledger()
+        alerts = self.site.alerts()
+        with self.site.session():
+            self.runs = {run.id: run for run in Run.select() if run.queue in SLOTS}
+            attempts = [attempt for attempt in Attempt.select() if attempt.run in self.runs]
+        attempts = [attempt for attempt in attempts if self.runs[attempt.run].has_command]
+        self.states = Counter(str(attempt.state) for attempt in attempts)
+        found = [*ledger.breaches(), *self._forgotten(ledger, attempts), *self._unalerted(alerts)]
+        for attempt in attempts:
+            found += self._wrong_result(ledger, attempt)
+        for chain in self.runs.values():
+            if "start" in chain.definition.steps:
+                found += self._wrong_backup(ledger, chain)
+        if self.states["lost"] > may_lose:
+            found.append(f"{self.states['lost']} were lost, but only {may_lose} were killed")
+        return found
+
+    def _forgotten(self, ledger, attempts):
+        """Promises 1 and 2."""
+        scheduled = sum(run.times for run in self.runs.values() if run.origin == Origin.SCHEDULE)
+        if scheduled != self.due_times:
+            yield f"forgotten: {self.due_times} due times have {scheduled} runs"
+        asked = {run.id for run in self.runs.values() if run.origin not in (Origin.SCHEDULE, Origin.STEP)}
+        if asked != self.asked:
+            yield f"forgotten or made up: the runs {asked ^ self.asked}"
+        recorded = Counter((attempt.run, attempt.number) for attempt in attempts)
+        for attempt in ledger.starts.keys() | recorded.keys():
+            if recorded[attempt] != 1:
+                yield f"recorded {recorded[attempt]} times: {attempt}"
+        for run in self.runs.values():
+            is_excused = run.state == State.SKIPPED or (run.state == State.CANCELLED and self._may_be_stopped(run))
+            if run.state in UNFINISHED or (run.has_command and not is_excused and not recorded[run.id, run.attempt]):
+                yield f"never ran: {run.id} is {run.state}"
+
+    def _may_be_stopped(self, run):
+        """A cancel or a timeout may reach a chain's steps, but not its clean-up, and no other run."""
+        if run.id in self.cancelled or run.state == State.TIMEOUT:
+            return True
+        return bool(run.parent) and run.step != "start" and self._may_be_stopped(self.runs[run.parent])
+
+    def _wrong_result(self, ledger, attempt):
+        """Promises 3 and 10."""
+        run = self.runs[attempt.run]
+        name = run.id, attempt.number
+        output = bytes(attempt.output)
+        if attempt.size > run.definition.max_output:
+            yield f"too much output: {name}"
+        if attempt.state == State.LOST or (attempt.state == State.CANCELLED and self._may_be_stopped(run)):
+            return
+        if "cannot make the scratch directory" in (run.reason or "") and name not in ledger.starts:
+            return
+        if attempt.exit_code != ledger.codes.get(name) or attempt.exit_code == 143:
+            yield f"wrong result: {name} is {attempt.state} with {attempt.exit_code}: {run.reason}"
+        elif run.definition.command[2] == "flood":
+            if not output.startswith(b"%d %d\n\0" % name) or not attempt.dropped:
+                yield f"wrong output: {name}"
+        elif output != b"%d %d\n" % name:
+            yield f"wrong output: {name} has {output}"
+
+    def _wrong_backup(self, ledger, chain):
+        """Promise 9, and the values that steps hand on."""
+        steps = {run.step: run for run in self.runs.values() if run.parent == chain.id}
+        starts = {name: ledger.starts[step.id, 1][0] for name, step in steps.items() if (step.id, 1) in ledger.starts}
+        # A clean-up that is lost may have died in the instant before its first line.
+        has_cleaned_up = "start" in starts or ("start" in steps and steps["start"].state == State.LOST)
+        if "stop" in starts and not has_cleaned_up:
+            yield f"no clean-up: {chain.id}"
+        if "start" in starts:
+            if "stop" not in starts and steps["stop"].started_at is None and steps["stop"].state != State.LOST:
+                yield f"needless clean-up: {chain.id}"
+            if any(self.runs[other].parent == chain.id for other, _ in starts["start"].beside):
+                yield f"clean-up beside another step: {chain.id}"
+        if "copy" in starts and starts["copy"].handed_on != steps["stop"].id:
+            yield f"wrong value handed on: {chain.id}"
+
+    def _unalerted(self, alerts):
+        """Promise 6. The failures of a batch share their alerts."""
+        alerted = {alert["run"] for alert in alerts}
+        for run in self.runs.values():
+            if run.state in FAILURES and not run.parent and not run.batch and run.id not in alerted:
+                yield f"no alert: {run.id}"
