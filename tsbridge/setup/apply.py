@@ -14,6 +14,7 @@ from tsbridge.jobs import schedules
 from tsbridge.jobs.channels import Channel
 from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.jobs_file import Document, Section, refuse
+from tsbridge.jobs.queues import QueueDefinition
 from tsbridge.scheduler import context, stops, transitions
 from tsbridge.setup.plan import Change, plan
 from tsbridge.setup.stored import NAMES_AT_ONCE, rows_named
@@ -48,6 +49,7 @@ def load(
         planned = plan(host.name, document, prune)
         refuse(planned.problems)
         _recall_altered(home, planned.changes)
+        _recall_from_narrowed_queues(home, planned.changes)
         hosts = {name: host_named(name) for name in {host.name, *(each.host for each in planned.changes)}}
         for each in planned.changes:
             _load_other(hosts[each.host], each)
@@ -67,6 +69,15 @@ def _recall_altered(home: Home, changes: list[Change]) -> None:
         return
     if runs := [run.id for run in _named_runs(home.host, State.QUEUED) if run.job in altered]:
         stops.recall_locked(home, Run.id << runs)
+
+
+def _recall_from_narrowed_queues(home: Home, changes: list[Change]) -> None:
+    """ts hears of fewer slots only in the next cycle, and no run may start in an old one before that."""
+    for each in changes:
+        if not (isinstance(each.old, QueueDefinition) and isinstance(each.new, QueueDefinition)):
+            continue
+        if each.host == home.host and each.old.engine == "ts" and each.new.slots < each.old.slots:
+            stops.recall_locked(home, Run.queue == each.name)
 
 
 def _named_runs(host: str, *states: State) -> list[Run]:
