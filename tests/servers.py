@@ -11,6 +11,7 @@ import tempfile
 from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
+from urllib.parse import quote
 
 from harness import until
 
@@ -64,15 +65,23 @@ class Database:
         self.stop()
         shutil.rmtree(self.dir)
 
-    def new_url(self):
-        name = f"test{next(self.numbers)}"
+    def execute(self, sql):
         with closing(self.connect()) as connection:
-            connection.cursor().execute(f"CREATE DATABASE {name}")
-        return f"{self.scheme}://tester:{PASSWORD.replace('@', '%40')}@127.0.0.1:{self.port}/{name}"
+            connection.cursor().execute(sql)
+
+    def new_database(self, prefix="test"):
+        name = f"{prefix}{next(self.numbers)}"
+        self.execute(f"CREATE DATABASE {self.quote}{name}{self.quote}")
+        return name
+
+    def new_url(self, prefix="test", address=None):
+        address = address or f"127.0.0.1:{self.port}"
+        return f"{self.scheme}://tester:{quote(PASSWORD)}@{address}/{quote(self.new_database(prefix))}"
 
 
 class Postgres(Database):
     scheme, program, driver, stop_signal = "postgresql", "initdb", "psycopg", 2
+    quote = '"'
 
     def prepare(self):
         (self.dir / "password").write_text(PASSWORD)
@@ -80,7 +89,8 @@ class Postgres(Database):
         subprocess.run([which("initdb"), "data", *options], check=True, **self.as_user)
 
     def command(self):
-        return [which("postgres"), "-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
+        listen = ["-h", "127.0.0.1", "-p", str(self.port), "-k", self.dir]
+        return [which("postgres"), "-D", "data", *listen, "-c", "fsync=off"]
 
     def connect(self):
         import psycopg
@@ -90,8 +100,31 @@ class Postgres(Database):
         )
 
 
+class PgBouncer(Postgres):
+    """In its strictest mode: each transaction gets another of the server's connections."""
+
+    program, stop_signal = "pgbouncer", 15
+
+    def __init__(self, server):
+        self.server = server
+        super().__init__()
+
+    def prepare(self):
+        (self.dir / "users").write_text(f'"tester" "{PASSWORD}"\n')
+        (self.dir / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={self.server.port}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\n"
+            "auth_type = md5\nauth_file = users\npool_mode = transaction\nserver_round_robin = 1\n"
+            "server_reset_query_always = 1\n"
+        )
+
+    def command(self):
+        return [which("pgbouncer"), "pgbouncer.ini"]
+
+
 class MariaDB(Database):
     scheme, program, driver, stop_signal = "mariadb", "mariadbd", "pymysql", 15
+    quote = "`"
 
     def prepare(self):
         self.options = [
@@ -153,7 +186,9 @@ class Cluster:
             f"NodeName={node} NodeHostname={host} NodeAddr=127.0.0.1 Port={free_port()} CPUs=2" for node in ("n1", "n2")
         ]
         (self.dir / "slurm.conf").write_text(
-            "\n".join([*lines, "PartitionName=test Nodes=n1,n2 Default=YES State=UP\n"])
+            "\n".join(
+                [*lines, "PartitionName=test Nodes=n1,n2 Default=YES", "PartitionName=short Nodes=n1 MaxTime=60\n"]
+            )
         )
         (self.dir / "munge.key").write_bytes(os.urandom(64))
         (self.dir / "munge.key").chmod(0o600)

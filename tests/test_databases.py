@@ -1,20 +1,35 @@
-"""Migrations, servers that go away, and several hosts on one database."""
+"""Connections, servers that go away, and several hosts on one database."""
 
 import json
 import subprocess
 import sys
 import time
+from urllib.parse import quote
 
 import psutil
+import pytest
+import servers
 from harness import until
 
-from tsbridge.db.models import Job, Version
-
-MIGRATING = """
-from tsbridge.db import migrations
-migrations.MIGRATIONS.append(lambda db: db.execute_sql("ALTER TABLE tsbridge_job ADD COLUMN extra INTEGER"))
 import tsbridge
-print(len(list(tsbridge.history())))
+from tsbridge.db import connection, urls
+from tsbridge.db.fields import db
+from tsbridge.db.models import Host, Job, Version
+from tsbridge.home import Home
+
+# Counts up for ever, in transactions with no gap between them.
+GREEDY_WRITER = """
+import sys, time
+from tsbridge.db.access import open_home
+from tsbridge.db.fields import db
+from tsbridge.db.models import Host
+from tsbridge.home import Home
+
+with open_home(Home(sys.argv[1])):
+    while True:
+        with db.atomic():
+            Host.update(handovers=Host.handovers + 1).execute()
+            time.sleep(0.05)
 """
 
 
@@ -29,21 +44,124 @@ def test_first_use_by_many_at_once(make_site, url):
     assert [racer.wait() for racer in [site.start("submit", "--wait", "true") for site in sites]] == [0] * 6
 
 
-def test_racing_processes_migrate_once_and_an_older_program_is_refused(site):
-    site.submit("true", at="+1h")
-    racers = [
-        subprocess.Popen([sys.executable, "-c", MIGRATING], env=site.env, stdout=subprocess.PIPE) for _ in range(6)
-    ]
-    assert [racer.communicate()[0] for racer in racers] == [b"1\n"] * 6
-    assert "has format 2" in site.cli("status", code=1).stderr
+def test_a_new_database_has_format_2(any_site):
+    with any_site.session():
+        assert [version.number for version in Version.select()] == [2]
 
 
-def test_a_new_database_has_format_1(site):
-    with site.session():
-        assert [version.number for version in Version.select()] == [1]
+def test_on_sqlite_writers_that_never_rest_starve_no_other(rig):
+    def commits():
+        return Host.get().handovers
+
+    with rig.session():
+        greedy = [subprocess.Popen([sys.executable, "-c", GREEDY_WRITER, rig.home.path]) for _ in range(2)]
+        try:
+            until(commits)
+            before = commits()
+            for _ in range(5):
+                Host.update(tidied_at=1).execute()
+                with db.atomic():
+                    Host.update(tidied_at=2).execute()
+            assert commits() - before < 60  # each of these ten writes waited for a few of their transactions at most
+        finally:
+            for writer in greedy:
+                writer.kill()
+                writer.wait()
 
 
-def test_crons_bare_environment_finds_the_database_and_another_is_refused(site):
+@pytest.fixture
+def connect(tmp_path):
+    """Make the tables at a URL, and return the answer to a query."""
+    home = Home(str(tmp_path / "home"))
+    home.open()
+
+    def ask(url, query="SELECT number FROM tsbridge_version"):
+        with connection.connected(url, home):
+            return db.execute_sql(query).fetchone()[0]
+
+    yield ask
+    connection.close()
+
+
+def test_libpq_reads_its_own_urls(server_of, connect):
+    server = server_of("postgresql")
+    assert connect(server.new_url("my db"), "SELECT current_database()").startswith("my db")
+    name, login = server.new_database(), f"tester:{quote(servers.PASSWORD)}"
+    for url in (
+        f"postgresql://{login}@{quote(str(server.dir), safe='')}:{server.port}/{name}",
+        f"postgresql:///{name}?host={server.dir}&port={server.port}&user=tester&password={quote(servers.PASSWORD)}",
+        f"postgres://{login}@127.0.0.1:{servers.free_port()},127.0.0.1:{server.port}/{name}?sslmode=prefer",
+        f"postgresql+psycopg://tester:{servers.PASSWORD}@127.0.0.1:{server.port}/{name}",
+    ):
+        assert connect(url, "SELECT current_database()") == name
+    assert connect(f"{server.new_url()}?options=-c%20application_name%3Dmine", "SHOW application_name") == "mine"
+
+
+def test_pgbouncer_may_pool_transactions(server_of, need, make_site):
+    server = server_of("postgresql")
+    need(servers.PgBouncer.present(), "pgbouncer")
+    bouncer = servers.PgBouncer(server)
+    try:
+        site = make_site(db=server.new_url(address=f"127.0.0.1:{bouncer.port}")).open()
+        runs = site.api.submit_many(["true"] * 20)
+        site.drain()
+        assert {site.state(run) for run in runs} == {"succeeded"}
+    finally:
+        bouncer.close()
+
+
+def test_a_server_that_has_become_read_only_is_unavailable(server_of, make_site):
+    server = server_of("postgresql")
+    site = make_site(db=(url := server.new_url())).open()
+    site.define("job", "true")
+    site.settle()
+    server.execute(f"ALTER DATABASE {url.rpartition('/')[2]} SET default_transaction_read_only = on")
+    connection.close()
+    for write in (
+        lambda: site.submit("true"),
+        lambda: site.api.submit_many(["true"] * 3),
+        lambda: site.api.run("job"),
+        lambda: site.api.apply_text("jobs.a.command = 'true'\njobs.b.command = 'true'"),
+    ):
+        with pytest.raises(tsbridge.Unavailable, match="read-only"):
+            write()
+    assert "read-only" in site.tick(code=1).stderr
+
+
+def test_mariadb_urls_work_as_providers_give_them(server_of, connect):
+    server = server_of("mariadb")
+    url = server.new_url("my db")
+    assert connect(url, "SELECT DATABASE()").startswith("my db")
+    for options in ("charset=utf8mb4", "charset=utf8&reconnect=true", "ssl-mode=DISABLED&connectTimeout=5"):
+        assert connect(f"{url}?{options}", "SELECT @@character_set_client") == "utf8mb4"
+    assert connect(url.replace("mariadb://", "mysql+pymysql://")) == 2
+    with pytest.raises(tsbridge.Unavailable, match="SSL"):  # this server has none, and must not be spoken to in clear
+        connect(f"{url}?ssl-mode=REQUIRED")
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("mysql://u:s3cr3t@127.0.0.1/d?pool_size=5", "the option `pool_size`"),
+        ("mysql://u:s3cr3t@127.0.0.1/d?ssl-mode=perhaps", "the option `ssl-mode`"),
+        ("mysql://u:s3cr3t@127.0.0.1/d?port=-1", "the option `port`"),
+        ("mysql://u:s3cr3t@127.0.0.1:port/d", "must read"),
+        ("mysql://u:s3cr3t#@127.0.0.1/d", "must read"),
+        ("postgresql://u:s3cr3t@127.0.0.1/d?schema=public", "the option `schema`"),
+        ("postgresql://u:s3cr3t/x@127.0.0.1/d", "must read"),
+        ("postgresql://u:s3cr3t/x?s3cr3t@127.0.0.1/d", "must read"),
+        ("oracle://u:s3cr3t@127.0.0.1/d", "must read"),
+    ],
+)
+def test_a_url_that_cannot_work_is_refused_with_the_cause(url, message, need):
+    need(servers.Postgres.present() and servers.MariaDB.present(), "the extras [postgresql] and [mariadb]")
+    with pytest.raises(tsbridge.InvalidInput, match=message) as refusal:
+        urls.server_at(url)
+    assert "s3cr3t" not in str(refusal.value)
+
+
+def test_crons_bare_environment_finds_the_database_and_another_is_refused(any_site):
+    site = any_site
     site.define("job", "true")
     site.env.pop("TSBRIDGE_DB", None)
     assert len(site.json("status")["jobs"]) == 1
@@ -97,7 +215,8 @@ def test_two_homes_cannot_serve_one_host_until_one_takes_over(make_site, server)
     old.tick(code=1)
 
 
-def test_a_renamed_machine_goes_on_and_is_told(site):
+def test_a_renamed_machine_goes_on_and_is_told(any_site):
+    site = any_site
     site.listen()
     site.define("job", "true", host=site.json("status")["host"])
     edit_settings(site, hostname="before")
@@ -123,9 +242,9 @@ def test_a_retired_host_is_forgotten(make_site, server):
     assert (a.json("status", "--all-hosts")["other_hosts"], a.state(run)) == ([], "cancelled")
 
 
-def test_a_home_is_not_opened_from_another_machine(lite):
-    edit_settings(lite, hostname="head", machine="another")
-    assert "belongs to the machine head" in lite.cli("submit", "true", code=1).stderr
+def test_a_home_is_not_opened_from_another_machine(site):
+    edit_settings(site, hostname="head", machine="another")
+    assert "belongs to the machine head" in site.cli("submit", "true", code=1).stderr
 
 
 def test_results_and_the_news_arrive_although_the_database_is_down(make_site, server):
@@ -133,7 +252,7 @@ def test_results_and_the_news_arrive_although_the_database_is_down(make_site, se
     said = [site.cli("init")]
     site.listen()
     runs = [site.block(), site.submit("exit 5", alert="never")]
-    until(lambda: site.api.get(runs[1]).ts_id)
+    site.reach(runs[1], "queued")
     assert "s3cr3t" not in str(
         [process.info for process in psutil.process_iter(["cmdline"]) if "mariadb" not in process.name()]
     )

@@ -1,12 +1,19 @@
-"""On a real two-node cluster."""
+"""On a real two-node cluster, apart from the reading of sbatch's options."""
+
+import time
 
 import psutil
 import pytest
 import servers
 from harness import alive, kill, until
 
+from tsbridge import InvalidInput
+from tsbridge.jobs.definitions import Definition
+from tsbridge.jobs.queues import parse_queue
+from tsbridge.spoolers.slurm import Slurm
+
 pytestmark = pytest.mark.xdist_group("slurm")  # one cluster is enough
-QUEUE = '[queues.far]\nengine = "slurm"\nslots = {}\nsbatch = ["--partition={}"]'
+QUEUE = '[queues.far]\nengine = "slurm"\nslots = {}\nsbatch = {}'
 
 
 @pytest.fixture(scope="module")
@@ -22,10 +29,14 @@ def site(make_site, cluster, tmp_path, request):
     site = make_site(home=tmp_path / getattr(request, "param", "a 100%j home"))
     site.env["SLURM_CONF"] = cluster.env["SLURM_CONF"]
     site.open().listen()
-    site.apply(QUEUE.format(2, "test"))
+    use_queue(site)
     yield site
     site.release()
     cluster.clear()
+
+
+def use_queue(site, *options, slots=2):
+    site.apply(QUEUE.format(slots, list(options or ["--partition=test"])))
 
 
 def running(site, **options):
@@ -43,7 +54,8 @@ def settles(site, run):
 
 def test_a_chain_mixes_ts_and_slurm_and_goes_on_with_nobody_waiting(site):
     far = {
-        "command": 'echo $SLURM_JOB_ID > "$TSBRIDGE_SCRATCH/id"; test $TSBRIDGE_ATTEMPT = 2',
+        "command": 'echo $SLURM_JOB_ID > "$TSBRIDGE_SCRATCH/id"; echo JOB=$SLURM_JOB_ID >> "$TSBRIDGE_OUTPUT"; '
+        "test $TSBRIDGE_ATTEMPT = 2",
         "queue": "far",
         "retries": 1,
         "retry_delay": "0s",
@@ -53,15 +65,15 @@ def test_a_chain_mixes_ts_and_slurm_and_goes_on_with_nobody_waiting(site):
         {"when": "a COMPLETED", "do": "START b"},
         {"when": "b COMPLETED", "do": "END a.ERROR_CODE"},
     ]
-    site.define("chain", steps={"a": far, "b": 'cat "$TSBRIDGE_SCRATCH/id"'}, rules=rules)
+    site.define("chain", steps={"a": far, "b": 'echo $JOB; cat "$TSBRIDGE_SCRATCH/id"'}, rules=rules)
     site.reach(run := site.api.run("chain"), "succeeded")
-    assert int(site.api.output(run, step="b")) == site.api.get(run).steps[0].ts_id
+    assert list(map(int, site.api.output(run, step="b").split())) == [site.api.get(run).steps[0].ts_id] * 2
     assert site.quiet() == []
     assert "ok    queue far: slurm" in site.cli("doctor", code=None).stdout
 
 
 def test_slots_priority_and_cancel(site, cluster):
-    site.apply(QUEUE.format(1, "test"))
+    use_queue(site, slots=1)
     run, _ = running(site)
     assert site.api.output(run) == b"begun\n"
     for name, priority in (("low", 0), ("high", 1)):
@@ -157,11 +169,11 @@ def test_a_silent_controller_means_unknown_and_holds_up_no_result(site, cluster)
 
 
 def test_a_refused_submission_waits_and_alerts_once(site):
-    site.apply(QUEUE.format(2, "absent"))
-    assert "invalid partition" in site.cli("submit", "--queue", "far", "true").stderr.lower()
-    site.tick(code=1)
+    use_queue(site, "--partition=absent")
+    site.submit("true", queue="far")
+    assert "invalid partition" in site.tick(code=1).stderr.lower()
     assert (site.state(1), len(site.alerts())) == ("pending", 1)
-    site.apply(QUEUE.format(2, "test"))
+    use_queue(site)
     assert site.wait(1).state == "succeeded"
 
 
@@ -169,7 +181,9 @@ def test_a_waiting_job_that_slurm_has_forgotten_is_handed_over_again(site, clust
     cluster.call("scontrol", "update", "partition=test", "state=down")
     try:
         site.cli("submit", "--queue", "far", "echo ran >> ledger")
-        cluster.call("scancel", site.api.get(1).ts_id)
+        job = until(lambda: site.api.get(1).ts_id)
+        until(lambda: site.tick() and "PartitionDown" in site.api.holdup(1))
+        cluster.call("scancel", job)
         site.tick()
     finally:
         cluster.call("scontrol", "update", "partition=test", "state=up")
@@ -187,3 +201,99 @@ def test_an_sbatch_that_fails_after_it_was_accepted_starts_nothing_twice(site, s
     site.cli("submit", "--queue", "far", "echo ran >> ledger")
     assert (settles(site, 1).state, site.lines("ledger")) == ("succeeded", ["ran"])
     until(lambda: not [process for process in site.processes("worker") if process.status() != psutil.STATUS_ZOMBIE])
+
+
+def test_a_job_that_could_never_start_is_not_submitted(site, cluster):
+    use_queue(site, "--partition=short", "--time=10:00:00")
+    run = site.submit("true", queue="far")
+    assert "Slurm would never start" in site.tick(code=1).stderr
+    assert (site.state(run), len(site.alerts()), cluster.call("squeue", "-h")) == ("pending", 1, "")
+    site.cli("status", "--check", code=1)
+
+
+def test_a_job_that_slurm_holds_for_good_is_overdue(site, cluster):
+    use_queue(site, "--hold")
+    run = site.submit("true", queue="far")
+    until(lambda: site.api.get(run).ts_id)
+    site.tick()
+    site.tick(at=time.time() + 400)
+    (alert,) = site.alerts()
+    assert (alert["kind"], "JobHeldUser" in alert["body"]) == ("overdue", True)
+
+
+def test_a_job_is_found_although_the_site_rewrites_its_comment_or_its_name(site, cluster):
+    use_queue(site, "--hold")
+    runs = [site.submit("true", queue="far") for _ in range(2)]
+    jobs = [until(lambda run=run: site.api.get(run).ts_id) for run in runs]
+    comment = cluster.call("squeue", "-h", "-j", jobs[1], "-o", "%k").strip()
+    cluster.call("scontrol", "update", f"job={jobs[0]}", "comment=billed to | physics")
+    cluster.call("scontrol", "update", f"job={jobs[1]}", "name=renamed", f"comment={comment};billed to physics")
+    site.tick()
+    assert sorted(map(int, cluster.call("squeue", "-h", "-o", "%i").split())) == jobs
+    cluster.call("scontrol", "release", ",".join(map(str, jobs)))
+    assert ([site.wait(run).ts_id for run in runs], site.alerts()) == (jobs, [])
+
+
+def test_the_command_gets_slurms_warning(site, cluster):
+    use_queue(site, "--signal=B:USR1@120")
+    run = site.submit(f"trap 'echo checkpoint; exit' USR1; {site.gate()}", queue="far")
+    until(lambda: site.lines("gate.pids"))
+    cluster.call(
+        "scancel", "--batch", "--signal=USR1", until(lambda: site.api.get(run).ts_id)
+    )  # as the warning is sent
+    assert (site.wait(run).state, site.api.output(run)) == ("succeeded", b"checkpoint\n")
+
+
+def test_a_batch_of_short_runs_is_carried(site):
+    use_queue(site, "--time=10")
+    runs = site.api.submit_many(["echo $TSBRIDGE_RUN $SLURM_JOB_ID"] * 40, queue="far", timeout="1m")
+    site.drain()
+    jobs = [site.api.get(run).ts_id for run in runs]
+    assert [site.api.output(run).decode() for run in runs] == [f"{a} {b}\n" for a, b in zip(runs, jobs, strict=True)]
+    assert len(set(jobs)) < 20
+
+
+@pytest.mark.parametrize(
+    ("options", "timeout", "is_carried"),
+    [
+        ([], "1s", False),
+        (["--time=10"], "5m", True),
+        (["-t10"], "9m", False),
+        (["--time=10"], None, False),
+        (["--time=1:00:00"], None, True),
+        (["--time=1-0"], "23h", True),
+        (["--time=UNLIMITED"], "100d", True),
+        (["--time=1-0", "--time-min=2"], "5m", False),
+        (["--time=10", "--signal=B:USR1@300"], "5m", False),
+        (["--time=1-0", "--deadline=16:00"], "5m", False),
+    ],
+)
+def test_a_run_is_carried_only_if_the_time_limit_has_room(options, timeout, is_carried):
+    slurm = Slurm(None, "far", parse_queue({"engine": "slurm", "sbatch": options}))
+    assert slurm.carrying(Definition().with_keys(timeout=timeout)) == is_carried
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("--export=ALL,VAR=x", "the job's `env`"),
+        ("--quiet", "--quiet"),
+        ("-vQ", "--quiet"),
+        ("--arr=1-3", "--array"),
+        ("-a1-3", "--array"),
+        ("--cluster=other", "--clusters"),
+        ("--out=log", "--output"),
+        ("--wait", "--wait"),
+        ("--signal=B:HUP@60", "USR1"),
+        ("--partition batch", "one sbatch option"),
+        ("--", "one sbatch option"),
+    ],
+)
+def test_an_option_that_would_not_be_honoured_is_refused(option, message):
+    with pytest.raises(InvalidInput, match=message):
+        parse_queue({"engine": "slurm", "sbatch": [option]})
+
+
+def test_options_that_resemble_refused_ones_are_taken():
+    options = ["--wait-all-nodes=1", "--cluster-constraint=x", "--export=NONE", "--comment=a b", "-pQ", "--exclusive"]
+    assert parse_queue({"engine": "slurm", "sbatch": options}).sbatch == tuple(options)

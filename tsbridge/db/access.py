@@ -12,6 +12,7 @@ from tsbridge.errors import InvalidInput, Unavailable
 from tsbridge.home import Home
 from tsbridge.jobs.channels import Settings
 from tsbridge.jobs.queues import QueueDefinition
+from tsbridge.runner import processes
 
 _HOST = Statement(Host, lambda: Host.select().where(Host.name == given("name")))
 
@@ -53,7 +54,8 @@ def _database_url(home: Home) -> str:
 def _served_host(home: Home) -> Host:
     host = host_named(home.host)
     if host.home is None:
-        Host.update(home=home.settings.id).where(Host.id == host.id, Host.home.is_null()).execute()
+        claim = Host.update(home=home.settings.id, boot=processes.boot())
+        claim.where(Host.id == host.id, Host.home.is_null()).execute()
         host = host_named(home.host)
     if host.home != home.settings.id:  # each home would take the other's runs for unstarted ones
         raise Unavailable(

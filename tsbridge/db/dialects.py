@@ -10,7 +10,7 @@ from typing import Any
 import peewee
 
 BUSY_WAIT = 40  # the seconds that a write waits for another's lock
-DOOR_WAIT = 0.5
+LINE_WAIT = 0.7
 PAGES_AT_ONCE = 1000
 SCHEMA_LOCK_ID = 0x7473627269646765
 
@@ -23,8 +23,8 @@ class Sqlite(peewee.SqliteDatabase):
     """Writers take turns.
 
     SQLite keeps no line: a waiting writer sleeps and tries again, so one that runs transactions back to back would shut
-    it out for good. Here a writer holds a second lock, the door, while it waits. Whoever has just committed must pass
-    that door too, and so cannot get in first.
+    it out for good. So the line is a second, empty file. A writer locks the byte whose offset is the time at which it
+    came, lets those with earlier bytes go first, and keeps its own until it has SQLite's lock.
     """
 
     def __init__(self, path: str) -> None:
@@ -39,10 +39,10 @@ class Sqlite(peewee.SqliteDatabase):
             thread_safe=False,
             autoconnect=False,
         )
-        self._door_path = f"{path}-door"
+        self._line_path = f"{path}-line"
 
     def begin(self, lock_type: str | None = None) -> None:
-        with self._at_the_door():
+        with self._first_in_line():
             super().begin(lock_type)
 
     def execute_sql(self, sql: str, params: Any = None) -> Any:
@@ -52,16 +52,18 @@ class Sqlite(peewee.SqliteDatabase):
             return super().execute_sql(sql, params)
 
     @contextmanager
-    def _at_the_door(self) -> Iterator[None]:
-        """The door is only a courtesy, so a process that was suspended in it delays the others but stops nobody."""
-        door = os.open(self._door_path, os.O_RDWR | os.O_CREAT, 0o600)
+    def _first_in_line(self) -> Iterator[None]:
+        """A writer that was suspended in the line must not stop the rest, so they wait for it only so long."""
+        line = os.open(self._line_path, os.O_RDWR | os.O_CREAT, 0o600)
         try:
-            give_up = time.monotonic() + DOOR_WAIT
-            while not _try_lock(door) and time.monotonic() < give_up:
+            place = time.time_ns()
+            _try_lock(line, fcntl.LOCK_EX, start=place, length=1)
+            give_up = time.monotonic() + LINE_WAIT
+            while _is_anyone_ahead(line, place) and time.monotonic() < give_up:
                 time.sleep(0.001)
             yield
         finally:
-            os.close(door)
+            os.close(line)
 
     @contextmanager
     def changing_schema(self) -> Iterator[None]:
@@ -81,9 +83,16 @@ class Sqlite(peewee.SqliteDatabase):
         return True
 
 
-def _try_lock(fd: int) -> bool:
+def _is_anyone_ahead(line: int, place: int) -> bool:
+    if not _try_lock(line, fcntl.LOCK_SH, start=0, length=place):
+        return True
+    fcntl.lockf(line, fcntl.LOCK_UN, place, 0)
+    return False
+
+
+def _try_lock(fd: int, kind: int, start: int, length: int) -> bool:
     try:
-        fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.lockf(fd, kind | fcntl.LOCK_NB, length, start)
     except (BlockingIOError, PermissionError):
         return False
     return True

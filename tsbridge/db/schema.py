@@ -26,7 +26,7 @@ def _create_indexes(table: type[Row]) -> None:
     present = {index.name for index in db.get_indexes(table._meta.table_name)}
     for index in table._meta.fields_to_index():
         if index._name not in present:
-            db.execute(index.safe(False))
+            db.execute(index.safe(db.safe_create_index))
 
 
 def columns_of(table: type[Row]) -> set[str]:
@@ -36,7 +36,8 @@ def columns_of(table: type[Row]) -> set[str]:
 def add_columns() -> None:
     """Add the columns that the models have and their tables lack. Rows that are there get the default."""
     for table in TABLES:
-        if present := columns_of(table):
+        if table.table_exists():
+            present = columns_of(table)
             missing = [field for field in table._meta.sorted_fields if field.column_name not in present]
             _alter(table, [f"ADD COLUMN {_declaration(field)}" for field in missing])
 

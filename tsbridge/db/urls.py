@@ -43,7 +43,7 @@ def without_password(message: str, url: str) -> str:
 
 
 def _unknown_option(name: str, system: str) -> InvalidInput:
-    if not re.fullmatch(r"[\w.-]+", name):
+    if not re.fullmatch(r"[\w.-]{1,64}", name):
         return InvalidInput(MALFORMED)
     return InvalidInput(f"the database URL has the option `{name}`, which tsbridge cannot pass to {system}; remove it")
 
@@ -162,7 +162,9 @@ def _mariadb_options(query: str) -> dict[str, object]:
         try:
             options[name] = read(value)
         except (ValueError, KeyError):
-            raise InvalidInput(f"the option `{written}` in the database URL has a value that it cannot take") from None
+            raise InvalidInput(
+                f"the option `{written[:64]}` in the database URL has a value that it cannot take"
+            ) from None
     return options
 
 
