@@ -12,6 +12,11 @@ from zlib import crc32
 TESTS = os.path.dirname(os.path.abspath(__file__))
 HOME = os.environ.get("TSBRIDGE_HOME", "")
 FOLDER = os.path.dirname(HOME)
+# The waiter dies once with the ring that it has just read. If the tick is the victim, it leaves all the work to that.
+WAITER = f"""
+grep -qx cycle {FOLDER}/victim && mkdir {FOLDER}/points/read && kill -9 $$
+grep -qx tick {FOLDER}/victim && exit
+"""
 visited = set()  # by this process
 
 
@@ -89,9 +94,7 @@ def _armed(scripts):
         arming = f"sys.path.append({TESTS!r})\nimport crash\ncrash.arm({role!r})"
         scripts[name] = _replace(scripts[name], "\nfrom ", f"\n{arming}\nfrom ")
     scripts["bin/background"] = _replace(scripts["bin/background"], "-m tsbridge", f"{TESTS}/crash.py")
-    # The waiter is a shell. It dies with the ring that it has just read.
-    dying = f"grep -qx cycle {FOLDER}/victim && mkdir {FOLDER}/points/read && kill -9 $$\nexec "
-    scripts["bin/waiter"] = _replace(scripts["bin/waiter"], "\nexec ", f"\n{dying}")
+    scripts["bin/waiter"] = _replace(scripts["bin/waiter"], "\nexec ", f"{WAITER}exec ")
     return scripts
 
 

@@ -1,4 +1,4 @@
-"""Kills each of tsbridge's processes before each of its durable effects, also those of its recovery, and only ticks."""
+"""Kills each of tsbridge's processes before each of its durable effects, also those of its recovery."""
 
 import subprocess
 import sys
@@ -8,24 +8,34 @@ import pytest
 from campaign import Campaign
 from harness import until
 
+from tsbridge.runner import wakeup
+
 TICK = [sys.executable, str(Path(__file__).with_name("crash.py")), "tick"]
 
 
-def add_work(campaign):
+def add_work(campaign, role):
     """A due time, a chain with a clean-up, one-offs that share tickets, and a cancel."""
-    campaign.make_due("two")
+    if role != "cycle":
+        campaign.make_due("two")
     campaign.run("quick")
     campaign.submit("three", "flood", max_output=50_000)
     runs = campaign.submit_batch("default", ["short"] * 40 + ["long"] + ["short"] * 5)
     campaign.cancel(runs[-2])
 
 
-def tick_until_done(campaign):
-    site = campaign.site
-
-    def is_done():
+def recover(site, role):
+    """Only ticks mend things. A whole tick would do the background process's work, so that gets just a new waiter."""
+    if role != "cycle":
         subprocess.run(TICK, env=site.env, stdout=subprocess.DEVNULL)
         until(lambda: not site.processes("worker") or not site.processes("background"))  # a tick would add nothing
+    elif not site.processes("background"):
+        wakeup.replace_waiter(str(site.home))
+        wakeup.ring(str(site.home), start=False)
+
+
+def finish(campaign, role):
+    def is_done():
+        recover(campaign.site, role)
         return not campaign.unfinished() and not campaign.has_undelivered_alerts()
 
     until(is_done, timeout=300)
@@ -46,11 +56,12 @@ def test_every_crash_point(make_site, role, expected):
     campaign.define_chain("quick", campaign.backup("short"))
     (site.dir / "victim").write_text(role)
     (points := site.dir / "points").mkdir()
+    site.settle()
     subprocess.run(TICK, env=site.env)
     before, hit = None, set()
     while hit != before:  # a death can keep a round's work from coming to a later point
-        add_work(campaign)
-        tick_until_done(campaign)
+        add_work(campaign, role)
+        finish(campaign, role)
         before, hit = hit, {point.name for point in points.iterdir()}
     print(f"{role}: killed at {len(hit)} points")
     site.tick()
