@@ -13,6 +13,7 @@ clean_up() {
     for ts in ${TSBRIDGE_TS:+"$TSBRIDGE_TS"} tsp "$HOME/.local/bin/tsp" ts; do
         "$ts" -K </dev/null >/dev/null 2>&1 && break
     done
+    python -c 'import sys; from tsbridge.runner import wakeup; wakeup.dismiss_waiter(sys.argv[1])' "$TSBRIDGE_HOME"
     rm -rf "$TSBRIDGE_HOME"
 }
 trap clean_up EXIT
@@ -29,3 +30,6 @@ show "tsbridge run tidy --wait"
 show "tsbridge run backup --wait || true"
 show "tsbridge tick  # cron does this each minute, and mails the alerts that it prints"
 show "tsbridge status"
+show "tsbridge next --until 1h"
+show "tsbridge report --since 10m --until 1h -o demo.html"
+printf '\nOpen %s/demo.html in a browser.\n' "$PWD"

@@ -3,6 +3,7 @@
 import locale
 import sys
 import textwrap
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -12,49 +13,65 @@ from tsbridge.reports.status import BatchProgress, JobStatus, LastResult, QueueS
 from tsbridge.states import FAILURES, State
 from tsbridge.text import printable, span, tell_apart
 
+FEW_ROWS = 3
+OF_A_BATCH = 2  # waiting runs of a batch, which has its own line
 LONGEST_NAME = 60
 SHORTEST_NAME = 24
 OTHER_COLUMNS = 27  # what a run's id, state and time take, with the gaps
 
 
-@dataclass(frozen=True)
+@dataclass
 class Section:
     header: Sequence[str]
     rows: Sequence[Sequence[object]]
-    more: str  # what follows "and 7 more"
     flexible: int = 0
     unread: int = 0  # the rows that the status only counts
+    shown: int = 0
 
-    def height(self, most_rows: int) -> int:
-        """With the empty line above it, and the one that says what is left out."""
-        if len(self.rows) > most_rows or self.unread:
-            return min(len(self.rows), most_rows) + 3
-        return len(self.rows) + 2
+    @property
+    def height(self) -> int:
+        """With the empty line above it, its header, and the line that says what is left out."""
+        is_whole = self.shown == len(self.rows) and not self.unread
+        return self.shown + 2 if is_whole else self.shown + 3
 
-    def lines(self, most_rows: int) -> list[str]:
-        lines = ["", *screen.table(self.header, self.rows[:most_rows], self.flexible)]
-        hidden = len(self.rows[most_rows:])
+    def lines(self) -> list[str]:
+        if self.shown == len(self.rows) - 1 and not self.unread:
+            self.shown += 1  # the row takes no more room than saying that it is left out
+        lines = ["", *screen.table(self.header, self.rows[: self.shown], self.flexible)]
+        hidden = len(self.rows) - self.shown
         if hidden:
-            lines.append(f"and {hidden + self.unread:,} more {self.more} (--all lists more)")
+            lines.append(f"and {hidden + self.unread:,} more (see --all)")
         elif self.unread:
             lines.append(f"and {self.unread:,} more waiting")
         return lines
 
 
 def lines(status: Status, room: int) -> list[str]:
-    """At most `room` lines. The longest tables give way first."""
+    """At most `room` lines."""
     top = _verdict(status, room=max(2, room // 2))
-    sections = [section for section in _sections(status) if section.rows]
     bottom = [] if status.jobs or status.one_offs.last else ["", "No jobs yet: see `tsbridge add --help`."]
-
-    left = room - len(top) - len(bottom)
-    most_rows = min(room, max((len(section.rows) for section in sections), default=1))
-    while most_rows > 1 and sum(section.height(most_rows) for section in sections) > left:
-        most_rows -= 1
-    whole = [*top, *(line for section in sections for line in section.lines(most_rows)), *bottom]
+    sections = [section for section in _sections(status) if section.rows]
+    _fit(sections, room - len(top) - len(bottom))
+    whole = [*top, *(line for section in sections for line in section.lines()), *bottom]
     if len(whole) > room:
-        return [*whole[: max(1, room - 1)], "... (--all shows the rest)"][:room]
-    return whole
+        whole = [line for line in whole if line]
+    if len(whole) > room:
+        whole[max(1, room - 1)] = "... (see --all)"
+    return whole[:room]
+
+
+def _fit(sections: list[Section], room: int) -> None:
+    """The longest tables give way first. Where that leaves them too short, the empty lines go instead."""
+    for section in sections:
+        section.shown = max(1, min(len(section.rows), room))
+    while sections:
+        longest = max(sections, key=lambda section: section.shown)
+        height = sum(section.height for section in sections)
+        if longest.shown <= FEW_ROWS:
+            height -= len(sections)
+        if height <= room or longest.shown == 1:
+            return
+        longest.shown -= 1
 
 
 def _verdict(status: Status, room: int) -> list[str]:
@@ -77,7 +94,7 @@ def _problems(status: Status, room: int) -> list[str]:
     for place, text in enumerate(status.verdict):
         wrapped = _wrapped(f"!! {text}" if text in status.problems else text)
         if found and len(found) + len(wrapped) > room:
-            found.append(f"and {len(status.verdict) - place:,} more (--all lists them)")
+            found.append(f"and {len(status.verdict) - place:,} more (see --all)")
             break
         found += wrapped
     return [screen.paint((line, "red"), bold=True).coloured for line in found]
@@ -96,18 +113,19 @@ def _wrapped(text: str) -> list[str]:
 def _sections(status: Status) -> list[Section]:
     now = status.time
     holds = [[hold.what, _end(hold.until, now), hold.reason] for hold in status.holds]
-    runs = _runs([*status.running, *status.waiting], now)
-    unread = status.waiting_count - len(status.waiting)
+    waiting = _few_of_each_batch(status.waiting)
+    runs = _runs([*status.running, *waiting], now)
+    unread = status.waiting_count - len(waiting)
     jobs = [_job(job, now) for job in sorted(status.jobs, key=lambda job: not job.failures)]
     if status.one_offs.last:
         jobs.append(["(one-offs)", _recent(status.one_offs.recent), _last(status.one_offs.last, now), ""])
     batch_header = ["BATCH", "DONE", "FAILED", "RUNNING", "WAITING", "TIME LEFT"]
     return [
-        Section(["HELD BACK", "UNTIL", "REASON"], holds, "pauses and silences", flexible=2),
-        Section(["QUEUE", "RUNNING", "WAITING"], [_queue(queue) for queue in status.queues], "queues"),
-        Section(batch_header, [_batch(batch) for batch in status.batches], "batches"),
-        Section(["RUN", "WHAT", "STATE", "FOR", "WHY"], runs, "runs", flexible=1, unread=max(0, unread)),
-        Section(["JOB", "RECENT", "LAST", "NEXT"], jobs, "jobs"),
+        Section(["HELD BACK", "UNTIL", "REASON"], holds, flexible=2),
+        Section(["QUEUE", "RUNNING", "WAITING"], [_queue(queue) for queue in status.queues]),
+        Section(batch_header, [_batch(batch) for batch in status.batches]),
+        Section(["RUN", "WHAT", "STATE", "FOR", "WHY"], runs, flexible=1, unread=max(0, unread)),
+        Section(["JOB", "RECENT", "LAST", "NEXT"], jobs),
     ]
 
 
@@ -124,6 +142,16 @@ def _batch(batch: BatchProgress) -> list[object]:
     failed = screen.paint((f"{batch.failed:,}", "red" if batch.failed else None))
     left = "not known yet" if batch.time_left is None else f"about {span(batch.time_left)}"
     return [batch.name, f"{batch.done:,} of {batch.total:,}", failed, batch.running, f"{batch.waiting:,}", left]
+
+
+def _few_of_each_batch(waiting: list[RunStatus]) -> list[RunStatus]:
+    counts: Counter[str | None] = Counter()
+    few = []
+    for run in waiting:
+        counts[run.batch] += 1
+        if run.batch is None or counts[run.batch] <= OF_A_BATCH:
+            few.append(run)
+    return few
 
 
 def _runs(runs: list[RunStatus], now: datetime) -> list[list[object]]:

@@ -2,8 +2,7 @@
 
 import sys
 import time
-from collections import Counter
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Exit
 
@@ -12,13 +11,9 @@ from tsbridge.cli import dashboard, screen
 from tsbridge.cli.common import AllHosts, Json, option, say, switch
 from tsbridge.errors import InvalidInput, Unavailable
 from tsbridge.reports.status import Status
-from tsbridge.text import counted, printable, span
-
-if TYPE_CHECKING:
-    from tsbridge.reports.forecast import Expected, Forecast
+from tsbridge.text import printable
 
 REFRESH = 2  # seconds
-FREQUENT = 24  # a job with more due times than this is not listed for each
 TOP_LEFT, CLEAR_LINE, CLEAR_BELOW = "\033[H", "\033[K", "\033[J"
 
 bridge = Reports()
@@ -104,65 +99,12 @@ def report(
 
 def print_forecast(until: str, as_json: bool) -> None:
     """For `next` without a name."""
+    from tsbridge.cli import agenda
+
     forecast = bridge.forecast(until=until)
     if as_json:
         screen.print_json(forecast)
-        return
-    if not forecast.runs:
+    elif forecast.runs:
+        print("\n".join(agenda.lines(forecast)))
+    else:
         say(f"Nothing is due until {screen.ahead(forecast.until, forecast.time)}.")
-        return
-
-    counts = Counter(run.job for run in forecast.runs if run.job and run.state is None)
-    frequent = {job: count for job, count in counts.items() if count > FREQUENT}
-    rows = [_row(run, forecast) for run in _without_repeats(forecast, set(frequent))]
-    print("\n".join(screen.table(["DUE", "WHAT", "QUEUE", "USUALLY", "EXPECTED"], rows, flexible=1)))
-    if frequent:
-        print("\nListed only at first, and when they are held up (--json has all):")
-        for job, count in sorted(frequent.items()):
-            print(f"  {job}: {'over ' if job in forecast.cut_short else ''}{counted(count, 'time')}")
-
-
-def _without_repeats(forecast: "Forecast", frequent: set[str]) -> list["Expected"]:
-    """A frequent job is listed again when something new happens to it."""
-    listed = []
-    last_news: dict[str, tuple[str, str | None]] = {}
-    for run in forecast.runs:
-        if run.job not in frequent:
-            listed.append(run)
-            continue
-        blocker = run.waits_for if _wait(run) >= 60 else None
-        if run.waits_for == run.name and run.name in last_news:
-            blocker = last_news[run.name][1]
-        news = (run.fate, blocker)
-        if run.name not in last_news or news not in (last_news[run.name], ("runs", None)):
-            listed.append(run)
-        last_news[run.name] = news
-    return listed
-
-
-def _wait(run: "Expected") -> float:
-    return (run.starts_at - run.due_at).total_seconds() if run.starts_at else 0
-
-
-def _row(run: "Expected", forecast: "Forecast") -> list[object]:
-    what = run.name
-    if run.count > 1:
-        what += f" x{run.count:,}"
-    elif run.run:
-        what += f" (run {run.run})"
-    usual = "unknown" if run.usual_duration is None else span(run.usual_duration)
-    return [screen.ahead(run.due_at, forecast.time), what, run.queue, usual, _outlook(run, forecast)]
-
-
-def _outlook(run: "Expected", forecast: "Forecast") -> str:
-    if run.state == "running":
-        return screen.state(run.state)
-    blocker = "its earlier run" if run.waits_for == run.job else run.waits_for
-    if run.starts_at is None:
-        return screen.paint((f"{run.fate}, behind {blocker}" if run.waits_for else str(run.fate), "yellow"))
-    wait = (run.starts_at - max(run.due_at, forecast.time)).total_seconds()
-    if wait < 1:
-        return ""
-    if run.waits_for:
-        return f"waits {span(wait)} for {blocker}"
-    return f"starts {screen.ahead(run.starts_at, forecast.time)}"

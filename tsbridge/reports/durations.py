@@ -1,5 +1,7 @@
 """How long the work of a run should take, judged by the runs before it."""
 
+from collections.abc import Iterator
+
 from tsbridge.db.alert_models import JobStats, step_subject
 from tsbridge.db.models import Run
 from tsbridge.jobs.definitions import Definition
@@ -69,8 +71,7 @@ class Durations:
         """A chain is expected to take the way that it took when it last succeeded."""
         if job not in self._chains:
             chain = self._last_whole_success(job)
-            steps = steps_of(chain) if chain else ()
-            self._chains[job] = tuple(self._step(job, step) for step in steps if step.started_at)
+            self._chains[job] = tuple(self._replayed(job, chain)) if chain else ()
         return self._chains[job]
 
     def _last_whole_success(self, job: str) -> Run | None:
@@ -81,9 +82,18 @@ class Durations:
                 return run
         return None
 
-    def _step(self, job: str, step: Run) -> Task:
-        after = frozenset(step.cause.after if step.cause else ())
-        return Task(step.queue, _or_unknown(self._usual_of_step(job, step)), step.step or "", after, step.delayed)
+    def _replayed(self, job: str, chain: Run) -> Iterator[Task]:
+        earlier: list[str] = []
+        for step in steps_of(chain):
+            if step.step is None or step.cause is None:
+                continue
+            after = set(earlier if step.cause.is_final else step.cause.after)
+            if written := chain.definition.steps.get(step.step):
+                named = [*written.after, written.cleans_up] if written.cleans_up else written.after
+                after.update(map(chain.definition.step_name, named))
+            duration = _or_unknown(self._usual_of_step(job, step)) if step.started_at else 0
+            yield Task(step.queue, duration, step.step, frozenset(after.intersection(earlier)), step.delayed)
+            earlier.append(step.step)
 
     def _usual_of_step(self, job: str, step: Run) -> float | None:
         usual = self.usual(step_subject(job, step.step or ""))

@@ -2,29 +2,29 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
 from itertools import chain, takewhile
 
 from peewee import SQL, fn
 
+from tsbridge.db.alert_models import ONE_OFFS
 from tsbridge.db.holds import Holds
 from tsbridge.db.models import Hold, Job, Queue, Run
 from tsbridge.db.statements import tuples
 from tsbridge.jobs import schedules
 from tsbridge.jobs.definitions import Definition
 from tsbridge.reports.durations import Durations
-from tsbridge.reports.playback import Fate, Played, Slots, Work, play
+from tsbridge.reports.playback import Fate, Slots, Work, play
 from tsbridge.states import ACTIVE, Origin, Precedence, State, Waits
 from tsbridge.text import local
 
 MOST_DUE_TIMES = 100_000
 MOST_WAITING = 2000  # runs of jobs, and groups of one-offs
 AT_THE_FRONT = 1 << 30  # the priority of a run that ts has already
-ONE_OFFS = "(one-offs)"
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Expected:
     """A due time, a run that has not ended, or several waiting one-offs of the same kind."""
 
@@ -61,15 +61,15 @@ def forecast(host: str, now: float, until: float, most_due_times: int = MOST_DUE
     for job, times in due_times.items():
         entries += reader.of_schedule(job, times)
 
-    results = iter(play([work for _, work in entries if work], reader.slots(), now))
-    runs = [_with_result(expected, next(results)) if work else expected for expected, work in entries]
-    runs.sort(key=lambda run: (run.due_at, run.starts_at or run.due_at))
+    to_play = [(expected, work) for expected, work in entries if work]
+    results = play([work for _, work in to_play], reader.slots(), now)
+    for (expected, _), played in zip(to_play, results, strict=True):
+        expected.fate = played.fate
+        expected.starts_at = local(played.starts_at)
+        expected.ends_at = local(played.ends_at)
+        expected.waits_for = played.waits_for
+    runs = sorted((expected for expected, _ in entries), key=lambda run: (run.due_at, run.starts_at or run.due_at))
     return Forecast(host, local(now), local(until), runs, cut_short)
-
-
-def _with_result(expected: Expected, played: Played) -> Expected:
-    starts_at, ends_at = local(played.starts_at), local(played.ends_at)
-    return replace(expected, fate=played.fate, starts_at=starts_at, ends_at=ends_at, waits_for=played.waits_for)
 
 
 class _Reader:
@@ -90,17 +90,16 @@ class _Reader:
         """The jobs take turns, so that a limit cuts short only those that are due most often."""
         jobs = Job.select().where(Job.host == self.host, Job.next_due <= self.until, Job.standby.is_null())
         found: dict[Job, list[float]] = {job: [] for job in jobs.order_by(Job.next_due, Job.id)}
-        sources = [(job.name, self._times_of(job), times) for job, times in found.items()]
-        while sources:
-            upcoming = [(next(source[1], None), source) for source in sources]
-            sources = [source for time, source in upcoming if time is not None]
-            if most <= 0:
-                break
-            for time, (_, _, times) in upcoming:
-                if time is not None:
-                    times.append(time)
+        sources = [(job, self._times_of(job)) for job in found]
+        while sources and most > 0:
+            unspent = []
+            for job, source in sources:
+                if (time := next(source, None)) is not None:
+                    found[job].append(time)
+                    unspent.append((job, source))
+            sources = unspent
             most -= len(sources)
-        return found, sorted(name for name, _, _ in sources)
+        return found, sorted(job.name for job, source in sources if next(source, None) is not None)
 
     def _times_of(self, job: Job) -> Iterator[float]:
         """A due time that has passed without a tick is taken to run at once."""
@@ -147,6 +146,8 @@ class _Reader:
         if run.state == State.RUNNING:
             work.has_begun = True
             work.ready_at = min(run.started_at or self.now, self.now)
+        elif run.waits == Waits.HOLD and self.holds.restore():
+            return expected, None
         elif run.state == State.QUEUED:
             work.priority = AT_THE_FRONT
         else:
@@ -175,7 +176,9 @@ class _Reader:
 
 
 def name_of(job: str | None, batch: str | None) -> str:
-    return job or (batch and f"batch {batch}") or ONE_OFFS
+    if job:
+        return job
+    return f"batch {batch}" if batch else ONE_OFFS
 
 
 def _deadline(definition: Definition, ready_at: float) -> float:

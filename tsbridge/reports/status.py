@@ -72,6 +72,7 @@ class JobStatus:
     recent: list[str]
     last: LastResult | None
     last_success: datetime | None
+    last_failure: int | None  # a run
     failures: int
     total_failures: int
 
@@ -140,7 +141,7 @@ def status_of(host: Host, work: Snapshot, verdict: health.Verdict) -> Status:
         overdue=sorted({run.id for cause in verdict.overdue for run in cause.late}),
         failing=verdict.failing,
         failed_one_off=verdict.failed_one_off,
-        holds=[_hold(hold) for hold in work.holds.all if hold.kind != HoldKind.RESTORED and in_force([hold], work.now)],
+        holds=_holds(work),
         queues=_queues(work),
         batches=open_batches(host.name, work.now),
         running=[_run(run, run.started_at, "stopping" if run.stop else None) for run in work.running],
@@ -149,6 +150,12 @@ def status_of(host: Host, work: Snapshot, verdict: health.Verdict) -> Status:
         jobs=_jobs(work),
         one_offs=_one_offs(work),
     )
+
+
+def _holds(work: Snapshot) -> list[HoldStatus]:
+    """The hold after a restore is not among them, since it is a problem."""
+    holds = [hold for hold in work.holds.all if hold.kind != HoldKind.RESTORED and in_force([hold], work.now)]
+    return [_hold(hold) for hold in sorted(holds, key=lambda hold: hold.id)]
 
 
 def _hold(hold: Hold) -> HoldStatus:
@@ -199,7 +206,7 @@ def _run(run: Run, since: float | None, why: str | None, behind: str | None = No
 
 def _jobs(work: Snapshot) -> list[JobStatus]:
     names = Job.select(Job.name).where(Job.host == work.host)
-    columns = ("subject", "recent", "last", "last_success", "streak", "total_failures")
+    columns = ("subject", "recent", "last", "last_success", "last_failure", "streak", "total_failures")
     rows = JobStats.select(*(getattr(JobStats, name) for name in columns))
     stats = {row.subject: row for row in rows.where(JobStats.subject << names, JobStats.host == work.host)}
     untried = new_stats(work.host, "")
@@ -222,6 +229,7 @@ def _job(job: Job, stats: JobStats, work: Snapshot) -> JobStatus:
         recent=stats.recent or [],
         last=_last(stats.last),
         last_success=local(stats.last_success),
+        last_failure=stats.last_failure,
         failures=stats.failures,
         total_failures=stats.total_failures,
     )

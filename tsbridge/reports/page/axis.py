@@ -7,7 +7,7 @@ MINUTE = 60
 HOUR = 3600
 DAY = 86400
 MOST_TICKS = 13
-LABEL_WIDTH = 4  # in percent
+LABEL_WIDTH = 5.5  # in percent
 # The seconds between labels, and between those that appear on zooming in.
 STEPS = [
     (10, 5),
@@ -66,7 +66,7 @@ class Axis:
                 left = self.place(moment.timestamp())
                 is_fine = offset % step != 0
                 room = LABEL_WIDTH / 4 if is_fine else LABEL_WIDTH
-                has_label = left + room < 100 and abs(left + room / 3 - self.place(self.now)) > room
+                has_label = left + room * 0.7 < 100 and abs(left + room / 2 - self.place(self.now)) > room
                 ticks[left] = Tick(left, _label(moment, is_day, step), is_day, is_fine, has_label)
             offset += fine_step
         return list(ticks.values())

@@ -18,9 +18,9 @@ from tsbridge.scheduler.chain_rows import steps_of
 from tsbridge.scheduler.lookup import run_by_id
 from tsbridge.scheduler.waiting import Snapshot
 from tsbridge.states import ACTIVE, FAILURES, State, result_in_words
-from tsbridge.text import clip, counted, printable, size_in_words, span, stamp
+from tsbridge.text import clip, counted, size_in_words, span, stamp
 
-MOST_RUNS = 500
+MOST_RUNS = 400
 MOST_ATTEMPTS = 20
 MOST_STEPS_DRAWN = 100
 MOST_STEPS_WITH_OUTPUT = 3
@@ -60,9 +60,16 @@ class Details:
     drawing: Drawing | None
     attempts: list[AttemptInfo]
 
+    @property
+    def last_line(self) -> str:
+        """Of its output, which is where most commands say why they failed."""
+        return self.outputs[0].text.rpartition("\n")[2].strip() if self.outputs else ""
 
-def details_of(home: Home, work: Snapshot, wanted: Sequence[int], no_output: bool) -> Iterator[Details]:
-    return islice(_Reader(home, work, no_output).read(wanted), MOST_RUNS)
+
+def details_of(
+    home: Home, work: Snapshot, wanted: Sequence[int], no_output: bool, with_steps: bool = True
+) -> Iterator[Details]:
+    return islice(_Reader(home, work, no_output).read(wanted, with_steps), MOST_RUNS)
 
 
 class _Reader:
@@ -71,7 +78,7 @@ class _Reader:
         self.work = work
         self.no_output = no_output
 
-    def read(self, wanted: Sequence[int]) -> Iterator[Details]:
+    def read(self, wanted: Sequence[int], with_steps: bool) -> Iterator[Details]:
         """The steps that went wrong or still run follow their chain at once, and the other steps come last."""
         line = deque(wanted)
         seen: set[int] = set()
@@ -86,9 +93,10 @@ class _Reader:
                 continue
             steps = steps_of(run) if run.definition.is_chain else []
             notable = [step for step in steps if step.state in (*FAILURES, *ACTIVE)][:MOST_STEPS_WITH_OUTPUT]
-            line.extendleft(step.id for step in notable)
             details = self._details(run, notable)
-            line.extend(step.run for step in details.steps.values() if step.run)
+            if with_steps:
+                line.extendleft(step.id for step in notable)
+                line.extend(step.run for step in details.steps.values() if step.run)
             yield details
 
     def _details(self, run: Run, notable: list[Run]) -> Details:
@@ -118,7 +126,9 @@ class _Reader:
         due = run.ready_at if run.step else run.due_at
         if not run.step:
             yield Fact("Due", stamp(due) + (f", the first of {counted(run.times, 'time')}" if run.times > 1 else ""))
-        if run.started_at is not None:
+        if run.started_at is not None and run.attempt > 1:
+            yield Fact("Started", f"{stamp(run.started_at)} (attempt {run.attempt})")
+        elif run.started_at is not None:
             wait = run.started_at - due
             yield Fact("Started", stamp(run.started_at) + (f", after waiting {span(wait)}" if wait >= 1 else ""))
         if run.duration is not None:
@@ -137,7 +147,7 @@ class _Reader:
 
     def _tail(self, run: Run) -> str:
         data = output.tail(self.home, run)[-TAIL_BYTES:]
-        lines = printable(data, keep="\n\t").rstrip().split("\n")
+        lines = data.decode(errors="backslashreplace").rstrip().splitlines()
         if len(data) == TAIL_BYTES and len(lines) > 1:
             del lines[0]  # it is probably cut
         return "\n".join(lines[-TAIL_LINES:])

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from peewee import SQL, chunked, fn
+from peewee import SQL, Case, chunked, fn
 
-from tsbridge.db.models import Run
+from tsbridge.db.models import Attempt, Run
 from tsbridge.db.statements import tuples
 from tsbridge.reports.forecast import name_of
 from tsbridge.reports.page.tones import Tone, tone_of
@@ -124,14 +124,16 @@ def _with_few_batches(slices: list[_Slice]) -> list[_Slice]:
 
 def _singly(host: str, since: float, slices: list[_Slice]) -> list[Stretch]:
     slice_of = {number: each.stretch for each in slices for number in _ids(host, since, each)}
-    stretches = []
-    for numbers in chunked(slice_of, 500):
-        query = Run.select(Run.id, Run.step, Run.due_at, Run.ready_at, Run.started_at, Run.ended_at)
-        for number, step, due_at, ready_at, start, end in tuples(query.where(Run.id << numbers)):
-            like = slice_of[number]
-            due = ready_at if step else due_at  # a step has its chain's due time
-            stretches.append(replace(like, start=start or end, end=end, run=number, count=1, due=due))
-    return stretches
+    first_start = Attempt.select(fn.MIN(Attempt.started_at)).where(Attempt.run == Run.id)
+    start = fn.COALESCE(Case(None, [(Run.attempt > 1, first_start)]), Run.started_at, Run.ended_at)
+    # A step has its chain's due time.
+    due = Case(None, [(Run.step.is_null(), Run.due_at)], Run.ready_at)
+    query = Run.select(Run.id, due, start, Run.ended_at)
+    return [
+        replace(slice_of[number], start=started_at, end=ended_at, run=number, count=1, due=due_at)
+        for numbers in chunked(slice_of, 500)
+        for number, due_at, started_at, ended_at in tuples(query.where(Run.id << numbers))
+    ]
 
 
 def _ids(host: str, since: float, each: _Slice) -> list[int]:

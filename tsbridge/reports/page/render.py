@@ -29,8 +29,9 @@ from tsbridge.text import clip, counted, printable, size_in_words, span
 TEMPLATES = Path(__file__).with_name("templates")
 LARGEST_PAGE = 1_900_000  # bytes; the details of runs get what the rest leaves
 LEAST_FOR_DETAILS = 100_000
-MOST_DUE_TIMES = 6000
+MOST_DUE_TIMES = 5000
 MOST_PRESENT = 12
+MOST_FAILURES = 5  # that the verdict says more of
 RUNS_GO_HERE = Markup("<!-- runs -->")
 
 
@@ -45,7 +46,7 @@ def render(home: Home, host: Host, axis: Axis, no_output: bool) -> str:
     work = Snapshot(host.name, axis.now)
     verdict = health.assess(home, host, axis.now)
     status = status_of(host, work, verdict)
-    problems = _problems(verdict, status)
+    problems = [*verdict.found, *verdict.failures]
     if no_output:
         status = _without_output(status)
         problems = [replace(problem, text=problem.brief) for problem in problems]
@@ -58,13 +59,15 @@ def render(home: Home, host: Host, axis: Axis, no_output: bool) -> str:
     timeline.add_forecast(forecast(host.name, axis.now, axis.until, MOST_DUE_TIMES))
     queues = timeline.by_queue(status.queues, troubled)
     present = _present(status)
+    failures = _last_failures(status)[:MOST_FAILURES]
 
     templates = _templates(axis)
     script = (TEMPLATES / "page.js").read_text(encoding="utf-8")
     page = templates.get_template("page.html").render(
         status=status,
-        headline=_headline(problems),
+        headline=_headline(verdict),
         problems=problems,
+        failures=list(details_of(home, work, failures, no_output, with_steps=False)),
         totals=_totals(ended, status),
         axis=axis,
         queues=queues,
@@ -89,20 +92,17 @@ def render(home: Home, host: Host, axis: Axis, no_output: bool) -> str:
     return page.replace(RUNS_GO_HERE, "".join(dialogs))
 
 
-def _problems(verdict: health.Verdict, status: Status) -> list[health.Problem]:
-    """A single failing job gets a link to its run. Several are at the top of the table."""
-    problems = [*verdict.found, *verdict.failures]
-    lasts = [job.last for job in status.jobs if job.name in verdict.failing]
-    if len(lasts) == 1 and lasts[0]:
-        place = len(verdict.found)
-        problems[place] = replace(problems[place], run=lasts[0].run)
-    return problems
+def _last_failures(status: Status) -> list[int]:
+    return [job.last_failure for job in status.jobs if job.failures and job.last_failure]
 
 
-def _headline(problems: list[health.Problem]) -> str:
-    if not problems:
+def _headline(verdict: health.Verdict) -> str:
+    if verdict.ok:
         return "All is well"
-    return "1 thing needs attention" if len(problems) == 1 else f"{len(problems):,} things need attention"
+    count = len(verdict.found) + len(verdict.failing)
+    if verdict.failed_one_off:
+        count += 1
+    return "1 thing needs attention" if count == 1 else f"{count:,} things need attention"
 
 
 def _without_output(status: Status) -> Status:
@@ -142,15 +142,14 @@ def _most_wanted_first(
     problems: list[health.Problem], present: list[RunStatus], status: Status, queues: list[QueueLanes]
 ) -> Iterator[int]:
     """The runs that the page links to. What went wrong comes before what went well."""
-    lasts = [(job.last.run, job.failures) for job in status.jobs if job.last]
     marks = [mark for group in queues for lane in (*group.lanes, *group.folded) for mark in lane.marks]
     marks.sort(key=lambda mark: mark.left, reverse=True)
     urgent = [mark.run for mark in marks if mark.run and mark.tone in (Tone.BAD, Tone.LIVE)]
     yield from (problem.run for problem in problems if problem.run)
-    yield from (run for run, failures in lasts if failures)
+    yield from _last_failures(status)
     yield from (run.id for run in present)
     yield from urgent[:150]
-    yield from (run for run, _ in lasts)
+    yield from (job.last.run for job in status.jobs if job.last)
     yield from urgent
     yield from (mark.run for mark in marks if mark.run)
 
@@ -168,6 +167,7 @@ def _templates(axis: Axis) -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
         auto_reload=False,
+        optimized=False,  # it costs more than it saves, for templates that are compiled each time
         finalize=_visible,
     )
     templates.filters.update(
@@ -188,7 +188,9 @@ def _templates(axis: Axis) -> Environment:
 
 def _visible(value: object) -> object:
     """Control characters, and bytes that are not UTF-8, are written as escapes."""
-    return printable(value, keep="\n\t") if type(value) is str else value
+    if type(value) is not str or value.isprintable():
+        return value
+    return "\n".join(printable(line, keep="\t") for line in value.split("\n"))
 
 
 def _sort_key(value: datetime | float | None) -> str:

@@ -43,10 +43,15 @@ class Lane:
     is_troubled: bool = False
 
     @property
-    def weight(self) -> tuple[bool, float]:
+    def has_failures(self) -> bool:
+        return any(mark.tone == Tone.BAD for mark in self.marks)
+
+    @property
+    def weight(self) -> tuple[bool, bool, float]:
         """What needs attention and what takes long are the last to be folded away."""
-        needs_attention = self.is_troubled or any(mark.tone in (Tone.BAD, Tone.LIVE) for mark in self.marks)
-        return needs_attention, max(0 if mark.is_band else mark.width + mark.waited for mark in self.marks)
+        is_running = any(mark.tone == Tone.LIVE for mark in self.marks)
+        longest = max(0 if mark.is_band else mark.width + mark.waited for mark in self.marks)
+        return self.is_troubled, self.has_failures or is_running, longest
 
     @property
     def place(self) -> tuple[bool, float, str]:
@@ -106,8 +111,9 @@ class Timeline:
             chain = running.get(run.parent or 0)
             if chain is None or chain.queue != run.queue:
                 start = min(run.started_at or now, now)
-                due = run.ready_at if run.step else run.due_at
-                stretch = Stretch(run.queue, name_of(run.owner, run.batch), run.state, start, now, run.id, due=due)
+                stretch = Stretch(run.queue, name_of(run.owner, run.batch), run.state, start, now, run.id)
+                if run.batch is None and run.attempt == 1:
+                    stretch.due = run.ready_at if run.step else run.due_at
                 self._add(stretch, Tone.LIVE, f"running for {span(now - start)}", run.id)
 
     def add_forecast(self, forecast: Forecast) -> None:
@@ -117,7 +123,10 @@ class Timeline:
         limit = most_in_a_lane(map(len, due_times.values()), MOST_PLANNED)
         for (_, name), runs in due_times.items():
             waiting = [run for run in runs if run.state in (State.PENDING, State.QUEUED)]
-            self._add_waiting([run for run in waiting if run.due_at.timestamp() < self.axis.now])
+            if runs[0].job is None and waiting and len(waiting) < len(runs):
+                runs = waiting  # one-offs that are being worked off are one band, and their wait is no news
+            else:
+                self._add_waiting([run for run in waiting if run.due_at.timestamp() < self.axis.now])
             if len(runs) > limit or name in forecast.cut_short:
                 self._add_planned_bands(runs, goes_on=name in forecast.cut_short)
                 continue

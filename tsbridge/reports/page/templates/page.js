@@ -180,8 +180,9 @@ function setUpTimeline(timeline) {
 function filter() {
   const words = one("#filter").value.toLowerCase().split(/\s+/).filter(Boolean);
   const troubledOnly = one("#troubled-only").checked;
+  const hasProblems = (element) => element.matches(".troubled") || one(".bad", element);
   const matches = (element, text) =>
-    words.every((word) => text.toLowerCase().includes(word)) && (!troubledOnly || element.matches(".troubled"));
+    words.every((word) => text.toLowerCase().includes(word)) && (!troubledOnly || hasProblems(element));
 
   const rows = all("#jobs tbody tr");
   const texts = new Map(rows.map((row) => [row.dataset.name, row.textContent]));
