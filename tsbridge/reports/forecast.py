@@ -68,8 +68,13 @@ def forecast(host: str, now: float, until: float, most_due_times: int = MOST_DUE
         expected.starts_at = local(played.starts_at)
         expected.ends_at = local(played.ends_at)
         expected.waits_for = played.waits_for
-    runs = sorted((expected for expected, _ in entries), key=lambda run: (run.due_at, run.starts_at or run.due_at))
+    runs = sorted((expected for expected, _ in entries), key=_time_order)
     return Forecast(host, local(now), local(until), runs, cut_short)
+
+
+def _time_order(run: Expected) -> tuple[float, float]:
+    """Numbers compare several times faster than times with zones do."""
+    return run.due_at.timestamp(), (run.starts_at or run.due_at).timestamp()
 
 
 class _Reader:

@@ -20,7 +20,7 @@ from tsbridge.scheduler.waiting import Snapshot
 from tsbridge.states import ACTIVE, FAILURES, State, result_in_words
 from tsbridge.text import clip, counted, size_in_words, span, stamp
 
-MOST_RUNS = 400
+MOST_RUNS = 300
 MOST_ATTEMPTS = 20
 MOST_STEPS_DRAWN = 100
 MOST_STEPS_WITH_OUTPUT = 3

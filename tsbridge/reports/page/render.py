@@ -29,7 +29,7 @@ from tsbridge.text import clip, counted, printable, size_in_words, span
 TEMPLATES = Path(__file__).with_name("templates")
 LARGEST_PAGE = 1_900_000  # bytes; the details of runs get what the rest leaves
 LEAST_FOR_DETAILS = 100_000
-MOST_DUE_TIMES = 5000
+MOST_DUE_TIMES = 3000
 MOST_PRESENT = 12
 MOST_FAILURES = 5  # that the verdict says more of
 RUNS_GO_HERE = Markup("<!-- runs -->")
