@@ -141,7 +141,7 @@ def test_very_many_runs_pass_their_deadline_in_short_transactions(rig):
     result = rig.scheduler.run_cycle()
     with rig.session():
         assert Run.select().where(Run.state == State.MISSED).count() == stops.MOST_AT_ONCE
-    assert (result.has_more, result.should_rest) == (True, True)
+    assert (result.has_more, result.is_clearing) == (True, True)
     rig.cycle()
     assert [run.state for run in rig.runs()] == ["missed"] * len(ids)
     assert len(rig.alerts()) < 10

@@ -155,7 +155,7 @@ def zone(name: str | None) -> tzinfo:
             return ZoneInfo("UTC")
     try:
         return ZoneInfo(name)
-    except (KeyError, ValueError, OSError):
+    except (KeyError, ValueError, OSError, RecursionError):  # a name with dots is looked for as a package
         known = {other.lower(): other for other in available_timezones()}
         if name.lower() not in known:
             raise InvalidInput(unknown("time zone", name, known.values())) from None

@@ -166,7 +166,7 @@ class Inspecting(Base):
 
 def _info(run: Run, now: float) -> RunInfo:
     (info,) = history.infos([run])
-    if run.state == State.PENDING:
+    if run.state in (State.PENDING, State.QUEUED):
         return replace(info, reason=Snapshot(run.host, now).why_waiting(run))
     return info
 

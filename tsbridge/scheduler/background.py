@@ -10,6 +10,7 @@ from tsbridge.scheduler.cycle import CycleResult, Scheduler
 
 LINGER = 2.0  # so that a burst or a chain pays for the imports once
 GATHER = 0.03  # while the workers are well supplied, the results that come in this long share a cycle
+LOCK_GAP = 0.003  # in which a tick or a command that waits for the cycle lock gets it
 LONGEST_WAIT = 1.0
 POLLING_WAIT = 0.2
 
@@ -44,12 +45,11 @@ def serve(home: Home, listener: wakeup.Listener, waiter_until: float) -> None:
 
 def run_until_done(scheduler: Scheduler) -> CycleResult:
     while True:
-        begun = time.monotonic()
         result = scheduler.run_cycle()
         if not result.has_more:
             return result
-        if result.should_rest:
-            time.sleep((time.monotonic() - begun) / 2)
+        if result.is_clearing:
+            time.sleep(LOCK_GAP)
 
 
 def _wake_channels(home: Home) -> None:

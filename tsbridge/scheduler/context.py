@@ -62,7 +62,7 @@ class Cycle:
         self.errors: dict[str, str] = {}  # what each queue's spooler has refused in this cycle
         self.ended_steps: dict[int, list[Run]] = defaultdict(list)  # by their chains, which have yet to hear of them
         self.has_more = False  # another cycle should follow at once
-        self.should_rest = False  # but first the database's other writers should get a turn
+        self.is_clearing = False  # very many runs must end, which will take many cycles
         self._make_spooler = make_spooler
         self._afterwards: list[Callable[[], object]] = []
 

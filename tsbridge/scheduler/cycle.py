@@ -47,7 +47,7 @@ class CycleResult:
     needs_polling: bool  # more work waits for results that nobody will ring for
     has_backlog: bool  # the workers have plenty to go on with
     has_more: bool  # another cycle should follow at once
-    should_rest: bool  # but first the database's other writers should get a turn
+    is_clearing: bool  # and many more after that, since very many runs must end
 
     @property
     def needs_wakeup(self) -> bool:
@@ -199,7 +199,7 @@ def _result(cycle: Cycle, dispatcher: Dispatcher) -> CycleResult:
         needs_polling=bool(polled),
         has_backlog=bool(dispatcher.well_stocked - polled),
         has_more=cycle.has_more,
-        should_rest=cycle.should_rest,
+        is_clearing=cycle.is_clearing,
     )
 
 

@@ -52,19 +52,20 @@ class Stopper:
         transitions.finish_all(self._cycle, never_started)
         if self._is_full:
             self._cycle.has_more = True
-            self._cycle.should_rest = True
+            self._cycle.is_clearing = True
         return bool(ids)
 
     def _find(self) -> list[int]:
         host, now = self._cycle.host.name, self._cycle.now
-        asked = _ASKED_TO_STOP.tuples(host=host, limit=MOST_CANCELLED_AT_ONCE)
+        limit = len(self._seen) + MOST_AT_ONCE + 1
+        asked = _ASKED_TO_STOP.tuples(host=host, limit=limit)
         simple = {row[0] for row in asked if row[1:] == (State.PENDING, Origin.ONE_OFF, State.CANCELLED)}
         if simple:
-            transitions.cancel_waiting_one_offs(list(simple), now)
-        if len(asked) == MOST_CANCELLED_AT_ONCE and simple:
+            transitions.cancel_waiting_one_offs(host, min(simple), MOST_CANCELLED_AT_ONCE, now)
+        if simple and (len(asked) == limit or max(simple) - min(simple) >= MOST_CANCELLED_AT_ONCE):
             self._is_full = True
-        expired = _EXPIRED.tuples(host=host, now=now, limit=len(self._seen) + MOST_AT_ONCE + 1)
-        return list(dict.fromkeys(row[0] for row in asked + expired if row[0] not in simple))
+        ids = [row[0] for row in asked if row[0] not in simple]
+        return list(dict.fromkeys(ids + [number for (number,) in _EXPIRED.tuples(host=host, now=now, limit=limit)]))
 
     def _outcome_of(self, run: Run) -> Outcome:
         if run.stop:

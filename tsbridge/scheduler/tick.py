@@ -24,7 +24,7 @@ def tick(home: Home, make_spooler: MakeSpooler = spooler_of) -> TickResult:
     while due_runs.has_more:
         result = scheduler.run_cycle(before=due_runs.go_on)
     for _ in range(MOST_CYCLES):
-        if result.has_more and not result.should_rest:
+        if result.has_more and not result.is_clearing:
             result = scheduler.run_cycle()
     if result.needs_wakeup:
         wakeup.ring(home.path)

@@ -342,9 +342,10 @@ def _make_known(cycle: "Cycle", run: Run) -> None:
         cycle.alerts.run_ended(run)
 
 
-def cancel_waiting_one_offs(ids: Sequence[int], now: float) -> None:
-    """In one statement, since nobody waits for these and they raise no alert."""
-    _move_all(State.PENDING, State.CANCELLED, _ended(now, None), Run.id << ids)
+def cancel_waiting_one_offs(host: str, first_id: int, most: int, now: float) -> None:
+    """Those that were asked to stop end in one statement, since nothing waits for them and they raise no alert."""
+    asked = (Run.stop == State.CANCELLED, Run.origin == Origin.ONE_OFF, Run.host == host)
+    _move_all(State.PENDING, State.CANCELLED, _ended(now, None), Run.id.between(first_id, first_id + most - 1), *asked)
 
 
 def abandon(run: int, now: float, reason: str) -> None:
