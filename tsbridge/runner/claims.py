@@ -7,6 +7,8 @@ import time
 from tsbridge.runner import passes, records, tickets
 from tsbridge.runner.lean import Record
 
+GATE_WIDTH = 8  # the digits with which a queue's gate file begins, and which give its slots
+
 
 class Damaged(Exception):
     """A ticket's list of commands is not whole."""
@@ -93,7 +95,7 @@ def claim(home: str, token: str, claim: tickets.Claim, count_slots: bool) -> Ope
     queue = tickets.queue_of(token)
     with open(f"{home}/slots/{queue}", "a+b", buffering=0, opener=records.private) as gate:
         fcntl.flock(gate, fcntl.LOCK_EX)
-        if count_slots and not _has_room(home, queue, int(os.pread(gate.fileno(), 8, 0))):
+        if count_slots and not _has_room(home, queue, int(os.pread(gate.fileno(), GATE_WIDTH, 0))):
             raise NoRoom
         ticket = _lock_and_rename(home, token, claim)
     if ticket:

@@ -14,7 +14,6 @@ from tsbridge.jobs import schedules
 from tsbridge.jobs.channels import Channel
 from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.jobs_file import Document, Section, refuse
-from tsbridge.jobs.queues import QueueDefinition
 from tsbridge.scheduler import context, stops, transitions
 from tsbridge.setup.plan import Change, plan
 from tsbridge.setup.stored import NAMES_AT_ONCE, rows_named
@@ -49,11 +48,11 @@ def load(
         planned = plan(host.name, document, prune)
         refuse(planned.problems)
         _recall_altered(home, planned.changes)
-        _recall_from_narrowed_queues(home, planned.changes)
         hosts = {name: host_named(name) for name in {host.name, *(each.host for each in planned.changes)}}
         for each in planned.changes:
             _load_other(hosts[each.host], each)
         _JobLoader(host.name, cycle.now, standby, keep_runs).load(planned.changes)
+        cycle.afterwards(_limit_slots, home, planned.changes)
         cycle.afterwards(send.copy_channels, home, hosts[host.name])
     if any(each.section in (Section.QUEUES, Section.CHANNELS) for each in planned.changes):
         # Their programs may be on the caller's PATH only.
@@ -71,13 +70,12 @@ def _recall_altered(home: Home, changes: list[Change]) -> None:
         stops.recall_locked(home, Run.id << runs)
 
 
-def _recall_from_narrowed_queues(home: Home, changes: list[Change]) -> None:
-    """ts hears of fewer slots only in the next cycle, and no run may start in an old one before that."""
-    for each in changes:
-        if not (isinstance(each.old, QueueDefinition) and isinstance(each.new, QueueDefinition)):
-            continue
-        if each.host == home.host and each.old.engine == "ts" and each.new.slots < each.old.slots:
-            stops.recall_locked(home, Run.queue == each.name)
+def _limit_slots(home: Home, changes: list[Change]) -> None:
+    """The spooler hears of other slots only in the next cycle, and no run may start in an old one before that."""
+    changed = {each.name for each in changes if each.section == Section.QUEUES and each.host == home.host}
+    for name, queue in context.queues_of(home.host).items():
+        if name in changed:
+            context.spooler_of(home, queue).limit_slots()
 
 
 def _named_runs(host: str, *states: State) -> list[Run]:

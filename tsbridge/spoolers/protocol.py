@@ -67,6 +67,10 @@ class Spooler(ABC):
     def stop(self, claim: Claim) -> None:
         """Send TERM to a running worker."""
 
+    def limit_slots(self) -> None:
+        """Keep any further command from starting beyond the slots. This must not call a program."""
+        return
+
     def sync_slots(self) -> None:
         """Bring a change of slots into force."""
         return

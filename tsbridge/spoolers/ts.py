@@ -7,18 +7,23 @@ import os
 import signal
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from typing import BinaryIO
 
 from tsbridge import programs
 from tsbridge.errors import Unavailable
 from tsbridge.home import Home
 from tsbridge.jobs.definitions import Definition
 from tsbridge.runner import passes, processes, records
+from tsbridge.runner.claims import GATE_WIDTH
 from tsbridge.runner.tickets import Claim
 from tsbridge.spoolers.protocol import Entry, Spooler
 
 LONGEST_SOCKET = 107
 NEARLY_FULL = 900  # a server with this many jobs blocks its callers without being broken
 CARRIES_FOR = 10.0  # then a worker goes to the back of ts's line, so that commands queued by hand get their turn
+# The queue's gate file has two numbers of slots: the one that workers keep to, and the one that its server has.
+FOR_WORKERS = 0
+TOLD_TO_SERVER = GATE_WIDTH
 INSTALL = "install it with `sudo apt install task-spooler` or scripts/install_ts.sh, or set TSBRIDGE_TS"
 
 _versions: dict[tuple[str, float], str] = {}
@@ -129,15 +134,29 @@ class Ts(Spooler):
     def shut_down(self) -> None:
         self._call("-K")
 
+    def limit_slots(self) -> None:
+        if self._read_gate(FOR_WORKERS) != self.slots:
+            self._write_gate(FOR_WORKERS)
+
     def sync_slots(self) -> None:
-        with open(records.private(f"{self.home.path}/slots/{self.queue}", os.O_RDWR | os.O_CREAT), "r+b", 0) as gate:
-            wanted = b"%8d" % self.slots
-            if gate.read() == wanted:
-                return
+        self.limit_slots()
+        if self._read_gate(TOLD_TO_SERVER) != self.slots:
             if os.path.exists(f"{self.home.path}/sockets/{self.queue}"):
                 self.check()
+            self._write_gate(TOLD_TO_SERVER)
+
+    def _open_gate(self) -> BinaryIO:
+        """The file that a worker locks while it counts the slots."""
+        return open(records.private(f"{self.home.path}/slots/{self.queue}", os.O_RDWR | os.O_CREAT), "r+b", 0)
+
+    def _read_gate(self, offset: int) -> int:
+        with self._open_gate() as gate:
+            return int(os.pread(gate.fileno(), GATE_WIDTH, offset).strip(b"\0") or 0)
+
+    def _write_gate(self, offset: int) -> None:
+        with self._open_gate() as gate:
             fcntl.flock(gate, fcntl.LOCK_EX)
-            os.pwrite(gate.fileno(), wanted, 0)
+            os.pwrite(gate.fileno(), b"%*d" % (GATE_WIDTH, self.slots), offset)
 
     def carrying(self, definition: Definition) -> bool:
         return True
