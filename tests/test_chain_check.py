@@ -125,3 +125,9 @@ def test_a_clean_up_cannot_be_marked_while_its_step_would_run(name):
     with pytest.raises(InvalidInput, match="startup cleans up after shutdown, which would run"):
         start(example(name), startup=0)
     assert start(example(name), "startup", copyfiles=0).passes_over == ["shutdown"]
+
+
+def test_nor_can_it_be_started_ahead_of_a_step_that_the_rules_would_still_start():
+    flow = "TRUE -> START a; a NOT FAILED AND undo COMPLETED -> START b; b COMPLETED -> END 1"
+    with pytest.raises(InvalidInput, match="undo cleans up after b, which would run"):
+        start(chain(flow, a={}, b={}, undo={"cleans_up": "b"}), "undo")

@@ -3,6 +3,7 @@
 import pytest
 from chain_driver import line, rules, states
 
+from tsbridge import InvalidInput
 from tsbridge.runner import tickets
 
 BY_AFTER = {
@@ -236,3 +237,28 @@ def test_a_marked_step_is_cleaned_up_after(driver, backup):
     driver.drain()
     driver.api.resume(run, mark={"stop": 0})
     assert sorted(driver.drain()) == ["copy", "start", "upload"]
+
+
+TWO_COPIES = {"stop": {}, "one": {}, "two": {}, "start": {"cleans_up": "stop"}}
+
+
+def fail_the_second_copy(driver, **chain):
+    run = driver.run(**chain)
+    driver.finish("stop", "one")
+    driver.finish("two", code=1)
+    assert driver.drain() == ["start"]
+    return run
+
+
+def test_resume_makes_all_copies_in_one_stop_and_under_rules_no_mark_lets_one_get_ahead(driver):
+    run = fail_the_second_copy(driver, steps=TWO_COPIES, rules=line("stop", "one", "two"))
+    with pytest.raises(InvalidInput, match="stop must run again before two"):
+        driver.api.resume(run, mark={"one": 0})
+    driver.api.resume(run)
+    assert driver.drain() == ["stop", "one", "two", "start"]
+
+
+def test_under_after_a_mark_keeps_the_order(driver):
+    run = fail_the_second_copy(driver, steps=TWO_COPIES | {"one": {"after": "stop"}, "two": {"after": "one"}})
+    driver.api.resume(run, mark={"one": 0})
+    assert (driver.running(), driver.drain()) == (["stop"], ["stop", "two", "start"])

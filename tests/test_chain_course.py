@@ -4,16 +4,20 @@ It must keep the promise of clean-up, stall just where the prover says, and do t
 """
 
 import random
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from test_chain_proof import CODES, random_chain
 
 from tsbridge.chains import after, rules
+from tsbridge.chains.check import refuse_stalling
 from tsbridge.chains.course import BLOCKED, NOT_NEEDED, Course, Ending, SeeStep, SkipStep, StartStep
 from tsbridge.chains.evaluate import STOPPED_STEP, completed
 from tsbridge.chains.progress import ChainPlan, Seen, StepCause
 from tsbridge.chains.prover.prove import examine
 from tsbridge.chains.result import result_of
+from tsbridge.chains.resume import plan_start
+from tsbridge.errors import InvalidInput
+from tsbridge.jobs.definitions import parse_job
 from tsbridge.states import State
 
 
@@ -34,9 +38,10 @@ class World:
     rows: dict
     end_code: int | None = None
     is_cancelled: bool = False
+    plan: ChainPlan = field(default_factory=ChainPlan)
 
     def course(self):
-        course = Course(self.outline, ChainPlan(), self.end_code)
+        course = Course(self.outline, self.plan, self.end_code)
         for name, row in self.rows.items():
             course.restore(name, row.cause, row.seen)
         for name, row in sorted(self.rows.items(), key=lambda item: item[1].ended_at):
@@ -80,14 +85,15 @@ class World:
 
     def check_start(self, move):
         undone = self.outline.undoes.get(move.name)
-        if undone:
+        if undone and move.name not in self.plan.start:
             assert self.has_run(undone)
         if self.is_cancelled:
             assert undone
         if self.is_cancelled or move.cause.is_final:
             assert not self.running()
         if isinstance(self.outline, after.Dependencies) and not undone:
-            assert all(self.rows[other].ending.has_succeeded for other in self.outline.after[move.name])
+            needed = set(self.outline.after[move.name]) - set(self.plan.passes_over)
+            assert all(self.rows[other].ending.has_succeeded for other in needed)
 
     def ends_of(self, name, codes):
         row = self.rows[name]
@@ -104,13 +110,16 @@ class World:
         return frozenset(rows), self.end_code, self.is_cancelled
 
 
-def first_world(outline):
-    world = World(outline, {})
+def first_world(outline, plan):
+    ended = dict.fromkeys(plan.keeps, 0) | plan.marks
+    cause = StepCause("the operator", is_marked=True)
+    rows = {name: Row(cause, 0, Seen.ENDED, Ending(completed(code), -1), -1) for name, code in ended.items()}
+    world = World(outline, rows, plan=plan)
     return world.advanced(world.course())
 
 
-def final_worlds(outline, codes, with_cancel):
-    todo = [first_world(outline)]
+def final_worlds(outline, codes, with_cancel, plan=None):
+    todo = [first_world(outline, plan or ChainPlan())]
     seen = set()
     while todo:
         world = todo.pop()
@@ -199,3 +208,23 @@ def test_a_course_that_is_kept_does_what_one_rebuilt_from_the_rows_does():
             rebuilt = world.advanced(world.course())
             world = world.advanced(kept)
             assert world.rows == rebuilt.rows, seed
+
+
+def test_a_start_in_the_middle_is_refused_just_if_it_can_stall():
+    verdicts = []
+    for seed in range(200):
+        rng = random.Random(seed)
+        steps, written, _ = random_chain(rng)
+        written = [(when, do.removeprefix("AFTER 00:00:05 ")) for when, do in written]
+        chain = rules.parse(steps, written)
+        first, marked = rng.sample(steps, 2)
+        plan = plan_start(chain, *rng.choice([([first], {}), ([], {marked: 1}), ([first], {marked: 0})]))
+        job = {"steps": dict.fromkeys(steps, "true"), "rules": [{"when": when, "do": do} for when, do in written]}
+        try:
+            refuse_stalling(parse_job(job), plan)
+            is_refused = False
+        except InvalidInput:
+            is_refused = True
+        assert is_refused == any(world.end_code is None for world in final_worlds(chain, CODES, False, plan)), seed
+        verdicts.append(is_refused)
+    assert 40 < sum(verdicts) < 180

@@ -17,7 +17,7 @@ class Database(servers.Postgres):
     def pg_ctl(self):
         user = self.as_user.get("user")
         drop = ["setpriv", f"--reuid={user}", f"--regid={self.as_user['group']}", "--clear-groups"] if user else []
-        listening = f"-h 127.0.0.1 -p {self.port} -k {self.dir}"
+        listening = f"-h 127.0.0.1 -p {self.port} -k {self.dir} -c fsync=off"
         options = ["-D", self.dir / "data", "-l", self.dir / "log", "-o", listening]
         return f"cd {self.dir} && " + shlex.join(map(str, ["env", "-i", *drop, servers.which("pg_ctl"), *options]))
 
@@ -45,7 +45,7 @@ def database(need):
 
 def define_backup(site, database, held):
     """The example, with stand-ins for Debian's wrapper and for rsync. The step `held` waits at a gate, once."""
-    pg_ctl = database.pg_ctl()
+    pg_ctl = f"{database.pg_ctl()} > /dev/null"
     hold = f'hold() {{ [ $1 != {held} ] || [ -e "{site.dir}/gate.pids" ] || {{ {site.gate()}; }}; }}'
     note = f'>> "{site.dir}/ledger"'
     stop = f"{pg_ctl} stop && echo stop {note} && hold stop"
@@ -65,8 +65,11 @@ def time_out(site, run):
 
 
 def kill_worker(site, run):
+    """Its command lives on, and the step is lost only once that has ended."""
     kill(site.processes("worker"))
     site.tick()
+    site.release()
+    until(lambda: site.tick() and site.api.get(run).ended_at)
 
 
 def kill_all(site, run):
@@ -89,6 +92,7 @@ def test_the_database_is_up_again(site, database, fault, step):
     run = site.wait(number)
 
     assert database.is_up()
-    assert site.lines("ledger") == (["stop", "copy", "start"] if step == "startup" else ["stop", "start"])
+    has_copied = step == "startup" or (fault, step) == (kill_worker, "copyfiles")
+    assert site.lines("ledger") == (["stop", "copy", "start"] if has_copied else ["stop", "start"])
     killed = "succeeded" if step == "startup" else "failed"
     assert run.state == {cancel: "cancelled", time_out: "timeout"}.get(fault, killed)

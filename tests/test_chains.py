@@ -179,3 +179,19 @@ def test_a_file_in_place_of_the_scratch_directory_stops_nothing(site):
     assert site.wait(site.submit("echo other >> ledger")).state == "succeeded"
     assert site.lines("ledger") == ["x", "tidy", "other"]
     until(lambda: not list((site.home / "scratch").iterdir()))
+
+
+def test_a_chains_rows_serve_on_every_database(any_site):
+    steps = {
+        "stop": 'echo stop >> ledger; echo V=v >> "$TSBRIDGE_OUTPUT"',
+        "copy": {"command": f"{any_site.gate()}; echo copy $V >> ledger", "after": "stop"},
+        "start": {"command": "echo start >> ledger", "after": "copy", "cleans_up": "stop"},
+    }
+    any_site.define("chain", steps=steps)
+    run = any_site.api.run("chain")
+    until(lambda: any_site.lines("gate.pids"))
+    any_site.api.cancel(run, cleanup=False)
+    assert any_site.wait(run).reason == "stopped: copy; clean-up left out: start"
+    any_site.release()
+    assert any_site.wait(any_site.api.resume(run)).state == "succeeded"
+    assert any_site.lines("ledger") == ["stop", "copy v", "start"]

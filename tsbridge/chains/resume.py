@@ -26,14 +26,22 @@ class PastStep:
 def plan_start(outline: Outline, start: list[str], marks: dict[str, int]) -> ChainPlan:
     """The names must be spelt as the chain spells them."""
     passes_over = _passed_over(outline, start, marks)
-    will_run = set(outline.steps) - set(passes_over) - marks.keys()
-    if start:
-        will_run &= with_followers(start, predecessors(outline))
+    will_run = _steps_to_run(outline, marks, start, passes_over)
     for clean_up, undone in outline.undoes.items():
         is_out_of_turn = clean_up in start and not isinstance(outline, Dependencies)
         if undone in will_run and (clean_up in marks or is_out_of_turn):
             raise InvalidInput(f"{clean_up} cleans up after {undone}, which would run, so it must run in its turn")
     return ChainPlan(start, marks, passes_over=passes_over)
+
+
+def _steps_to_run(
+    outline: Outline, ended: Mapping[str, int], start: Collection[str], passed_over: Collection[str]
+) -> set[str]:
+    """Those that may run, if the others end in the right way."""
+    if isinstance(outline, Dependencies):
+        return set(outline.steps) - ended.keys() - set(passed_over)
+    possible = possible_values(outline, ended, start, passed_over)
+    return {name for name, values in zip(outline.steps, possible, strict=True) if values == c.ANYTHING}
 
 
 def _passed_over(outline: Outline, start: list[str], marks: Mapping[str, int]) -> list[str]:
@@ -70,12 +78,14 @@ def plan_resume(
     else:
         resumption.refuse_undeclared_clean_ups()
     resumption.repeat_undone_steps()
+    resumption.follow_repeated_steps()
     return resumption.plan()
 
 
 class _Resumption:
     def __init__(self, outline: Outline, past: Mapping[str, PastStep], start: list[str], marks: dict[str, int]) -> None:
         self.outline = outline
+        self.predecessors = predecessors(outline)
         self.past = {name: past[name] for name in outline.steps if name in past}
         self.start = list(start)
         self.marks = dict(marks)
@@ -123,17 +133,36 @@ class _Resumption:
                 if step not in to_run and step not in self.marks and to_run & self._steps_between(step, clean_up)
             ]
             if not needed:
-                break
-            self.passed_over -= with_followers(needed, self.came_after)
-            self.again |= with_followers(needed, self.came_after)
+                return
+            # One that is not kept and still would not run is one that no rule leads to.
+            self.start += [step for step in dict.fromkeys(needed) if step in self.again]
+            # Work from before the clean-up and work from after it would not fit together, so all of it is repeated.
+            repeated = with_followers(needed, self.predecessors) - self.outline.undoes.keys()
+            self.passed_over -= repeated
+            self.again |= with_followers(repeated, self.came_after)
 
+    def follow_repeated_steps(self) -> None:
+        """A step that runs needs its clean-up, and nothing that counts on it may get in front of it."""
+        to_run = self._steps_to_run()
         for clean_up, step in self.outline.undoes.items():
-            if step in to_run:
-                self.marks.pop(clean_up, None)
-                self.again |= with_followers([clean_up], self.came_after)
-                # The rules must lead to these, after the step that they need.
-                later = with_followers([step], predecessors(self.outline)) - {step}
-                self.start = [name for name in self.start if name not in later]
+            if step not in to_run:
+                continue
+            self.marks.pop(clean_up, None)
+            self.again |= with_followers([clean_up], self.came_after)
+            later = with_followers([step, clean_up], self.predecessors) - {step}
+            self.start = [name for name in self.start if name not in later]
+            if not isinstance(self.outline, Dependencies):
+                self._refuse_marks_between(step, to_run & self._steps_between(step, clean_up))
+
+    def _refuse_marks_between(self, step: str, needing_it: set[str]) -> None:
+        """Rules would answer a mark at once, without waiting for the steps in front of the marked one."""
+        for marked in sorted(self.marks.keys() & with_followers([step], self.predecessors)):
+            too_early = sorted(needing_it & with_followers([marked], self.predecessors))
+            if too_early:
+                raise InvalidInput(
+                    f"{step} must run again before {too_early[0]}, but with {marked} marked the rules would not "
+                    "wait for it; leave out that --mark"
+                )
 
     def _has_cleaned_up(self, clean_up: str) -> bool:
         """One that failed may have done its work all the same."""
@@ -145,15 +174,12 @@ class _Resumption:
 
     def _steps_to_run(self) -> set[str]:
         ended = dict.fromkeys(self._kept(), 0) | self.marks
-        if isinstance(self.outline, Dependencies):
-            return set(self.outline.steps) - ended.keys() - self.passed_over
-        possible = possible_values(self.outline, ended, self.start, barred=())
-        return {name for name, values in zip(self.outline.steps, possible, strict=True) if values == c.ANYTHING}
+        return _steps_to_run(self.outline, ended, self.start, self.passed_over)
 
     def _steps_between(self, undone: str, clean_up: str) -> set[str]:
         """The steps that count on the undone step's work being in place. In doubt, a step does."""
-        earlier = predecessors(self.outline)
-        between = with_followers([undone], earlier) - with_followers([clean_up], earlier) - {undone}
+        behind_clean_up = with_followers([clean_up], self.predecessors)
+        between = with_followers([undone], self.predecessors) - behind_clean_up - {undone}
         if isinstance(self.outline, Dependencies):
             return {name for name in between if not self._was_beside(self.outline, name, clean_up)}
         # Under rules only the past tells: a step that started on the same news as the clean-up ran beside it.

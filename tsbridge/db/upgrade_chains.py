@@ -5,7 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from tsbridge.chains.outline import outline_of
 from tsbridge.chains.progress import OPERATOR, ChainPlan, Seen, StepCause
+from tsbridge.chains.resume import plan_start
 from tsbridge.db.models import Run
 from tsbridge.db.statements import Statement, change, given, insert_all, save_all
 from tsbridge.states import Origin, State
@@ -62,10 +64,7 @@ def _convert_request(chain: Run, old: _OldProgress) -> None:
     keeps = {name: step.run for name, step in old.steps.items() if step.run is not None}
     passes_over = []
     if old.start and old.resumes is None and chain.definition.is_chain:
-        # Format 1 worked these out when the run began. Few upgrades meet such a run, so few load the evaluator.
-        from tsbridge.chains.outline import outline_of
-        from tsbridge.chains.resume import plan_start
-
+        # Format 1 worked these out only when the run began.
         passes_over = plan_start(outline_of(chain.definition), old.start, _marks(old)).passes_over
     change(chain, plan=ChainPlan(old.start, _marks(old), old.resumes, old.scratch, keeps, passes_over))
 

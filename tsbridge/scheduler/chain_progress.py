@@ -18,7 +18,19 @@ from tsbridge.states import State
 MOST_CACHED = 1000
 
 # What can change while a chain runs. The rest of its row, with all its steps' definitions, is large.
-_CHANGING = ("state", "attempt", "started_at", "revision", "stop", "reason", "skips_clean_up", "precedence", "delayed")
+_CHANGING = (
+    "state",
+    "attempt",
+    "started_at",
+    "revision",
+    "stop",
+    "reason",
+    "skips_clean_up",
+    "precedence",
+    "delayed",
+    "job",
+    "chain_job",
+)
 _CHANGES = Statement(Run, lambda: Run.select(*(getattr(Run, name) for name in _CHANGING)).where(Run.id == given("id")))
 _WHOLE = Statement(Run, lambda: Run.select().where(Run.id == given("id")))
 

@@ -53,11 +53,11 @@ def _checked(job: Job, start: Sequence[str], marks: Mapping[str, int]) -> tuple[
 
 
 def _refuse_if_overtaken(run: Run) -> None:
-    columns = (Run.id, Run.variables, Run.params, Run.started_at, Run.ended_at)
+    columns = (Run.id, Run.variables, Run.params, Run.state, Run.started_at, Run.ended_at)
     later = Run.select(*columns).where(Run.job == run.job, Run.id > run.id, Run.host == run.host)
     for other in later.order_by(Run.id.desc()).iterator():
         is_alike = other.variables == run.variables and other.params == run.params
-        never_ran = other.started_at is None and other.ended_at is not None
+        never_ran = other.state == State.SKIPPED or (other.started_at is None and other.ended_at is not None)
         if is_alike and not never_ran:
             raise InvalidInput(
                 f"run {other.id} of {run.job} has come after run {run.id}, so its steps' work may be undone; "

@@ -65,6 +65,8 @@ def cut_off(cycle: Cycle, run: Run) -> None:
     """A running chain has been asked to stop, or has reached its deadline or its timeout."""
     if run.stop is None:
         _reach_limit(cycle, run)
+    elif run.expires_at is not None:
+        change(run, expires_at=None)  # its clean-ups may outlast its timeout
     progress = chain_progress.progress_of(cycle, run.id)
     if progress is None or progress.chain.stop is None:
         return
