@@ -18,6 +18,7 @@ def read(folder, content):
         (b"", {}),
         (b"A=1\nB=2", {"A": "1", "B": "2"}),
         (b"\xef\xbb\xbfA=1\r\n\r\n  \n# why\nB=\r\n", {"A": "1", "B": ""}),
+        (b"A=1\rB=2\r", {"A": "1", "B": "2"}),
         (b"A=1\nA=2\n", {"A": "2"}),
         (b"A= '007' $(id) # x=y \n", {"A": " '007' $(id) # x=y "}),
         ("A=é\u2028\x0c\n".encode(), {"A": "é\u2028\x0c"}),

@@ -14,8 +14,7 @@ def read(path: str) -> dict[str, str]:
     """A value is all that follows the first `=`, as text. The last line for a name counts. Raises ValueError."""
     values = {}
     content = _content(path).removeprefix(b"\xef\xbb\xbf")
-    for number, ended_line in enumerate(content.split(b"\n"), start=1):
-        line = ended_line.removesuffix(b"\r")
+    for number, line in enumerate(content.splitlines(), start=1):
         if not line.strip() or line.lstrip().startswith(b"#"):
             continue
         try:
