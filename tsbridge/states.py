@@ -75,5 +75,6 @@ def result_in_words(state: str, code: int | None, signal: int | None, reason: st
     if state == State.FAILED and signal:
         words += f", signal {signal}"
     elif state == State.FAILED and code is not None:
-        words += f", exit code {code}{CODE_MEANINGS.get(code, '')}"
+        meaning = "" if reason else CODE_MEANINGS.get(code, "")
+        words += f", exit code {code}{meaning}"
     return f"{words}: {reason}" if reason else words

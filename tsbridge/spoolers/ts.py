@@ -190,7 +190,7 @@ class Ts(Spooler):
     def withdraw(self, tokens: Sequence[str]) -> None:
         # `ts -r` takes an id, which after a restart may be another job's.
         for token, pid in self._clients().items():
-            if token in tokens:
+            if token in tokens and not processes.children(pid):  # a worker that has started leaves by itself
                 processes.send(pid, signal.SIGKILL)
 
     def stop(self, claim: Claim) -> None:
