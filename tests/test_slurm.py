@@ -1,7 +1,5 @@
 """On a real two-node cluster, apart from the reading of sbatch's options."""
 
-import time
-
 import psutil
 import pytest
 import servers
@@ -90,8 +88,8 @@ def test_a_suspended_job_is_alive_and_can_be_cancelled(site, cluster):
     cluster.call("scontrol", "suspend", job)
     site.tick()
     assert site.state(run) == "running"
-    site.cli("cancel", run)
-    assert site.wait(run).state == "cancelled"
+    site.api.cancel(run)
+    assert settles(site, run).state == "cancelled"
 
 
 def test_a_question_to_a_slow_controller_holds_up_no_other_queue(site):
@@ -182,7 +180,7 @@ def test_a_waiting_job_that_slurm_has_forgotten_is_handed_over_again(site, clust
     try:
         site.cli("submit", "--queue", "far", "echo ran >> ledger")
         job = until(lambda: site.api.get(1).ts_id)
-        until(lambda: site.tick() and "PartitionDown" in site.api.holdup(1))
+        until(lambda: site.tick() and "Slurm says: PartitionDown" in site.cli("show", 1).stdout)
         cluster.call("scancel", job)
         site.tick()
     finally:
@@ -193,7 +191,7 @@ def test_a_waiting_job_that_slurm_has_forgotten_is_handed_over_again(site, clust
 
 @pytest.mark.parametrize("started", [False, True])
 def test_an_sbatch_that_fails_after_it_was_accepted_starts_nothing_twice(site, started):
-    linger = f"until [ -e {site.dir}/ledger ]; do sleep 0.1; done" if started else "true"
+    linger = "until squeue -h -t running | grep -q .; do sleep 0.1; done" if started else "true"
     site.program(
         "sbatch",
         f'rm "$0"; {servers.which("sbatch")} {"--hold" * (not started)} "$@"; {linger}; echo timed out >&2; exit 1',
@@ -203,26 +201,26 @@ def test_an_sbatch_that_fails_after_it_was_accepted_starts_nothing_twice(site, s
     until(lambda: not [process for process in site.processes("worker") if process.status() != psutil.STATUS_ZOMBIE])
 
 
-def test_a_job_that_could_never_start_is_not_submitted(site, cluster):
+def test_a_job_that_can_never_start_is_overdue_and_goes_on_once_the_queue_is_mended(site, cluster):
     use_queue(site, "--partition=short", "--time=10:00:00")
     run = site.submit("true", queue="far")
-    assert "Slurm would never start" in site.tick(code=1).stderr
-    assert (site.state(run), len(site.alerts()), cluster.call("squeue", "-h")) == ("pending", 1, "")
+    (alert,) = until(lambda: site.tick() and site.alerts())
+    assert (alert["kind"], "Slurm says: Partition" in alert["title"]) == ("overdue", True)
     site.cli("status", "--check", code=1)
-
-
-def test_a_job_that_slurm_holds_for_good_is_overdue(site, cluster):
-    use_queue(site, "--hold")
-    run = site.submit("true", queue="far")
-    until(lambda: site.api.get(run).ts_id)
+    job = site.api.get(run).ts_id
+    site.apply('queues.other = { engine = "slurm", sbatch = ["--begin=now+3600"] }')
+    other = site.submit("true", queue="other")
+    until(lambda: site.tick() and site.api.get(other).ts_id)
     site.tick()
-    site.tick(at=time.time() + 400)
-    (alert,) = site.alerts()
-    assert (alert["kind"], "JobHeldUser" in alert["body"]) == ("overdue", True)
+    assert site.api.get(run).ts_id == job  # another queue's options say nothing of this job
+    site.api.cancel(other)
+    use_queue(site, "--partition=short", "--time=10")
+    assert settles(site, run).state == "succeeded"
+    until(lambda: not cluster.call("squeue", "-h"))
 
 
 def test_a_job_is_found_although_the_site_rewrites_its_comment_or_its_name(site, cluster):
-    use_queue(site, "--hold")
+    use_queue(site, "--begin=now+3600")
     runs = [site.submit("true", queue="far") for _ in range(2)]
     jobs = [until(lambda run=run: site.api.get(run).ts_id) for run in runs]
     comment = cluster.call("squeue", "-h", "-j", jobs[1], "-o", "%k").strip()
@@ -230,7 +228,8 @@ def test_a_job_is_found_although_the_site_rewrites_its_comment_or_its_name(site,
     cluster.call("scontrol", "update", f"job={jobs[1]}", "name=renamed", f"comment={comment};billed to physics")
     site.tick()
     assert sorted(map(int, cluster.call("squeue", "-h", "-o", "%i").split())) == jobs
-    cluster.call("scontrol", "release", ",".join(map(str, jobs)))
+    for job in jobs:
+        cluster.call("scontrol", "update", f"job={job}", "StartTime=now")
     assert ([site.wait(run).ts_id for run in runs], site.alerts()) == (jobs, [])
 
 

@@ -1,6 +1,8 @@
 """A home that release 0.1.0 made, and left in the middle of its work, goes on whole under today's code."""
 
 import json
+import shlex
+import subprocess
 import time
 from collections import Counter
 
@@ -185,7 +187,7 @@ def test_a_busy_home_goes_on_whole(make_site, url, in_place, old):
     site.api.wait_all([runs["resting"], runs["held"], resumed], timeout=60)
     assert site.api.output(resumed, step="b") == b"kept\n"
 
-    ran = "broken.a stop copy start secret cancelled between queued second resting held".split()
+    ran = ["broken.a", "stop", "copy", "start", "secret", "cancelled", "between", "queued", "second", "resting", "held"]
     assert Counter(line for line in site.lines("ledger") if line != "hourly") == Counter(ran)
     assert [(alert["kind"], alert["job"]) for alert in site.alerts()] == [("failure", "broken"), ("recovery", "broken")]
     assert (site.quiet(), Home(str(site.home)).last_error()) == ([], None)
@@ -195,16 +197,15 @@ def test_a_command_queued_by_hand_that_ends_before_the_first_tick_is_recorded(ma
     site = make_site()
     old.cli(site, "init")
     exports = old.cli(site, "env").stdout
-    old.run(site, "-c", "import os, sys; os.system(sys.argv[1])", f"{exports}\n{site_ts(site)} sh -c '{site.gate()}'")
+    ts = json.loads((site.home / "settings.json").read_text())["ts"]
+    queue_it = f"{exports}\n{shlex.join([ts, 'sh', '-c', site.gate()])} >/dev/null"
+    subprocess.run(queue_it, shell=True, env=site.env | {"TMPDIR": str(site.dir)}, check=True)
     until(lambda: site.lines("gate.pids"))
     old.install(ROOT)
     site.release()
-    until(lambda: not site.processes("hook") and (site.home / "workers").exists())
+    until((site.home / "workers").exists)  # the hook's doing, and no command's
     assert until(site.runs)[0].reason == "queued by hand"
-
-
-def site_ts(site):
-    return json.loads((site.home / "settings.json").read_text())["ts"]
+    assert Home(str(site.home)).last_error() is None
 
 
 def layout():

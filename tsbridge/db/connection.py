@@ -72,7 +72,7 @@ def _connect(target: _Target) -> None:
     db.initialize(_database_at(target))
     try:
         db.connect()
-    except (RuntimeError, UnicodeError) as error:  # a driver lacks a package for this login, or a name cannot be sent
+    except (RuntimeError, UnicodeError, OSError) as error:  # such as a missing package or a bad certificate
         raise unavailable(error, target.url) from None
     _connected_to = target
 

@@ -3,7 +3,7 @@
 import fcntl
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,11 +15,18 @@ PAGES_AT_ONCE = 1000
 SCHEMA_LOCK_ID = 0x7473627269646765
 
 
-def _is_lone_write(database: peewee.Database, sql: str) -> bool:
-    return sql.startswith(("INSERT", "UPDATE", "DELETE")) and not database.in_transaction()
+class _WritesInTransactions(peewee.Database):
+    """A write that stands alone gets a transaction too, so that `begin` decides how every write waits."""
+
+    def execute_sql(self, sql: str, params: Any = None) -> Any:
+        execute: Callable[[str, object], object] = super().execute_sql
+        if self.in_transaction() or not sql.startswith(("INSERT", "UPDATE", "DELETE")):
+            return execute(sql, params)
+        with self.transaction():
+            return execute(sql, params)
 
 
-class Sqlite(peewee.SqliteDatabase):
+class Sqlite(_WritesInTransactions, peewee.SqliteDatabase):
     """Writers take turns.
 
     SQLite keeps no line: a waiting writer sleeps and tries again, so one that runs transactions back to back would shut
@@ -44,12 +51,6 @@ class Sqlite(peewee.SqliteDatabase):
     def begin(self, lock_type: str | None = None) -> None:
         with self._first_in_line():
             super().begin(lock_type)
-
-    def execute_sql(self, sql: str, params: Any = None) -> Any:
-        if not _is_lone_write(self, sql):
-            return super().execute_sql(sql, params)
-        with self.transaction():
-            return super().execute_sql(sql, params)
 
     @contextmanager
     def _first_in_line(self) -> Iterator[None]:
@@ -98,10 +99,10 @@ def _try_lock(fd: int, kind: int, start: int, length: int) -> bool:
     return True
 
 
-class Postgres(peewee.PostgresqlDatabase):
+class Postgres(_WritesInTransactions, peewee.PostgresqlDatabase):
     """Nothing outlives a transaction, neither settings, locks nor prepared statements, so PgBouncer may pool it."""
 
-    def __init__(self, parameters: dict[str, object]) -> None:
+    def __init__(self, parameters: dict[str, Any]) -> None:
         super().__init__(
             "postgresql://",  # with this, peewee leaves the database's name to the parameters
             prefer_psycopg3=True,
@@ -114,12 +115,6 @@ class Postgres(peewee.PostgresqlDatabase):
     def begin(self, isolation_level: object = None) -> None:
         self.execute_sql(f"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '{BUSY_WAIT}s'")
 
-    def execute_sql(self, sql: str, params: Any = None) -> Any:
-        if not _is_lone_write(self, sql):
-            return super().execute_sql(sql, params)
-        with self.transaction():  # for its limit on waiting
-            return super().execute_sql(sql, params)
-
     @contextmanager
     def changing_schema(self) -> Iterator[None]:
         with self.transaction():
@@ -129,7 +124,7 @@ class Postgres(peewee.PostgresqlDatabase):
 
 
 class MariaDb(peewee.MySQLDatabase):
-    def __init__(self, name: str, parameters: dict[str, object]) -> None:
+    def __init__(self, name: str, parameters: dict[str, Any]) -> None:
         super().__init__(
             name,
             field_types={"TEXT": "LONGTEXT", "BLOB": "LONGBLOB"},
@@ -145,7 +140,7 @@ class MariaDb(peewee.MySQLDatabase):
         usual = self.connect_params
         self._reconnect(usual | {"read_timeout": None})  # a large table takes minutes to change
         try:
-            granted = self.execute_sql("SELECT GET_LOCK('tsbridge', 3600)").fetchone()[0]
+            granted = peewee.Select(columns=[peewee.fn.GET_LOCK("tsbridge", 3600)]).bind(self).scalar()
             if not granted:
                 raise peewee.OperationalError("another process has been changing its tables for an hour")
             yield

@@ -47,6 +47,7 @@ def migrate(home: Home) -> None:
             return
         if version.number == 1:
             format1.hush_background_process(home.path)
+            home.install()  # an old hook may have started this process, in a home that lacks today's folders
         while version.number != FORMAT:
             _upgrade(version)
 

@@ -17,7 +17,7 @@ def create_tables(with_indexes: bool = True) -> None:
     for table in TABLES:
         # By default MariaDB takes `Job` and `job` for one name.
         table._meta.table_settings = ["COLLATE utf8mb4_bin"] if isinstance(db.obj, MariaDb) else None
-        table._schema.create_table(safe=True)
+        peewee.SchemaManager(table).create_table(safe=True)
         if with_indexes:
             _create_indexes(table)
 
@@ -36,7 +36,7 @@ def columns_of(table: type[Row]) -> set[str]:
 def add_columns() -> None:
     """Add the columns that the models have and their tables lack. Rows that are there get the default."""
     for table in TABLES:
-        if table.table_exists():
+        if db.table_exists(table._meta.table_name):
             present = columns_of(table)
             missing = [field for field in table._meta.sorted_fields if field.column_name not in present]
             _alter(table, [f"ADD COLUMN {_declaration(field)}" for field in missing])

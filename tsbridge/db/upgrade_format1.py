@@ -39,6 +39,7 @@ def _add_columns() -> None:
     schema.drop_indexes_on(JobStats, "owed")
     schema.add_columns()
     schema.widen(Attempt, Attempt.log)
+    schema.widen(Run, Run.waits)
     schema.create_tables(with_indexes=False)
 
 

@@ -156,6 +156,8 @@ def _mariadb_options(query: str) -> dict[str, object]:
         plain = re.sub("[-_]", "", written.lower())
         if plain in MARIADB_NEEDLESS:
             continue
+        if "\0" in value:
+            raise InvalidInput(MALFORMED)
         if plain not in MARIADB_OPTIONS:
             raise _unknown_option(written, "MariaDB's driver")
         name, read = MARIADB_OPTIONS[plain]
@@ -170,6 +172,9 @@ def _mariadb_options(query: str) -> dict[str, object]:
 
 def _with_tls(parameters: dict[str, object]) -> dict[str, object]:
     """The driver has no modes, and checks no certificate against the system's authorities unless it gets a context."""
+    for name in ("ssl_ca", "ssl_cert", "ssl_key"):
+        if name in parameters and not os.access(str(parameters[name]), os.R_OK):
+            raise Unavailable(f"the file that `{name}` names in the database URL cannot be read")
     mode = parameters.pop("tls", "preferred")
     if mode == "preferred":
         return parameters
@@ -183,7 +188,7 @@ def _with_tls(parameters: dict[str, object]) -> dict[str, object]:
         if "ssl_cert" in files:
             context.load_cert_chain(files["ssl_cert"], files.get("ssl_key"), files.get("ssl_key_password", ""))
     except OSError as error:
-        raise Unavailable(f"a certificate or key that the database URL names cannot be read: {error}") from None
+        raise Unavailable(f"a certificate or key that the database URL names cannot be used: {error}") from None
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # the certificates that MySQL makes for itself would fail it
     context.check_hostname = mode == "verify_identity"
     if mode == "required" and "ssl_ca" not in files:

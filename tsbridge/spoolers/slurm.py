@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -12,7 +13,7 @@ from tsbridge.errors import Unavailable
 from tsbridge.home import AWAY
 from tsbridge.jobs import sbatch
 from tsbridge.jobs.definitions import Definition
-from tsbridge.runner import passes
+from tsbridge.runner import passes, tickets
 from tsbridge.runner.tickets import Claim
 from tsbridge.spoolers.protocol import Entry, Spooler
 
@@ -30,18 +31,15 @@ STUCK = re.compile(
     r"|(Account|QOS)NotAllowed|(Assoc|QOS)Max\w*Per(Job|Node)\w*|QOSMin\w*|MaxMemPerLimit|ReservationDeleted"
     r"|JobHeld\w*|JobHoldMaxRequeue|.*requeued.held.*"
 )
-# `sbatch --test-only` also fails while nodes or a partition are down, and such a job may well wait in Slurm's line.
-NEVER_STARTS = re.compile(r"time limit is invalid|Node count specification invalid|More processors requested")
 # A pass's token, or a ticket's of release 0.1.0.
 TOKEN = re.compile(r"[\w-]+\.(?:[a-z]\d*\.[0-9a-f]{13}\.[0-9a-f]{8}|\d+\.[0-9a-f]{12})", re.ASCII)
-
-_tried_out: set[tuple[str, ...]] = set()  # the options that this process need not ask the controller about again
 
 
 class Job(NamedTuple):
     id: str
     state: str
     reason: str
+    texts: str  # its name and its comment
 
 
 class Slurm(Spooler):
@@ -62,11 +60,8 @@ class Slurm(Spooler):
 
     def check(self) -> str:
         self.find()
-        self._try_out()
-        return self._call("sbatch", "--version").strip()
-
-    def _try_out(self) -> None:
         self._call("sbatch", *self.definition.sbatch, "--test-only", stdin=b"#!/bin/sh\n")
+        return self._call("sbatch", "--version").strip()
 
     @cached_property
     def _undisturbed_for(self) -> float | None:
@@ -84,7 +79,6 @@ class Slurm(Spooler):
         return passes.Pass(ts_id=ts_id, at_home=False, inherit=INHERITED, carries_for=CARRIES_FOR)
 
     def enqueue(self, labels: Mapping[str, str]) -> Iterator[int]:
-        self._refuse_what_never_starts()
         for token, label in labels.items():
             # A warning that comes while Python starts must not kill it.
             script = f"#!/bin/sh\ntrap '' {' '.join(sbatch.PASSED_SIGNALS)}\nexec {passes.WORKER} {token}\n"
@@ -95,27 +89,14 @@ class Slurm(Spooler):
                 raise Unavailable("sbatch did not answer with a job id")
             yield int(ids[-1])
 
-    def _refuse_what_never_starts(self) -> None:
-        """By default Slurm accepts a job that is over its partition's limits, and holds it for ever."""
-        if not self.definition.sbatch or self.definition.sbatch in _tried_out:
-            return
-        try:
-            self._try_out()
-        except programs.Hung:
-            raise
-        except programs.Failed as error:
-            if NEVER_STARTS.search(str(error)):
-                raise Unavailable(f"Slurm would never start a job with the queue's `sbatch`: {error}") from None
-        _tried_out.add(self.definition.sbatch)
-
     def _options(self, token: str, label: str) -> list[str]:
         """Of two options, the later one wins."""
         folder = f"{self.home.path}/output"  # a pattern to Slurm, in which any backslash turns % off
         folder = folder.replace("\\", "\\\\") if "\\" in folder else folder.replace("%", "%%")
         return [
-            f"--comment={token}",
+            f"--comment={self._marked(token)}",
             *self.definition.sbatch,
-            f"--job-name={label}:{token}",
+            f"--job-name={label}:{self._marked(token)}",
             "--parsable",
             "--no-requeue",  # a requeued job would only find its pass gone
             "--chdir=.",
@@ -124,20 +105,34 @@ class Slurm(Spooler):
             f"--error={folder}/{token}.out",
         ]
 
+    def _marked(self, token: str) -> str:
+        """The token, with a checksum of the options that its job is submitted with."""
+        return f"{token}:{zlib.crc32(ascii(self.definition.sbatch).encode()):08x}"
+
     def _jobs(self) -> dict[str, Job]:
-        """The jobs that have not ended, by the token in their name; or in their comment, if they were renamed.
+        """The queue's jobs that have not ended, by the token in their name, or in their comment if they were renamed.
 
         An id alone would not do: an sbatch that timed out gave none, and a new controller uses them again.
         """
         listing = self._call("squeue", "--me", "--all", "--states=all", "--noheader", "--format=%i|%T|%r|%j|%k")
-        jobs = {}
+        jobs: dict[str, Job] = {}
         for number, state, reason, texts in re.findall(r"^(\d+)\|(\w+)\|([^|\n]*)\|(.*)", listing, re.MULTILINE):
             if not ENDED.fullmatch(state):
-                jobs |= dict.fromkeys(TOKEN.findall(texts), Job(number, state, reason))
+                tokens = [token for token in TOKEN.findall(texts) if tickets.queue_of(token) == self.queue]
+                jobs |= dict.fromkeys(tokens, Job(number, state, reason, texts))
         return jobs
 
     def poll(self) -> Mapping[str, Entry]:
-        return {token: _entry_of(job) for token, job in self._jobs().items()}
+        entries = {}
+        for token, job in self._jobs().items():
+            entry = _entry_of(job)
+            has_old_options = self._marked(token) not in job.texts
+            # The queue's `sbatch` may have been mended. Without its pass, the next cycle submits another job.
+            if entry.is_stuck and has_old_options and passes.revoke(self.home.path, token):
+                self._call("scancel", job.id)
+            else:
+                entries[token] = entry
+        return entries
 
     def withdraw(self, tokens: Sequence[str]) -> None:
         jobs = self._jobs()
