@@ -2,7 +2,7 @@
 
 import itertools
 
-from tsbridge.scheduler import chains
+from tsbridge.scheduler.chains import driver
 
 
 def rules(*texts):
@@ -40,7 +40,7 @@ class Driver:
 
     def _running(self):
         if self.forgets:
-            chains.forget_cache()
+            driver.forget_cache()
         return {self.rig.command(run).variables.get("TSBRIDGE_STEP"): run for run in self.rig.running()}
 
     def running(self):

@@ -95,11 +95,6 @@ def site(make_site):
 
 
 @pytest.fixture
-def lite(site):
-    return site
-
-
-@pytest.fixture
 def rig(tmp_path):
     """A home in this process, with a clock that the test moves."""
     made = Rig(tmp_path / "rig")

@@ -20,7 +20,7 @@ from tsbridge.jobs.channels import parse_channel
 from tsbridge.jobs.definitions import parse_job
 from tsbridge.jobs.queues import parse_queue
 from tsbridge.runner import env_file, step_outputs
-from tsbridge.setup import crontab_syntax
+from tsbridge.setup.crontab import syntax
 
 PIECES = [*"()*,-/%\\\"'=#@:.[]{}$&?~LW059 \t\r\n\0é\ufeff\x1b", "NOT ", " AND ", "9" * 12, "a", "٣", "1h", ".."]
 NOW = 1.8e9
@@ -67,7 +67,7 @@ def read_jobs_file(source):
 
 
 def read_crontab(source):
-    converted = crontab_syntax.convert(source, "tester", "/home/tester")
+    converted = syntax.convert(source, "tester", "/home/tester")
     document, problems = jobs_file.parse(converted.render(), "/")
     assert problems == []
     assert list(document.jobs) == [entry.name for entry in converted.entries]

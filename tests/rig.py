@@ -16,7 +16,8 @@ from tsbridge.db.access import open_home
 from tsbridge.db.alert_models import Alert
 from tsbridge.home import Home
 from tsbridge.runner import claims, passes, processes, tickets, wakeup
-from tsbridge.scheduler import background, chains, tick
+from tsbridge.scheduler import background, tick
+from tsbridge.scheduler.chains import driver
 from tsbridge.scheduler.cycle import Scheduler
 from tsbridge.spoolers.protocol import Entry, Spooler
 
@@ -99,7 +100,7 @@ class Rig:
         self.program("logger", f'cat >> "{self.dir}/syslog"')
         wakeup.note_tick(self.home.path)  # so that those who ring start nothing
         self.api = tsbridge.Bridge(self.home)
-        chains.forget_cache()
+        driver.forget_cache()
         self.scheduler = Scheduler(self.home, self._spooler)
 
     def _spooler(self, home, queue):

@@ -4,7 +4,7 @@ import pytest
 from scheduling import define, states, tick_at
 
 from tsbridge.errors import InvalidInput
-from tsbridge.scheduler import backfill
+from tsbridge.scheduler.requests import backfill
 
 WEEK = "2020-03-01", "2020-03-07"
 

@@ -9,7 +9,8 @@ from harness import COMMAND
 from tsbridge import InvalidInput, NotFound, Unavailable, WaitTimeout
 from tsbridge.db.access import open_home
 from tsbridge.db.models import LongList
-from tsbridge.scheduler import batches, lists, transitions
+from tsbridge.scheduler import transitions
+from tsbridge.scheduler.requests import batches, lists
 from tsbridge.text import tell_apart
 
 

@@ -7,7 +7,7 @@ from chain_driver import Driver, line, rules, states
 
 from tsbridge.db import upgrade_chains
 from tsbridge.db.models import Run
-from tsbridge.scheduler import chains
+from tsbridge.scheduler.chains import driver as chains
 
 MARKED = {"state": "SUCCEEDED", "code": 0, "rule": "the operator"}
 BEGUN = {"inbox": [], "stopping": [], "held": [], "end": None, "scratch": "/nowhere"}

@@ -8,10 +8,10 @@ import pytest
 from tsbridge.home import JOB_PATH
 from tsbridge.jobs import jobs_file
 from tsbridge.jobs.definitions import parse_job
-from tsbridge.setup import crontab_host
-from tsbridge.setup import crontab_syntax as crontab
-from tsbridge.setup.crontab_export import Exporter
-from tsbridge.setup.crontab_host import Flavour, InstalledCron
+from tsbridge.setup.crontab import installed
+from tsbridge.setup.crontab import syntax as crontab
+from tsbridge.setup.crontab.exporting import Exporter
+from tsbridge.setup.crontab.installed import Flavour, InstalledCron
 
 SAMPLE = """\
 # Nightly, café
@@ -260,7 +260,7 @@ def machine(root, files):
     for name, text in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(text)
-    return crontab_host.installed(str(root))
+    return installed.installed(str(root))
 
 
 DEBIAN = {

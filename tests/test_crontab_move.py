@@ -14,7 +14,7 @@ from test_crontab import SAMPLE, convert
 
 from tsbridge.db.models import Job
 from tsbridge.errors import InvalidInput, Unavailable
-from tsbridge.setup import crontab_file, crontab_move
+from tsbridge.setup.crontab import moving, storage
 
 AWKWARD = r"""
 A = two  words
@@ -85,8 +85,8 @@ def crontab(rig, monkeypatch):
 
 
 def commands_in(crontab):
-    lines = crontab_file.active_lines(crontab.read_text())
-    return ["tick" if line.endswith(" tick") else line for line in lines if not crontab_file.variable_in(line)]
+    lines = storage.active_lines(crontab.read_text())
+    return ["tick" if line.endswith(" tick") else line for line in lines if not storage.variable_in(line)]
 
 
 def jobs_of(place):
@@ -103,7 +103,7 @@ def minutes_run(rig):
 
 def next_tick(rig):
     with rig.session() as host:
-        crontab_move.take_over(rig.home, host)
+        moving.take_over(rig.home, host)
     rig.tick()
 
 
@@ -113,7 +113,7 @@ class Killed(BaseException):
 
 def interrupt(monkeypatch, action, written):
     """Stop the action at its write to the crontab: just before, or just after."""
-    write = crontab_file.write
+    write = storage.write
 
     def die(source, text):
         if written:
@@ -121,7 +121,7 @@ def interrupt(monkeypatch, action, written):
         raise Killed
 
     with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(crontab_file, "write", die)
+        patch.setattr(storage, "write", die)
         action()
 
 
@@ -136,8 +136,8 @@ def interrupt(monkeypatch, action, written):
     ],
 )
 def test_the_tick_goes_above_what_would_silence_or_delay_it(rig, before, after):
-    tick = crontab_file.tick_line(rig.home)
-    text = crontab_file.with_tick(rig.home, "\n".join(before).replace("tick", tick))
+    tick = storage.tick_line(rig.home)
+    text = storage.with_tick(rig.home, "\n".join(before).replace("tick", tick))
     assert text.replace(tick, "tick").splitlines()[: len(after)] == after
     assert text.count(tick) == 1
 
@@ -208,7 +208,7 @@ def test_a_crontab_that_refuses_the_new_text_leaves_no_job_behind(rig, crontab):
 def test_a_job_stands_by_only_while_cron_has_its_line(rig, crontab, monkeypatch, change, takes_over):
     file = rig.dir / "file"
     file.write_text("* * * * * work 1\\%\n")
-    crontab_file.set_tick(rig.home, True)
+    storage.set_tick(rig.home, True)
     interrupt(monkeypatch, lambda: rig.api.import_crontab(file), written=False)
     rig.api.set("work", "edited meanwhile")
     rig.advance(600)
@@ -231,9 +231,9 @@ def test_a_file_that_cannot_be_rewritten_is_refused_before_anything_changes(rig,
             raise PermissionError(13, "Permission denied")
 
         if locked == "file":
-            monkeypatch.setattr(crontab_file, "open", denied, raising=False)
+            monkeypatch.setattr(storage, "open", denied, raising=False)
         else:
-            monkeypatch.setattr(crontab_file.Path, "touch", denied)
+            monkeypatch.setattr(storage.Path, "touch", denied)
     with pytest.raises(InvalidInput, match="cannot be rewritten"):
         rig.api.import_crontab(file)
     assert (jobs_of(rig), crontab.read_text(), os.listdir(file.parent)) == ({}, "", ["file"])
@@ -273,7 +273,7 @@ def test_undo_restores_the_lines_and_loses_no_due_time(rig, crontab):
     rig.advance(60)
     next_tick(rig)
     assert (minutes_run(rig), jobs_of(rig)) == ([1, 2, 3], {})
-    assert crontab.read_bytes().decode() == f"{original}{crontab_file.tick_line(rig.home)}\n"
+    assert crontab.read_bytes().decode() == f"{original}{storage.tick_line(rig.home)}\n"
     assert rig.api.undo_import().lines == []
 
 

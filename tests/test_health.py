@@ -6,7 +6,9 @@ import pytest
 
 from tsbridge.alerts.folding import DAY, HOUR
 from tsbridge.db.models import Hold, HoldKind, Job, Queue, Run
-from tsbridge.scheduler import backlog, due, health
+from tsbridge.scheduler import due
+from tsbridge.scheduler.health import backlog
+from tsbridge.scheduler.health import verdict as health
 
 MINUTE = 60
 

@@ -8,7 +8,7 @@ from storm import Storm
 SAFEGUARDS = {
     "slots exceeded": ("runner/claims.py", "if count_slots and not _has_room", "if False and not _has_room", "one-off"),
     "started twice": ("runner/tickets.py", "self.current = record", "pass", "one-off"),
-    "no clean-up": ("scheduler/chains.py", "course.close(skips_clean_up)", "course.close(True)", "hurried"),
+    "no clean-up": ("scheduler/chains/driver.py", "course.close(skips_clean_up)", "course.close(True)", "hurried"),
 }
 MOST_GUSTS = 20
 

@@ -15,7 +15,7 @@ from harness import until
 from rich.cells import cell_len
 
 from tsbridge.cli import dashboard, screen
-from tsbridge.scheduler import health
+from tsbridge.scheduler.health import verdict
 
 
 def on_terminal(site, *arguments):
@@ -154,7 +154,7 @@ def test_status_does_not_ask_for_init_straight_after_it(site):
 
 
 def test_status_points_to_doctor_if_the_installed_tick_never_comes(rig):
-    health.expect_tick(rig.home)
+    verdict.expect_tick(rig.home)
     rig.advance(600)
     assert "Run `tsbridge doctor`" in shown(rig)
 

@@ -44,9 +44,9 @@ def _full_tick(home: Home) -> idle.TickResult:
 
     with open_home(home) as host:
         if Job.select().where(Job.standby > 0).exists():
-            from tsbridge.setup import crontab_move
+            from tsbridge.setup.crontab import moving
 
-            crontab_move.take_over(home, host)
+            moving.take_over(home, host)
     return tick.tick(home)
 
 
@@ -70,6 +70,8 @@ def background(name: str, leave_at: float | None) -> None:
     try:
         with _reporting(home):
             _open(home)
+            if not os.path.isdir(f"{home.path}/workers"):  # the hook of release 0.1.0 has started this
+                home.install()
             _serve(home, name, listener, leave_at)
     finally:
         if leave_at and listener.has_pipe and time.monotonic() < leave_at and os.path.isdir(home.path):

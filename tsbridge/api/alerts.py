@@ -15,7 +15,7 @@ from tsbridge.db.holds import Holds
 from tsbridge.db.models import Hold, HoldKind, Host
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs import values
-from tsbridge.scheduler.lookup import find_job
+from tsbridge.scheduler.requests.lookup import find_job
 from tsbridge.text import local, seconds
 
 TEST_WAIT = 2 * channels.SECONDS + 10  # the channel may be busy with another alert first

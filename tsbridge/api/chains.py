@@ -3,7 +3,7 @@
 from tsbridge.api.base import Base
 from tsbridge.chains import graph
 from tsbridge.errors import InvalidInput
-from tsbridge.scheduler.lookup import find_job
+from tsbridge.scheduler.requests.lookup import find_job
 from tsbridge.text import quoted
 
 

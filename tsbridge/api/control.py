@@ -10,8 +10,8 @@ from tsbridge.api.filters import Filters, select_some
 from tsbridge.db.models import Hold, HoldKind, Host
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs import values
-from tsbridge.scheduler import cancels, lookup, pauses
-from tsbridge.scheduler.pauses import Target
+from tsbridge.scheduler.requests import cancels, lookup, pauses
+from tsbridge.scheduler.requests.pauses import Target
 from tsbridge.states import UNFINISHED
 from tsbridge.text import local, seconds
 

@@ -16,7 +16,7 @@ from tsbridge.reports.history import StepInfo as StepInfo
 from tsbridge.reports.status import Status as Status
 from tsbridge.reports.summary import Summary as Summary
 from tsbridge.reports.watching import Progress as Progress
-from tsbridge.scheduler.batches import BatchProgress as BatchProgress
+from tsbridge.scheduler.requests.batches import BatchProgress as BatchProgress
 from tsbridge.setup.review import Review as Review
 from tsbridge.states import State as State
 

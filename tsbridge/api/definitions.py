@@ -16,7 +16,7 @@ from tsbridge.jobs.jobs_file import Document, Problem, refuse
 from tsbridge.jobs.keys import On
 from tsbridge.jobs.queues import QueueDefinition, parse_queue
 from tsbridge.jobs.toml import LARGEST_FILE
-from tsbridge.scheduler.lookup import find_job
+from tsbridge.scheduler.requests.lookup import find_job
 from tsbridge.setup import edits, hosts, review, stored
 from tsbridge.setup.apply import load
 from tsbridge.setup.plan import Change, plan, plan_for_new_home

@@ -6,8 +6,8 @@ from typing import TypedDict
 from tsbridge.api.base import When, Which
 from tsbridge.db.models import Host
 from tsbridge.errors import InvalidInput
-from tsbridge.scheduler import batches, lookup
-from tsbridge.scheduler.selection import Selection, check_queue, ids_of, states_named
+from tsbridge.scheduler.requests import batches, lookup
+from tsbridge.scheduler.requests.selection import Selection, check_queue, ids_of, states_named
 from tsbridge.text import moment, unknown
 
 

@@ -15,10 +15,10 @@ from tsbridge.reports import history, output, summary, watching
 from tsbridge.reports.history import AttemptInfo, RunInfo
 from tsbridge.reports.summary import Summary
 from tsbridge.reports.watching import Progress, Watch
-from tsbridge.scheduler import batches, lookup
-from tsbridge.scheduler.batches import BatchProgress
-from tsbridge.scheduler.selection import Selection, ids_of
-from tsbridge.scheduler.waiting import Snapshot
+from tsbridge.scheduler.health.waiting import Snapshot
+from tsbridge.scheduler.requests import batches, lookup
+from tsbridge.scheduler.requests.batches import BatchProgress
+from tsbridge.scheduler.requests.selection import Selection, ids_of
 from tsbridge.states import FAILURES, UNFINISHED, State, Waits
 from tsbridge.text import seconds
 

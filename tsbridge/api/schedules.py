@@ -12,15 +12,15 @@ from tsbridge.errors import InvalidInput
 from tsbridge.home import account
 from tsbridge.jobs import schedules, timing, values
 from tsbridge.jobs.definitions import Definition
-from tsbridge.scheduler import backfill, lookup
 from tsbridge.scheduler.context import changing
+from tsbridge.scheduler.requests import backfill, lookup
 from tsbridge.states import State
 from tsbridge.text import moment, read_text, zone
 
 # The crontab's modules are imported when they are used: with the jobs file's, they take 20 ms to load.
 if TYPE_CHECKING:
-    from tsbridge.setup.crontab_export import CrontabText
-    from tsbridge.setup.crontab_move import Moved
+    from tsbridge.setup.crontab.exporting import CrontabText
+    from tsbridge.setup.crontab.moving import Moved
 
 MOST_TIMES = 1_000_000
 
@@ -112,40 +112,39 @@ class Schedules(Base):
 
     def convert_crontab(self, file: Path | None = None, *, system: bool = False) -> JobsFileText:
         """Say a crontab as a jobs file, and change nothing. Without a file, it is the user's."""
-        from tsbridge.setup import crontab_file, crontab_move
+        from tsbridge.setup.crontab import moving, storage
 
-        text = crontab_file.read() if file is None else _read(file, system)
-        converted = crontab_move.convert(text, system)
+        text = storage.read() if file is None else _read(file, system)
+        converted = moving.convert(text, system)
         return JobsFileText(converted.render(), [entry.name for entry in converted.entries], converted.notes)
 
     def import_crontab(self, file: Path | None = None, *, system: bool = False) -> "Moved":
         """Load a crontab's lines as jobs, and comment them out."""
-        from tsbridge.setup import crontab_move
+        from tsbridge.setup.crontab import moving
 
         source = _editable(file, system)
         with self._changing() as (home, host):
-            return crontab_move.move(home, host, source, system)
+            return moving.move(home, host, source, system)
 
     def undo_import(self, file: Path | None = None, *, system: bool = False) -> "Moved":
         """Give the lines that were moved back to cron, and remove their jobs."""
-        from tsbridge.setup import crontab_undo
+        from tsbridge.setup.crontab import undoing
 
         source = _editable(file, system)
         with self._changing() as (home, host):
-            return crontab_undo.undo(home, host, source, system)
+            return undoing.undo(home, host, source, system)
 
     def export_crontab(self, name: str | None = None) -> "CrontabText":
         """This host's jobs, or one job, as a crontab."""
-        from tsbridge.setup import apply, crontab_export, crontab_host
+        from tsbridge.setup import apply
+        from tsbridge.setup.crontab import exporting, installed
 
         with self._opened() as (home, host):
             stored = apply.stored(host.name)
             jobs = stored.jobs if name is None else {name: lookup.find_job(host.name, name).definition}
             holds = Holds(host.name, since=home.now())
         paused = {job for job in jobs if holds.job_pause(job, home.now())}
-        return crontab_export.Exporter(stored.channels, paused, account().pw_name, crontab_host.installed()).export(
-            jobs
-        )
+        return exporting.Exporter(stored.channels, paused, account().pw_name, installed.installed()).export(jobs)
 
 
 def _checked_days(first: date | str, last: date | str) -> tuple[str, str]:
@@ -165,7 +164,7 @@ def _read(file: Path, system: bool) -> str:
 
 def _editable(file: Path | None, system: bool) -> str | None:
     """The file's real path, once it is sure that it can be rewritten."""
-    from tsbridge.setup import crontab_file
+    from tsbridge.setup.crontab import storage
 
     if file is None:
         return None
@@ -173,5 +172,5 @@ def _editable(file: Path | None, system: bool) -> str | None:
         raise InvalidInput("moving lines needs a crontab that can be edited, not standard input")
     _read(file, system)
     path = os.path.realpath(file)
-    crontab_file.check_writable(path)
+    storage.check_writable(path)
     return path

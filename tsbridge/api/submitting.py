@@ -11,8 +11,8 @@ from tsbridge.db.models import Host, Job, Run
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs import values
 from tsbridge.jobs.definitions import Definition, parse_one_off
-from tsbridge.scheduler import batches, lists, lookup, requests, retries
-from tsbridge.scheduler.lists import Entry
+from tsbridge.scheduler.requests import batches, lists, lookup, retries, starts
+from tsbridge.scheduler.requests.lists import Entry
 from tsbridge.text import counted, moment
 
 MOST_COMMANDS = 1_000_000
@@ -33,8 +33,8 @@ class Submitting(Base):
         key = _key(key)
         with self._changing() as (home, host):
             run = _one_off(host, definition, at, batch, home.now())
-            requests.give_key(run, key)
-            return requests.store(run, home.now())
+            starts.give_key(run, key)
+            return starts.store(run, home.now())
 
     def submit_many(
         self,
@@ -87,7 +87,7 @@ class Submitting(Base):
         with self._changing() as (home, host):
             job = lookup.find_job(host.name, name)
             plan = _plan(job, start, mark or {})
-            return requests.start(job, home.now(), dict(given.env), given.params, plan, force)
+            return starts.start(job, home.now(), dict(given.env), given.params, plan, force)
 
     def retry(self, run: Which, *, dry_run: bool = False) -> int:
         """Make a new run like one that has ended, and return its id; or that of an unfinished retry of it.
@@ -118,7 +118,7 @@ class Submitting(Base):
     def resume(self, run: Which, *, start: Sequence[str] = (), mark: Mapping[str, int] | None = None) -> int:
         """Make a new run of a chain, which keeps the steps that succeeded."""
         from tsbridge.chains.check import refuse_stalling
-        from tsbridge.scheduler.chain_requests import resume_plan
+        from tsbridge.scheduler.requests.chain_plans import resume_plan
 
         with self._changing() as (home, host):
             found = lookup.find_run(host.name, run)
@@ -134,7 +134,7 @@ def _plan(job: Job, start: Sequence[str], marks: Mapping[str, int]) -> ChainPlan
         return None
     # The prover is slow to load, and an ordinary run does not need it.
     from tsbridge.chains.check import refuse_stalling
-    from tsbridge.scheduler.chain_requests import plan_for
+    from tsbridge.scheduler.requests.chain_plans import plan_for
 
     plan = plan_for(job, start, marks)
     refuse_stalling(job.definition, plan)
@@ -143,7 +143,7 @@ def _plan(job: Job, start: Sequence[str], marks: Mapping[str, int]) -> ChainPlan
 
 def _one_off(host: Host, definition: Definition, at: When | None, batch: str | None, now: float) -> Run:
     due = now if at is None else moment(at, now)
-    run = requests.one_off(host, as_here(definition, host), due, now)
+    run = starts.one_off(host, as_here(definition, host), due, now)
     if batch is not None:
         with values.at("batch"):
             run.batch = batches.batch_name(batch)

@@ -6,9 +6,9 @@ from tsbridge.db.alert_models import JobStats, step_subject
 from tsbridge.db.models import Run
 from tsbridge.jobs.definitions import Definition
 from tsbridge.reports.playback import Task
-from tsbridge.scheduler.batches import usual_in_batch
-from tsbridge.scheduler.chain_rows import steps_of
-from tsbridge.scheduler.overdue import usual_duration
+from tsbridge.scheduler.chains.rows import steps_of
+from tsbridge.scheduler.health.overdue import usual_duration
+from tsbridge.scheduler.requests.batches import usual_in_batch
 from tsbridge.states import State
 
 UNKNOWN = 1.0  # the seconds that work with no history is played with, so that it still takes its turn

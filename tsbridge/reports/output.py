@@ -10,7 +10,7 @@ from tsbridge.errors import NotFound
 from tsbridge.home import Home
 from tsbridge.reports.watching import Watch
 from tsbridge.runner import tickets
-from tsbridge.scheduler import lookup
+from tsbridge.scheduler.requests import lookup
 from tsbridge.states import SkippedBy
 
 CHUNK = 1 << 20

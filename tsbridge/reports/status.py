@@ -9,10 +9,10 @@ from tsbridge.db.models import Hold, HoldKind, Host, Job, Run
 from tsbridge.db.statements import Statement, given
 from tsbridge.home import Home
 from tsbridge.jobs import schedules
-from tsbridge.scheduler import health
-from tsbridge.scheduler.batches import BatchProgress as BatchProgress
-from tsbridge.scheduler.batches import open_batches
-from tsbridge.scheduler.waiting import Snapshot
+from tsbridge.scheduler.health import verdict as health
+from tsbridge.scheduler.health.waiting import Snapshot
+from tsbridge.scheduler.requests.batches import BatchProgress as BatchProgress
+from tsbridge.scheduler.requests.batches import open_batches
 from tsbridge.states import State, Waits
 from tsbridge.text import local
 

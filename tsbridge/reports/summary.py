@@ -10,8 +10,8 @@ from tsbridge.db.alert_models import find_stats
 from tsbridge.db.models import Run
 from tsbridge.db.statements import tuples
 from tsbridge.reports.history import RunInfo, infos
-from tsbridge.scheduler import lookup
-from tsbridge.scheduler.selection import Selection
+from tsbridge.scheduler.requests import lookup
+from tsbridge.scheduler.requests.selection import Selection
 from tsbridge.states import FAILURES, State
 
 

@@ -16,7 +16,7 @@ from tsbridge.errors import Unavailable, WaitTimeout
 from tsbridge.home import Home
 from tsbridge.reports.history import is_done
 from tsbridge.runner import wakeup
-from tsbridge.scheduler.selection import IDS_AT_ONCE, with_ids
+from tsbridge.scheduler.requests.selection import IDS_AT_ONCE, with_ids
 from tsbridge.states import UNFINISHED, State
 from tsbridge.text import counted
 

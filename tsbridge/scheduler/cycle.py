@@ -17,7 +17,8 @@ from tsbridge.db.access import open_home
 from tsbridge.db.models import Host, Run
 from tsbridge.db.statements import Statement, UnreadableRow, given
 from tsbridge.home import Home
-from tsbridge.scheduler import chains, deadlocks, faults, line, polling, restore, results, stops, transitions, workers
+from tsbridge.scheduler import faults, line, polling, restore, results, stops, transitions, workers
+from tsbridge.scheduler.chains import deadlocks, driver
 from tsbridge.scheduler.context import Cycle, MakeSpooler, RunFault, spooler_of
 from tsbridge.scheduler.departures import Departures
 from tsbridge.scheduler.dispatch import Dispatcher, Pace
@@ -98,7 +99,7 @@ class Scheduler:
 
     def _forget(self) -> None:
         """The transaction was rolled back."""
-        chains.forget_cache()
+        driver.forget_cache()
         self._holds_seen = None
 
     def _cycle(self, host: Host, poll: Poll, force: bool, before: Task | None) -> CycleResult:
@@ -162,7 +163,7 @@ def _move_chains_on(cycle: Cycle) -> bool:
     while cycle.ended_steps:
         chain, steps = cycle.ended_steps.popitem()
         with cycle.handling(Run(id=chain)):
-            chains.steps_ended(cycle, chain, steps)
+            driver.steps_ended(cycle, chain, steps)
     return True
 
 
@@ -171,7 +172,7 @@ def _begin_chains(cycle: Cycle) -> bool:
         runs = line.ready(cycle, queue, CHAINS_AT_ONCE, has_command=False)
         for run in runs:
             with cycle.handling(run):
-                chains.begin(cycle, run)
+                driver.begin(cycle, run)
         if runs:
             return True
     return False

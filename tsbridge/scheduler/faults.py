@@ -7,7 +7,8 @@ from tsbridge.db.models import Host, Run
 from tsbridge.db.statements import UnreadableRow
 from tsbridge.home import Home
 from tsbridge.jobs.definitions import Definition
-from tsbridge.scheduler import chains, transitions
+from tsbridge.scheduler import transitions
+from tsbridge.scheduler.chains import driver
 from tsbridge.scheduler.context import Cycle, RunFault
 from tsbridge.scheduler.transitions import Outcome
 from tsbridge.states import State
@@ -23,7 +24,7 @@ def fail_run(home: Home, host: Host, fault: RunFault) -> None:
         with cycle.transaction():
             _fail(cycle, Run.get_by_id(fault.run), reason)
     except RunFault:
-        chains.forget_cache()
+        driver.forget_cache()
         cycle = Cycle(home, host)
         with cycle.transaction():
             _abandon(cycle, fault.run, reason)
@@ -52,7 +53,7 @@ def _fail(cycle: Cycle, run: Run, reason: str) -> None:
         transitions.ask_to_stop(State.CANCELLED, Run.parent == run.id)
         transitions.finish(cycle, run, Outcome(State.FAILED, cycle.now, reason=reason))
         for chain, steps in cycle.ended_steps.items():
-            chains.steps_ended(cycle, chain, steps)
+            driver.steps_ended(cycle, chain, steps)
 
 
 def _abandon(cycle: Cycle, run: int, reason: str) -> None:

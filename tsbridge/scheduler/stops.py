@@ -7,7 +7,8 @@ from tsbridge.db.models import Run
 from tsbridge.db.statements import Statement, given, tuples
 from tsbridge.home import Home
 from tsbridge.runner import passes, tickets
-from tsbridge.scheduler import chains, handed, transitions
+from tsbridge.scheduler import handed, transitions
+from tsbridge.scheduler.chains import driver
 from tsbridge.scheduler.context import Cycle
 from tsbridge.scheduler.transitions import Outcome
 from tsbridge.states import Origin, State
@@ -75,7 +76,7 @@ class Stopper:
     def _interrupt(self, run: Run) -> None:
         if run.token is None:
             with self._cycle.handling(run):
-                chains.cut_off(self._cycle, run)
+                driver.cut_off(self._cycle, run)
             return
         if run.token not in self._recalled:
             self._recalled.add(run.token)

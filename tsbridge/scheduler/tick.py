@@ -6,10 +6,13 @@ from tsbridge.db.access import open_home
 from tsbridge.db.models import Host
 from tsbridge.home import Home
 from tsbridge.runner import wakeup
-from tsbridge.scheduler import due, health, lists, retention
+from tsbridge.scheduler import due
 from tsbridge.scheduler.context import Cycle, MakeSpooler, changing, spooler_of
 from tsbridge.scheduler.cycle import Scheduler
+from tsbridge.scheduler.health import verdict
 from tsbridge.scheduler.idle import RETENTION_EVERY, TickResult
+from tsbridge.scheduler.requests import lists
+from tsbridge.scheduler.retention import pruning
 
 FIRST_BATCH = 50  # due jobs in the first cycle, which is small so that work starts at once
 BATCH = 2000
@@ -36,7 +39,7 @@ def tick(home: Home, make_spooler: MakeSpooler = spooler_of) -> TickResult:
         send.retry(home, host, now)
         send.copy_channels(home, host)
         if abs(now - host.tidied_at) > RETENTION_EVERY:
-            retention.apply_retention(home, host, now)
+            pruning.apply_retention(home, host, now)
     send.all_clear(home)
     return TickResult(host.settings.written, result.errors)
 
@@ -46,7 +49,7 @@ def _watch(home: Home, host: Host, make_spooler: MakeSpooler) -> None:
     with cycle.transaction():
         if renamed := home.check_machine():
             cycle.alerts.system_alert("renamed", "this machine was renamed", renamed, every=WEEK)
-        health.watch(cycle)
+        verdict.watch(cycle)
 
 
 class _DueRuns:

@@ -15,9 +15,10 @@ from tsbridge.home import ERROR_LOG, FOLDERS, Home, quote
 from tsbridge.jobs.channels import Channel
 from tsbridge.jobs.jobs_file import Document
 from tsbridge.runner.output import DISK_FLOOR
-from tsbridge.scheduler import health
 from tsbridge.scheduler.context import spooler_of
-from tsbridge.setup import crontab_file, preflight, round_trip, systemd
+from tsbridge.scheduler.health import verdict as health
+from tsbridge.setup import preflight, round_trip, systemd
+from tsbridge.setup.crontab import storage
 from tsbridge.setup.stored import stored
 from tsbridge.spoolers import ts
 from tsbridge.text import size_in_words, span, stamp
@@ -98,13 +99,13 @@ def _crontab_line(home: Home, host: Host) -> str:
     is_ticking = not health.tick_problem(host, home.now())
     if is_ticking and not shutil.which("crontab"):
         return "there is none, but something else has just called the tick"
-    lines = crontab_file.lines(crontab_file.read())
-    place = next((index for index, line in enumerate(lines) if crontab_file.is_tick(home, line)), None)
+    lines = storage.lines(storage.read())
+    place = next((index for index, line in enumerate(lines) if storage.is_tick(home, line)), None)
     if place is None and is_ticking:
         return "it has no line for the tick, but something else has just called it"
     if place is None:
         raise Unavailable("it has no line for the tick; run `tsbridge init`")
-    variables = dict(filter(None, map(crontab_file.variable_in, lines[:place])))
+    variables = dict(filter(None, map(storage.variable_in, lines[:place])))
     if variables.get("MAILTO") == "" and not host.channels:
         raise Unavailable(
             'alerts go nowhere: there is no channel, and the tick is below MAILTO=""; run `tsbridge init`'

@@ -13,7 +13,8 @@ from tsbridge.errors import InvalidInput, NotFound
 from tsbridge.home import Home, remembered, this_machine
 from tsbridge.jobs import values
 from tsbridge.jobs.definitions import Definition
-from tsbridge.scheduler import health, restore, transitions
+from tsbridge.scheduler import restore, transitions
+from tsbridge.scheduler.health import verdict
 from tsbridge.setup.plan import Change
 from tsbridge.states import UNFINISHED
 from tsbridge.text import unknown
@@ -104,7 +105,7 @@ def tick_warnings(home: Home, changes: Iterable[Change]) -> list[str]:
     warnings = []
     for name in sorted(names):
         host = Host.get_or_none(Host.name == name) or Host(name=name)
-        problem = health.tick_problem(host, home.now())
-        if problem and not health.first_tick_is_due(home, host, home.now()):
+        problem = verdict.tick_problem(host, home.now())
+        if problem and not verdict.first_tick_is_due(home, host, home.now()):
             warnings.append(f"{problem}. If you have not yet, run `tsbridge init` on {host.name}.")
     return warnings

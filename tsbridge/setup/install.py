@@ -8,8 +8,9 @@ from tsbridge.db.access import file_errors, open_home
 from tsbridge.errors import Error
 from tsbridge.home import Home
 from tsbridge.runner import wakeup
-from tsbridge.scheduler import health
-from tsbridge.setup import crontab_file, hosts, systemd
+from tsbridge.scheduler.health import verdict
+from tsbridge.setup import hosts, systemd
+from tsbridge.setup.crontab import storage
 from tsbridge.setup.stored import stored
 from tsbridge.spoolers import ts
 
@@ -46,10 +47,10 @@ def install(home: Home, url: str | None, host_name: str | None, use_crontab: boo
             timer = str(systemd.timer_path(home))
             warnings += [systemd.lingering_problem(), _leave_crontab(home)]
         elif use_crontab:
-            is_new = crontab_file.set_tick(home, True)
-            line = crontab_file.tick_line(home)
+            is_new = storage.set_tick(home, True)
+            line = storage.tick_line(home)
         if line or timer:
-            health.expect_tick(home)
+            verdict.expect_tick(home)
         wakeup.replace_waiter(home.path)
     variables = sorted(home.settings.env.keys() - {"PATH"})
     return Installed(home.path, line, timer, is_new, variables, [warning for warning in warnings if warning])
@@ -65,7 +66,7 @@ def _leave_crontab(home: Home) -> str | None:
 
 
 def _remove_line(home: Home) -> bool:
-    return bool(shutil.which("crontab")) and crontab_file.set_tick(home, False)
+    return bool(shutil.which("crontab")) and storage.set_tick(home, False)
 
 
 def uninstall(home: Home) -> Uninstalled:

@@ -10,7 +10,7 @@ from pathlib import Path
 from tsbridge import programs
 from tsbridge.errors import InvalidInput, Unavailable
 from tsbridge.home import Home, account
-from tsbridge.setup.crontab_file import tick_command
+from tsbridge.setup.crontab.storage import tick_command
 
 SERVICE = """\
 [Unit]

@@ -14,9 +14,9 @@ from tsbridge.home import Home
 from tsbridge.reports import output
 from tsbridge.reports.history import AttemptInfo, StepInfo, assignments, attempt_info, infos
 from tsbridge.reports.page.graph import Drawing, draw
-from tsbridge.scheduler.chain_rows import steps_of
-from tsbridge.scheduler.lookup import run_by_id
-from tsbridge.scheduler.waiting import Snapshot
+from tsbridge.scheduler.chains.rows import steps_of
+from tsbridge.scheduler.health.waiting import Snapshot
+from tsbridge.scheduler.requests.lookup import run_by_id
 from tsbridge.states import ACTIVE, FAILURES, State, result_in_words
 from tsbridge.text import clip, counted, size_in_words, span, stamp
 

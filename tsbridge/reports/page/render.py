@@ -21,8 +21,8 @@ from tsbridge.reports.page.job_table import job_rows
 from tsbridge.reports.page.timeline import QueueLanes, Timeline
 from tsbridge.reports.page.tones import SIGNS, Tone, tone_of
 from tsbridge.reports.status import RunStatus, Status, status_of
-from tsbridge.scheduler import health
-from tsbridge.scheduler.waiting import Snapshot
+from tsbridge.scheduler.health import verdict as health
+from tsbridge.scheduler.health.waiting import Snapshot
 from tsbridge.states import result_in_words
 from tsbridge.text import clip, counted, printable, size_in_words, span
 

@@ -8,9 +8,9 @@ from tsbridge.alerts.folding import DAY, has_come
 from tsbridge.db.alert_models import AlertKind, Incident, Payload
 from tsbridge.db.statements import Statement, given
 from tsbridge.jobs.definitions import AlertOn, Definition
-from tsbridge.scheduler import overdue
-from tsbridge.scheduler.overdue import CROWDED, Overdue
-from tsbridge.scheduler.waiting import Snapshot
+from tsbridge.scheduler.health import overdue
+from tsbridge.scheduler.health.overdue import CROWDED, Overdue
+from tsbridge.scheduler.health.waiting import Snapshot
 from tsbridge.text import counted, stamp
 
 NAMED = 10  # of the runs that wait

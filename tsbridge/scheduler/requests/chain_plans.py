@@ -9,7 +9,7 @@ from tsbridge.chains.progress import CONDITION_STEP, ChainPlan, Seen
 from tsbridge.db.models import Job, Run
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs.values import at
-from tsbridge.scheduler.chain_rows import ending_of, steps_of
+from tsbridge.scheduler.chains.rows import ending_of, steps_of
 from tsbridge.states import State
 
 

@@ -8,7 +8,7 @@ from peewee import Expression, chunked, fn
 from tsbridge.db.fields import db
 from tsbridge.db.models import Queue, Run
 from tsbridge.errors import InvalidInput, NotFound
-from tsbridge.scheduler import lookup
+from tsbridge.scheduler.requests import lookup
 from tsbridge.states import UNFINISHED, State
 from tsbridge.text import unknown
 

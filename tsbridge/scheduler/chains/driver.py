@@ -11,8 +11,10 @@ from tsbridge.chains.result import ChainResult, result_of
 from tsbridge.db.models import Job, Run
 from tsbridge.db.statements import Statement, change, given, insert, insert_all
 from tsbridge.jobs.definitions import Definition
-from tsbridge.scheduler import chain_progress, chain_rows, transitions
-from tsbridge.scheduler.chain_progress import Progress
+from tsbridge.scheduler import transitions
+from tsbridge.scheduler.chains import cache
+from tsbridge.scheduler.chains import rows as chain_rows
+from tsbridge.scheduler.chains.cache import Progress
 from tsbridge.scheduler.context import Cycle
 from tsbridge.scheduler.transitions import Outcome
 from tsbridge.states import Precedence, SkippedBy, State, Waits, result_in_words
@@ -49,14 +51,14 @@ def begin(cycle: Cycle, run: Run) -> None:
         rows.append(chain_rows.condition_row(run, cycle.now))
         cycle.queue(run.queue)
     insert_all(rows)
-    _carry_on(cycle, chain_progress.read(cycle, run))
+    _carry_on(cycle, cache.read(cycle, run))
 
 
 def steps_ended(cycle: Cycle, chain_id: int, ended: list[Run]) -> None:
-    progress = chain_progress.progress_of(cycle, chain_id)
+    progress = cache.progress_of(cycle, chain_id)
     if progress is None:
         return
-    for step in sorted(ended, key=chain_progress.in_order_of_ending):
+    for step in sorted(ended, key=cache.in_order_of_ending):
         progress.step_ended(step)
     _carry_on(cycle, progress)
 
@@ -67,7 +69,7 @@ def cut_off(cycle: Cycle, run: Run) -> None:
         _reach_limit(cycle, run)
     elif run.expires_at is not None:
         change(run, expires_at=None)  # its clean-ups may outlast its timeout
-    progress = chain_progress.progress_of(cycle, run.id)
+    progress = cache.progress_of(cycle, run.id)
     if progress is None or progress.chain.stop is None:
         return
     is_news = progress.chain.skips_clean_up != progress.has_stopped_clean_ups
@@ -77,7 +79,7 @@ def cut_off(cycle: Cycle, run: Run) -> None:
 
 def forget_cache() -> None:
     """After a rollback, what this process remembers may never have been stored."""
-    chain_progress.forget_all()
+    cache.forget_all()
 
 
 def _fitted_plan(cycle: Cycle, run: Run) -> ChainPlan:
@@ -233,13 +235,13 @@ def _add_delay(cycle: Cycle, chain: Run, moves: list[Move]) -> None:
     delay = max(until) - cycle.now
     change(chain, delayed=chain.delayed + delay)
     while chain.parent:
-        chain = chain_progress.whole_row(chain.parent)
+        chain = cache.whole_row(chain.parent)
         change(chain, delayed=chain.delayed + delay)
 
 
 def _end(cycle: Cycle, progress: Progress) -> None:
-    chain = chain_progress.whole_row(progress.chain.id)
-    chain_progress.forget(cycle, chain.id)
+    chain = cache.whole_row(progress.chain.id)
+    cache.forget(cycle, chain.id)
     result = _result(chain, progress)
     if result.state == State.SUCCEEDED:
         outputs, masked_outputs = progress.course.outputs()

@@ -8,10 +8,11 @@ from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.jobs_file import Document, refuse
 from tsbridge.scheduler import due
 from tsbridge.scheduler.context import changing
-from tsbridge.setup import apply, crontab_file, crontab_move
-from tsbridge.setup.crontab_file import lines
-from tsbridge.setup.crontab_move import Moved, MovedLine, essence
-from tsbridge.setup.crontab_syntax import MOVED
+from tsbridge.setup import apply
+from tsbridge.setup.crontab import moving, storage
+from tsbridge.setup.crontab.moving import Moved, MovedLine, essence
+from tsbridge.setup.crontab.storage import lines
+from tsbridge.setup.crontab.syntax import MOVED
 from tsbridge.setup.plan import plan
 
 SECONDS_TO_PREPARE = 3
@@ -27,23 +28,23 @@ class _Mark:
 
 def undo(home: Home, host: Host, source: str | None, system: bool) -> Moved:
     """Have the jobs stand by, take the marks off their lines in one write, and then remove the jobs."""
-    crontab_move.take_over(home, host)
-    with home.lock(crontab_move.LOCK):
-        text = crontab_file.read(source)
+    moving.take_over(home, host)
+    with home.lock(moving.LOCK):
+        text = storage.read(source)
         jobs = apply.stored(host.name).jobs
         returned, notes = _pair_up(_marks(text, system), dict(jobs))
         # Cron has these already, from a move or an undo that was interrupted.
-        left_over = [job.name for job in crontab_move.standing_by(host) if job.source == source]
+        left_over = [job.name for job in moving.standing_by(host) if job.source == source]
         removal = Document(removed_jobs=tuple({*left_over, *(line.job for line in returned)}))
         refuse(plan(host.name, removal).problems)
         backup = None
         if returned:
-            backup = crontab_move.back_up(home, text)
+            backup = moving.back_up(home, text)
             restored = _without_marks(text, {line.line for line in returned})
-            crontab_move.remember_lines(home, host, restored, returned)
-            crontab_move.wait_for_safe_second(home, SECONDS_TO_PREPARE)
+            moving.remember_lines(home, host, restored, returned)
+            moving.wait_for_safe_second(home, SECONDS_TO_PREPARE)
             _stand_by(home, host, source, [line.job for line in returned])
-            crontab_move.replace_text(source, text, restored)
+            moving.replace_text(source, text, restored)
         apply.load(home, host, removal, keep_runs=True)
     notes += [f"the job {name} stood by for a line that cron has, and was removed" for name in left_over]
     return Moved(returned, notes, backup)
@@ -60,7 +61,7 @@ def _without_marks(text: str, numbers: set[int] | None = None) -> str:
 
 
 def _marks(text: str, system: bool) -> list[_Mark]:
-    said = {entry.line: entry.job for entry in crontab_move.convert(_without_marks(text), system).entries}
+    said = {entry.line: entry.job for entry in moving.convert(_without_marks(text), system).entries}
     marks = ((number, MOVED.match(line)) for number, line in enumerate(lines(text), 1))
     return [_Mark(number, mark["name"], said.get(number)) for number, mark in marks if mark]
 

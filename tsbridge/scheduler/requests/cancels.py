@@ -9,7 +9,7 @@ from tsbridge.db.fields import db
 from tsbridge.db.models import Run
 from tsbridge.home import Home
 from tsbridge.scheduler import stops, transitions
-from tsbridge.scheduler.selection import with_ids
+from tsbridge.scheduler.requests.selection import with_ids
 from tsbridge.states import State
 
 PART = 10_000  # in one transaction, for which other writers must wait

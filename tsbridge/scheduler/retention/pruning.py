@@ -16,7 +16,7 @@ from tsbridge.db.statements import change, tuples
 from tsbridge.home import Home
 from tsbridge.jobs.channels import Settings
 from tsbridge.runner import records
-from tsbridge.scheduler import leftovers
+from tsbridge.scheduler.retention import leftovers
 from tsbridge.states import UNFINISHED, State
 
 ROWS_AT_ONCE = 200

@@ -18,8 +18,9 @@ from tsbridge.db.statements import Statement, given, insert, insert_all, tuples
 from tsbridge.errors import Unavailable
 from tsbridge.home import Home
 from tsbridge.jobs.keys import Written
-from tsbridge.scheduler import batches, lookup, requests, transitions
-from tsbridge.scheduler.selection import IDS_AT_ONCE
+from tsbridge.scheduler import transitions
+from tsbridge.scheduler.requests import batches, lookup, starts
+from tsbridge.scheduler.requests.selection import IDS_AT_ONCE
 from tsbridge.states import State, Waits
 
 PART = 10_000
@@ -95,7 +96,7 @@ def _runs(like: Run, entries: Sequence[Entry], first_position: int) -> list[Run]
         run = Run(__no_default__=True)
         definition = Written({**shared, "command": entry.command})
         run.__data__ = {**like.__data__, "definition": definition, "position": position}
-        requests.give_key(run, entry.key)
+        starts.give_key(run, entry.key)
         runs.append(run)
     return runs
 
@@ -107,7 +108,7 @@ def _insert(runs: list[Run], now: float) -> list[int]:
         with db.atomic():
             insert_all(runs)
     except IntegrityError:  # another process has just stored one of the keys
-        return [requests.store(run, now) for run in runs]
+        return [starts.store(run, now) for run in runs]
     place = (runs[0].host, runs[0].batch)
     ids = {position: number for number, host, batch, position in _AFTER.tuples(id=before) if (host, batch) == place}
     return [ids[run.position] for run in runs]

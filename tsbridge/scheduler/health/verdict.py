@@ -12,9 +12,10 @@ from tsbridge.db.alert_models import ONE_OFFS, JobStats
 from tsbridge.db.models import Host, Job, Run
 from tsbridge.home import Home
 from tsbridge.jobs.definitions import AlertOn
-from tsbridge.scheduler import backfill, backlog, overdue, overdue_alerts
-from tsbridge.scheduler.overdue import Overdue
-from tsbridge.scheduler.waiting import OF_JOBS, Snapshot
+from tsbridge.scheduler.health import backlog, incidents, overdue
+from tsbridge.scheduler.health.overdue import Overdue
+from tsbridge.scheduler.health.waiting import OF_JOBS, Snapshot
+from tsbridge.scheduler.requests import backfill
 from tsbridge.states import FAILURES, Origin, State
 from tsbridge.text import clip, counted, span, stamp
 
@@ -92,7 +93,7 @@ def assess(home: Home, host: Host, now: float) -> Verdict:
 def watch(cycle: "Cycle") -> None:
     """For each full tick, once its due runs are made: alert on work that is not getting done."""
     work = Snapshot(cycle.host.name, cycle.now)
-    overdue_alerts.review(cycle.alerts, work)
+    incidents.review(cycle.alerts, work)
     backlog.review(cycle.alerts, work)
 
 

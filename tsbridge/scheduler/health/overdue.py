@@ -8,7 +8,7 @@ from tsbridge.db.holds import time_held
 from tsbridge.db.models import Job, Run
 from tsbridge.db.statements import Statement, given
 from tsbridge.jobs import schedules
-from tsbridge.scheduler.waiting import Snapshot
+from tsbridge.scheduler.health.waiting import Snapshot
 from tsbridge.states import Origin, State
 from tsbridge.text import clip, counted, span, stamp
 

@@ -12,7 +12,7 @@ from tsbridge import programs
 from tsbridge.errors import InvalidInput, Unavailable
 from tsbridge.home import Home, account, python, quote
 from tsbridge.runner import records
-from tsbridge.setup import crontab_host
+from tsbridge.setup.crontab import installed
 
 LONGEST_LINE = 990
 TICK = re.compile(r"\btsbridge'? tick\b")
@@ -46,7 +46,7 @@ def _unquoted(text: str) -> str:
 
 
 def _crontab(*arguments: str, stdin: bytes = b"") -> str:
-    env = {**os.environ, "PATH": os.environ.get("PATH", crontab_host.CRON_PATH), "LC_ALL": "C"}
+    env = {**os.environ, "PATH": os.environ.get("PATH", installed.CRON_PATH), "LC_ALL": "C"}
     if not shutil.which("crontab", path=env["PATH"]):
         raise Unavailable("there is no crontab command; install cron (sudo apt install cron), or use init --systemd")
     return programs.call(["crontab", *arguments], env, stdin=stdin)
@@ -122,7 +122,7 @@ def tick_line(home: Home) -> str:
 def _escaped(command: str) -> str:
     if "\\" not in command and "%" not in command:
         return command
-    return crontab_host.InstalledCron(crontab_host.flavour()).escaped(command)
+    return installed.InstalledCron(installed.flavour()).escaped(command)
 
 
 def is_tick(home: Home, line: str) -> bool:

@@ -7,7 +7,7 @@ from tsbridge.alerts.decide import Alerter
 from tsbridge.alerts.folding import DAY
 from tsbridge.db.models import Run
 from tsbridge.db.statements import Statement, change, given
-from tsbridge.scheduler.waiting import IN_LINE, Snapshot
+from tsbridge.scheduler.health.waiting import IN_LINE, Snapshot
 from tsbridge.states import Origin, State
 from tsbridge.text import counted
 

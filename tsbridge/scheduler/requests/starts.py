@@ -10,7 +10,8 @@ from tsbridge.db.models import Host, Job, Run
 from tsbridge.db.statements import Statement, given, insert
 from tsbridge.errors import InvalidInput, NotFound
 from tsbridge.jobs.definitions import Definition
-from tsbridge.scheduler import batches, lookup, transitions
+from tsbridge.scheduler import transitions
+from tsbridge.scheduler.requests import batches, lookup
 from tsbridge.states import Origin
 from tsbridge.text import unknown
 

@@ -18,11 +18,12 @@ from tsbridge.jobs import schedules
 from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.jobs_file import Document
 from tsbridge.jobs.queues import QueueDefinition
-from tsbridge.scheduler import health
-from tsbridge.setup import apply, crontab_file, crontab_host, crontab_syntax, review
-from tsbridge.setup.crontab_file import active_lines, clean, lines
-from tsbridge.setup.crontab_line import ENTRY, QUEUE
-from tsbridge.setup.crontab_syntax import MOST_SLOTS, MOVED, Converted, Entry
+from tsbridge.scheduler.health import verdict
+from tsbridge.setup import apply, review
+from tsbridge.setup.crontab import installed, storage, syntax
+from tsbridge.setup.crontab.entry import ENTRY, QUEUE
+from tsbridge.setup.crontab.storage import active_lines, clean, lines
+from tsbridge.setup.crontab.syntax import MOST_SLOTS, MOVED, Converted, Entry
 
 LOCK = "crontab"
 LINES_FILE = "crontab-lines.json"  # for each job that stands by, what follows the times on its line
@@ -45,14 +46,14 @@ class Moved:
 
 def convert(text: str, system: bool, taken: tuple[str, ...] = ()) -> Converted:
     user = account()
-    return crontab_syntax.convert(text, user.pw_name, user.pw_dir, system, taken, crontab_host.installed())
+    return syntax.convert(text, user.pw_name, user.pw_dir, system, taken, installed.installed())
 
 
 def move(home: Home, host: Host, source: str | None, system: bool) -> Moved:
     """Load the jobs to stand by, and then comment their lines out, with the time."""
     with home.lock(LOCK):
         _take_over(home, host)
-        text = crontab_file.read(source)
+        text = storage.read(source)
         left_over = [job for job in standing_by(host) if job.source == source]  # by a move that was interrupted
         current = apply.stored(host.name)
         others = {name: job for name, job in current.jobs.items() if name not in {job.name for job in left_over}}
@@ -64,7 +65,7 @@ def move(home: Home, host: Host, source: str | None, system: bool) -> Moved:
         document = _document([entry for entry in entries if entry.name not in others], converted, current, others)
         backup = back_up(home, text)
         if source:
-            crontab_file.set_tick(home, True)
+            storage.set_tick(home, True)
         moved = [MovedLine(entry.line, entry.name) for entry in entries]
         remember_lines(home, host, text, moved)
         Job.delete().where(Job.id << [job.id for job in left_over]).execute()
@@ -76,7 +77,7 @@ def move(home: Home, host: Host, source: str | None, system: bool) -> Moved:
                 apply.load(home, host, Document(removed_jobs=tuple(document.jobs)))
             raise
         _take_over(home, host)
-    health.expect_tick(home)
+    verdict.expect_tick(home)
     warnings = [str(warning) for warning in review.warnings(home, host.name, document)]
     said = {note.partition(": ")[2] for note in converted.notes}
     notes = converted.notes + [warning for warning in warnings if warning.partition(": ")[2] not in said]
@@ -108,7 +109,7 @@ def _with_variables(job: Definition) -> tuple[str, str]:
 
 def _refuse_clashes(source: str | None, text: str, converted: Converted, current: Document) -> None:
     if source:
-        in_users_crontab = set(active_lines(crontab_file.read()))
+        in_users_crontab = set(active_lines(storage.read()))
         all_lines = lines(text)
         for entry in converted.entries:
             if clean(all_lines[entry.line - 1]) in in_users_crontab:
@@ -153,9 +154,9 @@ def wait_for_safe_second(home: Home, margin: float = 0) -> None:
 
 
 def replace_text(source: str | None, old: str, new: str) -> None:
-    if crontab_file.read(source) != old:
+    if storage.read(source) != old:
         raise Unavailable("the crontab was edited meanwhile, so it was left as it is; try again")
-    crontab_file.write(source, new)
+    storage.write(source, new)
 
 
 def _comment_out(home: Home, source: str | None, text: str, moved: list[MovedLine]) -> None:
@@ -165,12 +166,12 @@ def _comment_out(home: Home, source: str | None, text: str, moved: list[MovedLin
     for each in moved:
         line = edited[each.line - 1].lstrip("\ufeff")
         edited[each.line - 1] = f"# [tsbridge {each.job}, moved {now}] {line}"
-    replace_text(source, text, "".join(edited) if source else crontab_file.with_tick(home, "".join(edited)))
+    replace_text(source, text, "".join(edited) if source else storage.with_tick(home, "".join(edited)))
 
 
 def _is_unmarked(source: str | None, moved: list[MovedLine]) -> bool:
     """A write that reported an error may have happened all the same."""
-    return _marks(crontab_file.read(source)).keys().isdisjoint(each.job for each in moved)
+    return _marks(storage.read(source)).keys().isdisjoint(each.job for each in moved)
 
 
 def standing_by(host: Host) -> list[Job]:
@@ -192,7 +193,7 @@ def _take_over(home: Home, host: Host) -> None:
     last_seen = max(host.last_tick or 0, home.now() - 60)
     for source in {job.source for job in jobs}:
         try:
-            text = crontab_file.read(source)
+            text = storage.read(source)
         except (FileNotFoundError, NotADirectoryError):
             text = ""
         except (OSError, Unavailable):

@@ -10,10 +10,10 @@ from tsbridge.jobs import cron, schedules
 from tsbridge.jobs.channels import Channel
 from tsbridge.jobs.definitions import AlertOn, CatchUp, Definition, Overlap
 from tsbridge.jobs.values import require
-from tsbridge.setup import crontab_shell
-from tsbridge.setup.crontab_file import LONGEST_LINE
-from tsbridge.setup.crontab_host import Flavour, InstalledCron
-from tsbridge.setup.crontab_line import QUEUE
+from tsbridge.setup.crontab import shell
+from tsbridge.setup.crontab.entry import QUEUE
+from tsbridge.setup.crontab.installed import Flavour, InstalledCron
+from tsbridge.setup.crontab.storage import LONGEST_LINE
 from tsbridge.text import printable, quoted
 
 # Any other key is reported, so a new one cannot be lost silently.
@@ -164,9 +164,7 @@ def _shell_line(job: Definition, shared: Mapping[str, str]) -> str:
         parts.append("export " + " ".join(f"{name}={quote(value)}" for name, value in own.items()))
     if job.cwd:
         parts.append(f"cd {quote(job.cwd)} || exit")
-    require(
-        not parts or crontab_shell.SHELLS.fullmatch(job.shell), "its shell cannot be given a directory or variables"
-    )
+    require(not parts or shell.SHELLS.fullmatch(job.shell), "its shell cannot be given a directory or variables")
     return "; ".join([*parts, _guarded(job)])
 
 
@@ -175,7 +173,7 @@ def _guarded(job: Definition) -> str:
     if not only_if:
         return command
     plain = f"{only_if.removesuffix(' || exit 1')} && {command}"
-    if crontab_shell.split_guard(plain, job.shell) == crontab_shell.Guarded(command, only_if):
+    if shell.split_guard(plain, job.shell) == shell.Guarded(command, only_if):
         return plain
-    require(crontab_shell.SHELLS.fullmatch(job.shell), "its shell cannot be given `only_if`")
-    return f"( {crontab_shell.without_comment(only_if, job.shell)[0]} ) || exit 0; {command}"
+    require(shell.SHELLS.fullmatch(job.shell), "its shell cannot be given `only_if`")
+    return f"( {shell.without_comment(only_if, job.shell)[0]} ) || exit 0; {command}"

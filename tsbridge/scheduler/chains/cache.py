@@ -11,7 +11,7 @@ from tsbridge.chains.outline import outline_of
 from tsbridge.chains.progress import CONDITION_STEP, ChainPlan, Seen
 from tsbridge.db.models import Run
 from tsbridge.db.statements import Statement, change, given
-from tsbridge.scheduler.chain_rows import ending_of, steps_of
+from tsbridge.scheduler.chains.rows import ending_of, steps_of
 from tsbridge.scheduler.context import Cycle
 from tsbridge.states import State
 

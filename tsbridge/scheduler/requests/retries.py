@@ -11,8 +11,9 @@ from tsbridge.db.models import Job, Run
 from tsbridge.db.statements import Statement, change, given, insert, tuples
 from tsbridge.errors import InvalidInput
 from tsbridge.home import Home
-from tsbridge.scheduler import lookup, requests, transitions
-from tsbridge.scheduler.selection import Selection
+from tsbridge.scheduler import transitions
+from tsbridge.scheduler.requests import lookup, starts
+from tsbridge.scheduler.requests.selection import Selection
 from tsbridge.states import FAILURES, Origin, State
 
 PART = 250  # in one transaction, for which other writers must wait
@@ -88,8 +89,8 @@ def _again_as_one_off(run: Run, now: float) -> int:
     new = transitions.new_run(run.host, run.definition, Origin.ONE_OFF, now, now)
     new.batch = run.batch
     new.position = run.position
-    requests.give_key(new, run.key)
-    return requests.store(new, now)
+    starts.give_key(new, run.key)
+    return starts.store(new, now)
 
 
 def candidates(selection: Selection) -> list[int]:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs import cron, cron_words, values
 from tsbridge.jobs.values import Table
-from tsbridge.setup import crontab_shell
-from tsbridge.setup.crontab_file import TICK
-from tsbridge.setup.crontab_host import Flavour, InstalledCron
-from tsbridge.setup.crontab_names import PREPARES, WRAPS
+from tsbridge.setup.crontab import shell as crontab_shell
+from tsbridge.setup.crontab.installed import Flavour, InstalledCron
+from tsbridge.setup.crontab.naming import PREPARES, WRAPS
+from tsbridge.setup.crontab.storage import TICK
 from tsbridge.text import quoted
 
 QUEUE = "cron"

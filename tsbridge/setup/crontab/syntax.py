@@ -10,10 +10,10 @@ from tsbridge.jobs.channels import Channel, parse_channel
 from tsbridge.jobs.definitions import Definition, parse_job
 from tsbridge.jobs.jobs_file import render_table, toml_key
 from tsbridge.jobs.values import Table
-from tsbridge.setup.crontab_file import clean, lines, variable_in
-from tsbridge.setup.crontab_host import Flavour, InstalledCron
-from tsbridge.setup.crontab_line import ENTRY, QUEUE, Reading, random_delay, read_line, zone_of
-from tsbridge.setup.crontab_names import names_for, slug
+from tsbridge.setup.crontab.entry import ENTRY, QUEUE, Reading, random_delay, read_line, zone_of
+from tsbridge.setup.crontab.installed import Flavour, InstalledCron
+from tsbridge.setup.crontab.naming import names_for, slug
+from tsbridge.setup.crontab.storage import clean, lines, variable_in
 from tsbridge.text import printable, quoted
 
 MOST_LINES = 10_000  # cron's own limit

@@ -1,0 +1,1 @@
+"""Moves running chains on. `tsbridge.chains` decides, and these read and write the rows."""

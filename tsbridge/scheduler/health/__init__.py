@@ -1,0 +1,1 @@
+"""Judges by outcomes whether work is getting done. Begin with `verdict`."""

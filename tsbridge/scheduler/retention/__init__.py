@@ -1,0 +1,1 @@
+"""What the tick clears away once an hour."""
