@@ -2,7 +2,8 @@
 """The TS_ONFINISH hook. ts calls it with the job id, the error level, the output file and the command.
 
 It holds a slot until it exits and has no usable standard streams, so it only saves a receipt and rings for the
-background process, which updates the row, starts what comes next and raises the alert.
+background process, which updates the row, starts what comes next and raises the alert. ts calls it through the
+home's `bin/on_finish`, which rings by itself after a worker that has left nothing to save.
 """
 
 import os
@@ -18,7 +19,7 @@ def main(home: str, arguments: list[str]) -> None:
     wakeup.ring(home)
 
 
-if __name__ == "__main__":  # ts calls `main` through the home's launcher, which starts faster
+if __name__ == "__main__":
     from tsbridge.home import default_path
 
     main(default_path(), sys.argv[1:])

@@ -90,7 +90,9 @@ def _replace(text, old, new):
 
 
 def _armed(scripts):
-    for name, role in (("bin/worker", "worker"), ("bin/on_finish", "hook")):
+    # Without its shortcut, the hook takes the longer way after every worker, and can be killed along it.
+    scripts["bin/on_finish"] = _replace(scripts["bin/on_finish"], '[ ! -e "$3" ]', "false")
+    for name, role in (("bin/worker", "worker"), ("bin/save_receipt", "hook")):
         arming = f"sys.path.append({TESTS!r})\nimport crash\ncrash.arm({role!r})"
         scripts[name] = _replace(scripts[name], "\nfrom ", f"\n{arming}\nfrom ")
     scripts["bin/background"] = _replace(scripts["bin/background"], "-m tsbridge", f"{TESTS}/crash.py")

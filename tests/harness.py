@@ -235,5 +235,5 @@ def _kind(process):
         return "server" if process.cwd().endswith("/sockets") else "client"
     if len(argv) > 1 and argv[1].endswith("/bin/waiter"):
         return "waiter"
-    marks = {"worker": "bin/worker", "hook": "bin/on_finish", "background": " background "}
+    marks = {"worker": "bin/worker", "hook": "bin/save_receipt", "background": " background "}
     return next((kind for kind, mark in marks.items() if mark in " ".join(argv) and "python" in argv[0]), "other")

@@ -190,6 +190,7 @@ class Rig:
         work = self.work.pop(run)
         work.ticket.add(tickets.Result(run=run, started=work.started, ended=self.now, **fields))
         work.ticket.finish(tickets.DONE if len(work.ticket.commands) == 1 else tickets.PARTIAL)
+        work.ticket.close()
         passes.remove(self.home.path, work.worker)
 
     def kill(self, run):

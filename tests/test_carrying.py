@@ -3,7 +3,7 @@
 import pytest
 from harness import alive, kill, until
 
-from tsbridge.db.models import Job
+from tsbridge.db.models import Job, Run
 from tsbridge.scheduler import workers
 
 NOTE = "echo $TSBRIDGE_RUN >> ledger"
@@ -176,3 +176,22 @@ def tokens(lanes):
 def test_which_tickets_need_a_new_worker(waiting, running, working, slots, needed):
     found = workers.wanted(tokens(waiting), tokens(running), tokens(working), slots)
     assert [token.split(".")[1] for token in found] == needed.split()
+
+
+def test_a_chain_under_way_goes_ahead_of_waiting_jobs_without_their_being_enqueued_anew(rig):
+    rig.api.define(
+        "line", steps={"a": "true", "b": {"command": "true", "after": "a"}, "c": {"command": "true", "after": "b"}}
+    )
+    rig.api.define("other", "true")
+    chain = rig.api.run("line")
+    rig.cycle()
+    other = rig.api.run("other")
+    rig.cycle()
+    with rig.session():
+        token = Run.get_by_id(other).token
+    rig.finish(rig.running()[0])
+    rig.finish(rig.running()[0])
+    with rig.session():
+        assert Run.get_by_id(other).token == token
+    rig.drain()
+    assert rig.started == [*(step.run for step in rig.api.get(chain).steps), other]

@@ -262,3 +262,12 @@ def test_a_signal_for_a_checkpoint_reaches_the_command(site):
     until(lambda: site.lines("gate.pids"))
     site.processes("worker")[0].send_signal(signal.SIGUSR1)
     assert (site.wait(run).state, site.api.output(run)) == ("succeeded", b"warned\n")
+
+
+def test_a_run_behind_a_command_queued_by_hand_is_told_so_and_is_not_overdue(site):
+    site.ts("sh", "-c", site.gate())
+    until(lambda: site.lines("gate.pids"))
+    site.reach(run := site.submit("true"), "queued")
+    until(lambda: site.tick() and "plain ts" in site.api.get(run).reason)
+    site.cli("tick", shift=600)
+    assert site.json("status", shift=600)["ok"]

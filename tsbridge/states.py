@@ -32,7 +32,7 @@ class Waits(StrEnum):
     TIME = "time"  # its start time
     RETRY = "retry"  # the delay before its next attempt
     TURN = "turn"  # an earlier run of its job
-    HOLD = "hold"  # the end of its job's pause, or the user's word after the database was restored
+    HOLD = "hold"  # the end of a pause, the user's word after a restore, or for a clean-up the steps being stopped
     LIST = "list"  # the rest of its list of one-offs to be stored
 
 

@@ -34,7 +34,7 @@ def tell_apart(lines: Sequence[str], width: int) -> list[str]:
     by_program: dict[str, set[str]] = {}
     for line in lines:
         by_program.setdefault(line.partition(" ")[0], set()).add(line)
-    shortened = {}
+    shortened: dict[str, str] = {}
     for program, group in by_program.items():
         if len(group) > 1 and max(map(len, group)) > width:
             shortened |= _without_shared_start(program, group, width)

@@ -57,25 +57,31 @@ class OpenTicket:
         os.fsync(self._fd)
 
     def finish(self, stage: str) -> None:
-        self.sync()
         # If this fails, the scheduler has read the results and removed the file already.
         records.rename(tickets.path(self.home, self.token, tickets.RUNNING), tickets.path(self.home, self.token, stage))
-        self.close()
 
     def close(self) -> None:
+        self.sync()
         os.close(self._fd)
+
+
+def _has_at(found: dict[str, str], queue: str, lane: str, stage: str) -> bool:
+    return any(tickets.lane_of(token) == lane for token in tickets.in_line(found, queue, stage))
 
 
 def candidates(home: str, queue: str, lane: str, found: dict[str, str]) -> list[str]:
     """The lane's waiting tickets, in order."""
     # What a partial ticket gave back is older than these, so the scheduler must first put it in line again.
-    if any(tickets.lane_of(token) == lane for token in tickets.in_line(found, queue, tickets.PARTIAL)):
+    if _has_at(found, queue, lane, tickets.PARTIAL):
         return []
     return [token for token in tickets.in_line(found, queue, tickets.WAITING) if tickets.lane_of(token) == lane]
 
 
 def must_give_way(home: str, queue: str, lane: str, found: dict[str, str]) -> bool:
     """Whether a ticket ahead of the lane's next one needs this slot for its own worker."""
+    is_idle = not _has_at(found, queue, lane, tickets.WAITING)
+    if is_idle and lane != tickets.ONE_OFFS and _has_at(found, queue, lane, tickets.DONE):
+        return False  # the scheduler has yet to say whether the chain's next step goes first
     ahead = set()
     for token in tickets.in_line(found, queue, tickets.WAITING):
         if tickets.lane_of(token) == lane:

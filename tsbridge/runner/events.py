@@ -24,6 +24,7 @@ KEEPER = """
 exec 3<&0
 {
     while read -r size name <&3; do most=$size log=$name; done
+    [ "$log" = - ] && exit
     exec <&1 >/dev/null
     if [ -n "$log" ] && true >>"$0/$log"; then
         dd bs=512 count=$(((most - $(wc -c <"$0/$log")) / 512)) >>"$0/$log"
@@ -86,6 +87,10 @@ class Events:
             os.write(self._keeper, f"{most} {log}\n".encode())
         except BrokenPipeError:  # the keeper was killed, which matters only if the worker is too
             return
+
+    def release_keeper(self) -> None:
+        """No command has left anything that could write."""
+        self.bequeath("-", 0)
 
     def wait(self, seconds: float | None, most: int = BLOCK) -> None:
         """Until something happens, or for this long at most."""

@@ -112,7 +112,7 @@ def is_ticking(home: str) -> bool:
 def replace_waiter(home: str) -> None:
     """Leave a new waiter on a new pipe, so that this need not wait for the old one to go."""
     path = f"{home}/wake/{CYCLE}"
-    draft = f"{home}/output/{os.urandom(8).hex()}.pipe"
+    draft = _draft(home)
     old = _open_pipe(path)
     try:
         _fork_waiter(home, draft)
@@ -128,9 +128,14 @@ def dismiss_waiter(home: str) -> None:
     path = f"{home}/wake/{CYCLE}"
     records.remove(f"{home}/wake/ticked")
     old = _open_pipe(path)
-    records.remove(path)
+    _make_pipe(draft := _draft(home))
+    os.rename(draft, path)
     _send(old, LEAVE)
     os.close(old)
+
+
+def _draft(home: str) -> str:
+    return f"{home}/output/{os.urandom(8).hex()}.pipe"
 
 
 def _fork_waiter(home: str, pipe: str) -> None:

@@ -28,6 +28,8 @@ def main(home: str, token: str) -> int:
             print(error, file=sys.stderr, flush=True)
             return 1
         passes.remove(home, token)
+        if given.at_home and not wakeup.is_ticking(home):  # the hook's ring may find nobody listening
+            _ring(home)
     if spooler_file:
         records.remove(spooler_file)
     return code if code >= 0 else 128 - code
@@ -74,10 +76,13 @@ class Worker:
         leave_at = time.monotonic() + self._pass.carries_for
         while ticket:
             self._run_ticket(ticket)
-            if not tickets.is_shared(self._lane) or time.monotonic() > leave_at:
-                break
-            self._ring()
-            ticket = self._next_ticket()
+            carries_on = tickets.is_shared(self._lane) and time.monotonic() < leave_at
+            if carries_on:  # otherwise the hook rings
+                self._ring()
+            ticket.close()
+            ticket = self._next_ticket() if carries_on else None
+        if self._is_clean:
+            self._events.release_keeper()
         return self._code
 
     def _may_go_on(self) -> bool:
@@ -146,9 +151,12 @@ class Worker:
         self._ring()
 
     def _ring(self) -> None:
-        if not self._pass.at_home:
-            return
-        try:
-            wakeup.ring(self._home)
-        except OSError:  # the hook or the next tick will do
-            return
+        if self._pass.at_home:
+            _ring(self._home)
+
+
+def _ring(home: str) -> None:
+    try:
+        wakeup.ring(home)
+    except OSError:  # the hook or the next tick will do
+        return

@@ -9,7 +9,7 @@ from tsbridge.runner import wakeup
 from tsbridge.scheduler.cycle import CycleResult, Scheduler
 
 LINGER = 2.0  # so that a burst or a chain pays for the imports once
-GATHER = 0.03  # while the workers are well supplied, the results that come in this long share a cycle
+GATHER = 0.05  # while the workers are well supplied, the results that come in this long share a cycle
 LOCK_GAP = 0.003  # in which a tick or a command that waits for the cycle lock gets it
 LONGEST_WAIT = 1.0
 POLLING_WAIT = 0.2

@@ -2,21 +2,23 @@
 
 from collections.abc import Mapping
 from datetime import UTC, datetime
+from functools import lru_cache
 
 from tsbridge.db.models import Run
 from tsbridge.errors import InvalidInput
 from tsbridge.home import cron_environment
+from tsbridge.localtime import host_zone
 from tsbridge.runner.tickets import Command
 from tsbridge.text import zone
 
 
 class CommandMaker:
-    """It lasts for one ticket, whose commands mostly have the same due time."""
+    """It lasts for one ticket."""
 
     def __init__(self, home: str, spooler_variables: Mapping[str, str]) -> None:
         self._base = cron_environment()
         self._shared = {"TSBRIDGE_HOME": home, **spooler_variables}
-        self._due_times: dict[tuple[int, str | None], str] = {}
+        self._host_zone = host_zone()
 
     def command_of(self, run: Run) -> Command:
         definition = run.definition
@@ -24,7 +26,7 @@ class CommandMaker:
             "TSBRIDGE_JOB": run.owner or "",
             "TSBRIDGE_RUN": str(run.id),
             "TSBRIDGE_ATTEMPT": str(run.attempt),
-            "TSBRIDGE_DUE": self._due_time(int(run.due_at), definition.tz),
+            "TSBRIDGE_DUE": _due_time(int(run.due_at), definition.tz, self._host_zone),
         }
         return Command(
             run=run.id,
@@ -42,14 +44,14 @@ class CommandMaker:
             is_step=run.parent is not None,
         )
 
-    def _due_time(self, due: int, tz: str | None) -> str:
-        if (due, tz) not in self._due_times:
-            try:
-                moment = datetime.fromtimestamp(due, zone(tz))
-            except InvalidInput:  # the zone has left the system
-                moment = datetime.fromtimestamp(due, UTC)
-            self._due_times[due, tz] = moment.isoformat()
-        return self._due_times[due, tz]
+
+@lru_cache(maxsize=256)
+def _due_time(due: int, tz: str | None, host_zone: str) -> str:
+    """The host's zone is an argument so that a change of it is not hidden by the cache."""
+    try:
+        return datetime.fromtimestamp(due, zone(tz)).isoformat()
+    except InvalidInput:  # the zone has left the system
+        return datetime.fromtimestamp(due, UTC).isoformat()
 
 
 def _argv(command: str | list[str], shell: str) -> list[str]:

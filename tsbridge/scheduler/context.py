@@ -65,6 +65,7 @@ class Cycle:
         self.is_clearing = False  # very many runs must end, which will take many cycles
         self._make_spooler = make_spooler
         self._afterwards: list[Callable[[], object]] = []
+        self._discarded: list[str] = []
 
     def queue(self, name: str) -> Queue:
         if name not in self.queues:  # a chain that is under way may name a queue that has been removed since
@@ -100,14 +101,18 @@ class Cycle:
         self._afterwards.append(partial(effect, *arguments))
 
     def discard(self, name: str) -> None:
-        self.afterwards(records.remove, f"{self.home.path}/{name}")
+        """Files go last of all, since a worker takes the removal of its ticket to mean that the line is up to date."""
+        self._discarded.append(name)
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
         with db.atomic():
             yield
             channels = self.alerts.flush()
-        effects, self._afterwards = self._afterwards, []
+        effects = self._afterwards
+        effects += [partial(records.remove, f"{self.home.path}/{name}") for name in self._discarded]
+        self._afterwards = []
+        self._discarded = []
         effects += [partial(wakeup.start, self.home.path, f"deliver.{channel}") for channel in channels]
         failures = []
         for effect in effects:

@@ -10,11 +10,12 @@ from tsbridge.scheduler.commands import CommandMaker
 from tsbridge.scheduler.context import Cycle
 from tsbridge.scheduler.handed import Handed
 from tsbridge.spoolers.protocol import Spooler
-from tsbridge.states import Origin
+from tsbridge.states import Origin, Precedence
 
 TICKET_SECONDS = 0.05  # of work on one ticket, which is the most that a power cut can lose
 MOST_ON_TICKET = 100
 PLACES_PER_HANDOVER = 1 << 16  # more than the largest window
+ORDINARY_PLACES = 1 << 51  # the places before these are for steps that go ahead
 TICKETS_PER_SLOT = 6  # how many full tickets are kept ready
 
 
@@ -78,6 +79,9 @@ class Dispatcher:
         best = next(iter(line.ready(cycle, queue, 1, has_command=True)), None)
         if best is None:
             return
+        if self._may_go_ahead(best, waiting, spooler):
+            self._hand_over_ahead(queue, best, mine, spooler)
+            return
         if self._make_way(best, waiting, spooler):
             return
         size, window = self._size_and_window(best, spooler)
@@ -92,7 +96,7 @@ class Dispatcher:
         if len(groups) > room:
             self.backlogged.add(queue.name)
         for runs in groups[:room]:
-            self._hand_over(runs, spooler)
+            self._hand_over(runs, spooler, first_place=ORDINARY_PLACES)
 
     def _is_held(self, ticket: Handed) -> bool:
         cycle = self._cycle
@@ -100,6 +104,21 @@ class Dispatcher:
             return False
         runs = handed.runs_on(cycle.host.name, ticket.token)
         return any(line.is_held(cycle, run) or not line.may_use_queue(cycle, run) for run in runs)
+
+    def _may_go_ahead(self, best: Run, waiting: list[Handed], spooler: Spooler) -> bool:
+        """A chain's next step is put at the front, since recalling the whole window for each would be slow."""
+        if best.precedence != Precedence.UNDER_WAY or spooler.keeps_places:
+            return False
+        behind = [each for each in waiting if each.token in self._unclaimed and not _is_ahead(each)]
+        place = line.place_in_line(best)
+        is_after_those_ahead = all(_place_of_last_run(each) < place for each in waiting if _is_ahead(each))
+        return bool(behind) and is_after_those_ahead and all(place < _place_of_last_run(each) for each in behind)
+
+    def _hand_over_ahead(self, queue: Queue, best: Run, mine: list[Handed], spooler: Spooler) -> None:
+        room = spooler.slots + spooler.lookahead - sum(1 for each in mine if _is_ahead(each))
+        for run in line.ready(self._cycle, queue, max(room, 0), has_command=True):
+            if (run.priority, run.precedence) == (best.priority, best.precedence):
+                self._hand_over([run], spooler, first_place=0)
 
     def _make_way(self, best: Run, waiting: list[Handed], spooler: Spooler) -> bool:
         """Recall the tickets that a ready run should go before. The cycle after this one finds them gone."""
@@ -138,14 +157,14 @@ class Dispatcher:
                 groups.append([run])
         return groups
 
-    def _hand_over(self, runs: list[Run], spooler: Spooler) -> None:
+    def _hand_over(self, runs: list[Run], spooler: Spooler, first_place: int) -> None:
         """The ticket is written only after the commit, since a worker may take it at once."""
         cycle = self._cycle
         if not self._counted:
             restore.count_handover(cycle)
             self._counted = True
         new_tokens = self.new_tokens[spooler.queue]
-        place = cycle.host.handovers * PLACES_PER_HANDOVER + len(new_tokens)
+        place = first_place + cycle.host.handovers * PLACES_PER_HANDOVER + len(new_tokens)
         token = tickets.new_token(spooler.queue, _lane_of(runs[0], spooler), place)
         maker = CommandMaker(cycle.home.path, spooler.variables)
         commands = []
@@ -161,6 +180,10 @@ class Dispatcher:
 
 def _place_of_last_run(ticket: Handed) -> line.Place:
     return line.place_of(ticket.priority, ticket.precedence, ticket.ready_at, ticket.last_run)
+
+
+def _is_ahead(ticket: Handed) -> bool:
+    return tickets.place_of(ticket.token) < ORDINARY_PLACES and not tickets.is_format_1(ticket.token)
 
 
 def _lane_of(run: Run, spooler: Spooler) -> str:

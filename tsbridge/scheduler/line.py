@@ -7,6 +7,7 @@ from tsbridge.db.models import LINE_ORDER, Queue, Run
 from tsbridge.db.statements import Statement, given
 from tsbridge.jobs.definitions import Overlap
 from tsbridge.scheduler import transitions, turns
+from tsbridge.scheduler.chains.rows import waits_for_stopped_steps
 from tsbridge.scheduler.context import Cycle
 from tsbridge.states import Origin, Precedence, Waits
 
@@ -41,8 +42,10 @@ def place_in_line(run: Run) -> Place:
 
 
 def is_held(cycle: Cycle, run: Run) -> bool:
-    """Whether its job is paused, or it may have run already before the database went back."""
-    if not cycle.holds.all or run.definition.cleans_up:
+    """Whether its job is paused, it may have run before the database went back, or it is a clean-up that must wait."""
+    if run.parent and run.definition.cleans_up:
+        return waits_for_stopped_steps(run)
+    if not cycle.holds.all:
         return False
     restore = cycle.holds.restore()
     if restore and run.due_at <= restore.since:

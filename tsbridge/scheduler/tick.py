@@ -40,7 +40,6 @@ def tick(home: Home, make_spooler: MakeSpooler = spooler_of) -> TickResult:
         send.copy_channels(home, host)
         if abs(now - host.tidied_at) > RETENTION_EVERY:
             pruning.apply_retention(home, host, now)
-    send.all_clear(home)
     return TickResult(host.settings.written, result.errors)
 
 

@@ -176,7 +176,7 @@ def redefine(host: str, job: str, definition: Definition, now: float) -> None:
     earlier: list[Run] = []
     for run in turns.unfinished(host, job, with_backfills=True):
         if run.state == State.PENDING and run.attempt == 1 and run.parent is None:
-            _redefine(run, definition)
+            _redefine(run, definition, now)
             if reason := turns.why_skipped(run, earlier):
                 _end(run, Outcome(State.SKIPPED, now, reason=reason, skipped_by=SkippedBy.OVERLAP))
                 statements.save_all([run], *WRITTEN_AT_END, *CLEARED_AT_END)
@@ -184,7 +184,7 @@ def redefine(host: str, job: str, definition: Definition, now: float) -> None:
         earlier.append(run)
 
 
-def _redefine(run: Run, definition: Definition) -> None:
+def _redefine(run: Run, definition: Definition, now: float) -> None:
     old = run.definition
     chosen = {name: value for name, value in (run.params or {}).items() if value != old.params.get(name)}
     expires_at = None
@@ -198,6 +198,7 @@ def _redefine(run: Run, definition: Definition) -> None:
         has_command=_has_command(definition),
         params={**definition.params, **chosen} or None,
         expires_at=expires_at,
+        ready_at=run.ready_at if definition.queue == run.queue else max(run.ready_at, now),
     )
 
 

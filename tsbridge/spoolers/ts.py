@@ -5,7 +5,7 @@ import itertools
 import json
 import os
 import signal
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import BinaryIO
 
@@ -13,7 +13,7 @@ from tsbridge import programs
 from tsbridge.errors import Unavailable
 from tsbridge.home import Home
 from tsbridge.jobs.definitions import Definition
-from tsbridge.runner import passes, processes, records
+from tsbridge.runner import passes, processes, records, tickets
 from tsbridge.runner.claims import GATE_WIDTH
 from tsbridge.runner.tickets import Claim
 from tsbridge.spoolers.protocol import Entry, Spooler
@@ -24,6 +24,7 @@ CARRIES_FOR = 10.0  # then a worker goes to the back of ts's line, so that comma
 # The queue's gate file has two numbers of slots: the one that workers keep to, and the one that its server has.
 FOR_WORKERS = 0
 TOLD_TO_SERVER = GATE_WIDTH
+BEHIND_PLAIN_TS = "needs a slot, which a command queued with plain ts has"
 INSTALL = "install it with `sudo apt install task-spooler` or scripts/install_ts.sh, or set TSBRIDGE_TS"
 
 _versions: dict[tuple[str, float], str] = {}
@@ -185,7 +186,18 @@ class Ts(Spooler):
         return found
 
     def poll(self) -> Mapping[str, Entry]:
-        return dict.fromkeys(self._clients(), Entry())
+        clients = self._clients()
+        entries = dict.fromkeys(clients, Entry())
+        mine = [token for token in clients if tickets.queue_of(token) == self.queue]
+        if mine and self._runs_by_hand(clients.values()):
+            entries |= {token: Entry(BEHIND_PLAIN_TS) for token in mine if not processes.children(clients[token])}
+        return entries
+
+    def _runs_by_hand(self, own_clients: Collection[int]) -> bool:
+        """Whether a command that was queued with plain ts has a slot."""
+        socket = self.exports()["TS_SOCKET"]
+        others = [pid for pid in processes.pids() if pid not in own_clients and _has_name_of_ts(pid)]
+        return any(_uses_socket(pid, socket) and processes.children(pid) for pid in others)
 
     def withdraw(self, tokens: Sequence[str]) -> None:
         # `ts -r` takes an id, which after a restart may be another job's.
@@ -198,8 +210,16 @@ class Ts(Spooler):
             processes.send(pid, signal.SIGTERM)
 
 
+def _has_name_of_ts(pid: int) -> bool:
+    return processes.read(pid, "comm").strip() in (b"ts", b"tsp")
+
+
+def _uses_socket(pid: int, socket: str) -> bool:
+    return os.fsencode(f"TS_SOCKET={socket}") in processes.read(pid, "environ").split(b"\0")
+
+
 def _is_ts_on(pid: int, binary: str, socket: str) -> bool:
-    if os.fsencode(f"TS_SOCKET={socket}") not in processes.read(pid, "environ").split(b"\0"):
+    if not _uses_socket(pid, socket):
         return False
     try:
         return os.path.samefile(f"/proc/{pid}/exe", binary)
