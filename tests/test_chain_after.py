@@ -122,6 +122,18 @@ def test_resume_keeps_steps_with_their_outputs_also_after_success(driver):
     assert [step.started_by for step in driver.get(third).steps] == kept
 
 
+def test_a_back_filled_day_is_resumed_after_later_days_but_not_after_its_own(driver):
+    driver.define({"a": {}, "b": {"after": "a"}}, cron="0 4 * * *")
+    first, _ = driver.api.backfill("chain", "2026-02-01", "2026-02-02")
+    driver.finish("a")
+    driver.finish("b", code=1)
+    assert driver.drain() == ["a", "b"]
+    resumed = driver.api.resume(first.run)
+    assert (driver.drain(), driver.get(resumed).due_at) == (["b"], first.due_at)
+    with pytest.raises(InvalidInput, match=f"run {resumed} of chain has come after run {first.run}"):
+        driver.api.resume(first.run)
+
+
 def test_start_runs_a_step_and_its_followers_and_resume_stays_with_those(driver):
     driver.define(DIAMOND | {"other": {}})
     with pytest.raises(InvalidInput, match="d also comes after c, which would not run"):

@@ -155,6 +155,45 @@ def test_at_an_end_or_a_stall_several_run_in_reverse_order(driver, ending, state
     assert driver.get(run).state == state
 
 
+@pytest.mark.parametrize("starts", [["START undo_a, undo_c, undo_b"], ["START undo_b", "START undo_c, undo_a"]])
+@pytest.mark.parametrize("delay", ["", "AFTER 00:01:00 "])
+def test_so_do_those_that_rules_start_together(driver, starts, delay):
+    steps = {name: {} for name in "abc"} | {f"undo_{name}": {"cleans_up": name} for name in "abc"}
+    flow = ["TRUE -> START a", "a COMPLETED -> START b", "b COMPLETED -> START c"]
+    flow += [f"c COMPLETED -> {delay}{start}" for start in starts]
+    flow += ["undo_a COMPLETED AND undo_b COMPLETED AND undo_c COMPLETED -> END 0"]
+    run = driver.run(steps, rules=rules(*flow))
+    driver.finish("a", "b", "c")
+    driver.rig.advance(60)
+    for name in ("undo_c", "undo_b", "undo_a"):
+        assert driver.running() == [name]
+        driver.finish(name)
+    assert driver.get(run).state == "succeeded"
+    assert driver.get(run).steps[3].started_by.endswith(": c COMPLETED")
+
+
+@pytest.mark.parametrize("fault", [cancel, time_out])
+@pytest.mark.parametrize("is_queued", [False, True])
+def test_one_that_was_due_already_waits_for_the_steps_that_are_being_stopped(driver, fault, is_queued):
+    driver.api.set_slots("other", 1)
+    start = {"after": "copy", "cleans_up": "stop", "queue": "other", "retries": 1, "retry_delay": "1h"}
+    run = driver.run(BY_AFTER["steps"] | {"start": start}, timeout="1h")
+    if is_queued:
+        blocker = driver.api.submit("true", queue="other")
+    driver.finish("stop", "copy")
+    if not is_queued:
+        driver.finish("start", code=1)
+    driver.rig.obeys_stops = False
+    fault(driver, run, None)
+    driver.rig.cycle()
+    if is_queued:
+        driver.rig.finish(blocker)
+    driver.rig.advance(3600)
+    assert driver.running() == ["upload"]
+    driver.finish("upload", code=-15, cause=tickets.SIGNALLED)
+    assert (driver.drain(), driver.get(run).reason) == (["start"], "stopped: upload; cleaned up: start")
+
+
 @pytest.mark.parametrize("after", [{}, {"after": "work"}])
 def test_under_after_too(driver, after):
     steps = {"a": {}, "b": {"after": "a"}, "work": {"after": "b"}}
@@ -218,15 +257,62 @@ def test_resume_repeats_no_more_than_the_failed_step_needs(driver, backup, faile
 
 
 @either_kind
-@pytest.mark.parametrize(("mark", "first"), [({}, []), ({"start": 0}, ["stop"])])
-def test_after_no_cleanup_resume_goes_on_unless_it_was_done_by_hand(driver, backup, mark, first):
+@pytest.mark.parametrize(
+    ("options", "first"),
+    [({}, ["stop"]), ({"start": ["copy"]}, ["stop"]), ({"mark": {"start": 0}}, ["stop"]), ({"mark": {"stop": 0}}, [])],
+    ids=str,
+)
+def test_after_no_cleanup_too_unless_the_operator_says_that_it_still_holds(driver, backup, options, first):
     run = driver.run(**backup)
-    driver.finish("stop")
+    driver.finish("stop", outputs={"WAS": "up"})
     driver.api.cancel(run, cleanup=False)
     assert driver.running() == []
-    driver.api.resume(run, mark=mark)
-    ran = driver.drain()
-    assert (ran[:-2], sorted(ran[-2:])) == ([*first, "copy"], ["start", "upload"])
+    driver.api.resume(run, **options)
+    assert driver.running() == (first or ["copy"])
+    driver.finish(*first, outputs={"WAS": "up"})
+    assert driver.variables("copy")["WAS"] == "up"
+    assert sorted(driver.drain()) == ["copy", "start", "upload"]
+
+
+@either_kind
+def test_a_start_behind_the_step_that_is_cleaned_up_after_is_refused(driver, backup):
+    driver.define(**backup)
+    with pytest.raises(InvalidInput, match="copy needs stop, which would not run; begin with --start stop, or add"):
+        driver.api.run("chain", start=["copy"])
+    driver.api.run("chain", start=["copy"], mark={"stop": 0})
+    assert sorted(driver.drain()) == ["copy", "start", "upload"]
+
+
+@either_kind
+def test_nor_does_the_resume_of_a_later_start_get_round_it(driver, backup):
+    driver.define(**backup)
+    run = driver.api.run("chain", start=["upload"])
+    assert driver.drain() == ["upload"]
+    driver.api.resume(run, start=["copy"])
+    assert (driver.running(), driver.drain()[:2]) == (["stop"], ["stop", "copy"])
+
+
+@either_kind
+def test_resume_asks_again_whether_the_step_is_wanted(driver, backup):
+    run = driver.run(**backup)
+    driver.finish("stop", code=1, cause=tickets.NOT_WANTED)
+    driver.finish("copy", code=1)
+    driver.api.resume(run)
+    assert driver.running() == ["stop"]
+
+
+def test_a_step_that_the_rules_went_round_is_not_forced_on_a_resume(driver):
+    flow = rules(
+        "TRUE -> START look",
+        "look FAILED -> START mount",
+        "look SUCCEEDED OR mount COMPLETED -> START work",
+        "work COMPLETED -> END work.ERROR_CODE",
+    )
+    run = driver.run({"look": {}, "mount": {}, "work": {}, "unmount": {"cleans_up": "mount"}}, rules=flow)
+    driver.finish("look")
+    driver.finish("work", code=1)
+    driver.api.resume(run)
+    assert driver.drain() == ["work"]
 
 
 @either_kind
@@ -252,10 +338,20 @@ def fail_the_second_copy(driver, **chain):
 
 def test_resume_makes_all_copies_in_one_stop_and_under_rules_no_mark_lets_one_get_ahead(driver):
     run = fail_the_second_copy(driver, steps=TWO_COPIES, rules=line("stop", "one", "two"))
-    with pytest.raises(InvalidInput, match="stop must run again before two"):
+    with pytest.raises(InvalidInput, match="stop must run before two"):
         driver.api.resume(run, mark={"one": 0})
     driver.api.resume(run)
     assert driver.drain() == ["stop", "one", "two", "start"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"mark": {"one": 0}}, "stop must run before two"), ({"start": ["stop", "one"]}, "leave out --start one")],
+)
+def test_nor_does_a_new_run(driver, options, message):
+    driver.define(TWO_COPIES, rules=line("stop", "one", "two"))
+    with pytest.raises(InvalidInput, match=message):
+        driver.api.run("chain", **options)
 
 
 def test_under_after_a_mark_keeps_the_order(driver):

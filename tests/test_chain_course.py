@@ -89,6 +89,7 @@ class World:
             assert self.has_run(undone)
         if self.is_cancelled:
             assert undone
+        assert not any(move.name in self.rows[name].cause.holds_back for name in self.running())
         if self.is_cancelled or move.cause.is_final:
             assert not self.running()
         if isinstance(self.outline, after.Dependencies) and not undone:

@@ -193,5 +193,5 @@ def test_a_chains_rows_serve_on_every_database(any_site):
     any_site.api.cancel(run, cleanup=False)
     assert any_site.wait(run).reason == "stopped: copy; clean-up left out: start"
     any_site.release()
-    assert any_site.wait(any_site.api.resume(run)).state == "succeeded"
+    assert any_site.wait(any_site.api.resume(run, mark={"stop": 0})).state == "succeeded"
     assert any_site.lines("ledger") == ["stop", "copy v", "start"]

@@ -5,7 +5,7 @@ steps' rows, so any process can take over at any point.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tsbridge.chains.after import Dependencies
 from tsbridge.chains.evaluate import STOPPED_STEP, Step, StepState, completed
@@ -90,7 +90,8 @@ class Course:
         for clean_up, undone in outline.undoes.items():
             self._clean_ups_of.setdefault(undone, []).append(clean_up)
         self._owed: set[str] = set()  # the clean-ups whose step has run, and that have not started
-        self._due_clean_ups: dict[str, Due] = {}  # those of them that wait only for other clean-ups
+        self._due_clean_ups: dict[str, Due] = {}  # those of them that wait only for other clean-ups, under `after`
+        self._held_back: dict[str, dict[str, str]] = {}  # under rules: the `holds_back` of each open clean-up
         self._outputs = Outputs()
         self._masked_outputs = Outputs()
         self._moves: list[Move] = []
@@ -104,7 +105,7 @@ class Course:
         """Tell it of each step's row, in the order in which they were made."""
         self._has_begun |= not cause.is_preset
         self.is_closing |= cause.is_final
-        self._open(name, cause.delayed_until)
+        self._open(name, cause)
         if seen == Seen.STOPPING:
             self._begin_stopping(name)
         if seen == Seen.STOPPED:
@@ -172,6 +173,9 @@ class Course:
         name = next(iter(self._arrived))
         self._take_in(name, self._arrived.pop(name))
         self._moves.append(SeeStep(name, Seen.ENDED))
+        held_back = self._held_back.pop(name, None)
+        if held_back and not self.is_closing:
+            self._start_in_reverse({other: StepCause(started_by) for other, started_by in held_back.items()})
         return True
 
     def _take_in(self, name: str, ending: Ending) -> None:
@@ -202,46 +206,57 @@ class Course:
         for name in dict.fromkeys(to_stop):
             self._begin_stopping(name)
             self._moves.append(SeeStep(name, Seen.STOPPING))
-        for due in evaluation.due:
-            if due.name not in self._passed_over:
-                self._take_turn(due, now)
+        self._take_turns([due for due in evaluation.due if due.name not in self._passed_over], now)
 
-    def _take_turn(self, due: Due, now: float) -> None:
-        delayed_until = now + due.delay if due.delay else None
-        cause = StepCause(due.started_by, due.after, delayed_until=delayed_until)
-        undone = self.outline.undoes.get(due.name)
-        is_blocked = due.blocked_by is not None
-        if undone is None and is_blocked:
-            self._skip(due.name, cause, f"it comes after {due.blocked_by}, which did not succeed", is_blocked)
-        elif undone is None:
-            self._start(due.name, cause)
-        elif due.name not in self._owed and due.name not in self._first_steps:
-            self._skip(due.name, cause, f"{undone} never started, so there is nothing to clean up", is_blocked)
-        elif isinstance(self.outline, Dependencies):
-            self._due_clean_ups[due.name] = due
-        else:
-            self._start(due.name, cause)
+    def _take_turns(self, steps: list[Due], now: float) -> None:
+        clean_ups_by_delay: dict[int, dict[str, StepCause]] = {}
+        for due in steps:
+            cause = StepCause(due.started_by, due.after, delayed_until=now + due.delay if due.delay else None)
+            undone = self.outline.undoes.get(due.name)
+            is_blocked = due.blocked_by is not None
+            if undone is None and is_blocked:
+                self._skip(due.name, cause, f"it comes after {due.blocked_by}, which did not succeed", is_blocked)
+            elif undone is None:
+                self._start(due.name, cause)
+            elif due.name not in self._owed and due.name not in self._first_steps:
+                self._skip(due.name, cause, f"{undone} never started, so there is nothing to clean up", is_blocked)
+            elif isinstance(self.outline, Dependencies):
+                self._due_clean_ups[due.name] = due
+            else:
+                clean_ups_by_delay.setdefault(due.delay, {})[due.name] = cause
+        for clean_ups in clean_ups_by_delay.values():
+            self._start_in_reverse(clean_ups)
+
+    def _start_in_reverse(self, clean_ups: Mapping[str, StepCause]) -> None:
+        """Rules have started these together. To the rules all have started, so this only picks one order of ending."""
+        first, *others = sorted(clean_ups, key=self._undoing_order, reverse=True)
+        holds_back = {name: clean_ups[name].started_by for name in others}
+        self._start(first, replace(clean_ups[first], holds_back=holds_back))
 
     def _start(self, name: str, cause: StepCause) -> None:
         sources = EVERY_STEP if cause.is_final else self._order.sources(name)
         self._moves.append(StartStep(name, cause, self._outputs.of(sources)))
-        self._open(name, cause.delayed_until)
+        self._open(name, cause)
 
     def _skip(self, name: str, cause: StepCause, reason: str, is_blocked: bool) -> None:
-        self._moves.append(SkipStep(name, StepCause(cause.started_by, cause.after), reason, is_blocked))
-        self._open(name, None)
+        undelayed = replace(cause, delayed_until=None)
+        self._moves.append(SkipStep(name, undelayed, reason, is_blocked))
+        self._open(name, undelayed)
         self._arrived[name] = BLOCKED if is_blocked else NOT_NEEDED
 
-    def _open(self, name: str, delayed_until: float | None) -> None:
+    def _open(self, name: str, cause: StepCause) -> None:
         self.open.add(name)
         self._places[name] = len(self._places)
         self._owed.discard(name)
         self._due_clean_ups.pop(name, None)
-        if delayed_until is None:
-            self._order.note(name, Step(StepState.RUNNING))
-        else:
-            self._delayed[name] = delayed_until
-            self._order.note(name, Step(StepState.SCHEDULED))
+        if cause.holds_back:
+            self._held_back[name] = cause.holds_back
+        state = StepState.RUNNING
+        if cause.delayed_until is not None:
+            self._delayed[name] = cause.delayed_until
+            state = StepState.SCHEDULED
+        for started in (name, *cause.holds_back):
+            self._order.note(started, Step(state))
 
     def _begin_stopping(self, name: str) -> None:
         self._stopping.append(name)
@@ -262,8 +277,9 @@ class Course:
 
     def _start_a_final_clean_up(self) -> None:
         if self.open and self.open <= self._delayed.keys() & self.outline.undoes.keys():
-            self._moves += [HastenStep(name) for name in self._delayed]
-            self._delayed.clear()
+            first = max(self.open, key=self._undoing_order)
+            self._moves.append(HastenStep(first))
+            del self._delayed[first]
         if self.open or not self._owed:
             return
         free = [name for name in self._owed if not self._comes_after_an_owed_one(name)]

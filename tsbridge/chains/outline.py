@@ -44,10 +44,15 @@ def with_followers(steps: Collection[str], earlier: Mapping[str, Collection[str]
     for step, others in earlier.items():
         for other in others:
             followers.setdefault(other, []).append(step)
+    return reached_from(steps, followers)
+
+
+def reached_from(steps: Collection[str], links: Mapping[str, Collection[str]]) -> set[str]:
+    """These steps and all that the links lead to, directly or not."""
     found = set(steps)
     todo = list(steps)
     while todo:
-        fresh = [step for step in followers.get(todo.pop(), ()) if step not in found]
+        fresh = [step for step in links.get(todo.pop(), ()) if step not in found]
         found.update(fresh)
         todo += fresh
     return found

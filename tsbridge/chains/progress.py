@@ -16,7 +16,7 @@ class ChainPlan:
     marks: dict[str, int] = field(default_factory=dict)  # steps that count as ended, with their exit codes
     resumes: int | None = None  # the run whose steps it keeps
     scratch: str | None = None
-    keeps: dict[str, int] = field(default_factory=dict)  # those steps, with the ids of their rows
+    keeps: dict[str, int] = field(default_factory=dict)  # those steps, with their rows; a marked one keeps only outputs
     passes_over: list[str] = field(default_factory=list)  # the steps that do not run, because of `start`
 
     @property
@@ -40,6 +40,8 @@ class StepCause:
     is_marked: bool = False
     delayed_until: float | None = None  # by the AFTER of its rule
     is_final: bool = False  # it is a clean-up that started when the chain's result was already decided
+    # The clean-ups that rules started together with this one, and that follow it; with what started each.
+    holds_back: dict[str, str] = field(default_factory=dict)
 
     @property
     def is_preset(self) -> bool:

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from tsbridge.chains import condition as c
 from tsbridge.chains.after import Dependencies
-from tsbridge.chains.evaluate import Step, evaluate, possible_values
+from tsbridge.chains.evaluate import Step, completed, evaluate, possible_values
 from tsbridge.chains.names import listing
-from tsbridge.chains.outline import Outline, predecessors, with_followers
+from tsbridge.chains.outline import Outline, predecessors, reached_from, with_followers
 from tsbridge.chains.progress import ChainPlan
+from tsbridge.chains.rules import Chain
 from tsbridge.errors import InvalidInput
 
 
@@ -18,7 +19,6 @@ class PastStep:
 
     row: int
     has_succeeded: bool
-    has_started: bool
     is_marked: bool
     after: Sequence[str]  # the ended steps that its rule read
 
@@ -31,7 +31,69 @@ def plan_start(outline: Outline, start: list[str], marks: dict[str, int]) -> Cha
         is_out_of_turn = clean_up in start and not isinstance(outline, Dependencies)
         if undone in will_run and (clean_up in marks or is_out_of_turn):
             raise InvalidInput(f"{clean_up} cleans up after {undone}, which would run, so it must run in its turn")
+        if undone in marks:
+            continue
+        needing_it = will_run & _steps_between(outline, clean_up)
+        if undone in will_run:
+            _refuse_getting_ahead(outline, undone, needing_it, start, marks)
+        elif needy := sorted(needing_it & _only_behind(outline, undone)):
+            raise InvalidInput(
+                f"{needy[0]} needs {undone}, which would not run; begin with --start {undone}, "
+                f"or add --mark {undone}=succeeded if you have done that yourself"
+            )
     return ChainPlan(start, marks, passes_over=passes_over)
+
+
+def _steps_between(outline: Outline, clean_up: str) -> set[str]:
+    """The steps that count on the undone step's work being in place, as a copy does on a shutdown.
+
+    In doubt, a step does. One does not if the chain lets the clean-up run before or beside it.
+    """
+    undone = outline.undoes[clean_up]
+    earlier = predecessors(outline)
+    between = with_followers([undone], earlier) - with_followers([clean_up], earlier) - {undone}
+    not_next_to_undone = {name for name in between if undone not in earlier[name]}
+    if not isinstance(outline, Dependencies):
+        beside = with_followers(_started_with(outline, clean_up) & not_next_to_undone, earlier)
+    elif outline.after[clean_up]:
+        beside = {name for name in between if not outline.comes_after(clean_up, name)}
+    else:
+        beside = set()
+    return between - (beside & not_next_to_undone)
+
+
+def _started_with(chain: Chain, clean_up: str) -> set[str]:
+    """The steps that the rules start together with the clean-up, once all in front of it have succeeded."""
+    earlier = predecessors(chain)
+    in_front = reached_from([clean_up, chain.undoes[clean_up]], earlier) - {clean_up}
+    snapshot = {name: completed(0) if name in in_front else Step() for name in chain.steps}
+    started = set(evaluate(chain, snapshot).start)
+    return started if clean_up in started else set()
+
+
+def _only_behind(outline: Outline, step: str) -> set[str]:
+    """The steps that no ordinary run reaches without this one. Under rules there may be a way round it."""
+    if isinstance(outline, Dependencies):
+        return with_followers([step], outline.waits_for)
+    return set(outline.steps) - _steps_to_run(outline, {}, (), passed_over=[step])
+
+
+def _refuse_getting_ahead(
+    outline: Outline, undone: str, needing_it: set[str], start: Collection[str], marks: Collection[str]
+) -> None:
+    """Rules would act on a start or a mark at once, without waiting for the steps in front of it."""
+    if isinstance(outline, Dependencies):
+        return
+    for name in sorted(needing_it.intersection(start)):
+        raise InvalidInput(f"{undone} must run before {name}; leave out --start {name}")
+    earlier = predecessors(outline)
+    for marked in sorted(with_followers([undone], earlier).intersection(marks)):
+        too_early = sorted(needing_it & with_followers([marked], earlier))
+        if too_early:
+            raise InvalidInput(
+                f"{undone} must run before {too_early[0]}, but with {marked} marked the rules would not "
+                "wait for it; leave out that --mark"
+            )
 
 
 def _steps_to_run(
@@ -92,16 +154,17 @@ class _Resumption:
         self.passed_over: set[str] = set()
         self.unfinished = {name for name, step in self.past.items() if not step.has_succeeded and name not in marks}
         self.came_after = self._what_each_came_after()
+        self.between = {clean_up: _steps_between(outline, clean_up) for clean_up in outline.undoes}
         # A step that the operator has done again by hand needs its clean-up again.
         owed = [clean_up for clean_up, undone in outline.undoes.items() if undone in marks and clean_up not in marks]
         self.again = with_followers([*start, *self.unfinished, *owed], self.came_after)
 
     def _what_each_came_after(self) -> dict[str, Collection[str]]:
         """A step runs again if one of these does. A clean-up that has succeeded depends only on its own step."""
-        if isinstance(self.outline, Dependencies):
-            came_after: dict[str, Collection[str]] = dict(self.outline.waits_for)
-        else:
-            came_after = {name: step.after for name, step in self.past.items()}
+        came_after = dict(self.predecessors)
+        if not isinstance(self.outline, Dependencies):
+            # The past tells which of its rules it was. One that the operator started could have had any.
+            came_after |= {name: step.after for name, step in self.past.items() if step.after or step.is_marked}
         for clean_up, undone in self.outline.undoes.items():
             came_after[clean_up] = [undone]
         return came_after
@@ -123,15 +186,13 @@ class _Resumption:
                 )
 
     def repeat_undone_steps(self) -> None:
-        """Run an undone step again if work that needs it is left. That may in turn need an earlier undone step."""
-        undone_by = {name: step for name, step in self.outline.undoes.items() if self._has_cleaned_up(name)}
+        """Run a step that has a clean-up again if work that needs it is left. That may in turn need an earlier one.
+
+        That holds even if the clean-up was left out: a person, a reboot or a later run may have done the same since.
+        """
         while True:
             to_run = self._steps_to_run()
-            needed = [
-                step
-                for clean_up, step in undone_by.items()
-                if step not in to_run and step not in self.marks and to_run & self._steps_between(step, clean_up)
-            ]
+            needed = [step for clean_up, step in self.outline.undoes.items() if self._is_missing(clean_up, to_run)]
             if not needed:
                 return
             # One that is not kept and still would not run is one that no rule leads to.
@@ -140,6 +201,16 @@ class _Resumption:
             repeated = with_followers(needed, self.predecessors) - self.outline.undoes.keys()
             self.passed_over -= repeated
             self.again |= with_followers(repeated, self.came_after)
+
+    def _is_missing(self, clean_up: str, to_run: set[str]) -> bool:
+        """Whether its step would not run, although some that need it would."""
+        step = self.outline.undoes[clean_up]
+        if step in to_run or step in self.marks:
+            return False
+        needing_it = to_run & self.between[clean_up]
+        if needing_it and step not in self.past:  # the earlier run may have gone another way
+            needing_it &= _only_behind(self.outline, step)
+        return bool(needing_it)
 
     def follow_repeated_steps(self) -> None:
         """A step that runs needs its clean-up, and nothing that counts on it may get in front of it."""
@@ -151,23 +222,7 @@ class _Resumption:
             self.again |= with_followers([clean_up], self.came_after)
             later = with_followers([step, clean_up], self.predecessors) - {step}
             self.start = [name for name in self.start if name not in later]
-            if not isinstance(self.outline, Dependencies):
-                self._refuse_marks_between(step, to_run & self._steps_between(step, clean_up))
-
-    def _refuse_marks_between(self, step: str, needing_it: set[str]) -> None:
-        """Rules would answer a mark at once, without waiting for the steps in front of the marked one."""
-        for marked in sorted(self.marks.keys() & with_followers([step], self.predecessors)):
-            too_early = sorted(needing_it & with_followers([marked], self.predecessors))
-            if too_early:
-                raise InvalidInput(
-                    f"{step} must run again before {too_early[0]}, but with {marked} marked the rules would not "
-                    "wait for it; leave out that --mark"
-                )
-
-    def _has_cleaned_up(self, clean_up: str) -> bool:
-        """One that failed may have done its work all the same."""
-        was_started = clean_up in self.past and self.past[clean_up].has_started
-        return was_started or clean_up in self.marks or clean_up in self.start
+            _refuse_getting_ahead(self.outline, step, to_run & self.between[clean_up], self.start, self.marks)
 
     def _kept(self) -> list[str]:
         return [name for name in self.past if name not in self.again and name not in self.marks]
@@ -176,27 +231,12 @@ class _Resumption:
         ended = dict.fromkeys(self._kept(), 0) | self.marks
         return _steps_to_run(self.outline, ended, self.start, self.passed_over)
 
-    def _steps_between(self, undone: str, clean_up: str) -> set[str]:
-        """The steps that count on the undone step's work being in place. In doubt, a step does."""
-        behind_clean_up = with_followers([clean_up], self.predecessors)
-        between = with_followers([undone], self.predecessors) - behind_clean_up - {undone}
-        if isinstance(self.outline, Dependencies):
-            return {name for name in between if not self._was_beside(self.outline, name, clean_up)}
-        # Under rules only the past tells: a step that started on the same news as the clean-up ran beside it.
-        news = set(self.past[clean_up].after) if clean_up in self.past else set()
-        beside = [name for name, step in self.past.items() if news and news <= set(step.after)]
-        return between - with_followers(beside, self.came_after)
-
-    @staticmethod
-    def _was_beside(chain: Dependencies, name: str, clean_up: str) -> bool:
-        """Whether the chain lets the clean-up start without waiting for this step."""
-        is_next_to_undone = chain.undoes[clean_up] in chain.after[name]
-        return bool(chain.after[clean_up]) and not chain.comes_after(clean_up, name) and not is_next_to_undone
-
     def plan(self) -> ChainPlan:
         kept = self._kept()
         # What was marked stays marked, so that the run is still known to be partial.
         marks = {name: 0 for name in kept if self.past[name].is_marked} | self.marks
-        keeps = {name: self.past[name].row for name in kept if name not in marks}
+        # A step that had succeeded keeps its outputs, also if it is marked.
+        confirmed = [name for name, step in self.past.items() if step.has_succeeded and marks.get(name) == 0]
+        keeps = {name: self.past[name].row for name in (*kept, *confirmed)}
         passes_over = [name for name in self.outline.steps if name in self.passed_over]
         return ChainPlan(self.start, marks, keeps=keeps, passes_over=passes_over)

@@ -145,7 +145,8 @@ def _step_info(name: str, row: Run | None) -> StepInfo:
     if row is None or row.cause is None:
         return StepInfo(name, NOT_STARTED)
     if row.cause.is_marked:
-        return StepInfo(name, row.state, row.exit_code, started_by=row.cause.started_by)
+        outputs = row.masked_outputs or {}
+        return StepInfo(name, row.state, row.exit_code, started_by=row.cause.started_by, outputs=outputs)
     return StepInfo(
         name=name,
         state=row.state,

@@ -11,6 +11,7 @@ from tsbridge.chains.result import ChainResult, result_of
 from tsbridge.db.models import Job, Run
 from tsbridge.db.statements import Statement, change, given, insert, insert_all
 from tsbridge.jobs.definitions import Definition
+from tsbridge.runner import tickets
 from tsbridge.scheduler import transitions
 from tsbridge.scheduler.chains import cache
 from tsbridge.scheduler.chains import rows as chain_rows
@@ -45,8 +46,8 @@ def begin(cycle: Cycle, run: Run) -> None:
         expires_at=min(limits, default=None),
         end_code=None,
     )
-    rows = [chain_rows.kept_row(run, step) for step in kept]
-    rows += [chain_rows.marked_row(run, name, code, cycle.now) for name, code in plan.marks.items()]
+    rows = [chain_rows.kept_row(run, step) for name, step in kept.items() if name not in plan.marks]
+    rows += [chain_rows.marked_row(run, name, code, cycle.now, kept.get(name)) for name, code in plan.marks.items()]
     if run.definition.only_if:
         rows.append(chain_rows.condition_row(run, cycle.now))
         cycle.queue(run.queue)
@@ -102,10 +103,11 @@ def _fitted_plan(cycle: Cycle, run: Run) -> ChainPlan:
     )
 
 
-def _kept_steps(plan: ChainPlan) -> list[Run]:
+def _kept_steps(plan: ChainPlan) -> dict[str, Run]:
     if not plan.keeps:
-        return []
-    return list(Run.select().where(Run.id << list(plan.keeps.values())).order_by(Run.id))
+        return {}
+    steps = Run.select().where(Run.id << list(plan.keeps.values())).order_by(Run.id)
+    return {str(step.step): step for step in steps}
 
 
 def _definition_to_keep(run: Run, plan: ChainPlan) -> Definition:
@@ -160,6 +162,7 @@ def _carry_on(cycle: Cycle, progress: Progress) -> None:
     condition = progress.condition
     if progress.chain.stop:
         _stop_steps(progress)
+        _keep_clean_ups_behind(cycle, progress)
     if condition and condition.ended_at is None:
         progress.save()
         return
@@ -196,6 +199,22 @@ def _stop_steps(progress: Progress) -> None:
     transitions.ask_to_stop(State.CANCELLED, Run.id << rows)
     progress.has_stopped_steps = True
     progress.has_stopped_clean_ups = skips_clean_up
+
+
+def _keep_clean_ups_behind(cycle: Cycle, progress: Progress) -> None:
+    """A clean-up that was due before the cut-off, but has not started, must wait until the stopped steps have gone.
+
+    The line holds it back for that long. So its ticket is revoked, and after each end the line looks at it again.
+    """
+    course = progress.course
+    rows = [progress.rows[name] for name in course.unended() if name in course.outline.undoes]
+    if not rows:
+        return
+    transitions.bring_back(Waits.HOLD, None, Run.id << rows)
+    for step in Run.select().where(Run.id << rows):
+        if step.state == State.QUEUED and chain_rows.waits_for_stopped_steps(step):
+            cycle.afterwards(tickets.revoke, cycle.home.path, str(step.token))
+            cycle.has_more = True
 
 
 def _promote(rows: list[int]) -> None:

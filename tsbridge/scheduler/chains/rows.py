@@ -15,12 +15,24 @@ DOES_NOTHING = ["/bin/sh", "-c", ":"]
 NOT_FOUND = 127
 
 _CHILDREN = Statement(Run, lambda: Run.select().where(Run.parent == given("chain")))
+_STOP = Statement(Run, lambda: Run.select(Run.id, Run.stop).where(Run.id == given("id")))
+_STOPS_OF_STEPS = Statement(Run, lambda: Run.select(Run.id, Run.stop).where(Run.parent == given("chain")))
 
 
 def steps_of(chain: Run) -> list[Run]:
     """Those of its current attempt, in the order in which they were made."""
     steps = [step for step in _CHILDREN.rows(chain=chain.id) if step.parent_attempt == chain.attempt]
     return sorted(steps, key=lambda step: step.id)
+
+
+def waits_for_stopped_steps(run: Run) -> bool:
+    """Whether it is a clean-up whose chain has been cut off, and is still stopping another step."""
+    if run.parent is None or not run.definition.cleans_up:
+        return False
+    chain = _STOP.first(id=run.parent)
+    if chain is None or chain.stop is None:
+        return False
+    return any(step.stop and step.id != run.id for step in _STOPS_OF_STEPS.rows(chain=chain.id))
 
 
 def ending_of(step: Run) -> Ending:
@@ -71,9 +83,14 @@ def skipped_row(chain: Run, move: SkipStep, now: float) -> Run:
     return _ended_row(chain, move.name, move.cause, outcome)
 
 
-def marked_row(chain: Run, name: str, code: int, now: float) -> Run:
+def marked_row(chain: Run, name: str, code: int, now: float, earlier: Run | None) -> Run:
+    """If it had succeeded in the run that this one resumes, it keeps the outputs of that `earlier` row."""
     outcome = Outcome(State.FAILED if code else State.SUCCEEDED, now, code)
-    return _ended_row(chain, name, StepCause(OPERATOR, is_marked=True), outcome)
+    row = _ended_row(chain, name, StepCause(OPERATOR, is_marked=True), outcome)
+    if earlier:
+        row.outputs = earlier.outputs
+        row.masked_outputs = earlier.masked_outputs
+    return row
 
 
 def kept_row(chain: Run, earlier: Run) -> Run:

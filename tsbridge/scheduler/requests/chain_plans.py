@@ -10,7 +10,7 @@ from tsbridge.db.models import Job, Run
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs.values import at
 from tsbridge.scheduler.chains.rows import ending_of, steps_of
-from tsbridge.states import State
+from tsbridge.states import Origin, State
 
 
 def plan_for(job: Job, start: Sequence[str], marks: Mapping[str, int]) -> ChainPlan | None:
@@ -53,16 +53,22 @@ def _checked(job: Job, start: Sequence[str], marks: Mapping[str, int]) -> tuple[
 
 
 def _refuse_if_overtaken(run: Run) -> None:
-    columns = (Run.id, Run.variables, Run.params, Run.state, Run.started_at, Run.ended_at)
+    columns = (Run.id, Run.origin, Run.due_at, Run.variables, Run.params, Run.state, Run.started_at, Run.ended_at)
     later = Run.select(*columns).where(Run.job == run.job, Run.id > run.id, Run.host == run.host)
     for other in later.order_by(Run.id.desc()).iterator():
-        is_alike = other.variables == run.variables and other.params == run.params
         never_ran = other.state == State.SKIPPED or (other.started_at is None and other.ended_at is not None)
-        if is_alike and not never_ran:
+        if _does_the_same_work(other, run) and not never_ran:
             raise InvalidInput(
                 f"run {other.id} of {run.job} has come after run {run.id}, so its steps' work may be undone; "
                 "use `retry`, or --start STEP"
             )
+
+
+def _does_the_same_work(one: Run, other: Run) -> bool:
+    """A back-fill does the work of its own due time only."""
+    if Origin.BACKFILL in (one.origin, other.origin) and one.due_at != other.due_at:
+        return False
+    return one.variables == other.variables and one.params == other.params
 
 
 def _past_step(step: Run) -> resume.PastStep:
@@ -71,7 +77,6 @@ def _past_step(step: Run) -> resume.PastStep:
     return resume.PastStep(
         row=step.id,
         has_succeeded=ending.has_succeeded and step.seen_as != Seen.STOPPED,
-        has_started=ending.started_at is not None,
         is_marked=step.cause.is_marked,
         after=step.cause.after,
     )

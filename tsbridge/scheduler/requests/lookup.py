@@ -97,7 +97,7 @@ def find_run(host: str, which: int | str) -> Run:
         if run.state == State.RUNNING:
             return run
     own = Run.select().where(Run.job == name, Run.host == host, Run.step.is_null())
-    latest = own.order_by(Run.id.desc()).first()
+    latest: Run | None = own.order_by(Run.id.desc()).first()
     if latest is None:
         raise NotFound(f"the job {name} has no run of its own yet")
     if latest.state != State.SKIPPED:

@@ -53,17 +53,16 @@ def retry(run: Run, now: float) -> int:
 
 
 def _again(run: Run, latest: Run, now: float) -> int:
-    number = _again_as_job(run, job_of(run), None, now) if run.job else _again_as_one_off(run, now)
+    if run.job:
+        return _again_as_job(run, latest, job_of(run), None, now)
+    number = _again_as_one_off(run, now)
     change(latest, retried_as=number)
     return number
 
 
 def resume(run: Run, job: Job, plan: ChainPlan, now: float) -> int:
     with db.atomic():
-        latest = _latest_retry(run)
-        number = _again_as_job(run, job, plan, now)
-        change(latest, retried_as=number)
-        return number
+        return _again_as_job(run, _latest_retry(run), job, plan, now)
 
 
 def _latest_retry(run: Run) -> Run:
@@ -74,7 +73,7 @@ def _latest_retry(run: Run) -> Run:
     return latest
 
 
-def _again_as_job(run: Run, job: Job, plan: ChainPlan | None, now: float) -> int:
+def _again_as_job(run: Run, latest: Run, job: Job, plan: ChainPlan | None, now: float) -> int:
     """It does the work of the same due time, with the same values. Its deadline counts from now."""
     params = {name: value for name, value in (run.params or {}).items() if name in job.definition.params}
     if plan is None:  # a default may have been mended too; but the steps that a resume keeps used the old one
@@ -82,7 +81,10 @@ def _again_as_job(run: Run, job: Job, plan: ChainPlan | None, now: float) -> int
     origin = Origin.BACKFILL if run.origin == Origin.BACKFILL else Origin.REQUEST
     new = transitions.of_job(job, origin, now, now, run.variables, params, plan, is_forced=run.is_forced)
     new.due_at = run.due_at
-    return insert(new).id
+    insert(new)
+    if new.state != State.SKIPPED:  # by the job's overlap policy, so that the work is still to be retried
+        change(latest, retried_as=new.id)
+    return new.id
 
 
 def _again_as_one_off(run: Run, now: float) -> int:

@@ -41,11 +41,15 @@ class Selection:
             yield [*shared, with_ids(ids)]
 
     def _conditions(self) -> list[Expression]:
-        conditions = []
-        columns = {Run.host: self.host, Run.job: self.job, Run.batch: self.batch, Run.queue: self.queue}
-        for column, value in columns.items():
-            if value is not None:
-                conditions.append(column == value)
+        conditions: list[Expression] = []
+        if self.host is not None:
+            conditions.append(Run.host == self.host)
+        if self.job is not None:
+            conditions.append(Run.job == self.job)
+        if self.batch is not None:
+            conditions.append(Run.batch == self.batch)
+        if self.queue is not None:
+            conditions.append(Run.queue == self.queue)
         if self.states is not None:
             conditions.append(Run.state << self.states)
         elif self.batch is not None:  # with the states spelt out, the batch's index gives its runs in order
