@@ -7,6 +7,7 @@ from tsbridge.alerts import folding
 from tsbridge.alerts.folding import DAY, HOUR
 from tsbridge.db.alert_models import Failure, Streak
 from tsbridge.errors import InvalidInput, NotFound
+from tsbridge.runner import tickets
 
 BACKUP = """
 [jobs.backup]
@@ -149,7 +150,7 @@ def test_a_run_with_marked_steps_is_neither_a_recovery_nor_a_success(rig):
 @pytest.mark.parametrize("how", ["cancel", "timeout"])
 def test_a_chain_that_is_cut_off_names_the_stopped_step_and_those_that_never_ran(site, how):
     site.listen()
-    site.apply(f"""
+    site.api.apply_text(f"""
         [jobs.backup]
         timeout = "1h"
         [jobs.backup.steps]
@@ -188,11 +189,11 @@ def test_a_failed_clean_up_alerts_every_time(rig, keys):
     assert "startup said this" in rig.alerts()[-1]["output"]
 
 
-def test_a_run_skipped_by_its_guard_raises_no_alert(site):
-    site.listen()
-    site.define("job", "true", only_if="false", alert="always")
-    assert site.wait(site.api.run("job")).state == "skipped"
-    assert site.alerts() == []
+def test_a_run_skipped_by_its_guard_raises_no_alert(rig):
+    rig.api.define("job", "work", only_if="false", alert="always")
+    run = rig.api.run("job")
+    rig.finish(run, 1, cause=tickets.NOT_WANTED)
+    assert (rig.state(run), rig.alerts()) == ("skipped", [])
 
 
 def test_cut_output_alerts_once_a_day(site):

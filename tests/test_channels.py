@@ -14,8 +14,9 @@ from aiosmtpd.controller import Controller
 from harness import until
 from servers import free_port
 
-from tsbridge.alerts import channels, heartbeat, messages, push
+from tsbridge.alerts import channels, heartbeat, messages, outbox, push, send
 from tsbridge.alerts import web as requests
+from tsbridge.db.alert_models import AlertKind
 from tsbridge.errors import InvalidInput, Unavailable
 from tsbridge.jobs.channels import parse_channel, parse_settings
 
@@ -63,7 +64,7 @@ def test_without_a_channel_the_tick_prints_an_alert_once(site):
 
 
 def test_a_job_chooses_its_channels_and_a_hung_one_holds_up_nothing(site):
-    site.apply(f"""
+    site.api.apply_text(f"""
         channels.hung.command = "sleep 999"
         channels.file.command = "cat >> {site.dir}/alerts"
         channels.other.command = "touch {site.dir}/other"
@@ -71,10 +72,7 @@ def test_a_job_chooses_its_channels_and_a_hung_one_holds_up_nothing(site):
     for _ in range(2):
         site.wait(site.submit("false", channels=["hung", "file"]))
     assert len(site.alerts()) == 2
-    assert {(row["channel"], row["delivery"]) for row in site.json("alerts")} == {
-        ("hung", "pending"),
-        ("file", "delivered"),
-    }
+    assert {(row.channel, row.delivery) for row in site.api.alerts()} == {("hung", "pending"), ("file", "delivered")}
 
 
 def test_mail_goes_through_sendmail_and_output_stays_in_the_body(site):
@@ -100,7 +98,8 @@ def test_a_url_channel_speaks_smtp(site):
     server = Controller(inbox := Inbox(), hostname="127.0.0.1", port=free_port())
     server.start()
     try:
-        site.apply(f'channels.ops.url = "mailto://127.0.0.1:{server.port}?from=ts@example.org&to=ops@example.org"')
+        url = f"mailto://127.0.0.1:{server.port}?from=ts@example.org&to=ops@example.org"
+        site.api.apply_text(f'channels.ops.url = "{url}"')
         site.wait(site.submit("echo '<b>cause</b>'; false"))
         (envelope,) = until(lambda: inbox)
     finally:
@@ -114,7 +113,7 @@ def test_a_service_that_was_down_gets_the_alert_from_a_later_tick_and_its_url_st
     web.status = 503
     said = [site.apply(f'channels.hook.url = "json://{web.address}/hunter2"')]
     site.wait(site.submit("false"))
-    until(lambda: site.json("alerts")[0]["delivery"] == "retrying")
+    until(lambda: site.api.alerts()[0].delivery == "retrying")
     said += [site.tick(), site.cli("status"), site.cli("alerts"), site.cli("export"), site.cli("doctor", code=1)]
     said += [site.cli("alerts", "--test", code=1), site.apply(said[4].stdout, "--prune")]
     assert ("has not taken" in said[1].stdout, "has not taken" in said[2].stdout) == (True, True)
@@ -128,9 +127,10 @@ def test_a_service_that_was_down_gets_the_alert_from_a_later_tick_and_its_url_st
 
 def test_the_heartbeat_follows_only_a_healthy_tick(site, web):
     site.listen()
-    site.apply(f'settings.heartbeat = "http://{web.address}/hunter2"')
+    site.api.apply_text(f'settings.heartbeat = "http://{web.address}/hunter2"')
     site.tick()
     site.submit("true", at="+1h")
+    site.settle()  # the background process still has a ts, and would clear the queue's error
     site.cli("tick", shift=3601, env={"TSBRIDGE_TS": "/no/ts"}, code=1)
     assert len(web.heard) == 1
     web.status = 500
@@ -151,7 +151,7 @@ def test_a_webhook_gets_the_json_with_its_url_from_a_file(site, web):
 
 
 def test_a_test_alert_takes_the_way_of_real_ones_and_is_not_tried_again(site):
-    site.apply(f"""
+    site.api.apply_text(f"""
         channels.bad.command = "echo no such room >&2; exit 7"
         channels.good.command = 'echo "$FROM_CALLER" > {site.dir}/seen; cat > {site.dir}/alert'
     """)
@@ -159,8 +159,8 @@ def test_a_test_alert_takes_the_way_of_real_ones_and_is_not_tried_again(site):
     assert said == "bad: the command exited with 7: no such room\ngood: sent\n"
     assert site.lines("seen") == [""]
     assert len(json.loads(site.lines("alert")[0])["body"]) > messages.TAIL
-    assert [row["delivery"] for row in site.json("alerts")] == ["delivered", "failed"]
-    assert not any("has not taken" in problem for problem in site.json("status")["problems"])
+    assert [row.delivery for row in site.api.alerts()] == ["delivered", "failed"]
+    assert not any("has not taken" in problem for problem in site.api.status().problems)
 
 
 def test_with_no_channel_and_no_sendmail_alerts_go_to_the_system_log_and_status_says_so(rig, monkeypatch):
@@ -171,6 +171,30 @@ def test_with_no_channel_and_no_sendmail_alerts_go_to_the_system_log_and_status_
     rig.tick()
     assert "failed with exit code 3" in (rig.dir / "syslog").read_text()
     assert "Alerts reach nobody" in rig.api.status().warnings[0]
+
+
+def test_an_alert_whose_sending_raises_holds_up_no_other_and_spoils_the_verdict(rig, monkeypatch):
+    def send_some(home, channel, payload):
+        if payload.body == "awkward":
+            raise ValueError("https://hunter2")
+
+    monkeypatch.setattr(channels, "send", send_some)
+    rig.api.apply_text('channels.ops.command = "true"')
+    with rig.session() as host:
+        for body in ("awkward", "plain"):
+            outbox.post(host, rig.now, messages.plain(host.name, rig.now, AlertKind.TROUBLE, "title", body))
+    send.deliver(rig.home, "ops")
+    assert [alert.error for alert in rig.api.alerts()] == [None, "sending it raised ValueError"]
+    assert "The channel ops has not taken 1 alert. See `tsbridge alerts`." in rig.api.status().problems
+
+
+def test_a_crash_that_comes_back_between_healthy_ticks_alerts_once_an_hour(rig):
+    rig.api.apply_text(f"channels.file.command = 'cat >> {rig.dir}/alerts'")
+    for wait in (0, 60, 60, 3600):
+        rig.tick(rig.now + wait)
+        with pytest.raises(Unavailable), send.alert_on_crash(rig.home):
+            raise Unavailable("the database cannot be used")
+    assert len((rig.dir / "alerts").read_text().splitlines()) == 2
 
 
 def test_a_webhook_that_redirects_has_not_taken_the_alert(web):

@@ -5,10 +5,12 @@ from datetime import UTC, datetime
 import pytest
 
 from tsbridge.alerts.folding import DAY, HOUR
-from tsbridge.db.models import Hold, HoldKind, Job, Queue, Run
+from tsbridge.db.access import host_named
+from tsbridge.db.models import Hold, HoldKind, Host, Job, Queue, Run
 from tsbridge.scheduler import due
 from tsbridge.scheduler.health import backlog
 from tsbridge.scheduler.health import verdict as health
+from tsbridge.spoolers.protocol import Entry
 
 MINUTE = 60
 
@@ -179,6 +181,119 @@ def test_a_delay_in_a_chains_rules_does_not_count(rig):
     assert "(chain.a) has run for 1h10m" in rig.alerts()[0]["title"]
 
 
+def test_a_chain_that_was_asked_for_is_timed_from_its_first_step(rig):
+    rig.api.apply_text('jobs.chain.steps = { a = "work", b = { command = "work", after = "a" } }')
+    ahead = rig.api.submit("work")
+    rig.cycle()
+    rig.api.run("chain")
+    tick_after(rig, 0, 5 * HOUR)
+    rig.finish(ahead)
+    tick_after(rig, 40 * MINUTE)
+    rig.finish(*rig.running())
+    assert kinds(rig) == []
+    tick_after(rig, 21 * MINUTE)
+    assert kinds(rig) == ["overdue"]
+
+
+@pytest.mark.parametrize(
+    ("step", "pause", "why"),
+    [
+        ({"command": "work", "queue": "gpu"}, {"queue": "gpu"}, "the queue gpu is paused"),
+        ({"job": "inner"}, {"job": "inner"}, "the job is paused"),
+    ],
+)
+def test_a_pause_that_holds_a_chains_first_step_does_not_count(rig, step, pause, why):
+    rig.api.set_slots("gpu", 1)
+    rig.api.define("inner", "work")
+    rig.api.define("chain", steps={"a": step}, cron="2 12 * * *", tz="UTC")
+    rig.api.pause(**pause)
+    tick_after(rig, MINUTE, 5 * HOUR)
+    assert [run.why for run in rig.api.status().waiting] == [why]
+    rig.api.unpause(**pause)
+    tick_after(rig, 0, 59 * MINUTE)
+    assert kinds(rig) == []
+    tick_after(rig, 2 * MINUTE)
+    assert kinds(rig) == ["overdue"]
+
+
+@pytest.mark.parametrize("step", [{"command": "work", "warn_after": "5h"}, {"job": "inner"}])
+def test_a_chain_may_take_as_long_as_its_steps_are_allowed(rig, step):
+    rig.api.define("inner", "work", warn_after="5h")
+    rig.api.define("chain", steps={"a": step})
+    rig.api.run("chain")
+    tick_after(rig, 0, 4 * HOUR)
+    assert kinds(rig) == []
+    tick_after(rig, HOUR)
+    assert kinds(rig) == ["overdue"]
+
+
+def test_runs_that_were_asked_for_do_not_push_the_nightly_wait_out_of_memory(rig):
+    daily(rig, "report", MINUTE)
+    ahead = rig.api.submit("work")
+    tick_after(rig, 0, MINUTE, 50 * MINUTE)
+    rig.finish(ahead)
+    rig.drain()
+    for _ in range(20):
+        rig.api.run("report")
+        rig.drain()
+    tick_after(rig, DAY - 50 * MINUTE, 50 * MINUTE)
+    assert kinds(rig) == []
+
+
+def test_an_apply_does_not_make_a_run_that_waits_for_its_turn_look_stuck(rig):
+    rig.api.set_slots("default", 2)
+    rig.api.define("job", "work")
+    first, _ = rig.api.run("job"), rig.api.run("job")
+    tick_after(rig, 0, 10 * MINUTE)
+    rig.api.define("job", "other work")
+    status = rig.api.status()
+    assert (status.ok, status.waiting[0].why) == (True, f"an earlier run has not ended: run {first}")
+
+
+@pytest.mark.parametrize(("limit", "alerts"), [("never", ["overdue"]), ("5d", [])])
+def test_one_offs_behind_a_run_that_is_never_overdue_are_told_after_a_day(rig, limit, alerts):
+    rig.api.submit("serve", warn_after=limit)
+    rig.api.submit("work")
+    tick_after(rig, 0, DAY - MINUTE)
+    assert kinds(rig) == []
+    tick_after(rig, MINUTE)
+    assert kinds(rig) == alerts
+
+
+def test_a_run_that_its_spooler_excuses_for_a_whole_day_is_overdue(rig):
+    rig.frozen = True
+    rig.entry = Entry("PartitionDown")
+    rig.api.submit("work")
+    tick_after(rig, 0, MINUTE, DAY - 2 * MINUTE)
+    assert kinds(rig) == []
+    tick_after(rig, MINUTE)
+    assert ["PartitionDown" in alert["title"] for alert in rig.alerts()] == [True]
+
+
+def test_a_one_off_whose_queue_has_gone_is_overdue(rig):
+    rig.api.submit("work")
+    with rig.session():
+        Run.update(queue="gone").execute()
+    tick_after(rig, 5 * MINUTE)
+    assert ["the queue gone starts nothing" in alert["title"] for alert in rig.alerts()] == [True]
+
+
+def test_a_job_on_a_host_that_does_not_tick_is_told_by_another(rig):
+    daily(rig, "job", HOUR, host="misspelt")
+    tick_after(rig, HOUR)
+    assert kinds(rig) == []
+    tick_after(rig, 5 * MINUTE, HOUR)
+    (alert,) = rig.alerts()
+    assert alert["title"].endswith("the host misspelt is not doing its work")
+    assert "Not done: job" in alert["body"]
+
+
+def test_a_host_that_only_submits_to_others_needs_no_tick(rig):
+    with rig.session():
+        Host.update(home="its home").where(Host.id == host_named("web").id).execute()
+    assert verdict(rig).ok
+
+
 def test_a_run_that_catches_up_after_downtime_is_not_overdue_at_once(rig):
     daily(rig, "job", MINUTE)
     tick_after(rig, 10 * HOUR, MINUTE)
@@ -337,6 +452,21 @@ def test_a_growing_backlog_alerts(rig):
     assert [alert["title"].partition(": ")[2] for alert in rig.alerts()] == [
         "the backlog of the queue default keeps growing"
     ]
+
+
+def test_jobs_that_gather_behind_the_nightly_backup_are_no_backlog(rig):
+    daily(rig, "backup", MINUTE, warn_after="3h")
+    for number in range(1, 8):
+        daily(rig, f"job{number}", MINUTE + number * 10 * MINUTE, warn_after="3h")
+    tick_after(rig, MINUTE, *[5 * MINUTE] * 20)
+    assert rig.alerts() == []
+
+
+def test_a_pile_behind_a_hung_run_raises_no_second_alert(rig):
+    rig.api.submit("hangs")
+    rig.api.define("job", "work", cron="* * * * *", warn_after="15m")
+    tick_after(rig, 0, *[610] * 8)
+    assert kinds(rig) == ["overdue"]
 
 
 def test_more_and_more_jobs_that_keep_up_are_no_backlog(rig):

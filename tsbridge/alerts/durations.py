@@ -6,6 +6,7 @@ from tsbridge.db.alert_models import JobStats, find_stats, step_subject
 from tsbridge.db.holds import Holds, time_held
 from tsbridge.db.models import Hold, HoldKind, Run
 from tsbridge.db.statements import Statement, given
+from tsbridge.jobs.definitions import Definition
 from tsbridge.states import Origin, State
 
 REMEMBERED = 20  # successes
@@ -13,10 +14,8 @@ LEAST_MARGIN = 15 * 60
 WITHOUT_HISTORY = 3600
 OF_A_ONE_OFF = 24 * 3600
 
-_STEP_TIMES = Statement(
-    Run,
-    lambda: Run.select(Run.id, Run.has_command, Run.started_at, Run.delayed).where(Run.parent == given("chain")),
-)
+_STEP_COLUMNS = (Run.id, Run.job, Run.queue, Run.has_command, Run.started_at, Run.ended_at, Run.delayed)
+_STEPS = Statement(Run, lambda: Run.select(*_STEP_COLUMNS).where(Run.parent == given("chain")))
 
 
 def subject_of(run: Run) -> str | None:
@@ -39,11 +38,10 @@ def learn(stats: JobStats, run: Run) -> None:
     """From a job's success. One that resumed another did only part of the work."""
     if run.duration is None or run.ended_at is None or (run.plan and run.plan.resumes):
         return
-    turnaround = run.duration
-    if run.origin == Origin.SCHEDULE:
-        turnaround = time_taken(run, Holds(run.host, run.due_at), run.ended_at)
     stats.durations = remember(stats.durations, run.duration)
-    stats.turnarounds = remember(stats.turnarounds, turnaround)
+    if run.origin == Origin.SCHEDULE:  # a back-fill must not make it forget how long it waits each night
+        turnaround = time_taken(run, Holds(run.host, run.due_at), run.ended_at)
+        stats.turnarounds = remember(stats.turnarounds, turnaround)
 
 
 def usual_duration(stats: JobStats | None) -> float | None:
@@ -51,42 +49,55 @@ def usual_duration(stats: JobStats | None) -> float | None:
     if stats is None or not stats.durations:
         return None
     ordered = sorted(stats.durations)
-    return (ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2
+    middle = len(ordered) // 2
+    return ordered[middle] if len(ordered) % 2 else (ordered[middle - 1] + ordered[middle]) / 2
 
 
-def allowance(run: Run, stats: JobStats | None, from_start: bool = False) -> float:
+def allowance(run: Run, from_start: bool = False) -> float:
     """Its `warn_after`, written or learnt."""
     if run.definition.warn_after is not None:
         return run.definition.warn_after
     if subject_of(run) is None:
         return OF_A_ONE_OFF
-    if stats is None:
+    return max(_learnt(run, from_start), _granted_to_steps(run.definition))
+
+
+def _learnt(run: Run, from_start: bool) -> float:
+    stats = stats_of(run)
+    if stats is None or not stats.durations:
         return WITHOUT_HISTORY
-    times = stats.turnarounds if run.origin == Origin.SCHEDULE and not from_start else stats.durations
-    if not times:
-        return WITHOUT_HISTORY
-    longest = max(times)
+    longest = max(stats.durations)
+    if run.origin == Origin.SCHEDULE and not from_start:
+        longest = max([longest, *(stats.turnarounds or [])])
     return max(2 * longest, longest + LEAST_MARGIN)
+
+
+def _granted_to_steps(chain: Definition) -> float:
+    """A chain may take as long as the user has allowed its steps, also those of the jobs that it nests."""
+    nested = list(chain.jobs.values())
+    steps = [step for each in (chain, *nested) for step in each.steps.values()]
+    return sum(each.warn_after or 0 for each in (*nested, *steps))
 
 
 def time_taken(run: Run, holds: Holds, now: float) -> float:
     """From its due time if it is scheduled, and else from its start, without pauses and the delays asked for."""
-    if run.origin == Origin.SCHEDULE:
-        since = run.due_at
-        delayed = run.delayed
-    elif run.started_at is None or run.state in (State.PENDING, State.QUEUED):
-        return 0
-    else:
-        since = run.started_at
-        delayed = 0 if run.has_command else run.delayed  # a command starts after its delays, a chain before them
-
-    # A pause holds up only what has not begun.
     began = None if run.state in (State.PENDING, State.QUEUED) else run.started_at
+    steps = []
     if began is not None and not run.has_command:
-        began, retry_delays = _of_steps(run.id)
-        delayed += retry_delays
-    paused = time_held(pauses_of(run, holds), since, now if began is None else began)
-    return max(0, now - since - paused - delayed)
+        steps = _steps_within(run.id)
+        began = _work_began(began, steps)
+    retry_delays = sum(step.delayed for step in steps if step.has_command)
+
+    if run.origin == Origin.SCHEDULE:
+        # A pause holds up only what has not begun.
+        pauses = [pause for each in (run, *steps) for pause in pauses_of(each, holds)]
+        paused = time_held(pauses, run.due_at, now if began is None else began)
+        return max(0, now - run.due_at - paused - run.delayed - retry_delays)
+    if began is None:
+        return 0
+    if run.has_command:  # it started after its delays
+        return max(0, now - began)
+    return max(0, now - began - run.delayed - retry_delays)
 
 
 def pauses_of(run: Run, holds: Holds) -> list[Hold]:
@@ -94,14 +105,18 @@ def pauses_of(run: Run, holds: Holds) -> list[Hold]:
     return [*holds.of_job(run.job), *holds.of_queue(run.queue), *restores]
 
 
-def _of_steps(chain: int) -> tuple[float | None, float]:
-    """When a chain's first command started, and its steps' retry delays. Its own row has the other delays."""
-    starts = []
-    delayed = 0.0
-    for step, has_command, started_at, delay in _STEP_TIMES.tuples(chain=chain):
-        if not has_command and started_at is not None:
-            started_at, delay = _of_steps(step)
-        delayed += delay
-        if started_at is not None:
-            starts.append(started_at)
-    return min(starts, default=None), delayed
+def _steps_within(chain: int) -> list[Run]:
+    """Those of the chains that it nests too."""
+    steps = _STEPS.rows(chain=chain)
+    nested = [step for step in steps if not step.has_command and step.started_at is not None]
+    return steps + [inner for step in nested for inner in _steps_within(step.id)]
+
+
+def _work_began(chain_started: float, steps: list[Run]) -> float | None:
+    """A chain needs no slot, so it is called running while its first step still waits for one."""
+    starts = [step.started_at for step in steps if step.has_command and step.started_at is not None]
+    own_starts = [start for start in starts if start >= chain_started]  # a resume keeps steps of an earlier run
+    if own_starts:
+        return min(own_starts)
+    is_waiting = any(step.ended_at is None for step in steps)
+    return None if is_waiting else chain_started

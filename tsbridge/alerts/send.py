@@ -66,6 +66,8 @@ def _try(home: Home, channel: Channel, payload: Payload) -> str | None:
         channels.send(home, channel, payload)
     except Unavailable as error:
         return str(error)
+    except Exception as error:  # one alert must not hold up those behind it; the error's words may quote a URL
+        return f"sending it raised {type(error).__name__}"
     return None
 
 
@@ -149,7 +151,7 @@ def alert_on_crash(home: Home) -> Iterator[None]:
 
 
 def _alert_without_database(home: Home, cause: str) -> None:
-    """Once an hour, until a tick succeeds."""
+    """At most once an hour, also if the trouble comes and goes."""
     mark = f"{home.path}/{CRASH_MARK}"
     now = home.now()
     if os.path.exists(mark) and abs(now - os.stat(mark).st_mtime) < HOUR:
@@ -162,7 +164,3 @@ def _alert_without_database(home: Home, cause: str) -> None:
     if None in errors or not errors:
         os.close(records.private(mark, os.O_CREAT))
         os.utime(mark, (now, now))
-
-
-def all_clear(home: Home) -> None:
-    records.remove(f"{home.path}/{CRASH_MARK}")

@@ -78,7 +78,7 @@ class JobStats(Row):
 
     # Of its last 20 successes, oldest first.
     durations = json_column(list[float])  # from start to end
-    turnarounds = json_column(list[float])  # from due to end, or from start to end if it was not scheduled
+    turnarounds = json_column(list[float])  # from due to end, of those that were scheduled
 
     streak = _streak_column()
     unmended = _failures_column()

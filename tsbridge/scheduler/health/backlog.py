@@ -1,25 +1,23 @@
 """Notices a queue whose line of waiting runs keeps growing."""
 
 from collections import Counter
+from collections.abc import Collection
 from typing import NamedTuple
 
 from tsbridge.alerts.decide import Alerter
 from tsbridge.alerts.folding import DAY
 from tsbridge.db.models import Run
-from tsbridge.db.statements import Statement, change, given
+from tsbridge.db.statements import Statement, change
 from tsbridge.scheduler.health.waiting import IN_LINE, Snapshot
 from tsbridge.states import Origin, State
 from tsbridge.text import counted
 
 BETWEEN_HEIGHTS = 600
 HEIGHTS = 5
-JUST_DUE = 120
 
-_JUST_DUE = Statement(
+_SCHEDULED = Statement(
     Run,
-    lambda: Run.select(Run.queue, Run.host).where(
-        Run.origin == Origin.SCHEDULE, Run.waits << IN_LINE, Run.due_at > given("since")
-    ),
+    lambda: Run.select(Run.queue, Run.job, Run.host).where(Run.origin == Origin.SCHEDULE, Run.waits << IN_LINE),
 )
 
 
@@ -40,23 +38,22 @@ def follow(seen: Backlog, waiting: int, now: float) -> tuple[Backlog, bool]:
     return Backlog(waiting, now, seen.rises + 1), seen.rises + 1 >= HEIGHTS
 
 
-def review(alerts: Alerter, work: Snapshot) -> None:
-    waiting = work.backlog - _just_due(work)
+def review(alerts: Alerter, work: Snapshot, overdue_queues: Collection[str | None]) -> None:
+    """A queue with overdue work has had its alert, which names the cause."""
+    piled_up = work.backlog - _one_for_each_job(work)
     for name, queue in work.queues.items():
         before = Backlog(*queue.backlog or ())
-        after, is_growing = follow(before, waiting[name], work.now)
+        is_excused = name in overdue_queues or work.holds.queue_pause(name, work.now) is not None
+        after, is_growing = follow(before, 0 if is_excused else piled_up[name], work.now)
         if after != before:
             change(queue, backlog=list(after))
-        if is_growing and not (alerts.is_silenced(None) or work.holds.queue_pause(name, work.now)):
-            body = f"{counted(waiting[name], 'run')} are waiting. `tsbridge status` shows what holds them up."
+        if is_growing and not alerts.is_silenced(None):
+            body = f"{counted(work.backlog[name], 'run')} are waiting. `tsbridge status` shows what holds them up."
             alerts.system_alert(f"backlog {name}", f"the backlog of the queue {name} keeps growing", body, DAY)
 
 
-def _just_due(work: Snapshot) -> Counter[str]:
-    """The runs that this tick made are no backlog yet."""
-    since = work.now - JUST_DUE
-    counts = Counter(queue for queue, host in _JUST_DUE.tuples(since=since) if host == work.host)
-    for run in work.active:
-        if run.state == State.QUEUED and run.origin == Origin.SCHEDULE and run.due_at > since:
-            counts[run.queue] += 1
-    return counts
+def _one_for_each_job(work: Snapshot) -> Counter[str]:
+    """Scheduled jobs that each have one run waiting, as behind the nightly backup, are no backlog."""
+    jobs = {(queue, job) for queue, job, host in _SCHEDULED.tuples() if host == work.host}
+    jobs |= {(run.queue, run.job) for run in work.active if run.state == State.QUEUED and run.origin == Origin.SCHEDULE}
+    return Counter(queue for queue, _ in jobs)

@@ -7,9 +7,7 @@ from tsbridge.alerts.decide import Alerter
 from tsbridge.alerts.folding import DAY, has_come
 from tsbridge.db.alert_models import AlertKind, Incident, Payload
 from tsbridge.db.statements import Statement, given
-from tsbridge.jobs.definitions import AlertOn, Definition
-from tsbridge.scheduler.health import overdue
-from tsbridge.scheduler.health.overdue import CROWDED, Overdue
+from tsbridge.scheduler.health.overdue import CROWDED, Overdue, audience_of
 from tsbridge.scheduler.health.waiting import Snapshot
 from tsbridge.text import counted, stamp
 
@@ -18,9 +16,8 @@ NAMED = 10  # of the runs that wait
 _INCIDENTS = Statement(Incident, lambda: Incident.select().where(Incident.host == given("host")))
 
 
-def review(alerts: Alerter, work: Snapshot) -> None:
+def review(alerts: Alerter, work: Snapshot, found: list[Overdue]) -> None:
     incidents = _INCIDENTS.rows(host=work.host)
-    found = overdue.find(work)
     causes = {each.cause for each in found}
     ended = [incident for incident in incidents if incident.cause not in causes]
     by_cause = {incident.cause: incident for incident in incidents}
@@ -53,7 +50,7 @@ def _continued_by(found: Overdue, ended: list[Incident]) -> Incident | None:
 
 
 def _tell(alerts: Alerter, work: Snapshot, found: Overdue, incident: Incident | None) -> None:
-    audience = _audience(alerts, work, found)
+    audience = [definition for _, definition in audience_of(work, found)]
     if not audience:
         return
     channels: list[str] | None = None
@@ -69,15 +66,6 @@ def _tell(alerts: Alerter, work: Snapshot, found: Overdue, incident: Incident | 
     incident.channels = channels
     incident.alerted_at = work.now
     incident.save()
-
-
-def _audience(alerts: Alerter, work: Snapshot, found: Overdue) -> list[Definition]:
-    """The definitions of the late work that wants alerts now. Each says where."""
-    owners: list[tuple[str | None, Definition]] = [(job.name, job.definition) for job in found.jobs]
-    owners += [(run.owner, work.chains_around(run)[-1].definition) for run in found.late]
-    return [
-        definition for job, definition in owners if definition.alert != AlertOn.NEVER and not alerts.is_silenced(job)
-    ]
 
 
 def _payload(work: Snapshot, found: Overdue, is_repeat: bool) -> Payload:

@@ -1,13 +1,16 @@
 """Finds the work that has not ended by when it should have, for any reason, and groups it by what is in its way."""
 
+import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tsbridge.alerts import durations
-from tsbridge.alerts.durations import usual_duration as usual_duration
+from tsbridge.alerts.folding import DAY
 from tsbridge.db.holds import time_held
 from tsbridge.db.models import Job, Run
 from tsbridge.db.statements import Statement, given
 from tsbridge.jobs import schedules
+from tsbridge.jobs.definitions import AlertOn, Definition
 from tsbridge.scheduler.health.waiting import Snapshot
 from tsbridge.states import Origin, State
 from tsbridge.text import clip, counted, span, stamp
@@ -36,8 +39,14 @@ class Overdue:
     jobs: list[Job] = field(default_factory=list)  # whose due times have no run
 
 
+class Unserved(NamedTuple):
+    due: float
+    job: Job
+
+
 def find(work: Snapshot) -> list[Overdue]:
     late = [run for run in [*work.running, *work.waiting] if _is_late(work, run)]
+    late += [run for run in work.waiting if _is_starved(work, run)]
     work.suspect(late)
     stuck = {run for run in work.waiting if _is_stuck(work, run)}
 
@@ -56,17 +65,44 @@ def find(work: Snapshot) -> list[Overdue]:
     return [*by_cause.values(), *_without_runs(work)]
 
 
+def audience_of(work: Snapshot, found: Overdue) -> list[tuple[str | None, Definition]]:
+    """The late work that wants alerts now: each job's name, and the definition that says where they go."""
+    owners: list[tuple[str | None, Definition]] = [(job.name, job.definition) for job in found.jobs]
+    owners += [(run.owner, work.chains_around(run)[-1].definition) for run in found.late]
+    return [
+        (job, definition)
+        for job, definition in owners
+        if definition.alert != AlertOn.NEVER and not work.holds.silence(job, work.now)
+    ]
+
+
 def _is_late(work: Snapshot, run: Run) -> bool:
     taken = durations.time_taken(run, work.holds, work.now)
     if taken < (run.definition.warn_after or durations.LEAST_MARGIN):
         return False
-    if run.step and run.definition.warn_after is None and _chain_sets_the_limit(work, run):
+    if run.definition.warn_after is None and _written_limit(work, run) is not None:
+        return False  # its chain's limit stands in for its own
+    return taken >= durations.allowance(run)
+
+
+def _written_limit(work: Snapshot, run: Run) -> float | None:
+    """Its own `warn_after`, or else that of the nearest chain around it that has one."""
+    limits = [each.definition.warn_after for each in work.chains_around(run)]
+    return next((limit for limit in limits if limit is not None), None)
+
+
+def _is_starved(work: Snapshot, run: Run) -> bool:
+    """Its queue has stood still for a day, and nothing that runs ahead of it will ever be overdue in its stead."""
+    waited = _time_free_to_start(work, run)
+    if waited < DAY or waited < (_written_limit(work, run) or 0):
         return False
-    return taken >= durations.allowance(run, durations.stats_of(run))
-
-
-def _chain_sets_the_limit(work: Snapshot, step: Run) -> bool:
-    return any(chain.definition.warn_after is not None for chain in work.chains_around(step))
+    ahead = [other for other in work.running if other.queue == run.queue and other.has_command]
+    culprit = work.in_the_way_of(run)
+    if culprit.state == State.RUNNING:
+        ahead.append(culprit)
+    elif culprit != run:
+        return False  # that one is judged for itself
+    return all(_written_limit(work, other) == math.inf for other in ahead)
 
 
 def _is_stuck(work: Snapshot, run: Run) -> bool:
@@ -94,15 +130,15 @@ def _caused_by(work: Snapshot, run: Run, is_stuck: bool) -> Overdue:
     if is_stuck and not _is_held_for_good(work, run):
         waited = span(_time_free_to_start(work, run))
         title = f"the queue {run.queue} starts nothing: {named} has waited {waited} beside a free slot"
-        remedy = "`tsbridge doctor` looks for the reason. A command that was queued with plain ts may have the slot"
+        remedy = "`tsbridge doctor` looks for the reason"
         error = work.queues[run.queue].error if run.queue in work.queues else None
         return Overdue(f"stuck {run.queue}", title, remedy, error or "", run.queue, run)
     if is_stuck:
         title = f"{named} will never start in the queue {run.queue}: {work.why_waiting(run)}"
-        return Overdue(f"held {run.queue}", title, f"Mend the queue's `sbatch`; {cancel}", "", run.queue, run)
+        return Overdue(f"held {run.queue}", title, f"Mend the queue's `sbatch`, or else {cancel}", "", run.queue, run)
 
     if run.state == State.RUNNING:
-        usual = usual_duration(durations.stats_of(run))
+        usual = durations.usual_duration(durations.stats_of(run))
         title = f"{named} has run for {span(work.now - (run.started_at or work.now))}"
         title += "" if usual is None else f", and usually takes {span(usual)}"
     else:
@@ -120,34 +156,41 @@ def _is_slow(work: Snapshot, run: Run) -> bool:
         return False
     if run.origin != Origin.SCHEDULE:
         return True
-    allowed = durations.allowance(run, durations.stats_of(run), from_start=True)
+    allowed = durations.allowance(run, from_start=True)
     return work.now - (run.started_at or work.now) >= allowed
 
 
 def _without_runs(work: Snapshot) -> list[Overdue]:
     """The due times that nothing has accounted for."""
+    unserved = _unserved_jobs(work)
+    on_duty = [each for each in unserved if not each.job.standby]
+    on_standby = [each for each in unserved if each.job.standby]
+    found = []
+    if on_duty:
+        found.append(_no_run("no run", on_duty, "`tsbridge doctor` looks for the reason"))
+    if on_standby:
+        remedy = "It stands by until cron gives up its line. Remove that line, or `tsbridge remove` the job"
+        found.append(_no_run("standby", on_standby, remedy))
+    return found
+
+
+def _unserved_jobs(work: Snapshot) -> list[Unserved]:
+    """Those with a due time that has long passed and has no row, the longest first."""
     before = work.now - PATIENCE
-    unserved: dict[bool, list[tuple[float, Job]]] = {False: [], True: []}
+    found = []
     for job in _UNSERVED_JOBS.rows(host=work.host, before=before):
         due = job.next_due
         if job.standby:
             due = schedules.next_due(job.definition, max(job.standby, job.last_due), job.scheduled_at)
         if due is not None and due <= before and not work.holds.job_pause(job.name, work.now):
-            unserved[bool(job.standby)].append((due, job))
-
-    found = []
-    if unserved[False]:
-        found.append(_no_run("no run", unserved[False], "`tsbridge doctor` looks for the reason"))
-    if unserved[True]:
-        remedy = "It stands by until cron gives up its line. Remove that line, or `tsbridge remove` the job"
-        found.append(_no_run("standby", unserved[True], remedy))
-    return found
+            found.append(Unserved(due, job))
+    return sorted(found, key=lambda each: each.due)
 
 
-def _no_run(cause: str, unserved: list[tuple[float, Job]], remedy: str) -> Overdue:
-    due, first = min(unserved, key=lambda each: each[0])
-    title = f"{first.name} was due at {stamp(due)}, and has no run"
-    others = [job.name for _, job in unserved if job is not first]
+def _no_run(cause: str, unserved: list[Unserved], remedy: str) -> Overdue:
+    first, *others = unserved
+    title = f"{first.job.name} was due at {stamp(first.due)}, and has no run"
     if others:
-        title += f"; so with {counted(len(others), 'more job')}: {clip(', '.join(others), 60)}"
-    return Overdue(cause, title, remedy, jobs=[job for _, job in unserved])
+        names = ", ".join(each.job.name for each in others)
+        title += f"; so with {counted(len(others), 'more job')}: {clip(names, 60)}"
+    return Overdue(cause, title, remedy, jobs=[each.job for each in unserved])

@@ -12,17 +12,18 @@ from tsbridge.db.alert_models import ONE_OFFS, JobStats
 from tsbridge.db.models import Host, Job, Run
 from tsbridge.home import Home
 from tsbridge.jobs.definitions import AlertOn
-from tsbridge.scheduler.health import backlog, incidents, overdue
+from tsbridge.scheduler.health import backlog, incidents, overdue, ticks
 from tsbridge.scheduler.health.overdue import Overdue
+from tsbridge.scheduler.health.ticks import TICK_LATE
+from tsbridge.scheduler.health.ticks import tick_problem as tick_problem
 from tsbridge.scheduler.health.waiting import OF_JOBS, Snapshot
 from tsbridge.scheduler.requests import backfill
 from tsbridge.states import FAILURES, Origin, State
-from tsbridge.text import clip, counted, span, stamp
+from tsbridge.text import clip, counted, stamp
 
 if TYPE_CHECKING:
     from tsbridge.scheduler.context import Cycle
 
-TICK_LATE = 150
 MOST_PASSED_OVER = 1000  # failed one-offs that asked for no alert, in the search for one that did not
 TICK_EXPECTED = "tick_expected.json"
 
@@ -93,8 +94,10 @@ def assess(home: Home, host: Host, now: float) -> Verdict:
 def watch(cycle: "Cycle") -> None:
     """For each full tick, once its due runs are made: alert on work that is not getting done."""
     work = Snapshot(cycle.host.name, cycle.now)
-    incidents.review(cycle.alerts, work)
-    backlog.review(cycle.alerts, work)
+    late = overdue.find(work)
+    incidents.review(cycle.alerts, work, late)
+    backlog.review(cycle.alerts, work, {each.queue for each in late if overdue.audience_of(work, each)})
+    ticks.review(cycle.alerts, cycle.host, cycle.now)
 
 
 def expect_tick(home: Home) -> None:
@@ -110,13 +113,6 @@ def first_tick_is_due(home: Home, host: Host, now: float) -> bool:
 def _tick_installed_at(home: Home, host: Host) -> float | None:
     since = home.read(TICK_EXPECTED).get("since")
     return since if host.name == home.host and isinstance(since, int | float) else None
-
-
-def tick_problem(host: Host, now: float) -> str | None:
-    if host.last_tick is None:
-        return "The tick has never run, so no schedule is kept"
-    age = now - host.last_tick
-    return f"The tick has stopped: the last was {span(age)} ago" if age > TICK_LATE else None
 
 
 def _problem(text: str, run: int | None = None) -> Problem:
@@ -167,10 +163,8 @@ def _of_machines(home: Home, host: Host, now: float) -> list[Problem]:
     found = []
     if renamed := home.check_machine():
         found.append(_problem(f"{renamed[0].upper()}{renamed[1:]}."))
-    is_in_use = Host.home.is_null(False) | (Host.name << Job.select(Job.host))
-    for other in Host.select().where(Host.id != host.id, is_in_use):
-        if stopped := tick_problem(other, now):
-            found.append(_problem(f"Host {other.name}: {stopped}."))
+    for other in ticks.stopped_hosts(host, now):
+        found.append(_problem(f"Host {other.name}: {tick_problem(other, now)}."))
     return found
 
 

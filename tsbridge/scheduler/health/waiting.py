@@ -9,6 +9,7 @@ from peewee import SQL, fn
 from tsbridge.db.holds import Holds
 from tsbridge.db.models import LINE_ORDER, Queue, Run
 from tsbridge.db.statements import Statement, given
+from tsbridge.jobs.definitions import Overlap
 from tsbridge.states import ACTIVE, UNFINISHED, Origin, Precedence, State, Waits
 from tsbridge.text import span
 
@@ -32,7 +33,7 @@ _OLDEST_OF_JOBS = Statement(
     lambda: Run.select().where(
         Run.id
         << Run.select(fn.MIN(Run.id))
-        .where(Run.origin << OF_JOBS, Run.waits << list(Waits))
+        .where(Run.origin << (*OF_JOBS, Origin.STEP), Run.waits << list(Waits))
         .group_by(Run.job, Run.host, Run.origin, Run.waits)
     ),
 )
@@ -103,7 +104,7 @@ class Snapshot:
         runs = [run for run in self.active if run.state == State.QUEUED]
         runs += [run for run in _OLDEST_OF_JOBS.rows() if run.host == self.host]
         runs += _LONGEST_PAST_ITS_TIME.rows(host=self.host, now=self.now)
-        for queue in self.queues:
+        for queue in self.backlog:
             for has_command in (True, False):
                 runs += _FIRST_IN_LINE.rows(host=self.host, has_command=has_command, queue=queue)
         by_id = {run.id: run for run in runs}
@@ -131,13 +132,16 @@ class Snapshot:
         if run.not_before and run.not_before > self.now:
             what = f"attempt {run.attempt}" if run.waits == Waits.RETRY else "starts"
             return Wait(f"{what} in {span(run.not_before - self.now)}")
-        if self.holds.job_pause(run.job, self.now) and not (run.is_forced or run.step):
+        is_under_way = run.precedence == Precedence.UNDER_WAY
+        if self.holds.job_pause(run.job, self.now) and not (run.is_forced or is_under_way):
             return Wait("the job is paused")
+        if run.waits == Waits.HOLD and run.definition.cleans_up:
+            return Wait("its chain is still stopping other steps")
         if run.waits == Waits.HOLD and self.holds.restore():
             return Wait("the database was restored, and it may have run already")
-        if run.waits == Waits.TURN and (earlier := self._earlier_run(run)):
+        if earlier := self._earlier_run(run):
             return Wait(f"an earlier run has not ended: run {earlier.id}", earlier)
-        if self.holds.queue_pause(run.queue, self.now) and run.precedence != Precedence.UNDER_WAY:
+        if self.holds.queue_pause(run.queue, self.now) and not is_under_way:
             return Wait(f"the queue {run.queue} is paused")
         return self._wait_for_slot(run)
 
@@ -147,10 +151,11 @@ class Snapshot:
             return Wait("it is about to start", is_explained=False)
         if queue.error:
             return Wait(f"the queue {queue.name} cannot be served", is_explained=False)
+        is_ts = queue.definition.engine == "ts"
         if reason := (queue.spooler_reasons or {}).get(run.token or ""):
-            return Wait(f"{queue.definition.engine.capitalize()} says: {reason}")
-        if run.state == State.QUEUED and queue.definition.engine != "ts":
-            return Wait(f"it waits in {queue.definition.engine.capitalize()}")
+            return Wait(reason if is_ts else f"Slurm says: {reason}")
+        if run.state == State.QUEUED and not is_ts:
+            return Wait("it waits in Slurm")
         holders = self._holders_of(queue)
         if len(holders) < queue.definition.slots:
             return Wait(f"needs a slot in {queue.name}", is_explained=False)
@@ -171,8 +176,15 @@ class Snapshot:
         return {run.job: run for run in reversed(self.active)}
 
     def _earlier_run(self, run: Run) -> Run | None:
+        """Of its job. After an `apply`, a run waits for its turn before the next cycle has marked it so."""
+        if run.job is None or run.state != State.PENDING:
+            return None
+        if run.waits != Waits.TURN and run.definition.overlap == Overlap.ALLOW:
+            return None
         if run.job in self._oldest_active_by_job:
             return self._oldest_active_by_job[run.job]
+        if run.waits != Waits.TURN:
+            return None
         pending = [other for other in _NEXT_OF_JOB.rows(job=run.job, run=run.id) if other.host == self.host]
         return min(pending, key=lambda other: other.id, default=None)
 
@@ -190,9 +202,8 @@ class Snapshot:
         if run.has_command:
             return None
         steps = _OPEN_STEPS.rows(chain=run.id)
-        return min(
-            steps, key=lambda step: (step.id not in self.suspects, step.state != State.RUNNING, step.id), default=None
-        )
+        steps.sort(key=lambda step: (step.id not in self.suspects, step.state != State.RUNNING, step.id))
+        return steps[0] if steps else None
 
     def chains_around(self, run: Run) -> list[Run]:
         """The run itself, then its chain, and so on outwards."""
