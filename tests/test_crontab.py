@@ -37,7 +37,7 @@ def job_of(text, **options):
 
 
 def export(jobs, cron=None, channels=None, paused=()):
-    return Exporter(channels or {}, paused, "tester", cron or InstalledCron()).export(jobs)
+    return Exporter(channels or {}, paused, "tester", cron or InstalledCron(), now=1_800_000_000).export(jobs)
 
 
 @pytest.mark.parametrize(
@@ -176,6 +176,11 @@ def test_a_name_that_is_taken_is_not_given_again():
         ("[ -x a ] && echo ';' \\; \"||\" # a; b", "[ -x a ]", "echo ';' \\; \"||\""),
         ("command -v sa >/dev/null && sa 1", "command -v sa >/dev/null || exit 1", "sa 1"),
         ("test -e /run/systemd/system || scrub", "! test -e /run/systemd/system", "scrub"),
+        (r"expr `date +\%W` \% 2 >/dev/null || work", "! expr `date +%W` % 2 >/dev/null", "work"),
+        (r"(( $(date +\%j) \% 2 )) && work", "(( $(date +%j) % 2 ))", "work"),
+        ("ping -c1 nas && work", "ping -c1 nas || exit 1", "work"),
+        ("[ -x a ] || exit; one; two", "[ -x a ]", "one; two"),
+        ("mountpoint -q /a || exit 0; work", "mountpoint -q /a || exit 1", "work"),
     ],
 )
 def test_a_leading_guard_becomes_only_if(command, only_if, work):
@@ -190,6 +195,8 @@ def test_a_leading_guard_becomes_only_if(command, only_if, work):
         ("[ -x a ] && one; two", True),
         ("[ -x a ] && one || two", True),
         ("[ ${A:=1} ] && echo $A", True),
+        ("(( n = 2 )) && echo $n", True),
+        ("[ -x a ] || exit 3; one", True),
         ("cd /srv && [ -x a ] && one", True),
         ("[ -x a ] && echo 'open", True),
         ("[ -x a ] || one && two", False),
@@ -254,6 +261,21 @@ def test_a_cron_tz_that_names_no_zone_does_no_harm_where_cron_ignored_it():
     assert [entry.job.tz for entry in converted.entries] == [None] * 36
     assert ["keep the host's zone" in note for note in converted.notes] == [True]
     assert convert(text, cron=CRONIE).entries == []
+
+
+def test_without_a_sendmail_only_the_mail_that_was_asked_for_is_kept():
+    converted = convert("@daily a\nMAILTO=ops@example.org\n@daily b", cron=InstalledCron(can_mail=False))
+    assert [(entry.job.alert, entry.job.channels) for entry in converted.entries] == [
+        ("failure", None),
+        ("output", ("mail-ops-example-org",)),
+    ]
+    assert ["line 2: there is no sendmail" in note for note in converted.notes] == [True]
+
+
+def test_a_schedule_that_has_ended_gets_no_line():
+    ends = {"past": "2020-01-01", "future": "2999-01-01"}
+    jobs = {name: parse_job({"command": name, "cron": "@daily", "ends": day}) for name, day in ends.items()}
+    assert [entry.job.command for entry in convert(export(jobs).text).entries] == ["future"]
 
 
 def machine(root, files):

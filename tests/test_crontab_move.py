@@ -14,6 +14,7 @@ from test_crontab import SAMPLE, convert
 
 from tsbridge.db.models import Job
 from tsbridge.errors import InvalidInput, Unavailable
+from tsbridge.setup import systemd
 from tsbridge.setup.crontab import moving, storage
 
 AWKWARD = r"""
@@ -59,6 +60,7 @@ def test_a_crontab_that_cannot_be_read_is_not_replaced(site):
 
 def test_import_prints_a_jobs_file_and_says_what_it_left(site):
     site.crontab.write_text(SAMPLE)
+    site.program("sendmail", "")
     done = site.cli("import-crontab")
     document = tomllib.loads(done.stdout)
     backup, send = document["jobs"]["backup"], document["jobs"]["send"]
@@ -80,6 +82,7 @@ def crontab(rig, monkeypatch):
     file = rig.dir / "crontab.txt"
     file.touch()
     rig.program("crontab", CRONTAB.format(file=file))
+    rig.program("sendmail", "")
     monkeypatch.setenv("PATH", f"{rig.dir}/bin:/usr/bin:/bin")
     return file
 
@@ -153,6 +156,49 @@ def test_apply_moves_the_lines_once_and_keeps_a_backup(rig, crontab):
     assert [job.name for job in rig.api.status().jobs if job.next_due] == ["backup", "send-srv"]
     assert rig.api.import_crontab().lines == []
     assert (crontab.read_text(), rig.api.export()) == (after, exported)
+
+
+@pytest.mark.parametrize("is_file", [False, True])
+def test_straight_after_the_move_all_is_well_and_nobody_is_sent_to_init(rig, crontab, is_file):
+    file = rig.dir / "file" if is_file else crontab
+    file.write_text("@daily true\n")
+    assert rig.api.import_crontab(file if is_file else None).notes == []
+    status = rig.api.status()
+    assert (status.ok, status.warnings) == (True, ["The tick is installed, and its first run is due within a minute."])
+    rig.advance(600)
+    assert "`tsbridge doctor`" in rig.api.status().verdict[0]
+
+
+@pytest.mark.parametrize("is_file", [False, True])
+def test_a_timer_stays_the_only_caller_of_the_tick(rig, crontab, monkeypatch, is_file):
+    monkeypatch.setattr(systemd, "has_timer", lambda home: True)
+    file = rig.dir / "file" if is_file else crontab
+    file.write_text("@daily true\n")
+    rig.api.import_crontab(file if is_file else None)
+    assert (commands_in(crontab), jobs_of(rig)) == ([], {"true": False})
+
+
+def test_nothing_leaves_cron_while_ts_is_missing(rig, crontab, monkeypatch):
+    crontab.write_text("@daily true\n")
+    monkeypatch.setenv("TSBRIDGE_TS", str(rig.dir / "absent"))
+    with pytest.raises(Unavailable, match="task-spooler"):
+        rig.api.import_crontab()
+    assert (crontab.read_text(), jobs_of(rig)) == ("@daily true\n", {})
+
+
+def test_the_move_says_when_alerts_reach_nobody(rig, crontab, monkeypatch):
+    which = shutil.which
+    monkeypatch.setattr(shutil, "which", lambda name, **where: None if name == "sendmail" else which(name, **where))
+    crontab.write_text("@daily true\n")
+    assert [note.partition(":")[0] for note in rig.api.import_crontab().notes] == ["Alerts reach nobody"]
+
+
+def test_the_printed_file_has_the_names_of_the_move_and_replaces_no_other_job(rig, crontab):
+    crontab.write_text("@daily send\n@weekly tidy\n")
+    rig.api.define("send", "echo mine")
+    printed = rig.api.convert_crontab()
+    assert printed.jobs == [line.job for line in rig.api.import_crontab().lines] == ["send-daily", "tidy"]
+    assert rig.api.apply_text(printed.text).changes == []
 
 
 def test_apply_gives_the_warnings_that_a_jobs_file_gets_and_each_once(rig, crontab):
@@ -241,7 +287,9 @@ def test_a_file_that_cannot_be_rewritten_is_refused_before_anything_changes(rig,
 
 def test_a_line_that_is_a_job_already_is_not_doubled(rig, crontab):
     crontab.write_text("@daily flock -w 5 /tmp/l job\n")
-    rig.api.apply_text(rig.api.convert_crontab().text + 'timeout = "1h"\n')
+    applied = rig.api.apply_text(rig.api.convert_crontab().text + 'timeout = "1h"\n')
+    assert "these will run twice: job." in applied.notes[-1]
+    assert rig.api.convert_crontab().jobs == ["job"]
     rig.api.import_crontab()
     assert jobs_of(rig) == {"job": False}
     assert crontab.read_text().startswith("# [tsbridge job,")
@@ -298,9 +346,10 @@ def test_undo_follows_renames_and_says_what_has_changed(rig, crontab):
     rig.api.define("renamed", "a new job under the old name")
     rig.api.remove("removed")
     rig.api.set("changed", cron="@weekly")
+    rig.api.pause("other")
     notes = rig.api.undo_import().notes
     assert (commands_in(crontab), jobs_of(rig)) == (["@daily renamed", "@daily changed", "tick"], {"renamed": False})
-    assert ["stays a comment" in notes[0], "@weekly changed" in notes[1]] == [True] * len(notes)
+    assert ["stays a comment" in notes[0], "@weekly changed" in notes[1], "paused" in notes[2]] == [True] * len(notes)
 
 
 def test_undo_is_refused_while_a_chain_needs_a_job(rig, crontab):

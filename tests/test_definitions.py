@@ -1,11 +1,13 @@
 """The jobs file, and bad input."""
 
+import re
 import resource
 import tomllib
 
 import pytest
 from harness import ROOT
 
+from tsbridge.cli import app
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs import toml
 from tsbridge.jobs.definitions import Definition
@@ -127,7 +129,7 @@ def test_a_faulty_file_names_the_place_and_changes_nothing(rig, tmp_path):
     assert rig.api.export() == ""
 
 
-def test_bad_arguments_get_exit_2_and_change_nothing(site):
+def test_bad_arguments_get_exit_2_and_change_nothing(site, monkeypatch):
     faults = {
         ("add", "a", "--cron", "* * *", "--", "x"): "five fields",
         ("add", "a", "rsync", "--timeout", "5s", "b"): "put -- before the command",
@@ -154,9 +156,13 @@ def test_bad_arguments_get_exit_2_and_change_nothing(site):
         ("next", "0 0 30 2 *"): "never",
         ("init", "--db", "oracle://x/y"): "database URL",
     }
+    for name in ("TSBRIDGE_HOME", "PATH"):
+        monkeypatch.setenv(name, site.env[name])
     for arguments, message in faults.items():
-        assert message in site.cli(*arguments, code=2).stderr
-    assert (site.runs(), site.cli("export").stdout, site.crontab.exists()) == ([], "", False)
+        with pytest.raises(InvalidInput, match=re.escape(message)):
+            app.run(list(arguments))
+    assert "unknown job" in site.cli("run", "nope", code=2).stderr
+    assert (site.runs(), site.api.export(), site.crontab.exists()) == ([], "", False)
 
 
 def test_add_records_the_callers_directory_and_path_and_warns_of_a_missing_program(site):

@@ -1,6 +1,7 @@
 """Changes to one job: add, set, rename and remove."""
 
 import tomllib
+from datetime import UTC, datetime
 
 import pytest
 
@@ -47,6 +48,11 @@ def test_add_has_the_schedule_options_and_warns_of_slips(site):
         written(site.api, "a").items() >= {"not_on": ["12-25", "01-01"], "jitter": "20m", "description": "Pay"}.items()
     )
     assert "warning: jobs.b: " in site.cli("add", "b", "--cron", "*/90 * * * *", "true").stderr
+
+
+def test_the_next_due_time_that_add_gives_is_not_a_holiday(rig):
+    defined = rig.api.add("a", "true", cron="@daily", tz="UTC", not_on="03-03")
+    assert defined.next_due == datetime(2026, 3, 4, tzinfo=UTC)
 
 
 def test_define_replaces_as_it_always_has(rig):

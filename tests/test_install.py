@@ -26,8 +26,9 @@ def source(tmp_path):
 def test_a_wheel_runs_the_loop_and_queued_work_survives_its_replacement(make_site, tmp_path, source, monkeypatch, need):
     need(shutil.which("git"), "git")
     call(UV, "build", "--python", sys.executable, "--out-dir", tmp_path / "dist", source)
-    call(sys.executable, "-m", "venv", old := tmp_path / "old venv")
-    call(old / "bin/python", "-m", "pip", "install", *(tmp_path / "dist").glob("*.whl"))
+    old = tmp_path / "old venv"
+    call(UV, "venv", "--python", sys.executable, old)
+    call(UV, "pip", "install", "--python", old / "bin/python", *(tmp_path / "dist").glob("*.whl"))
     for arguments in (
         ["init"],
         ["add", "."],
@@ -40,7 +41,7 @@ def test_a_wheel_runs_the_loop_and_queued_work_survives_its_replacement(make_sit
     site = make_site()
     monkeypatch.setattr(harness, "COMMAND", old / "bin/tsbridge")
     site.cli("submit", "--wait", "exit 3", code=3)
-    assert "old venv" in (site.home / "bin/on_finish").read_text()
+    assert "old venv" in (site.home / "bin/save_receipt").read_text()
     site.cli("submit", site.gate())
     site.cli("submit", "echo ran >> ledger")
     until(lambda: site.lines("gate.pids"))
@@ -59,7 +60,9 @@ def test_install_ts_does_nothing_if_it_is_there(site):
 
 
 def test_the_demonstration(site, source):
-    shown = call("sh", source / "scripts/demo.sh", env=site.env | {"PYTHON": sys.executable})
+    quicker = {"PYTHON": sys.executable, "PIP_COMPILE": "false"}
+    shown = call("sh", source / "scripts/demo.sh", env=site.env | quicker)
     assert "backup failed with exit code 3" in shown
     assert "1 job is failing: backup" in shown
+    assert "backup" in (source / "demo.html").read_text()
     assert not site.crontab.exists()

@@ -11,8 +11,8 @@ from tsbridge.db.models import Host, Job
 from tsbridge.errors import InvalidInput
 from tsbridge.home import Home, first_name
 from tsbridge.jobs import jobs_file, schedules, values
-from tsbridge.jobs.definitions import Definition, parse_job
-from tsbridge.jobs.jobs_file import Document, Problem, refuse
+from tsbridge.jobs.definitions import CRON_QUEUE, Definition, parse_job
+from tsbridge.jobs.jobs_file import Document, Problem, Section, refuse
 from tsbridge.jobs.keys import On
 from tsbridge.jobs.queues import QueueDefinition, parse_queue
 from tsbridge.jobs.toml import LARGEST_FILE
@@ -21,7 +21,7 @@ from tsbridge.setup import edits, hosts, review, stored
 from tsbridge.setup.apply import load
 from tsbridge.setup.plan import Change, plan, plan_for_new_home
 from tsbridge.setup.rename import rename
-from tsbridge.setup.review import Review
+from tsbridge.setup.review import Action, Review
 from tsbridge.text import local, read_text
 
 
@@ -126,7 +126,7 @@ class Definitions(Base):
             return proofs
         only_looks = dry_run or not proofs.ok
         found = self._look(document, prune) if only_looks else self._load(document, prune)
-        return replace(found, problems=proofs.problems + found.problems)
+        return Review(proofs.problems + found.problems, found.changes, found.notes + _doubled_by_cron(document, found))
 
     def _look(self, document: Document, prune: bool) -> Review:
         if not hosts.is_made(self.home):
@@ -150,6 +150,17 @@ class Definitions(Base):
 def _accepted(found: Review) -> Review:
     refuse(found.problems)
     return found
+
+
+def _doubled_by_cron(document: Document, found: Review) -> list[str]:
+    """A file that `import-crontab` printed may be loaded before its lines have been moved."""
+    added = [each.name for each in found.changes if each.section == Section.JOBS and each.action == Action.ADDED]
+    imported = {name: document.jobs[name] for name in added if document.jobs[name].queue == CRON_QUEUE}
+    if not imported:
+        return []
+    from tsbridge.setup.crontab import moving
+
+    return moving.warnings_of_doubles(imported)
 
 
 def _of_file_only(found: Review) -> Review:
@@ -176,7 +187,8 @@ def _define(home: Home, host: Host, name: str, job: Definition, problems: list[P
     document = Document(jobs={name: job})
     found = _reviewed(home, host, document, load(home, host, document), problems)
     schedule = schedules.describe(job) if job.has_schedule else None
-    next_due = local(find_job(job.host or host.name, name).next_due)
+    row = find_job(job.host or host.name, name)
+    next_due = local(schedules.next_run(job, row.next_due, row.scheduled_at))
     return Defined(found.problems, found.changes, found.notes, schedule, next_due)
 
 

@@ -1,6 +1,7 @@
 """Due times, back-fills, and the move from and to cron."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import date, datetime
 from itertools import islice
@@ -112,10 +113,16 @@ class Schedules(Base):
 
     def convert_crontab(self, file: Path | None = None, *, system: bool = False) -> JobsFileText:
         """Say a crontab as a jobs file, and change nothing. Without a file, it is the user's."""
+        from tsbridge.setup import hosts
         from tsbridge.setup.crontab import moving, storage
+        from tsbridge.setup.stored import stored
 
         text = storage.read() if file is None else _read(file, system)
-        converted = moving.convert(text, system)
+        jobs: Mapping[str, Definition] = {}
+        if hosts.is_made(self.home):  # Applying the file must not replace a job that has the name of a line's program.
+            with self._opened() as (_, host):
+                jobs = stored(host.name).jobs
+        converted = moving.convert(text, system, jobs)
         return JobsFileText(converted.render(), [entry.name for entry in converted.entries], converted.notes)
 
     def import_crontab(self, file: Path | None = None, *, system: bool = False) -> "Moved":
@@ -136,15 +143,16 @@ class Schedules(Base):
 
     def export_crontab(self, name: str | None = None) -> "CrontabText":
         """This host's jobs, or one job, as a crontab."""
-        from tsbridge.setup import apply
         from tsbridge.setup.crontab import exporting, installed
+        from tsbridge.setup.stored import stored
 
         with self._opened() as (home, host):
-            stored = apply.stored(host.name)
-            jobs = stored.jobs if name is None else {name: lookup.find_job(host.name, name).definition}
+            defined = stored(host.name)
+            jobs = defined.jobs if name is None else {name: lookup.find_job(host.name, name).definition}
             holds = Holds(host.name, since=home.now())
         paused = {job for job in jobs if holds.job_pause(job, home.now())}
-        return exporting.Exporter(stored.channels, paused, account().pw_name, installed.installed()).export(jobs)
+        exporter = exporting.Exporter(defined.channels, paused, account().pw_name, installed.installed(), home.now())
+        return exporter.export(jobs)
 
 
 def _checked_days(first: date | str, last: date | str) -> tuple[str, str]:

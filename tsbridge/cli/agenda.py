@@ -17,7 +17,8 @@ def lines(forecast: Forecast) -> list[str]:
     days = max(1, (forecast.until - forecast.time).total_seconds() / DAY)
     counts = Counter(run.name for run in forecast.runs if run.state is None)
     frequent = {job for job, count in counts.items() if count > FREQUENT * days}
-    rows = [_row(run, forecast) for run in _without_repeats(forecast, frequent)]
+    untimed = {run.name for run in forecast.runs if run.usual_duration is None}
+    rows = [_row(run, forecast, untimed) for run in _without_repeats(forecast, frequent)]
     found = screen.table(["DUE", "WHAT", "QUEUE", "USUALLY", "EXPECTED"], rows, flexible=1)
     if frequent:
         found += ["", "Listed only at first, and when held up (--json has all):"]
@@ -60,17 +61,18 @@ def _wait(run: Expected, forecast: Forecast) -> float:
     return (run.starts_at - max(run.due_at, forecast.time)).total_seconds()
 
 
-def _row(run: Expected, forecast: Forecast) -> list[object]:
+def _row(run: Expected, forecast: Forecast, untimed: set[str]) -> list[object]:
     what = run.name
     if run.count > 1:
         what += f" x{run.count:,}"
     elif run.run:
         what += f" (run {run.run})"
     usual = "unknown" if run.usual_duration is None else span(run.usual_duration)
-    return [screen.ahead(run.due_at, forecast.time), what, run.queue, usual, _outlook(run, forecast)]
+    return [screen.ahead(run.due_at, forecast.time), what, run.queue, usual, _outlook(run, forecast, untimed)]
 
 
-def _outlook(run: Expected, forecast: Forecast) -> str:
+def _outlook(run: Expected, forecast: Forecast, untimed: set[str]) -> str:
+    """`untimed` has the work without a history. How long it holds others up is not known."""
     if run.state == State.RUNNING:
         return screen.state(run.state)
     blocker = "its earlier run" if run.waits_for == run.name else run.waits_for
@@ -82,6 +84,8 @@ def _outlook(run: Expected, forecast: Forecast) -> str:
     wait = _wait(run, forecast)
     if wait < NOTICEABLE_WAIT:
         return ""
+    if run.waits_for in untimed:
+        return f"waits for {blocker}"
     if blocker:
         return f"waits {span(wait)} for {blocker}"
     return f"starts {screen.ahead(run.starts_at, forecast.time)}"

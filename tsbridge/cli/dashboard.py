@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from tsbridge.cli import screen
-from tsbridge.reports.status import BatchProgress, JobStatus, LastResult, QueueStatus, RunStatus, Status
+from tsbridge.reports.status import JobStatus, LastResult, QueueStatus, RunStatus, Status
+from tsbridge.scheduler.requests.batches import BatchProgress
 from tsbridge.states import FAILURES, State
 from tsbridge.text import printable, span, tell_apart
 

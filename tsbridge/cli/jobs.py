@@ -165,11 +165,10 @@ def check(file: File, json: Json = False) -> None:
     _warn(review)
     if not review.ok:
         raise InvalidInput("\n".join(str(problem) for problem in review.problems if problem.fatal))
-    say(
-        f"{file} can be applied, with {counted(len(review.warnings), 'warning')}."
-        if review.warnings
-        else f"{file} is valid."
-    )
+    if review.warnings:
+        say(f"{file} can be applied, with {counted(len(review.warnings), 'warning')}.")
+    else:
+        say(f"{file} is valid.")
 
 
 def export(

@@ -35,8 +35,8 @@ def status(
     if watch:
         _watch(json, everything, all_hosts)
     found = bridge.status(all_hosts=all_hosts)
-    # One line is left for the shell's prompt.
-    print("\n".join(_lines(found, json, all_hosts, screen.UNLIMITED if everything else screen.size().lines - 1)))
+    room = screen.UNLIMITED if everything else screen.size().lines - 1  # One line is left for the shell's prompt.
+    print("\n".join(_lines(found, json, all_hosts, room)))
     if check and not all(each.ok for each in (found, *found.other_hosts)):
         raise Exit(1)
 
@@ -44,10 +44,9 @@ def status(
 def _watch(json: bool, everything: bool, all_hosts: bool) -> None:
     while True:
         height = screen.size().lines
+        room = screen.UNLIMITED if everything else height
         try:
-            lines = _lines(
-                bridge.status(all_hosts=all_hosts), json, all_hosts, screen.UNLIMITED if everything else height
-            )
+            lines = _lines(bridge.status(all_hosts=all_hosts), json, all_hosts, room)
         except Unavailable as error:
             lines = [printable(f"!! {error}")]
         if sys.stdout.isatty() and not json:

@@ -13,6 +13,7 @@ from tsbridge.jobs.keys import On, Option, Takes, Written, key
 from tsbridge.jobs.values import Table, require
 from tsbridge.text import printable, seconds, unknown
 
+CRON_QUEUE = "cron"  # of the jobs that were lines of a crontab
 NOT_ON_STEPS = On.JOB | On.ONE_OFF
 MERGED_KEYS = ("env", "params")  # tables that are changed variable by variable
 NOT_ON_CHAINS = ("stdin", "ok_codes")

@@ -13,9 +13,7 @@ from tsbridge.jobs.channels import HIDDEN, SECRET_KEYS, Channel, Settings, parse
 from tsbridge.jobs.definitions import Definition, parse_defaults, parse_job
 from tsbridge.jobs.keys import Written
 from tsbridge.jobs.queues import QueueDefinition, parse_queue
-from tsbridge.jobs.toml import LARGEST_FILE, read_toml
-from tsbridge.jobs.toml import render_table as render_table
-from tsbridge.jobs.toml import toml_key as toml_key
+from tsbridge.jobs.toml import LARGEST_FILE, read_toml, render_table, toml_key
 from tsbridge.jobs.values import Table
 from tsbridge.text import size_in_words, unknown
 

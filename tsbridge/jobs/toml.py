@@ -18,6 +18,7 @@ MOST_ENTRIES = 1_000_000
 MOST_DOTS = 20
 TOO_DEEP = "not valid TOML: nested too deeply"
 
+_LINE_OF_MANY_DOTS = re.compile(rf"(?:\.[^.\n]*+){{{MOST_DOTS + 1}}}")
 _TOKEN = re.compile(
     r'''
       """(?:[^"\\]++|\\.|"(?!""))*+"{0,5}
@@ -37,7 +38,8 @@ def read_toml(text: str) -> Table:
     import tomllib
 
     require(len(text) <= LARGEST_FILE, f"it is larger than the limit of {size_in_words(LARGEST_FILE)}")
-    _check_shape(text)
+    if not _is_plainly_small(text):
+        _check_shape(text)
     try:
         return tomllib.loads(text)
     except RecursionError:
@@ -45,6 +47,13 @@ def read_toml(text: str) -> Table:
     except ValueError as error:
         cause, at, place = str(error).rpartition(" (at ")
         raise InvalidInput(f"not valid TOML: {printable(clip(cause, 120))}{at}{clip(place, 120)}") from None
+
+
+def _is_plainly_small(text: str) -> bool:
+    """It is within the limits even with the punctuation in its strings and comments, which is far quicker to count."""
+    if text.count(",") > MOST_ENTRIES or sum(map(text.count, ".=[{")) > MOST_KEYS:
+        return False
+    return not _LINE_OF_MANY_DOTS.search(text)
 
 
 def _check_shape(text: str) -> None:

@@ -11,8 +11,7 @@ from tsbridge.home import Home
 from tsbridge.jobs import schedules
 from tsbridge.scheduler.health import verdict as health
 from tsbridge.scheduler.health.waiting import Snapshot
-from tsbridge.scheduler.requests.batches import BatchProgress as BatchProgress
-from tsbridge.scheduler.requests.batches import open_batches
+from tsbridge.scheduler.requests.batches import BatchProgress, open_batches
 from tsbridge.states import State, Waits
 from tsbridge.text import local
 

@@ -17,7 +17,6 @@ from tsbridge.jobs.jobs_file import Document, Section, refuse
 from tsbridge.scheduler import context, stops, transitions
 from tsbridge.setup.plan import Change, plan
 from tsbridge.setup.stored import NAMES_AT_ONCE, rows_named
-from tsbridge.setup.stored import stored as stored
 from tsbridge.states import ACTIVE, State, Waits
 
 JOB_HOLDS = (HoldKind.JOB, HoldKind.SILENCE)

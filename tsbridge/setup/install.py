@@ -81,6 +81,5 @@ def uninstall(home: Home) -> Uninstalled:
             jobs = stored(host.name).jobs
     except Error as error:  # A broken database must not keep anybody from stopping the tick.
         return Uninstalled(had_line, had_timer, [], [f"the jobs that will no longer run cannot be listed: {error}"])
-    return Uninstalled(
-        had_line, had_timer, sorted(name for name, job in jobs.items() if job.has_schedule and job.enabled), []
-    )
+    scheduled = sorted(name for name, job in jobs.items() if job.has_schedule and job.enabled)
+    return Uninstalled(had_line, had_timer, scheduled, [])

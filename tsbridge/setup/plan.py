@@ -34,7 +34,6 @@ class Change:
 class Plan:
     changes: list[Change] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
-    result: Document = field(default_factory=Document)  # this host's definitions afterwards, but not all its jobs
 
 
 def plan(me: str, document: Document, prune: bool = False) -> Plan:
@@ -82,7 +81,7 @@ def _compare(me: str, document: Document, prune: bool, edits: dict[str, Edits], 
         after = mine if host == me else _other_host_after(before[host], edits[host], mine)
         problems += references.examine(after)
         changes += _differences(host, before[host], after)
-    return Plan(changes, problems, mine)
+    return Plan(changes, problems)
 
 
 def _with_default_queue(document: Document) -> Document:

@@ -18,7 +18,7 @@ from tsbridge.errors import Unavailable
 from tsbridge.home import Home
 from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.queues import QueueDefinition
-from tsbridge.runner import passes, receipts, records, tickets, wakeup
+from tsbridge.runner import passes, receipts, records, wakeup
 from tsbridge.runner.receipts import WorkerReceipt
 from tsbridge.scheduler import transitions
 from tsbridge.spoolers.ts import Ts
@@ -38,9 +38,8 @@ def check(home: Home) -> str:
             _try_hook(home)
         finally:
             _clear(home)
-    return (
-        f"a round trip through the background process, ts, a worker and the hook took {span(time.monotonic() - begun)}"
-    )
+    took = span(time.monotonic() - begun)
+    return f"a round trip through the background process, ts, a worker and the hook took {took}"
 
 
 def _send(home: Home) -> Run:
@@ -80,7 +79,7 @@ def _why_stuck(home: Home, run: Run) -> str:
 
 def _try_hook(home: Home) -> None:
     """A worker reports for itself, so the hook needs a trial of its own. The lock keeps its receipt from the cycle."""
-    token = tickets.new_token(PROBE_QUEUE, tickets.ONE_OFFS, 0)
+    token = f"{PROBE_QUEUE}.hook.0"  # not a worker's kind of token, for which the hook saves no receipt
     with home.cycle_lock():
         for worker in _of_probe(passes.stages(home.path)):
             passes.dismiss(home.path, worker)

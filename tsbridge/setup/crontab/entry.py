@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs import cron, cron_words, values
+from tsbridge.jobs.definitions import CRON_QUEUE
 from tsbridge.jobs.values import Table
 from tsbridge.setup.crontab import shell as crontab_shell
 from tsbridge.setup.crontab.installed import Flavour, InstalledCron
@@ -13,7 +14,6 @@ from tsbridge.setup.crontab.naming import PREPARES, WRAPS
 from tsbridge.setup.crontab.storage import TICK
 from tsbridge.text import quoted
 
-QUEUE = "cron"
 LONGEST_RANDOM_DELAY = 240  # cronie's limit, in minutes
 # cronie takes a dash before the line to mean that it should not log it.
 ENTRY = re.compile(r"-?(?P<cron>@\S++|(?=[*0-9~])(?:\S++[ \t]++){4}\S++)[ \t]*+(?P<rest>.*)")
@@ -74,7 +74,7 @@ def read_line(line: str, variables: Mapping[str, str], reading: Reading) -> Line
         "only_if": guarded.only_if,
         "command": guarded.command,
         "stdin": stdin,
-        "queue": QUEUE,
+        "queue": CRON_QUEUE,
         "shell": None if shell == "/bin/sh" else shell,
     }
     if variables.get("HOME", reading.home) != reading.home:

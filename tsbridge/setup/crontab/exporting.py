@@ -8,10 +8,9 @@ from shlex import join, quote
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs import cron, schedules
 from tsbridge.jobs.channels import Channel
-from tsbridge.jobs.definitions import AlertOn, CatchUp, Definition, Overlap
+from tsbridge.jobs.definitions import CRON_QUEUE, AlertOn, CatchUp, Definition, Overlap
 from tsbridge.jobs.values import require
 from tsbridge.setup.crontab import shell
-from tsbridge.setup.crontab.entry import QUEUE
 from tsbridge.setup.crontab.installed import Flavour, InstalledCron
 from tsbridge.setup.crontab.storage import LONGEST_LINE
 from tsbridge.text import printable, quoted
@@ -34,6 +33,7 @@ class Exporter:
     paused: Collection[str]
     user: str
     cron: InstalledCron
+    now: float
 
     def export(self, jobs: Mapping[str, Definition]) -> CrontabText:
         shared = _shared_variables([job for job in jobs.values() if job.cron and not job.is_chain])
@@ -60,11 +60,15 @@ class Exporter:
         require(job.has_schedule, "it has no schedule")
         require(not job.every, f"cron has no true intervals ({schedules.describe(job)})")
         require(job.enabled, "it is disabled")
+        require(not self._has_ended(job), "its schedule has ended")
         require(name not in self.paused, "it is paused")
         command = self._escaped(_shell_line(job, shared), job.stdin)
         entries = [f"{_portable(expression)} {command}\n" for expression in job.cron]
         require(all(len(entry.encode()) <= LONGEST_LINE for entry in entries), "its line is too long for cron")
         return entries
+
+    def _has_ended(self, job: Definition) -> bool:
+        return schedules.timetable(job).last < self.now
 
     def _escaped(self, command: str, stdin: str | None) -> str:
         require(not re.search(r"[\r\n]", command), "cron cannot take a line break in a command")
@@ -97,7 +101,7 @@ class Exporter:
         kept = {*EXPRESSED, "alert", "channels"}
         if not self.cron.ignores_cron_tz:
             kept.add("tz")
-        if job.queue == QUEUE:
+        if job.queue == CRON_QUEUE:
             kept.add("queue")
         if job.overlap == Overlap.ALLOW:
             kept.add("overlap")

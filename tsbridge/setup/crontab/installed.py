@@ -27,6 +27,7 @@ class InstalledCron:
     flavour: Flavour = Flavour.VIXIE
     variables: Mapping[str, str] = field(default_factory=dict)  # from PAM
     passes_on_path: bool = False  # as Ubuntu starts it
+    can_mail: bool = True  # without a sendmail, it drops what its commands print
 
     @property
     def path(self) -> str:
@@ -55,7 +56,7 @@ def installed(root: str = "/") -> InstalledCron:
     for service in ("cron", "crond"):
         for file in _environment_files(etc / "pam.d" / service, DEEPEST_INCLUDE):
             variables.update(_pam_variables(_text(Path(root, file.lstrip("/")))))
-    return InstalledCron(flavour(root), variables, _passes_on_path(root))
+    return InstalledCron(flavour(root), variables, _passes_on_path(root), _has_sendmail(root))
 
 
 def flavour(root: str = "/") -> Flavour:
@@ -82,6 +83,11 @@ def _passes_on_path(root: str) -> bool:
     files = ("lib/systemd/system/cron.service", "usr/lib/systemd/system/crond.service", "etc/default/cron")
     started = "\n".join(_text(Path(root, name)) for name in files)
     return bool(re.search(r"^(?:ExecStart|EXTRA_OPTS)=(?:.*[\s'\"])?-[a-z]*P", started, re.MULTILINE))
+
+
+def _has_sendmail(root: str) -> bool:
+    folders = [os.path.join(root, folder.lstrip("/")) for folder in [*os.get_exec_path(), *JOB_PATH.split(":")]]
+    return shutil.which("sendmail", path=":".join(folders)) is not None
 
 
 def _environment_files(service: Path, depth: int) -> Iterator[str]:

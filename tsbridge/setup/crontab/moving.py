@@ -11,19 +11,23 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 
+from tsbridge.alerts import channels
 from tsbridge.db.models import Host, Job
 from tsbridge.errors import InvalidInput, Unavailable
 from tsbridge.home import Busy, Home, account
 from tsbridge.jobs import schedules
-from tsbridge.jobs.definitions import Definition
+from tsbridge.jobs.definitions import CRON_QUEUE, Definition
 from tsbridge.jobs.jobs_file import Document
-from tsbridge.jobs.queues import QueueDefinition
+from tsbridge.jobs.queues import MOST_TS_SLOTS, QueueDefinition
 from tsbridge.scheduler.health import verdict
-from tsbridge.setup import apply, review
+from tsbridge.setup import apply, review, systemd
 from tsbridge.setup.crontab import installed, storage, syntax
-from tsbridge.setup.crontab.entry import ENTRY, QUEUE
+from tsbridge.setup.crontab.entry import ENTRY
 from tsbridge.setup.crontab.storage import active_lines, clean, lines
-from tsbridge.setup.crontab.syntax import MOST_SLOTS, MOVED, Converted, Entry
+from tsbridge.setup.crontab.syntax import MOVED, Converted, Entry
+from tsbridge.setup.stored import stored
+from tsbridge.spoolers import ts
+from tsbridge.text import clip
 
 LOCK = "crontab"
 LINES_FILE = "crontab-lines.json"  # for each job that stands by, what follows the times on its line
@@ -44,9 +48,11 @@ class Moved:
     backup: str | None  # the path of the crontab as it was
 
 
-def convert(text: str, system: bool, taken: tuple[str, ...] = ()) -> Converted:
+def convert(text: str, system: bool, jobs: Mapping[str, Definition]) -> Converted:
+    """`jobs` are those that exist. A line gets the name of one only if it is the same work."""
     user = account()
-    return syntax.convert(text, user.pw_name, user.pw_dir, system, taken, installed.installed())
+    converted = syntax.convert(text, user.pw_name, user.pw_dir, system, jobs, installed.installed())
+    return replace(converted, entries=_with_names_of_twins(converted.entries, jobs))
 
 
 def move(home: Home, host: Host, source: str | None, system: bool) -> Moved:
@@ -55,18 +61,18 @@ def move(home: Home, host: Host, source: str | None, system: bool) -> Moved:
         _take_over(home, host)
         text = storage.read(source)
         left_over = [job for job in standing_by(host) if job.source == source]  # by a move that was interrupted
-        current = apply.stored(host.name)
+        current = stored(host.name)
         others = {name: job for name, job in current.jobs.items() if name not in {job.name for job in left_over}}
-        converted = convert(text, system, tuple(others))
+        converted = convert(text, system, others)
         if not converted.entries:
             return Moved([], converted.notes, None)
-        entries = _with_names_of_twins(converted.entries, others)
         _refuse_clashes(source, text, converted, current)
-        document = _document([entry for entry in entries if entry.name not in others], converted, current, others)
+        ts.find(home)  # Without it, the lines would leave cron and never run.
+        document = _document(converted, current, others)
         backup = back_up(home, text)
-        if source:
+        if source and not systemd.has_timer(home):
             storage.set_tick(home, True)
-        moved = [MovedLine(entry.line, entry.name) for entry in entries]
+        moved = [MovedLine(entry.line, entry.name) for entry in converted.entries]
         remember_lines(home, host, text, moved)
         Job.delete().where(Job.id << [job.id for job in left_over]).execute()
         apply.load(home, host, document, standby=apply.Standby(home.now() // 1, source))
@@ -78,10 +84,32 @@ def move(home: Home, host: Host, source: str | None, system: bool) -> Moved:
             raise
         _take_over(home, host)
     verdict.expect_tick(home)
-    warnings = [str(warning) for warning in review.warnings(home, host.name, document)]
+    return Moved(moved, converted.notes + _warnings(home, host, document, converted), backup)
+
+
+def _warnings(home: Home, host: Host, document: Document, converted: Converted) -> list[str]:
+    """Those of `apply` and `init`, but for what the notes on the lines have said."""
     said = {note.partition(": ")[2] for note in converted.notes}
-    notes = converted.notes + [warning for warning in warnings if warning.partition(": ")[2] not in said]
-    return Moved(moved, notes, backup)
+    of_jobs = map(str, review.warnings(home, host.name, document))
+    warnings = [warning for warning in of_jobs if warning.partition(": ")[2] not in said]
+    if not document.channels and (nobody := channels.reach_nobody(home, host)):
+        warnings.append(nobody)
+    return warnings
+
+
+def warnings_of_doubles(jobs: Mapping[str, Definition]) -> list[str]:
+    """For new jobs whose commands are in the user's crontab."""
+    try:
+        active = _without_escapes("\n".join(active_lines(storage.read())))
+    except Unavailable:
+        return []
+    doubled = [name for name, job in jobs.items() if _has_line(active, job, remembered="")]
+    if not doubled:
+        return []
+    return [
+        f"your crontab has the same commands, so these will run twice: {clip(', '.join(doubled), 200)}. "
+        "`tsbridge import-crontab --apply` comments the lines out; first delete those whose jobs you have edited."
+    ]
 
 
 def essence(job: Definition) -> str:
@@ -121,11 +149,12 @@ def _refuse_clashes(source: str | None, text: str, converted: Converted, current
             raise InvalidInput(f"the channel {name} exists already, with another address; rename it")
 
 
-def _document(new: list[Entry], converted: Converted, current: Document, others: Mapping[str, Definition]) -> Document:
+def _document(converted: Converted, current: Document, others: Mapping[str, Definition]) -> Document:
     """The queue gets a slot for each job, as cron runs them side by side, and keeps any more that it has."""
-    queue = current.queues.get(QUEUE, QueueDefinition())
-    in_queue = len(new) + sum(job.queue == QUEUE for job in others.values())
-    queues = {QUEUE: queue.with_keys(slots=max(queue.slots, min(in_queue, MOST_SLOTS)))} if new else {}
+    new = [entry for entry in converted.entries if entry.name not in others]
+    queue = current.queues.get(CRON_QUEUE, QueueDefinition())
+    in_queue = len(new) + sum(job.queue == CRON_QUEUE for job in others.values())
+    queues = {CRON_QUEUE: queue.with_keys(slots=max(queue.slots, min(in_queue, MOST_TS_SLOTS)))} if new else {}
     return Document(queues=queues, channels=converted.channels, jobs={entry.name: entry.job for entry in new})
 
 
@@ -166,7 +195,10 @@ def _comment_out(home: Home, source: str | None, text: str, moved: list[MovedLin
     for each in moved:
         line = edited[each.line - 1].lstrip("\ufeff")
         edited[each.line - 1] = f"# [tsbridge {each.job}, moved {now}] {line}"
-    replace_text(source, text, "".join(edited) if source else storage.with_tick(home, "".join(edited)))
+    marked = "".join(edited)
+    if not source and not systemd.has_timer(home):
+        marked = storage.with_tick(home, marked)
+    replace_text(source, text, marked)
 
 
 def _is_unmarked(source: str | None, moved: list[MovedLine]) -> bool:
@@ -205,7 +237,7 @@ def _take_over(home: Home, host: Host) -> None:
                 continue
             if marks.get(job.name, 0) >= job.standby:
                 _begin(job, marks[job.name])
-            elif not _has_line(active, job, str(remembered.get(job.name, ""))):
+            elif not _has_line(active, job.definition, str(remembered.get(job.name, ""))):
                 # An older mark is left by an undo that never got to write, so cron has not had the line since.
                 _begin(job, job.standby if job.name in marks else max(job.standby, last_seen))
 
@@ -223,9 +255,9 @@ def _without_escapes(text: str) -> str:
     return text.replace("\\", "")
 
 
-def _has_line(active: str, job: Job, remembered: str) -> bool:
+def _has_line(active: str, job: Definition, remembered: str) -> bool:
     """Any line with its command counts, whatever its times: to stand by for too long is safer than to run twice."""
-    commands = filter(None, [remembered, job.definition.command])
+    commands = filter(None, [remembered, job.command])
     return any(_without_escapes(str(command)) in active for command in commands)
 
 

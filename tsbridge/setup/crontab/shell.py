@@ -10,12 +10,12 @@ BEFORE_A_COMMAND = ("&&", "||", ";", "&", "|", "(", "$(", "{", "!", "if", "then"
 OPERATORS = ("&&", "||", ";", "&", "|")
 SHELLS = re.compile(r"(?:.*/)?(?:ba|da|a|k|z)?sh")
 # A test says no with 1, as `only_if` wants. The other questions have codes of their own for that.
-TEST = re.compile(r"(?:! +)?(?:(?:/usr)?/bin/)?(?:test|\[|\[\[)\s")
+TEST = re.compile(r"(?:! +)?(?:(?:/usr)?/bin/)?(?:(?:test|expr|\[|\[\[)\s|\(\([^;&|]*\)\)$)")
 QUESTION = re.compile(
     r"(?:! +)?(?:\S*/)?(?:command +-v|which|type|hash|mountpoint|pgrep|pidof|on_ac_power|grep +-\w*q\w*"
-    r"|systemctl +(?:-\S+ +)*is-(?:active|enabled))(?:\s|$)"
+    r"|ping|nc +-\w*z\w*|systemctl +(?:-\S+ +)*is-(?:active|enabled))(?:\s|$)"
 )
-ASSIGNS = re.compile(r"\$\{\w+:?=|\$\(\(.{0,200}(?:[^=!<>]=[^=]|\+\+|--)|=~")
+ASSIGNS = re.compile(r"\$\{\w+:?=|\(\(.{0,200}(?:[^=!<>]=[^=]|\+\+|--)|=~")
 
 
 @dataclass(frozen=True)
@@ -99,6 +99,11 @@ def split_guard(command: str, shell: str) -> Guarded:
     operator = parts[count - 1].operator
     are_tests = all(TEST.match(text) for text in texts[:count])
     is_all_guarded = all(part.operator in (operator, "|", "") for part in parts[count:])
+    if operator == "||" and parts[count].operator == ";" and texts[count].partition(" ")[0] == "exit":
+        # `test || exit; work` guards all that follows. Another code than 0 may be meant as a failure.
+        work = command[parts[count + 1].start :].strip()
+        operator = "&&"
+        is_all_guarded = texts[count] in ("exit", "exit 0")
     if not work or not is_all_guarded or ASSIGNS.search(guard) or "$?" in work:
         return Guarded(command, keeps_guard=operator == "&&")
     if operator == "&&":

@@ -7,25 +7,26 @@ from itertools import count
 
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs.channels import Channel, parse_channel
-from tsbridge.jobs.definitions import Definition, parse_job
-from tsbridge.jobs.jobs_file import render_table, toml_key
+from tsbridge.jobs.definitions import CRON_QUEUE, Definition, parse_job
+from tsbridge.jobs.queues import MOST_TS_SLOTS
+from tsbridge.jobs.toml import render_table, toml_key
 from tsbridge.jobs.values import Table
-from tsbridge.setup.crontab.entry import ENTRY, QUEUE, Reading, random_delay, read_line, zone_of
+from tsbridge.setup.crontab.entry import ENTRY, Reading, random_delay, read_line, zone_of
 from tsbridge.setup.crontab.installed import Flavour, InstalledCron
 from tsbridge.setup.crontab.naming import names_for, slug
 from tsbridge.setup.crontab.storage import clean, lines, variable_in
 from tsbridge.text import printable, quoted
 
 MOST_LINES = 10_000  # cron's own limit
-MOST_SLOTS = 500
 LONGEST_DESCRIPTION = 200
 MOVED = re.compile(r"# \[tsbridge (?P<name>\S+), moved (?P<at>\S+)\] ")
 COLUMN_HEADING = re.compile(r"\b(?:m|min|minute)\s+(?:h|hour)\s+(?:dom|day|mday)\b|^[-|.*\s]{6}", re.IGNORECASE)
 NOT_TEXT = re.compile("[\0-\x08\x0a-\x1f\x7f\ud800-\udfff]")  # control characters, and bytes that are not UTF-8
 MAY_BE_DEFAULTS = ("tz", "jitter", "queue", "shell", "cwd", "alert", "channels")
 HEADER = """\
-# Each job runs as cron ran it and mails its output as cron did, with two differences: it does not overlap itself
+# Each job runs as cron ran it and mails its output if cron did, with two differences: it does not overlap itself
 # (`overlap`), and it runs once after downtime (`catch_up`). The queue has a slot for every job.
+# `tsbridge import-crontab --apply` takes the lines over from cron. After that, edit this file and `tsbridge apply` it.
 """
 
 
@@ -48,7 +49,8 @@ class Converted:
         blocks = []
         defaults = _shared_keys([entry.job for entry in self.entries])
         if self.entries:
-            blocks += [HEADER, render_table(f"queues.{QUEUE}", {"slots": min(len(self.entries), MOST_SLOTS)})]
+            slots = min(len(self.entries), MOST_TS_SLOTS)
+            blocks += [HEADER, render_table(f"queues.{CRON_QUEUE}", {"slots": slots})]
         blocks += [render_table(f"channels.{toml_key(name)}", each.written) for name, each in self.channels.items()]
         if defaults.written:
             blocks.append(render_table("defaults", defaults.written))
@@ -143,7 +145,7 @@ class _Converter:
         if description := self._take_description(read.comment):
             job = Definition.load({"description": description, **job.written})
         # Without a recipient the job keeps the defaults, so that its failures go to whatever channels there are.
-        if recipient := _recipient(self.variables, self.reading.user):
+        if recipient := _recipient(self.variables, self.reading):
             alert = "failure" if read.mails_only_failures else "output"
             job = job.with_keys(alert=alert, channels=[self._channel_for(recipient)])
         self._note(number, *read.remarks)
@@ -177,10 +179,14 @@ def _is_prose(comment: str) -> bool:
     return not entry or not re.fullmatch(r"@\w+|[-~*,/0-9]+\s+[-~*,/0-9]+\s.*", entry["cron"])
 
 
-def _recipient(variables: Mapping[str, str], user: str) -> str:
-    """Empty if cron sent no mail."""
-    written = variables.get("MAILTO", user)
-    return written if not written or _is_address(written) else user
+def _recipient(variables: Mapping[str, str], reading: Reading) -> str:
+    """Empty if cron sent no mail. An address that somebody asked for is kept, even if mail does not work yet."""
+    written = variables.get("MAILTO")
+    if written is None:
+        return reading.user if reading.cron.can_mail else ""
+    if written and not _is_address(written):
+        return reading.user
+    return written
 
 
 def _is_address(text: str) -> bool:
@@ -206,6 +212,8 @@ def _variable_remarks(name: str, value: str, cron: InstalledCron) -> Iterator[st
         yield f"tsbridge passes {name} to the commands, but does not act on it"
     if name == "MAILTO" and value and not _is_address(value):
         yield "MAILTO is not a mail address, so the mail will go to the crontab's owner"
+    if name == "MAILTO" and value and not cron.can_mail:
+        yield "there is no sendmail here, so that mail cannot be sent; install one, or give its channel a `webhook`"
 
 
 def _zone_remarks(value: str, cron: InstalledCron) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from tsbridge.db.holds import Holds
 from tsbridge.db.models import Host, Job
 from tsbridge.home import Home
 from tsbridge.jobs.definitions import Definition
@@ -14,6 +15,7 @@ from tsbridge.setup.crontab.moving import Moved, MovedLine, essence
 from tsbridge.setup.crontab.storage import lines
 from tsbridge.setup.crontab.syntax import MOVED
 from tsbridge.setup.plan import plan
+from tsbridge.setup.stored import stored
 
 SECONDS_TO_PREPARE = 3
 JOBS_AT_ONCE = 1000
@@ -31,8 +33,9 @@ def undo(home: Home, host: Host, source: str | None, system: bool) -> Moved:
     moving.take_over(home, host)
     with home.lock(moving.LOCK):
         text = storage.read(source)
-        jobs = apply.stored(host.name).jobs
+        jobs = stored(host.name).jobs
         returned, notes = _pair_up(_marks(text, system), dict(jobs))
+        notes += _of_paused(host, returned, home.now())
         # Cron has these already, from a move or an undo that was interrupted.
         left_over = [job.name for job in moving.standing_by(host) if job.source == source]
         removal = Document(removed_jobs=tuple({*left_over, *(line.job for line in returned)}))
@@ -61,7 +64,7 @@ def _without_marks(text: str, numbers: set[int] | None = None) -> str:
 
 
 def _marks(text: str, system: bool) -> list[_Mark]:
-    said = {entry.line: entry.job for entry in moving.convert(_without_marks(text), system).entries}
+    said = {entry.line: entry.job for entry in moving.convert(_without_marks(text), system, {}).entries}
     marks = ((number, MOVED.match(line)) for number, line in enumerate(lines(text), 1))
     return [_Mark(number, mark["name"], said.get(number)) for number, mark in marks if mark]
 
@@ -96,6 +99,12 @@ def _note(mark: _Mark, name: str | None, jobs: dict[str, Definition]) -> str | N
         now = f"{' and '.join(jobs[name].cron)} {jobs[name].command_line}".strip()
         return f"cron has the line as it was, though the job {name} had changed to: {now}"
     return None
+
+
+def _of_paused(host: Host, returned: list[MovedLine], now: float) -> list[str]:
+    holds = Holds(host.name, since=now)
+    paused = [each for each in returned if holds.job_pause(each.job, now)]
+    return [f"line {each.line}: the job {each.job} was paused, but cron will run its line" for each in paused]
 
 
 def _stand_by(home: Home, host: Host, source: str | None, names: list[str]) -> None:
