@@ -42,7 +42,7 @@ def test_lists_and_single_submits_take_their_positions_in_turn(any_site):
     assert api.get(other[0]).batch.startswith("list-")
     assert api.get(api.submit("true")).batch is None
     assert (api.batch("b").waiting, api.summary(batch="b")[0].runs) == (4, 4)
-    assert api.cancel_many(batch="b") == ids
+    assert api.cancel_many(batch="b", queue="default") == ids
     assert api.wait_all(batch="b", timeout=60) == ids
     assert [api.get(number).position for number in api.retry_many(batch="b", since="1h")] == [1, 2, 3, 4]
 
@@ -116,7 +116,7 @@ def test_the_filters_choose_runs(rig):
 
 def test_history_pages_through_all(rig):
     ids = rig.api.submit_many(["true"] * 2100, batch="b", at="+1h")
-    for filters in ({}, {"batch": "b"}, {"runs": ids}):
+    for filters in ({}, {"batch": "b"}, {"queue": "default"}, {"runs": ids}):
         assert [run.id for run in rig.api.history(limit=0, **filters)] == ids[::-1]
 
 

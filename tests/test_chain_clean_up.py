@@ -141,7 +141,7 @@ def test_a_chain_is_retried_only_after_its_clean_up(driver):
     run = driver.run(**BY_AFTER, timeout="1h", retries=1, retry_delay="0s")
     driver.finish("stop")
     driver.rig.advance(3601)
-    assert (driver.drain(), driver.get(run).state) == (["start", "stop", "copy", "upload", "start"], "succeeded")
+    assert (driver.drain(), driver.get(run).state) == (["start", "stop", "copy", "start", "upload"], "succeeded")
 
 
 @pytest.mark.parametrize(("ending", "state"), [(["b COMPLETED -> END 0"], "succeeded"), ([], "stalled")])
@@ -216,6 +216,12 @@ def test_an_end_cuts_its_delay_short_instead_of_cancelling_it(driver):
     driver.run({"a": {}, "b": {}, "undo": {"cleans_up": "a"}}, rules=flow)
     driver.finish("a")
     assert (driver.running(), driver.drain()) == (["b"], ["b", "undo"])
+
+
+@either_kind
+def test_with_one_slot_it_goes_before_the_steps_that_are_due_with_it(driver, backup):
+    driver.run(**backup, slots=1)
+    assert driver.drain() == ["stop", "copy", "start", "upload"]
 
 
 def test_a_paused_queue_lets_a_chain_under_way_finish(driver):

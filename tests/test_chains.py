@@ -59,6 +59,7 @@ def test_resume_keeps_what_succeeded_and_the_scratch_directory(site):
     second = site.wait(site.api.resume(first.id))
     assert (second.state, site.api.output(second.id, step="C")) == ("succeeded", b"made\n")
     assert second.steps[0].started_by == f"kept from run {first.id}"
+    assert site.api.output(second.id) == b"==> a (kept from run 1) <==\n==> b <==\n==> c <==\nmade\n"
     until(lambda: not list((site.home / "scratch").iterdir()))
 
 

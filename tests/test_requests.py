@@ -89,6 +89,7 @@ def test_force_runs_a_job_that_is_paused_or_disabled(rig):
     forced = [rig.api.run(name, force=True) for name in ("paused", "disabled")]
     rig.drain()
     assert (rig.started, rig.api.holdup(held)) == (forced, "the job is paused")
+    assert (rig.api.get("paused").id, rig.api.cancel("paused")) == (forced[0], held)
 
 
 def test_a_pause_of_everything_ends_by_itself(rig):

@@ -36,7 +36,7 @@ class Control(Base):
     def cancel(self, run: Which, *, cleanup: bool = True) -> int:
         """Ask a run to stop, and return its id. It ends once its processes have gone and a chain has cleaned up."""
         with self._changing() as (home, host):
-            found = lookup.find_run(host.name, run)
+            found = lookup.find_run(host.name, run, prefers_unfinished=True)
             if found.ended_at is not None:
                 raise InvalidInput(f"run {found.id} has ended already: {found.state}")
             cancels.cancel_all(home, [found.id], cleanup)

@@ -209,7 +209,9 @@ class Course:
         self._take_turns([due for due in evaluation.due if due.name not in self._passed_over], now)
 
     def _take_turns(self, steps: list[Due], now: float) -> None:
+        """Clean-ups start first, so that with one slot no service stays down while the other steps run."""
         clean_ups_by_delay: dict[int, dict[str, StepCause]] = {}
+        others: dict[str, StepCause] = {}
         for due in steps:
             cause = StepCause(due.started_by, due.after, delayed_until=now + due.delay if due.delay else None)
             undone = self.outline.undoes.get(due.name)
@@ -217,7 +219,7 @@ class Course:
             if undone is None and is_blocked:
                 self._skip(due.name, cause, f"it comes after {due.blocked_by}, which did not succeed", is_blocked)
             elif undone is None:
-                self._start(due.name, cause)
+                others[due.name] = cause
             elif due.name not in self._owed and due.name not in self._first_steps:
                 self._skip(due.name, cause, f"{undone} never started, so there is nothing to clean up", is_blocked)
             elif isinstance(self.outline, Dependencies):
@@ -226,6 +228,8 @@ class Course:
                 clean_ups_by_delay.setdefault(due.delay, {})[due.name] = cause
         for clean_ups in clean_ups_by_delay.values():
             self._start_in_reverse(clean_ups)
+        for name, cause in others.items():
+            self._start(name, cause)
 
     def _start_in_reverse(self, clean_ups: Mapping[str, StepCause]) -> None:
         """Rules have started these together. To the rules all have started, so this only picks one order of ending."""
@@ -299,6 +303,7 @@ class Course:
         if first in ready:
             started_by = self._due_clean_ups[first].started_by if after[first] else AT_THE_END
             self._start(first, StepCause(started_by))
+            self._moves.insert(0, self._moves.pop())  # it goes before the steps that became due with it
 
     def _undoing_order(self, clean_up: str) -> tuple[float, int, str]:
         """The clean-up of the step that started last is the greatest, and goes first."""

@@ -1,30 +1,15 @@
-"""What several commands share: the API, messages, arguments and options."""
+"""What several commands share: messages, arguments and options."""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from tsbridge.errors import Error, InvalidInput
 from tsbridge.text import printable, quoted
-
-if TYPE_CHECKING:
-    from tsbridge.api.bridge import Bridge
-
-    bridge: Bridge
-else:
-
-    def __getattr__(name: str) -> object:
-        """`bridge` is loaded on first use, so that a command which needs one part of the API loads only that."""
-        if name != "bridge":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from tsbridge.api.bridge import Bridge
-
-        return Bridge()
-
 
 AFTER_DASHES = "tsbridge.after_dashes"
 

@@ -227,7 +227,7 @@ def _output(details: RunDetails) -> list[str]:
     run = details.run
     if run.steps is not None:
         return waiting.tails(run, [State.RUNNING, State.CANCELLED, *FAILURES])
-    lines = waiting.tail_lines("Its output ends" if run.ended_at else "Its latest output", run.id, details.output)
+    lines = waiting.tail_lines(run, details.output)
     if run.ended_at and details.attempts and (dropped := details.attempts[-1].output_dropped):
         lines.append(f"{size_in_words(dropped)} of its output were not kept.")
     return lines

@@ -107,17 +107,22 @@ def print_output(chunks: Iterable[bytes]) -> None:
         sys.stdout.buffer.flush()
 
 
-def tail_lines(heading: str, run: int, output: bytes) -> list[str]:
+def tail_lines(run: RunInfo, output: bytes) -> list[str]:
     lines = printable(output[-TAIL_BYTES:], keep="\n\t").splitlines()[-TAIL_LINES:]
     if not lines:
         return []
-    return [f"{heading} (`tsbridge log {run}` has all):", *(f"  {line}" for line in lines)]
+    return [f"{_heading(run)} (`tsbridge log {run.id}` has all):", *(f"  {line}" for line in lines)]
+
+
+def _heading(run: RunInfo) -> str:
+    if run.ended_at is None:
+        return f"The latest output of {run.step}" if run.step else "Its latest output"
+    return f"The output of {run.step} ends" if run.step else "Its output ends"
 
 
 def tails(run: RunInfo, states: Collection[str]) -> list[str]:
     """The end of a run's output; for a chain, that of its first few steps which started and are in these states."""
     if run.steps is None:
-        heading = f"The output of {run.step} ends" if run.step else "Its output ends"
-        return tail_lines(heading, run.id, bridge.show(run.id).output)
+        return tail_lines(run, bridge.show(run.id).output)
     steps = [step.run for step in run.steps if step.run and step.started_at and step.state in states]
     return [line for step in steps[:MOST_TAILS] for line in tails(bridge.get(step), states)]

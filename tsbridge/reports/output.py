@@ -98,7 +98,8 @@ class _Reader:
                 last = row.id
                 step = self._watch.read(_with_output, row)
                 if step is not None and step.skipped_by != SkippedBy.DEPENDENCY:
-                    yield f"==> {step.step} <==\n".encode()
+                    note = "" if step.id == row.id else f" (kept from run {step.parent})"
+                    yield f"==> {step.step}{note} <==\n".encode()
                     yield from self.attempts(step, _latest_attempt(step), go_on=self._follow)
             if self._is_over(chain, number):
                 return

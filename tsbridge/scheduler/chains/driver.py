@@ -275,6 +275,8 @@ def _end(cycle: Cycle, progress: Progress) -> None:
     skipped_by = SkippedBy.ONLY_IF if result.state == State.SKIPPED else None
     outcome = Outcome(result.state, cycle.now, result.exit_code, reason=result.reason, skipped_by=skipped_by)
     transitions.end_attempt(cycle, chain, outcome)
+    if chain.ended_at is None:  # its retry may have no delay, and this cycle has ended the delays already
+        cycle.has_more = True
 
 
 def _result(chain: Run, progress: Progress) -> ChainResult:

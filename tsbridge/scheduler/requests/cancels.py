@@ -18,7 +18,8 @@ PART = 10_000  # in one transaction, for which other writers must wait
 def cancel_all(home: Home, ids: Sequence[int], clean_up: bool) -> None:
     """The ids are in order. Once this has returned, none of this host's runs among them will start."""
     for part in chunked(ids, PART):
-        with open_home(home), db.atomic():
+        # Without the lock, this and a cycle could each wait for rows that the other has changed.
+        with open_home(home), home.cycle_lock(), db.atomic():
             these = with_ids(part)
             if not clean_up:
                 Run.update(skips_clean_up=True).where(these).execute()

@@ -86,7 +86,7 @@ def run_by_key(host: str, key: str) -> Run:
     raise NotFound(f"there is no run with the key {quoted(key)}")
 
 
-def find_run(host: str, which: int | str) -> Run:
+def find_run(host: str, which: int | str, prefers_unfinished: bool = False) -> Run:
     """By its id, or by its job's name: then the run that is running, or else the latest."""
     if is_id(which):
         return run_by_id(which)
@@ -100,9 +100,9 @@ def find_run(host: str, which: int | str) -> Run:
     latest: Run | None = own.order_by(Run.id.desc()).first()
     if latest is None:
         raise NotFound(f"the job {name} has no run of its own yet")
-    if latest.state != State.SKIPPED:
-        return latest
     # A run that was skipped stands for the one that it gave way to.
+    if latest.state != State.SKIPPED and not prefers_unfinished:
+        return latest
     waiting = own.where(Run.waits << list(Waits))
     return max([*active, *waiting], key=lambda run: run.id, default=latest)
 

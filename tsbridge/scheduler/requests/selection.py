@@ -9,7 +9,7 @@ from tsbridge.db.fields import db
 from tsbridge.db.models import Queue, Run
 from tsbridge.errors import InvalidInput, NotFound
 from tsbridge.scheduler.requests import lookup
-from tsbridge.states import UNFINISHED, State
+from tsbridge.states import UNFINISHED, State, Waits
 from tsbridge.text import unknown
 
 IDS_AT_ONCE = 2000
@@ -49,7 +49,7 @@ class Selection:
         if self.batch is not None:
             conditions.append(Run.batch == self.batch)
         if self.queue is not None:
-            conditions.append(Run.queue == self.queue)
+            conditions.append(_in_queue(self.host, self.queue))
         if self.states is not None:
             conditions.append(Run.state << self.states)
         elif self.batch is not None:  # with the states spelt out, the batch's index gives its runs in order
@@ -76,6 +76,19 @@ def with_ids(ids: Sequence[int]) -> Expression:
     if highest - lowest == len(ids) - 1:
         return Run.id.between(lowest, highest)
     return Run.id << ids
+
+
+def _in_queue(host: str | None, queue: str) -> Expression:
+    """A little-used queue's runs are named by id, which spares a search of the whole history for them.
+
+    The index of the line has them, if its leading columns are spelt out. One of its own would slow every submit.
+    """
+    if host is None:
+        return Run.queue == queue
+    in_line = Run.select(Run.id).where(Run.host == host, Run.has_command << (True, False), Run.queue == queue)
+    query = in_line.where(Run.waits << list(Waits)).union_all(in_line.where(Run.waits.is_null()))
+    ids = [number for (number,) in db.execute(query.limit(IDS_AT_ONCE))]
+    return Run.id << ids if len(ids) < IDS_AT_ONCE else Run.queue == queue
 
 
 def _not_ended_by(since: float) -> list[Expression]:
