@@ -4,7 +4,9 @@ import pytest
 from harness import alive, kill, until
 
 from tsbridge.db.models import Job, Run
+from tsbridge.runner import claims, passes, tickets
 from tsbridge.scheduler import workers
+from tsbridge.spoolers import ts
 
 NOTE = "echo $TSBRIDGE_RUN >> ledger"
 
@@ -195,3 +197,38 @@ def test_a_chain_under_way_goes_ahead_of_waiting_jobs_without_their_being_enqueu
         assert Run.get_by_id(other).token == token
     rig.drain()
     assert rig.started == [*(step.run for step in rig.api.get(chain).steps), other]
+
+
+def test_priority_holds_when_the_carrier_that_was_counted_on_leaves(site):
+    site.define("low", "echo low >> order")
+    site.reach(site.submit(f"{site.gate()}; sleep 999 &"), "running")  # a carrier leaves after a run like this one
+    site.reach(site.submit("echo urgent >> order", priority=9), "queued")
+    site.reach(site.api.run("low"), "queued")
+    site.settle()
+    site.release()
+    until(lambda: len(site.lines("order")) == 2)
+    assert site.lines("order") == ["urgent", "low"]
+
+
+def test_an_idle_carrier_does_not_overtake_a_run_whose_worker_is_not_enqueued_yet(site):
+    found = dict.fromkeys(tokens("r1 o"), tickets.WAITING)
+    passes.create(str(site.home), "q.o.0.ff", passes.WORKING)
+    assert claims.must_give_way(str(site.home), "q", "o", found)
+
+
+def test_more_slots_than_one_call_enqueues_all_fill(site):
+    slots = ts.MOST_IN_ONE_CALL + 6
+    site.api.set_slots("default", slots)
+    site.api.submit_many(["echo x >> started; exec sleep 999"] * slots, cwd=site.dir)
+    until(lambda: len(site.lines("started")) == slots)
+    assert len(site.processes("worker")) == slots
+
+
+def test_a_running_batch_can_be_cancelled_on_a_server(make_site, server):
+    site = make_site(db=server.new_url()).open()
+    for name in ("one", "two", "three"):
+        ids = site.api.submit_many(["true"] * 2000, batch=name)
+        site.wait(ids[100])
+        site.api.cancel_many(batch=name)
+        site.api.wait_all(ids, timeout=60)
+    assert site.lines("home/errors.log") == []

@@ -178,3 +178,59 @@ def test_a_spooler_that_refuses_keeps_runs_waiting_until_it_is_mended(rig):
     rig.refusal = None
     rig.tick()
     assert rig.running() == [run]
+
+
+def test_a_batch_does_not_starve_a_schedule(rig):
+    rig.api.define("beat", "true", cron="* * * * *")
+    rig.api.submit_many(["convert"] * 50)
+    for minute in range(1, 31):
+        rig.tick(rig.now + 60)
+        if minute % 3 == 0:  # a conversion takes three minutes, and the job no time at all
+            rig.finish(rig.running()[0])
+        while rig.api.get(rig.running()[0]).job == "beat":
+            rig.finish(rig.running()[0])
+    assert sum(run.state == "succeeded" for run in rig.runs("beat")) >= 10
+
+
+@pytest.mark.parametrize("overlap", ["queue", "allow"])
+def test_a_due_time_waits_neither_behind_its_own_backfill_nor_behind_a_batch(rig, overlap):
+    rig.api.define("job", "true", cron="1 * * * *", overlap=overlap)
+    rig.api.submit("in hand")
+    rig.cycle()
+    rig.api.backfill("job", "2026-03-01", "2026-03-01")
+    rig.cycle()
+    rig.tick(rig.now + 60)
+    due = rig.runs("job")[-1].id
+    rig.api.submit_many(["true"] * 40)
+    rig.drain()
+    assert rig.started[1] == due
+
+
+def test_a_run_that_waits_for_its_retry_holds_up_no_run_that_may_overlap(rig):
+    rig.api.define("job", "true", cron="* * * * *", overlap="allow", retries=1, retry_delay="1h")
+    rig.tick(rig.now + 60)
+    rig.finish(rig.running()[0], code=1)
+    rig.tick(rig.now + 60)
+    assert rig.running() == [rig.runs("job")[-1].id]
+
+
+def test_a_paused_queue_does_not_strand_a_step_behind_its_jobs_own_run(rig):
+    rig.api.define("start", "true")
+    rig.api.define("chain", steps={"a": "true", "b": {"job": "start", "after": "a"}})
+    chain = rig.api.run("chain")
+    (first,) = rig.running()
+    rig.api.run("start")
+    rig.cycle()
+    rig.frozen = True
+    rig.finish(first)
+    rig.api.pause(queue="default")
+    rig.frozen = False
+    rig.drain()
+    assert rig.state(chain) == "succeeded"
+
+
+def test_a_chain_is_retried_at_once_if_it_has_no_delay(rig):
+    rig.api.define("chain", steps={"a": "false"}, retries=1, retry_delay="0s")
+    rig.api.run("chain")
+    rig.finish(rig.running()[0], code=1)
+    assert len(rig.work) == 1

@@ -82,14 +82,36 @@ def must_give_way(home: str, queue: str, lane: str, found: dict[str, str]) -> bo
     is_idle = not _has_at(found, queue, lane, tickets.WAITING)
     if is_idle and lane != tickets.ONE_OFFS and _has_at(found, queue, lane, tickets.DONE):
         return False  # the scheduler has yet to say whether the chain's next step goes first
+    ahead = _lanes_ahead(queue, lane, found)
+    if not ahead:
+        return False
+    workers = passes.stages(home)
+    waiting = set(map(tickets.lane_of, tickets.in_line(workers, queue, passes.WAITING)))
+    working = set(map(tickets.lane_of, tickets.in_line(workers, queue, passes.WORKING)))
+    # A ticket is written before its worker's pass, so it may have none yet.
+    return bool(ahead & waiting or ahead - working)
+
+
+def is_out_of_turn(home: str, worker: str, found: dict[str, str]) -> bool:
+    """For a new worker: whether a ticket ahead of its own was meant for a worker that has left since."""
+    queue = tickets.queue_of(worker)
+    ahead = _lanes_ahead(queue, tickets.lane_of(worker), found)
+    if not ahead:
+        return False
+    workers = passes.stages(home)
+    waiting = tickets.in_line(workers, queue, passes.WAITING)
+    earlier = [token for token in waiting if tickets.place_of(token) < tickets.place_of(worker)]
+    served = set(map(tickets.lane_of, earlier + tickets.in_line(workers, queue, passes.WORKING)))
+    return bool(ahead - served)
+
+
+def _lanes_ahead(queue: str, lane: str, found: dict[str, str]) -> set[str]:
     ahead = set()
     for token in tickets.in_line(found, queue, tickets.WAITING):
         if tickets.lane_of(token) == lane:
             break
         ahead.add(tickets.lane_of(token))
-    if not ahead:
-        return False
-    return any(tickets.lane_of(token) in ahead for token in tickets.in_line(passes.stages(home), queue, passes.WAITING))
+    return ahead
 
 
 class NoRoom(Exception):

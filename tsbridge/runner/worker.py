@@ -51,7 +51,7 @@ def _take_pass(home: str, token: str, events: Events) -> passes.Pass | None:
             return None
         if given:
             return given if passes.take(home, token) else None
-        time.sleep(0.002)
+        time.sleep(0.002 + (time.monotonic() - begun) / 10)
     return None
 
 
@@ -97,8 +97,11 @@ class Worker:
     def _first_ticket(self) -> claims.OpenTicket | None:
         """The spooler has given this worker its turn, so it waits for a slot rather than give way."""
         while self._may_go_on():
+            found = tickets.stages(f"{self._home}/tickets")
+            if self._pass.at_home and claims.is_out_of_turn(self._home, self._token, found):
+                return None
             try:
-                return self._claim_one(tickets.stages(f"{self._home}/tickets"))
+                return self._claim_one(found)
             except claims.NoRoom:
                 self._events.wait(SLOT_POLL)
         return None

@@ -16,6 +16,7 @@ TICKET_SECONDS = 0.05  # of work on one ticket, which is the most that a power c
 MOST_ON_TICKET = 100
 PLACES_PER_HANDOVER = 1 << 16  # more than the largest window
 ORDINARY_PLACES = 1 << 51  # the places before these are for steps that go ahead
+MOST_HANDED_OVER = 1200  # in one queue, since one long command has them all recalled
 TICKETS_PER_SLOT = 6  # how many full tickets are kept ready
 
 
@@ -143,9 +144,10 @@ class Dispatcher:
     def _size_and_window(self, best: Run, spooler: Spooler) -> tuple[int, int]:
         """How many one-offs go on a ticket, and how many tickets the queue may have out."""
         if _lane_of(best, spooler) == tickets.ONE_OFFS:
-            size = self._pace.ticket_size(best.queue)
+            window = spooler.slots * TICKETS_PER_SLOT
+            size = min(self._pace.ticket_size(best.queue), MOST_HANDED_OVER // window)
             if size > 1:
-                return size, spooler.slots * TICKETS_PER_SLOT
+                return size, window
         return 1, spooler.slots + spooler.lookahead
 
     def _group(self, runs: list[Run], size: int, spooler: Spooler) -> list[list[Run]]:

@@ -1,6 +1,5 @@
 """Decides which pending runs may go on, and in which order."""
 
-from collections import Counter
 from itertools import takewhile
 
 from tsbridge.db.models import LINE_ORDER, Queue, Run
@@ -110,18 +109,24 @@ def _set_aside_out_of_turn(cycle: Cycle, found: list[Run]) -> bool:
         return False
     host = cycle.host.name
     busy = turns.active_counts(host)
-    busy.update(Counter({job: turns.retrying(host, job) for job, _ in of_jobs}))
+    one_at_a_time = {job for job, run in of_jobs if run.definition.overlap != Overlap.ALLOW}
+    busy.update({job: turns.retrying(host, job) for job in one_at_a_time})
+    scheduled = turns.scheduled_counts(host)
     starting = []
     full = set()
     moved = False
     for job, run in of_jobs:
-        if busy[job] >= _most_at_once(cycle, run):
+        may_overlap = run.definition.overlap == Overlap.ALLOW and run.has_command
+        under_way = scheduled[job] if may_overlap else busy[job]
+        if under_way >= _most_at_once(cycle, run):
             full.add(job)
         elif _yields_to_earlier_run(cycle, job, run):
             moved = True
         else:
             starting.append(run.id)
             busy[job] += 1
+            if run.origin == Origin.SCHEDULE:
+                scheduled[job] += 1
     if full:
         others = (Run.job << list(full), Run.waits == Waits.SLOT, Run.host == host, Run.id.not_in(starting))
         transitions.set_aside(Waits.TURN, *others)
@@ -149,4 +154,5 @@ def _yields_to_earlier_run(cycle: Cycle, job: str, run: Run) -> bool:
     transitions.set_aside(Waits.TURN, Run.id == run.id)
     if first.waits == Waits.TURN:
         transitions.give_turn(first, cycle.now)
+    transitions.lend_precedence(run, first)
     return True

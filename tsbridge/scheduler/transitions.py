@@ -170,6 +170,12 @@ def give_turn(run: Run, now: float) -> None:
     statements.change(run, waits=Waits.SLOT, ready_at=now, precedence=precedence)
 
 
+def lend_precedence(run: Run, earlier: Run) -> None:
+    """A due time must not wait behind a batch only because an earlier run of its job does."""
+    if run.precedence > earlier.precedence:
+        statements.change(earlier, precedence=run.precedence)
+
+
 def redefine(host: str, job: str, definition: Definition, now: float) -> None:
     """Have the job's runs that have not started take its new definition, and its new overlap policy."""
     release(host, job)
@@ -178,8 +184,9 @@ def redefine(host: str, job: str, definition: Definition, now: float) -> None:
         if run.state == State.PENDING and run.attempt == 1 and run.parent is None:
             _redefine(run, definition, now)
             if reason := turns.why_skipped(run, earlier):
-                _end(run, Outcome(State.SKIPPED, now, reason=reason, skipped_by=SkippedBy.OVERLAP))
-                statements.save_all([run], *WRITTEN_AT_END, *CLEARED_AT_END)
+                # Only if it still waits: it may be another host's, whose cycles this one's lock does not hold back.
+                skipped = _ended(now, reason) | {"skipped_by": SkippedBy.OVERLAP}
+                _move_all(State.PENDING, State.SKIPPED, skipped, Run.id == run.id)
                 continue
         earlier.append(run)
 
@@ -219,6 +226,8 @@ def mark_queued(runs: Sequence[Run], token: str) -> None:
         _move(run, State.QUEUED)
         run.token = token
         run.waits = None
+    # The end is written too, in case another host's `apply` has skipped the run since it was read.
+    statements.save_all([run for run in runs if run.job], "ended_at", "reason", "skipped_by")
     statements.save_all(runs, "state", "token", "waits")
 
 
@@ -229,6 +238,9 @@ def mark_pending(runs: Sequence[Run]) -> None:
         run.waits = Waits.SLOT
         run.token = run.ts_id = run.started_at = None
     statements.save_all(runs, "state", "waits", "token", "ts_id", "started_at")
+    for host, job in {(run.host, run.job) for run in runs if run.job}:
+        # A run that waited for this one may be the more urgent, now that this one has not started after all.
+        bring_back(Waits.TURN, None, Run.job == job, Run.host == host, Run.precedence > Precedence.ORDINARY.value)
 
 
 def mark_running(run: Run, started_at: float, ts_id: int | None) -> None:

@@ -9,7 +9,9 @@ from tsbridge.jobs.definitions import Overlap
 from tsbridge.states import ACTIVE, Origin, State, Waits
 
 # A further condition on the job could lead the database to the index of that job's whole history.
-_ACTIVE = Statement(Run, lambda: Run.select(Run.id, Run.job).where(Run.state << ACTIVE, Run.host == given("host")))
+_IS_ACTIVE = (Run.state << ACTIVE) & (Run.host == given("host"))
+_ACTIVE = Statement(Run, lambda: Run.select(Run.id, Run.job).where(_IS_ACTIVE))
+_ACTIVE_ORIGINS = Statement(Run, lambda: Run.select(Run.job, Run.origin).where(_IS_ACTIVE))
 _BY_ID = Statement(Run, lambda: Run.select().where(Run.id == given("id")))
 _OF_JOB = (Run.job == given("job")) & (Run.host == given("host"))
 _WAITING = Statement(Run, lambda: Run.select().where(_OF_JOB, Run.waits << list(Waits), Run.origin != given("but")))
@@ -28,6 +30,11 @@ _RETRYING = Statement(Run, lambda: Run.select(Run.id).where(_OF_JOB, Run.waits =
 def active_counts(host: str) -> Counter[str]:
     """How many runs of each job are queued or running."""
     return Counter(job for _, job in _ACTIVE.tuples(host=host) if job)
+
+
+def scheduled_counts(host: str) -> Counter[str]:
+    """The same, of the runs that its schedule has made."""
+    return Counter(job for job, origin in _ACTIVE_ORIGINS.tuples(host=host) if origin == Origin.SCHEDULE)
 
 
 def retrying(host: str, job: str) -> int:

@@ -20,6 +20,7 @@ from tsbridge.spoolers.protocol import Entry, Spooler
 
 LONGEST_SOCKET = 107
 NEARLY_FULL = 900  # a server with this many jobs blocks its callers without being broken
+MOST_IN_ONE_CALL = 34  # workers that start meanwhile slow the call down, and it has a time limit
 CARRIES_FOR = 10.0  # then a worker goes to the back of ts's line, so that commands queued by hand get their turn
 # The queue's gate file has two numbers of slots: the one that workers keep to, and the one that its server has.
 FOR_WORKERS = 0
@@ -167,12 +168,16 @@ class Ts(Spooler):
 
     def enqueue(self, labels: Mapping[str, str]) -> Iterator[int]:
         entries = [("-L", label, passes.WORKER, token) for token, label in labels.items()]
+        for first in range(0, len(entries), MOST_IN_ONE_CALL):
+            yield from self._enqueue_together(entries[first : first + MOST_IN_ONE_CALL])
+
+    def _enqueue_together(self, entries: Sequence[Sequence[str]]) -> Iterator[int]:
         if len(entries) == 1:
             ids = self._call("-B", *entries[0]).split()  # -B refuses when ts is full, and never blocks
         else:  # one call of sh costs as much as five of ts
             words = "".join(f"{word}\0" for entry in entries for word in entry)
             ids = self._call("-B", through=["xargs", "-0", "-n", "4"], stdin=words.encode()).split()
-        if len(ids) != len(labels) or not all(word.isdecimal() for word in ids):
+        if len(ids) != len(entries) or not all(word.isdecimal() for word in ids):
             raise Unavailable("ts did not answer with job ids")
         return map(int, ids)
 
