@@ -199,6 +199,8 @@ def test_the_printed_file_has_the_names_of_the_move_and_replaces_no_other_job(ri
     printed = rig.api.convert_crontab()
     assert printed.jobs == [line.job for line in rig.api.import_crontab().lines] == ["send-daily", "tidy"]
     assert rig.api.apply_text(printed.text).changes == []
+    crontab.write_text(crontab.read_text() + "@monthly later\n")
+    assert tomllib.loads(rig.api.convert_crontab().text)["queues"] == {"cron": {"slots": 3}}
 
 
 def test_apply_gives_the_warnings_that_a_jobs_file_gets_and_each_once(rig, crontab):

@@ -38,22 +38,28 @@ CHAIN = 'rules = [{when = "TRUE", do = "START s"}, {when = "s COMPLETED", do = "
 
 
 def test_apply_export_and_prune(any_site):
-    assert any_site.apply(JOBS, "--dry-run").stdout.count("+ ") == 4
-    assert any_site.cli("export").stdout == ""
-    any_site.apply(JOBS)
-    exported = any_site.cli("export").stdout
-    assert tomllib.loads(exported) == tomllib.loads(JOBS)
-    assert any_site.apply(exported).stdout == ""
-    assert any_site.apply(JOBS.replace("20m", "1h")).stdout == "~ job newsletter (timeout)\n"
-    assert any_site.apply('jobs.other.command = "true"', "--prune").stdout.splitlines() == [
-        *(
-            "~ settings (keep_logs)",
-            "- queue video",
-            "- channel ops",
-            "- job newsletter",
-            "- job Newsletter",
-            "+ job other",
-        )
+    api = any_site.api
+    assert len(api.apply_text(JOBS, dry_run=True).changes) == 4 + 1  # with the settings
+    assert api.export() == ""
+    api.apply_text(JOBS)
+    assert tomllib.loads(api.export()) == tomllib.loads(JOBS)
+    assert api.apply_text(api.export()).changes == []
+    api.apply_text(JOBS.replace("20m", "1h"))
+    assert tomllib.loads(api.export()) == tomllib.loads(JOBS.replace("20m", "1h"))
+    api.apply_text('jobs.other.command = "true"', prune=True)
+    assert api.export() == '[jobs.other]\ncommand = "true"\n'
+
+
+def test_apply_prints_a_line_for_each_change(site):
+    assert site.apply(JOBS).stdout.count("+ ") == 4
+    assert site.apply(JOBS.replace("20m", "1h")).stdout == "~ job newsletter (timeout)\n"
+    assert site.apply('jobs.other.command = "true"', "--prune").stdout.splitlines() == [
+        "~ settings (keep_logs)",
+        "- queue video",
+        "- channel ops",
+        "- job newsletter",
+        "- job Newsletter",
+        "+ job other",
     ]
 
 
@@ -221,6 +227,16 @@ def test_defaults_fill_in_what_a_job_leaves_out(rig):
         "own": {"command": "true", "every": "90m", "timeout": "5m", "ok_codes": [0, 1], "env": {"A": "1", "B": "3"}},
         "chain": {"steps": {"s": {"command": "true"}}, **shared},
     }
+
+
+def test_defaults_for_schedules_leave_a_job_without_one_alone(rig):
+    applied = rig.api.apply_text("""
+        defaults = { jitter = "20m", not_on = "12-25" }
+        jobs.asked.command = "true"
+        jobs.due = { command = "true", cron = "@daily" }
+    """)
+    jobs = tomllib.loads(rig.api.export())["jobs"]
+    assert (applied.problems, "jitter" in jobs["asked"], "jitter" in jobs["due"]) == ([], False, True)
 
 
 def test_a_dry_run_shows_old_and_new_values_but_no_secret(site):

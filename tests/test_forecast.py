@@ -170,6 +170,12 @@ def test_an_end_that_has_passed_is_refused(rig):
         rig.api.forecast(until="2020-01-01")
 
 
+def test_a_wait_for_a_job_without_a_history_has_no_length(rig):
+    for name in ("first", "second"):
+        rig.api.define(name, "true", cron="@daily")
+    assert agenda.lines(rig.api.forecast())[2].endswith("waits for first")
+
+
 def test_next_without_a_name(site):
     assert "Nothing is due" in site.cli("next").stderr
     site.define("job", "true", every="2h", starts="2020-01-01 00:00", tz="UTC")

@@ -60,8 +60,11 @@ def test_install_ts_does_nothing_if_it_is_there(site):
 
 
 def test_the_demonstration(site, source):
-    quicker = {"PYTHON": sys.executable, "PIP_COMPILE": "false"}
-    shown = call("sh", source / "scripts/demo.sh", env=site.env | quicker)
+    # uv stands in for venv and pip, which take ten times as long. scripts/test.sh has been through the real ones.
+    call(UV, "venv", "--python", sys.executable, source / ".venv")
+    pip = site.program("pip", f'for last; do :; done; exec "{UV}" pip install -q --python .venv --editable "$last"')
+    pip.rename(source / ".venv/bin/pip")
+    shown = call("sh", source / "scripts/demo.sh", env=site.env)
     assert "backup failed with exit code 3" in shown
     assert "1 job is failing: backup" in shown
     assert "backup" in (source / "demo.html").read_text()

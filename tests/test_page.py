@@ -9,6 +9,7 @@ from rig import Rig
 from selenium.webdriver import Keys
 
 import tsbridge
+from tsbridge.cli import dashboard
 from tsbridge.db import connection
 from tsbridge.db.fields import db
 from tsbridge.db.models import Attempt, Run
@@ -77,6 +78,14 @@ def test_the_page_has_the_verdict_of_status(rig):
     text = re.sub("<[^>]*>", "", rig.api.page())
     assert rig.api.status().verdict == ["3 jobs are failing: backup, export, guarded"]
     assert text.index("3 jobs are failing: backup, export, guarded") < text.index("Timeline\n")
+
+
+def test_a_job_in_its_first_run_is_shown_as_running(rig):
+    rig.api.define("a", "true")
+    rig.api.run("a")
+    rig.cycle()
+    assert "not run yet" not in rig.api.page()
+    assert dashboard.lines(rig.api.status(), 24)[-1].split() == ["a", "running", "when", "asked"]
 
 
 def test_no_output_leaks_nothing(rig):

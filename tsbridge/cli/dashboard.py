@@ -181,7 +181,11 @@ def _since(run: RunStatus, now: datetime) -> str:
 
 
 def _job(job: JobStatus, now: datetime) -> list[object]:
-    return [job.name, _recent(job.recent), _last(job.last, now), job.instead_of_next or _next(job, now)]
+    if job.last:
+        last = _last(job.last, now)
+    else:
+        last = "running" if job.running else "not run yet"
+    return [job.name, _recent(job.recent), last, job.instead_of_next or _next(job, now)]
 
 
 def _next(job: JobStatus, now: datetime) -> str:
@@ -195,9 +199,7 @@ def _recent(states: Sequence[str]) -> screen.Painted:
     return screen.paint(*((signs.get(state, "-"), screen.COLOURS.get(state)) for state in states))
 
 
-def _last(last: LastResult | None, now: datetime) -> str:
-    if last is None:
-        return "not run yet"
+def _last(last: LastResult, now: datetime) -> str:
     words = last.state
     if last.state == State.FAILED and last.exit_code is not None:
         words += f" ({last.exit_code})"

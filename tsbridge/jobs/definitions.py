@@ -323,6 +323,8 @@ def _with_defaults(own: Table, defaults: Mapping[str, object]) -> Table:
         unfit += NOT_ON_CHAINS
     if "cron" in own or "every" in own:
         unfit += ["cron", "every"]
+    elif "cron" not in defaults and "every" not in defaults:
+        unfit += timing.NEED_A_SCHEDULE
     fitting = {name: value for name, value in defaults.items() if name not in unfit}
     return own | overlaid(fitting, own)
 

@@ -139,7 +139,7 @@ def warnings(definition: Definition, now: float | None = None) -> list[str]:
     """What is legal, but nearly always a mistake. With `now`, that includes a schedule with no time left."""
     found = [warning for expression in definition.cron for warning in cron_words.warnings(expression)]
     if not definition.has_schedule:
-        idle = [key for key in ("starts", "ends", "not_on", "jitter") if definition.written.get(key)]
+        idle = [key for key in timing.NEED_A_SCHEDULE if definition.written.get(key)]
         return [f"`{key}` does nothing without `cron` or `every`" for key in idle]
     is_limited = definition.ends or definition.not_on
     if now is None or not is_limited or runs_at_boot(definition):

@@ -13,6 +13,7 @@ from tsbridge.text import quoted
 
 DATE = "[0-9]{4}-[0-9]{2}-[0-9]{2}"
 DATE_AND_TIME = re.compile(rf"{DATE}(?:[ T][0-9]{{2}}:[0-9]{{2}}[0-9:.]*(?:Z|[+-][0-9:]+)?)?")
+NEED_A_SCHEDULE = ("starts", "ends", "not_on", "jitter")
 LEAP_YEAR = 2000  # stands for every year
 FIRST_YEAR, LAST_YEAR = 1970, 2999
 

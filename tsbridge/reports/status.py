@@ -66,6 +66,7 @@ class JobStatus:
     paused: bool
     standby: bool
     enabled: bool
+    running: bool
     next_due: datetime | None
     instead_of_next: str | None  # why it has no next time, in words
     recent: list[str]
@@ -210,10 +211,11 @@ def _jobs(work: Snapshot) -> list[JobStatus]:
     stats = {row.subject: row for row in rows.where(JobStats.subject << names, JobStats.host == work.host)}
     untried = new_stats(work.host, "")
     jobs = Job.select().where(Job.host == work.host).order_by(Job.name)
-    return [_job(job, stats.get(job.name, untried), work) for job in jobs]
+    running = {run.job for run in work.running}
+    return [_job(job, stats.get(job.name, untried), work, job.name in running) for job in jobs]
 
 
-def _job(job: Job, stats: JobStats, work: Snapshot) -> JobStatus:
+def _job(job: Job, stats: JobStats, work: Snapshot, is_running: bool) -> JobStatus:
     is_paused = work.holds.job_pause(job.name, work.now) is not None
     next_due = schedules.next_run(job.definition, job.next_due, job.scheduled_at)
     return JobStatus(
@@ -223,6 +225,7 @@ def _job(job: Job, stats: JobStats, work: Snapshot) -> JobStatus:
         paused=is_paused,
         standby=bool(job.standby),
         enabled=job.definition.enabled,
+        running=is_running,
         next_due=local(next_due),
         instead_of_next=_instead_of_next(job, is_paused, next_due),
         recent=stats.recent or [],

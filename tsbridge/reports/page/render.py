@@ -46,7 +46,7 @@ def render(home: Home, host: Host, axis: Axis, no_output: bool) -> str:
     work = Snapshot(host.name, axis.now)
     verdict = health.assess(home, host, axis.now)
     status = status_of(host, work, verdict)
-    problems = [*verdict.found, *verdict.failures]
+    problems = [*verdict.found, *reversed(verdict.failures)]  # The failing jobs come last, above their details.
     if no_output:
         status = _without_output(status)
         problems = [replace(problem, text=problem.brief) for problem in problems]

@@ -18,7 +18,7 @@ from tsbridge.home import Busy, Home, account
 from tsbridge.jobs import schedules
 from tsbridge.jobs.definitions import CRON_QUEUE, Definition
 from tsbridge.jobs.jobs_file import Document
-from tsbridge.jobs.queues import MOST_TS_SLOTS, QueueDefinition
+from tsbridge.jobs.queues import QueueDefinition
 from tsbridge.scheduler.health import verdict
 from tsbridge.setup import apply, review, systemd
 from tsbridge.setup.crontab import installed, storage, syntax
@@ -52,7 +52,9 @@ def convert(text: str, system: bool, jobs: Mapping[str, Definition]) -> Converte
     """`jobs` are those that exist. A line gets the name of one only if it is the same work."""
     user = account()
     converted = syntax.convert(text, user.pw_name, user.pw_dir, system, jobs, installed.installed())
-    return replace(converted, entries=_with_names_of_twins(converted.entries, jobs))
+    entries = _with_names_of_twins(converted.entries, jobs)
+    others = jobs.keys() - {entry.name for entry in entries}
+    return replace(converted, entries=entries, others_in_queue=sum(jobs[name].queue == CRON_QUEUE for name in others))
 
 
 def move(home: Home, host: Host, source: str | None, system: bool) -> Moved:
@@ -150,11 +152,10 @@ def _refuse_clashes(source: str | None, text: str, converted: Converted, current
 
 
 def _document(converted: Converted, current: Document, others: Mapping[str, Definition]) -> Document:
-    """The queue gets a slot for each job, as cron runs them side by side, and keeps any more that it has."""
+    """The queue keeps any more slots that it has."""
     new = [entry for entry in converted.entries if entry.name not in others]
     queue = current.queues.get(CRON_QUEUE, QueueDefinition())
-    in_queue = len(new) + sum(job.queue == CRON_QUEUE for job in others.values())
-    queues = {CRON_QUEUE: queue.with_keys(slots=max(queue.slots, min(in_queue, MOST_TS_SLOTS)))} if new else {}
+    queues = {CRON_QUEUE: queue.with_keys(slots=max(queue.slots, converted.slots))} if new else {}
     return Document(queues=queues, channels=converted.channels, jobs={entry.name: entry.job for entry in new})
 
 

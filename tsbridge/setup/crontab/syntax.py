@@ -44,13 +44,18 @@ class Converted:
     channels: dict[str, Channel]
     notes: list[str]
     last_comments: list[str]
+    others_in_queue: int = 0  # jobs that are there already
+
+    @property
+    def slots(self) -> int:
+        """One for each job, as cron runs them side by side."""
+        return min(len(self.entries) + self.others_in_queue, MOST_TS_SLOTS)
 
     def render(self) -> str:
         blocks = []
         defaults = _shared_keys([entry.job for entry in self.entries])
         if self.entries:
-            slots = min(len(self.entries), MOST_TS_SLOTS)
-            blocks += [HEADER, render_table(f"queues.{CRON_QUEUE}", {"slots": slots})]
+            blocks += [HEADER, render_table(f"queues.{CRON_QUEUE}", {"slots": self.slots})]
         blocks += [render_table(f"channels.{toml_key(name)}", each.written) for name, each in self.channels.items()]
         if defaults.written:
             blocks.append(render_table("defaults", defaults.written))
