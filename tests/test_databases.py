@@ -169,7 +169,7 @@ def test_crons_bare_environment_finds_the_database_and_another_is_refused(any_si
     other = f"sqlite:///{site.dir}/other.db"
     assert "tsbridge init" in site.cli("status", env={"TSBRIDGE_DB": other}, code=2).stderr
     site.cli("init", "--db", other)
-    assert site.json("status")["jobs"] == []
+    assert site.api.status().jobs == []
 
 
 def test_each_job_belongs_to_one_host(make_site, server):
@@ -182,18 +182,23 @@ def test_each_job_belongs_to_one_host(make_site, server):
     with a.session():
         Job.update(next_due=time.time() - 1).where(Job.name == "far").execute()
     a.tick()
-    assert "Host b: The tick has never run" in a.cli("status").stdout
+    assert "Host b: The tick has never run" in a.api.status().problems[0]
     b.tick()
     assert a.api.output(b.wait("far").id).decode() == f"{b.home}\n"
     assert (len(a.json("history", "--all-hosts")), a.runs()) == (1, [])
     assert [job["name"] for job in a.json("status", "--all-hosts")["other_hosts"][0]["jobs"]] == ["far", "own"]
     a.apply(text.format("a"))
-    assert [[job["name"] for job in site.json("status")["jobs"]] for site in (a, b)] == [["far"], ["own"]]
+    assert [[job.name for job in site.api.status().jobs] for site in (a, b)] == [["far"], ["own"]]
 
 
-def test_one_host_starts_and_cancels_anothers_run(make_site, server):
-    url = server.new_url()
-    a, b = (make_site(name, db=url, host=name).open() for name in "ab")
+@pytest.fixture
+def shared_url(server_of):
+    """For what hosts do to each other, which is the same on either server."""
+    return server_of("postgresql").new_url()
+
+
+def test_one_host_starts_and_cancels_anothers_run(make_site, shared_url):
+    a, b = (make_site(name, db=shared_url, host=name).open() for name in "ab")
     run = int(a.cli("submit", "--host", "b", b.gate()).stdout)
     b.tick()
     b.reach(run, "running")
@@ -202,9 +207,8 @@ def test_one_host_starts_and_cancels_anothers_run(make_site, server):
     assert a.wait(run).state == "cancelled"
 
 
-def test_two_homes_cannot_serve_one_host_until_one_takes_over(make_site, server):
-    url = server.new_url()
-    old, new = make_site("old", db=url, host="h").open(), make_site("new", db=url, host="h")
+def test_two_homes_cannot_serve_one_host_until_one_takes_over(make_site, shared_url):
+    old, new = make_site("old", db=shared_url, host="h").open(), make_site("new", db=shared_url, host="h")
     running, queued = old.block(), old.submit("true")
     old.reach(queued, "queued")
     assert "another home serves the host h" in new.tick(code=1).stderr
@@ -218,21 +222,20 @@ def test_two_homes_cannot_serve_one_host_until_one_takes_over(make_site, server)
 def test_a_renamed_machine_goes_on_and_is_told(any_site):
     site = any_site
     site.listen()
-    site.define("job", "true", host=site.json("status")["host"])
+    site.define("job", "true", host=site.api.status().host)
     edit_settings(site, hostname="before")
     site.tick()
     site.tick()
     assert ["renamed from before" in alert["body"] for alert in site.alerts()] == [True]
-    assert "renamed from before" in site.cli("status").stdout
+    assert "renamed from before" in site.api.status().problems[0]
     site.settle()
     site.cli("init", "--host", "after")
-    assert (site.json("status")["problems"], site.wait(site.api.run("job")).host) == ([], "after")
-    assert site.apply(site.cli("export").stdout).stdout == ""
+    assert (site.api.status().problems, site.wait(site.api.run("job")).host) == ([], "after")
+    assert site.api.apply_text(site.api.export()).changes == []
 
 
-def test_a_retired_host_is_forgotten(make_site, server):
-    url = server.new_url()
-    a, b = (make_site(name, db=url, host=name).open() for name in "ab")
+def test_a_retired_host_is_forgotten(make_site, shared_url):
+    a, b = (make_site(name, db=shared_url, host=name).open() for name in "ab")
     run = b.submit("true", at="+1h")
     a.tick()
     b.tick()

@@ -75,6 +75,9 @@ def held(name, gate, **keys):
     return run
 
 bridge = tsbridge.Bridge()
+# These come first: in 0.1.0 a cycle that is under way misses a pause, and starts what is submitted just after it.
+bridge.pause("resting")
+bridge.pause(queue="held")
 runs = {"long": tsbridge.submit("seq 20000"), "broken": tsbridge.run("broken")}
 bridge.wait_all(list(runs.values()))
 runs["backup"] = tsbridge.run("backup")
@@ -83,9 +86,7 @@ runs["cancelled"] = held("cancelled", "never")
 runs["between"] = held("between", "meanwhile", queue="side")
 runs["queued"], runs["second"] = tsbridge.submit_many(["echo queued >> ledger", "echo second >> ledger"])
 runs["later"] = tsbridge.submit("echo later >> ledger", at="+1h", key="K")
-bridge.pause("resting")
 runs["resting"] = tsbridge.run("resting")
-bridge.pause(queue="held")
 runs["held"] = tsbridge.submit("echo held >> ledger", queue="held")
 while tsbridge.get(runs["second"]).state != "queued" or "copy" not in open("ledger").read():
     time.sleep(0.02)
