@@ -29,7 +29,7 @@ class CannotStart(Exception):
         self.code = code
 
 
-class Attempt:
+class Execution:
     """`announce` is called once, if the command turns out not to be a short one."""
 
     def __init__(

@@ -74,10 +74,16 @@ def _lock(fd: int) -> bool:
 
 def _spawn_background(home: str, name: str, fd: int) -> None:
     quiet = [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_RDWR, 0) for stream in (0, 1, 2)]
-    actions = [(os.POSIX_SPAWN_DUP2, fd, PIPE), *quiet]
+    # An older glibc would close a descriptor that is duplicated onto itself, so this one is kept clear of PIPE.
+    pipe = fcntl.fcntl(fd, fcntl.F_DUPFD, PIPE + 1)
+    os.set_inheritable(pipe, False)
+    actions = [(os.POSIX_SPAWN_DUP2, pipe, PIPE), *quiet]
     # The shell forks and exits, so the caller is left no zombie.
     argv = ["sh", "-c", '"$0" "$1" &', f"{home}/bin/background", name]
-    _reap(os.posix_spawn("/bin/sh", argv, _environment(home), file_actions=actions, setpgroup=0, setsigmask=()))
+    try:
+        _reap(os.posix_spawn("/bin/sh", argv, _environment(home), file_actions=actions, setpgroup=0, setsigmask=()))
+    finally:
+        os.close(pipe)
 
 
 def _reap(pid: int) -> None:

@@ -5,7 +5,7 @@ import sys
 import time
 
 from tsbridge.runner import claims, passes, processes, records, tickets, wakeup
-from tsbridge.runner.command import Attempt
+from tsbridge.runner.command import Execution
 from tsbridge.runner.events import Events
 
 PASS_WAIT = 30  # for the scheduler to fill the pass in, which it does as soon as the spooler has answered
@@ -128,8 +128,8 @@ class Worker:
             is_late = command.deadline is not None and time.time() > command.deadline
             if is_late or not self._may_go_on():
                 break
-            attempt = Attempt(command, ticket, self._events, lambda log: self._announce(ticket, log))
-            result = attempt.run(self._inherited)
+            execution = Execution(command, ticket, self._events, lambda log: self._announce(ticket, log))
+            result = execution.run(self._inherited)
             ticket.add_result(result)
             started += 1
             self._code = result.code

@@ -24,7 +24,10 @@ def serve(home: Home, listener: wakeup.Listener, waiter_until: float) -> None:
     channels_checked_at = 0.0
     listener.wait(0)
     while True:
+        begun = time.monotonic()
         result = run_until_done(scheduler)
+        if time.monotonic() - begun > LINGER:  # as when a hung server was replaced, which the next cycle must use
+            busy_at = time.monotonic()
         if listener.is_replaced:
             if result.needs_wakeup:
                 wakeup.ring(home.path, start=False)

@@ -1,5 +1,7 @@
 """Ends the runs that were asked to stop or have passed their deadlines, and takes their tickets back."""
 
+from itertools import dropwhile
+
 from peewee import Expression
 
 from tsbridge.db.fields import db
@@ -22,7 +24,6 @@ _ASKED_TO_STOP = Statement(
     Run, lambda: Run.select(Run.id, Run.state, Run.origin, Run.stop).where(Run.stop > "", _HERE).limit(given("limit"))
 )
 _EXPIRED = Statement(Run, lambda: Run.select(Run.id).where(Run.expires_at <= given("now"), _HERE).limit(given("limit")))
-_BY_ID = Statement(Run, lambda: Run.select().where(Run.id == given("id")))
 
 
 class Stopper:
@@ -39,13 +40,17 @@ class Stopper:
         """Say whether there was anything new."""
         if self._is_full:
             return False
-        ids = [number for number in self._find() if number not in self._seen]
+        host, limit = self._cycle.host.name, len(self._seen) + MOST_AT_ONCE + 1
+        asked = _ASKED_TO_STOP.rows(host=host, limit=limit)
+        asked = self._cancel_one_offs(asked, may_be_more=len(asked) == limit)
+        expired = _EXPIRED.rows(host=host, now=self._cycle.now, limit=limit)
+        ids = [number for number in dict.fromkeys(run.id for run in asked + expired) if number not in self._seen]
         if len(ids) > MOST_AT_ONCE:
             self._is_full = True
         never_started = []
         for number in ids[:MOST_AT_ONCE]:
             self._seen.add(number)
-            (run,) = _BY_ID.rows(id=number)
+            (run,) = handed.BY_ID.rows(id=number)
             if run.state == State.PENDING:
                 never_started.append((run, self._outcome_of(run)))
             elif run.ended_at is None:
@@ -56,17 +61,15 @@ class Stopper:
             self._cycle.is_clearing = True
         return bool(ids)
 
-    def _find(self) -> list[int]:
-        host, now = self._cycle.host.name, self._cycle.now
-        limit = len(self._seen) + MOST_AT_ONCE + 1
-        asked = _ASKED_TO_STOP.tuples(host=host, limit=limit)
-        simple = {row[0] for row in asked if row[1:] == (State.PENDING, Origin.ONE_OFF, State.CANCELLED)}
-        if simple:
-            transitions.cancel_waiting_one_offs(host, min(simple), MOST_CANCELLED_AT_ONCE, now)
-        if simple and (len(asked) == limit or max(simple) - min(simple) >= MOST_CANCELLED_AT_ONCE):
+    def _cancel_one_offs(self, asked: list[Run], may_be_more: bool) -> list[Run]:
+        """Those that only wait are ended in bulk. Return the rest."""
+        ids = {run.id for run in asked if _is_cancelled_one_off(run)}
+        if not ids:
+            return asked
+        transitions.cancel_waiting_one_offs(self._cycle.host.name, min(ids), MOST_CANCELLED_AT_ONCE, self._cycle.now)
+        if may_be_more or max(ids) - min(ids) >= MOST_CANCELLED_AT_ONCE:
             self._is_full = True
-        ids = [row[0] for row in asked if row[0] not in simple]
-        return list(dict.fromkeys(ids + [number for (number,) in _EXPIRED.tuples(host=host, now=now, limit=limit)]))
+        return [run for run in asked if run.id not in ids]
 
     def _outcome_of(self, run: Run) -> Outcome:
         if run.stop:
@@ -83,6 +86,10 @@ class Stopper:
             self._cycle.afterwards(recall_ticket, self._cycle, run.token)
         if run.stop:
             self.in_hand.append(run)
+
+
+def _is_cancelled_one_off(run: Run) -> bool:
+    return run.origin == Origin.ONE_OFF and run.state == State.PENDING and run.stop == State.CANCELLED
 
 
 def recall_ticket(cycle: Cycle, token: str) -> None:
@@ -110,12 +117,23 @@ def recall(home: Home, *which: Expression) -> None:
 def recall_locked(home: Home, *which: Expression) -> None:
     """The same, for a caller that holds the cycle lock."""
     query = Run.select(Run.token).where(Run.state == State.QUEUED, Run.host == home.host, *which)
-    tokens = sorted({token for (token,) in tuples(query)}, key=tickets.place_of, reverse=True)
-    revoked = [token for token in tokens if _take_back(home, token)]
+    tokens = _with_one_offs_behind(home, {token for (token,) in tuples(query)})
+    revoked = [token for token in sorted(tokens, key=tickets.place_of, reverse=True) if _take_back(home, token)]
     if revoked:
         with db.atomic():
             for token in revoked:
                 transitions.mark_pending(handed.runs_on(home.host, token))
+
+
+def _with_one_offs_behind(home: Home, tokens: set[str]) -> set[str]:
+    """Other runs may share a ticket that is recalled, and those behind it must not pass them meanwhile."""
+    stages = tickets.stages(f"{home.path}/tickets")
+    found = set(tokens)
+    for queue in {tickets.queue_of(token) for token in tokens if tickets.lane_of(token) == tickets.ONE_OFFS}:
+        waiting = tickets.in_line(stages, queue, tickets.WAITING)
+        behind = dropwhile(lambda token: token not in tokens, waiting)
+        found.update(token for token in behind if tickets.lane_of(token) == tickets.ONE_OFFS)
+    return found
 
 
 def signal_worker(cycle: Cycle, run: Run) -> bool:

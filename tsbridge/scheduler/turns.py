@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from tsbridge.db.models import Run
 from tsbridge.db.statements import Statement, given
 from tsbridge.jobs.definitions import Overlap
+from tsbridge.scheduler.handed import BY_ID
 from tsbridge.states import ACTIVE, Origin, State, Waits
 
 # A further condition on the job could lead the database to the index of that job's whole history.
 _IS_ACTIVE = (Run.state << ACTIVE) & (Run.host == given("host"))
 _ACTIVE = Statement(Run, lambda: Run.select(Run.id, Run.job).where(_IS_ACTIVE))
 _ACTIVE_ORIGINS = Statement(Run, lambda: Run.select(Run.job, Run.origin).where(_IS_ACTIVE))
-_BY_ID = Statement(Run, lambda: Run.select().where(Run.id == given("id")))
 _OF_JOB = (Run.job == given("job")) & (Run.host == given("host"))
 _WAITING = Statement(Run, lambda: Run.select().where(_OF_JOB, Run.waits << list(Waits), Run.origin != given("but")))
 _FIRST = Statement(
@@ -44,7 +44,7 @@ def retrying(host: str, job: str) -> int:
 
 def unfinished(host: str, job: str, with_backfills: bool) -> list[Run]:
     """The job's runs that have not ended: the active ones, and then those that wait, oldest first."""
-    active = [run for number, name in _ACTIVE.tuples(host=host) if name == job for run in _BY_ID.rows(id=number)]
+    active = [run for number, name in _ACTIVE.tuples(host=host) if name == job for run in BY_ID.rows(id=number)]
     left_out = "" if with_backfills else Origin.BACKFILL.value
     return active + sorted(_WAITING.rows(host=host, job=job, but=left_out), key=lambda run: run.id)
 

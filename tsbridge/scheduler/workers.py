@@ -20,6 +20,8 @@ def wanted(waiting: Sequence[str], running: Sequence[str], working: Sequence[str
     """The waiting tickets for which a new worker should stand in the spooler's line.
 
     The arguments are the tokens of a queue's waiting tickets, of its running tickets, and of its workers at work.
+    A busy worker is counted on for its lane's next ticket. Should it leave instead, the workers behind it leave too
+    (`claims.is_out_of_turn`), and the next cycle enqueues them all in order.
     """
     workers = Counter(map(tickets.lane_of, working))
     idle = workers - Counter(map(tickets.lane_of, running))
