@@ -272,6 +272,13 @@ def test_without_a_sendmail_only_the_mail_that_was_asked_for_is_kept():
     assert ["line 2: there is no sendmail" in note for note in converted.notes] == [True]
 
 
+def test_an_export_says_once_what_holds_for_all_its_lines():
+    jobs = {name: parse_job({"command": name, "cron": "@daily", "env": {"A": "1"}}) for name in ("one", "two")}
+    exported = export(jobs | {"off": parse_job({"command": "off", "cron": "@daily", "enabled": False})})
+    assert [note.partition(":")[0] for note in exported.notes] == ["one, two", "off"]
+    assert (exported.text.count("silent failure"), exported.text.count("A=1")) == (1, 1)
+
+
 def test_a_schedule_that_has_ended_gets_no_line():
     ends = {"past": "2020-01-01", "future": "2999-01-01"}
     jobs = {name: parse_job({"command": name, "cron": "@daily", "ends": day}) for name, day in ends.items()}

@@ -195,7 +195,7 @@ def test_doctor_gives_the_verdict_of_status_and_shows_the_last_error(site):
     Home(str(site.home)).log_error("Traceback (most recent call last):\n  ...\nKeyError: 'x'\n")
     site.cli("pause", "--all")
     found = findings(site)
-    assert found["health"] == {"subject": "health", "ok": False, "message": "1 job is failing: job"}
+    assert found["health"] == {"subject": "health", "ok": False, "message": "1 job is failing: job."}
     assert "KeyError: 'x'" in found["last error"]["message"]
     assert found["hook"]["ok"]
 

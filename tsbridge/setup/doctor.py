@@ -64,7 +64,8 @@ def examine(home: Home) -> Iterator[Finding]:
         yield finding(f"channel {name}", partial(_channel, home, channel, refusals.get(name)))
     yield from _jobs(defined)
     yield from _last_error(home)
-    yield Finding("health", verdict.ok, " ".join(verdict.lines) or "all is well")
+    sentences = [f"{line.removesuffix('.')}." for line in verdict.lines]
+    yield Finding("health", verdict.ok, " ".join(sentences) or "all is well")
 
 
 def _finding(home: Home, subject: str, check: Callable[[], str]) -> Finding:

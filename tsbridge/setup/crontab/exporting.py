@@ -1,6 +1,7 @@
 """Says jobs as a crontab, and says what is lost by that."""
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from shlex import join, quote
@@ -18,6 +19,9 @@ from tsbridge.text import printable, quoted
 # Any other key is reported, so a new one cannot be lost silently.
 EXPRESSED = ("command", "description", "only_if", "cwd", "env", "params", "shell", "stdin", "cron", "enabled", "host")
 CRONS_OWN = ("SHELL", "MAILTO", "CRON_TZ", "RANDOM_DELAY", "HOME", "LOGNAME")  # variables that cron acts on
+MAILS_OUTPUT = "cron mails whatever a job prints, and says nothing of a silent failure"
+ONLY_MAILS = "cron can only mail, so the other channels will hear nothing"
+OF_MOST_JOBS = (MAILS_OUTPUT, ONLY_MAILS)  # The crontab says these once, at its top.
 HEADER = "# Cron lets a job overlap itself, and does not catch up after downtime.\n"
 
 
@@ -36,9 +40,9 @@ class Exporter:
     now: float
 
     def export(self, jobs: Mapping[str, Definition]) -> CrontabText:
-        shared = _shared_variables([job for job in jobs.values() if job.cron and not job.is_chain])
-        blocks = [HEADER + "".join(_setting(name, value) for name, value in shared.items())]
-        notes = []
+        shared = _shared_variables([job for name, job in jobs.items() if not self._why_no_line(name, job)])
+        blocks = []
+        losers: dict[str, list[str]] = defaultdict(list)  # the jobs that each loss is about
         in_force = {"SHELL": "/bin/sh", "MAILTO": self.user, "CRON_TZ": ""}
         for name, job in jobs.items():
             try:
@@ -47,28 +51,38 @@ class Exporter:
                 settings = self._settings(job)
             except InvalidInput as error:
                 entries, lost, settings = [], [f"left out: {error}"], {}
-            notes += [f"{name}: {loss}" for loss in lost]
+            for loss in lost:
+                losers[loss].append(name)
             block = [_setting(key, value) for key, value in settings.items() if in_force[key] != value]
             block.append(_comment(f"{name}: {job.description}" if job.description else name))
-            block += [_comment(f"Note: {loss}") for loss in lost]
+            block += [_comment(f"Note: {loss}") for loss in lost if loss not in OF_MOST_JOBS]
             blocks.append("".join([*block, *entries]))
             in_force |= settings
-        return CrontabText("\n".join(blocks), notes)
+        head = [HEADER, *(_comment(f"Note: {loss}") for loss in OF_MOST_JOBS if loss in losers)]
+        head += [_setting(name, value) for name, value in shared.items()]
+        notes = [f"{', '.join(names)}: {loss}" for loss, names in losers.items()]
+        return CrontabText("\n".join(["".join(head), *blocks]), notes)
+
+    def _why_no_line(self, name: str, job: Definition) -> str | None:
+        if job.is_chain:
+            return "cron has no chains"
+        if not job.has_schedule:
+            return "it has no schedule"
+        if job.every:
+            return f"cron has no true intervals ({schedules.describe(job)})"
+        if not job.enabled:
+            return "it is disabled"
+        if schedules.timetable(job).last < self.now:
+            return "its schedule has ended"
+        return "it is paused" if name in self.paused else None
 
     def _entries(self, name: str, job: Definition, shared: Mapping[str, str]) -> list[str]:
-        require(not job.is_chain, "cron has no chains")
-        require(job.has_schedule, "it has no schedule")
-        require(not job.every, f"cron has no true intervals ({schedules.describe(job)})")
-        require(job.enabled, "it is disabled")
-        require(not self._has_ended(job), "its schedule has ended")
-        require(name not in self.paused, "it is paused")
+        if reason := self._why_no_line(name, job):
+            raise InvalidInput(reason)
         command = self._escaped(_shell_line(job, shared), job.stdin)
         entries = [f"{_portable(expression)} {command}\n" for expression in job.cron]
         require(all(len(entry.encode()) <= LONGEST_LINE for entry in entries), "its line is too long for cron")
         return entries
-
-    def _has_ended(self, job: Definition) -> bool:
-        return schedules.timetable(job).last < self.now
 
     def _escaped(self, command: str, stdin: str | None) -> str:
         require(not re.search(r"[\r\n]", command), "cron cannot take a line break in a command")
@@ -112,9 +126,9 @@ class Exporter:
         if len(job.cron) > 1:
             yield "a time that is in two of its lines will run twice"
         if job.alert in (AlertOn.FAILURE, AlertOn.ALWAYS) and self._recipient(job):
-            yield "cron mails whatever it prints, and says nothing of a silent failure"
+            yield MAILS_OUTPUT
         if job.alert != AlertOn.NEVER and any(not channel.mail for channel in self._channels_of(job)):
-            yield "cron can only mail, so its other channels will hear nothing"
+            yield ONLY_MAILS
 
 
 def _comment(text: str) -> str:
