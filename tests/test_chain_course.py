@@ -3,19 +3,23 @@
 It must keep the promise of clean-up, stall just where the prover says, and do the same when it is rebuilt from rows.
 """
 
+import itertools
 import random
 from dataclasses import dataclass, field, replace
 
+import pytest
+from test_chain_clean_up import BY_AFTER, BY_RULES
 from test_chain_proof import CODES, random_chain
 
 from tsbridge.chains import after, rules
 from tsbridge.chains.check import refuse_stalling
 from tsbridge.chains.course import BLOCKED, NOT_NEEDED, Course, Ending, SeeStep, SkipStep, StartStep
 from tsbridge.chains.evaluate import STOPPED_STEP, completed
+from tsbridge.chains.outline import outline_of
 from tsbridge.chains.progress import ChainPlan, Seen, StepCause
 from tsbridge.chains.prover.prove import examine
 from tsbridge.chains.result import result_of
-from tsbridge.chains.resume import plan_start
+from tsbridge.chains.resume import PastStep, plan_resume, plan_start
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs.definitions import parse_job
 from tsbridge.states import State
@@ -229,3 +233,48 @@ def test_a_start_in_the_middle_is_refused_just_if_it_can_stall():
         assert is_refused == any(world.end_code is None for world in final_worlds(chain, CODES, False, plan)), seed
         verdicts.append(is_refused)
     assert 40 < sum(verdicts) < 180
+
+
+def requests(steps):
+    """Each `--start` of up to two steps, with each `--mark` of up to one other."""
+    for start in (list(each) for count in (0, 1, 2) for each in itertools.combinations(steps, count)):
+        yield start, {}
+        yield from ((start, {name: 0}) for name in steps if name not in start)
+
+
+def past_of(world):
+    return {
+        name: PastStep(row.number, row.ending.has_succeeded, name in world.plan.marks, row.cause.after)
+        for name, row in world.rows.items()
+    }
+
+
+@pytest.mark.parametrize("backup", [BY_AFTER, BY_RULES], ids=["after", "rules"])
+def test_no_start_and_no_resume_copies_a_live_database(backup):
+    steps = {name: {"command": "true", **keys} for name, keys in backup["steps"].items()}
+    outline = outline_of(parse_job(backup | {"steps": steps}))
+
+    tried = set()
+
+    def worlds_of(make_plan, *arguments, with_cancel):
+        for start, marks in requests(steps):
+            try:
+                plan = make_plan(outline, *arguments, start, marks)
+            except InvalidInput:
+                continue
+            key = repr((plan.start, plan.marks, sorted(plan.keeps), plan.passes_over, "stop" in marks))
+            if key in tried:
+                continue
+            tried.add(key)
+            for world in final_worlds(outline, (0, 1), with_cancel, plan):
+                ran = [name for name in world.rows if world.has_run(name) and name not in (*plan.keeps, *plan.marks)]
+                if "copy" in ran:
+                    assert "stop" in marks or ran.index("stop") < ran.index("copy")
+                    assert ran.index("copy") < ran.index("start")
+                yield world
+
+    first_runs = {world.key(): world for world in worlds_of(plan_start, with_cancel=True)}
+    resumed = 0
+    for world in first_runs.values():
+        resumed += len(list(worlds_of(plan_resume, world.plan, past_of(world), with_cancel=False)))
+    assert resumed > 50

@@ -123,9 +123,10 @@ def test_a_step_that_waits_for_a_paused_job_goes_on_when_that_is_removed(driver)
     assert (driver.drain(), driver.get(run).state) == (["a"], "succeeded")
 
 
-def test_overlapping_chains_do_not_all_begin_at_once(rig):
+def test_overlapping_chains_do_not_all_begin_at_once(rig, monkeypatch):
     rig.api.define("chain", steps={"a": "true"}, rules=line("a"), overlap="allow")
-    for _ in range(110):
+    monkeypatch.setattr("tsbridge.scheduler.line.MOST_CHAINS", 10)
+    for _ in range(20):
         rig.api.run("chain")
     rig.cycle()
     assert [run.state for run in rig.runs()].count("pending") == 9

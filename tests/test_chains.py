@@ -28,7 +28,7 @@ def test_the_backup_is_refused_without_its_failure_rule_and_the_advice_mends_it(
     report = site.json("check", "jobs.toml")
     assert report["ok"]
     assert {problem["kind"] for problem in report["problems"]} <= {"preflight"}
-    assert site.cli("graph", "backup").stdout.startswith("flowchart")
+    assert site.api.graph("backup").startswith("flowchart")
     assert site.cli("graph", "backup", "--format", "dot").stdout.startswith("digraph")
 
 
@@ -44,9 +44,9 @@ def test_the_backup_restarts_the_database_alerts_once_and_refuses_to_resume(site
     assert [type(step["ts_id"]) for step in site.json("history")[0]["steps"]] == [int] * 3
     assert "startup has already run because copyfiles did not succeed" in site.cli("resume", 1, code=2).stderr
     (site.dir / "fail-copy").unlink()
-    site.cli("resume", 1, "--mark", "copyfiles=succeeded", "--wait")
+    assert site.wait(site.api.resume(1, mark={"copyfiles": 0})).state == "succeeded"
     assert len(site.lines("ledger")) == 3
-    site.cli("retry", 1, "--wait")
+    assert site.wait(site.api.retry(1)).state == "succeeded"
     assert site.lines("ledger")[3:] == ["stop", "copy", "start"]
 
 
@@ -150,8 +150,8 @@ def test_an_output_stays_text_and_its_secret_is_passed_on_but_not_shown(site):
     site.define("chain", steps=steps, env_file=site.dir / "secrets")
     run = site.wait(site.api.run("chain"))
     assert site.lines("got") == ["x/correct-horse-battery", '$(touch ran) "a=b"']
-    for number in (run.id, run.steps[0].run, run.steps[1].run):
-        assert "horse" not in site.cli("show", number, "--json").stdout
+    assert "horse" not in site.cli("show", run.id, "--json").stdout
+    assert "horse" not in repr([site.api.show(step.run) for step in run.steps])
 
 
 def test_a_bad_output_fails_its_step(site):

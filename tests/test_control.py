@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 from harness import alive, kill, until
 
+from tsbridge import InvalidInput, WaitTimeout
 from tsbridge.db.models import Run
 from tsbridge.scheduler import transitions
 from tsbridge.scheduler.results import Results
@@ -39,10 +40,11 @@ def test_a_cancelled_run_never_starts_and_is_not_retried(site):
     blocker = site.block(retries=3)
     queued, pending = site.submit("touch ran"), site.submit("touch ran", at="+1h")
     site.reach(queued, "queued")
-    for run in (queued, pending, blocker):
-        site.cli("cancel", run)
+    site.api.cancel_many([queued, pending])
+    site.cli("cancel", blocker)
     assert [run.state for run in site.runs()] == ["cancelled"] * 3
-    assert "has ended already" in site.cli("cancel", queued, code=2).stderr
+    with pytest.raises(InvalidInput, match="has ended already"):
+        site.api.cancel(queued)
     assert site.quiet() == []
     assert not (site.dir / "ran").exists()
 
@@ -51,7 +53,8 @@ def test_retries_back_off_and_keep_each_output(site):
     site.listen()
     run = site.wait(site.submit("echo try $TSBRIDGE_ATTEMPT; false", retries=2, retry_delay="0.1s"))
     assert (run.state, run.attempt) == ("failed", 3)
-    assert [site.cli("log", run.id, "--attempt", n).stdout for n in (1, 2, 3)] == ["try 1\n", "try 2\n", "try 3\n"]
+    assert [site.api.output(run.id, attempt=n) for n in (1, 2, 3)] == [b"try 1\n", b"try 2\n", b"try 3\n"]
+    assert site.cli("log", run.id, "--attempt", 2).stdout == "try 2\n"
     a, b, c = site.api.attempts(run.id)
     assert (b.started_at - a.ended_at).total_seconds() >= 0.1
     assert (c.started_at - b.ended_at).total_seconds() >= 0.2
@@ -105,10 +108,11 @@ def test_a_key_gives_the_unfinished_run(site):
     assert site.submit("true", key="K") != first
 
 
-def test_a_cancelled_runs_key_is_free_at_once(site):
-    first = site.block(key="K")
-    site.api.cancel(first)
-    assert site.submit("true", key="K") != first
+def test_a_cancelled_runs_key_is_free_at_once(rig):
+    first = rig.api.submit("sleep 999", key="K")
+    assert rig.running() == [first]
+    rig.api.cancel(first)
+    assert rig.api.submit("true", key="K") != first
 
 
 def test_a_cancel_that_crosses_a_result_prevents_the_retry(rig):
@@ -136,18 +140,19 @@ def test_a_run_can_be_cancelled_while_its_queue_refuses_new_work(rig):
     assert rig.state(refused) in ("pending", "queued")
 
 
-@pytest.mark.parametrize("what", [["job"], ["--queue", "default"]])
+@pytest.mark.parametrize("what", [{"job": "job"}, {"queue": "default"}])
 def test_pause_lets_running_work_finish_and_holds_the_rest(site, what):
     site.define("job", "true")
     blocker, held = site.block(), site.api.run("job")
     site.reach(held, "queued")
-    site.cli("pause", *what)
+    site.api.pause(**what)
     site.release()
     assert site.wait(blocker).state == "succeeded"
-    site.cli("wait", held, "--timeout", "0.3s", code=1)
-    assert "is paused" in site.json("status")["waiting"][0]["why"]
+    with pytest.raises(WaitTimeout):
+        site.api.wait(held, "0.3s")
+    assert "is paused" in site.api.status().waiting[0].why
     site.define("job", "echo mended")
-    site.cli("unpause", *what)
+    site.api.unpause(**what)
     assert (site.wait(held).state, site.api.output(held)) == ("succeeded", b"mended\n")
 
 
@@ -178,15 +183,15 @@ def test_retry_uses_the_mended_job_and_the_same_variables(site):
     assert site.api.output(int(site.cli("retry", first, "--wait").stdout)) == b"a=b\n"
 
 
-def test_removing_a_job_cancels_what_waits_and_keeps_the_history(site):
-    site.define("job", site.gate())
-    running, waiting = site.api.run("job"), site.api.run("job")
-    site.reach(running, "running")
-    site.cli("remove", "job")
-    site.release()
-    assert (site.wait(running).state, site.state(waiting)) == ("succeeded", "cancelled")
-    assert len(site.json("history", "job")) == 2
-    assert site.json("status")["jobs"] == []
+def test_removing_a_job_cancels_what_waits_and_keeps_the_history(rig):
+    rig.api.define("job", "true")
+    running, waiting = rig.api.run("job"), rig.api.run("job")
+    assert rig.running() == [running]
+    rig.api.remove("job")
+    rig.finish(running)
+    assert (rig.state(running), rig.state(waiting)) == ("succeeded", "cancelled")
+    assert len(rig.runs("job")) == 2
+    assert rig.api.status().jobs == []
 
 
 def test_log_follows_through_retries_to_the_end(site):
@@ -247,14 +252,15 @@ def test_a_waiting_run_takes_its_jobs_new_deadline(rig):
     assert [run.state for run in rig.runs()] == ["pending", "missed"]
 
 
-def test_a_removed_job_is_not_retried_and_leaves_its_namesake_no_failure(site):
-    site.define("job", f"{site.gate()}; false", retries=2, retry_delay="0s")
-    site.reach(site.api.run("job"), "running")
-    site.cli("remove", "job")
-    site.release()
-    assert site.wait(1).attempt == 1
-    site.define("job", "true")
-    assert site.json("status")["failing"] == []
+def test_a_removed_job_is_not_retried_and_leaves_its_namesake_no_failure(rig):
+    rig.api.define("job", "false", retries=2, retry_delay="0s")
+    run = rig.api.run("job")
+    assert rig.running() == [run]
+    rig.api.remove("job")
+    rig.finish(run, 1)
+    assert (rig.state(run), rig.api.get(run).attempt) == ("failed", 1)
+    rig.api.define("job", "true")
+    assert rig.api.status().failing == []
 
 
 def test_wait_prints_the_end_of_a_failures_output(site):
@@ -301,5 +307,6 @@ def test_pause_and_unpause_say_what_holds(site):
     said = site.cli("pause", "--all", "--for", "2h", "--reason", "disks").stderr
     assert re.fullmatch(r"Paused everything until .* \(disks\)\.\n", said)
     assert site.cli("run", "job").stderr == "Run 1: pending: the job is paused\n"
+    site.cli("wait", 1, "--timeout", "0s", code=1)
     assert site.cli("unpause", "--all").stderr == "Unpaused everything.\nStill paused: job.\n"
     site.cli("run", "job", "--force", "--wait")

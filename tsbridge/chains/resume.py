@@ -28,12 +28,10 @@ def plan_start(outline: Outline, start: list[str], marks: dict[str, int]) -> Cha
     passes_over = _passed_over(outline, start, marks)
     will_run = _steps_to_run(outline, marks, start, passes_over)
     for clean_up, undone in outline.undoes.items():
-        is_out_of_turn = clean_up in start and not isinstance(outline, Dependencies)
-        if undone in will_run and (clean_up in marks or is_out_of_turn):
-            raise InvalidInput(f"{clean_up} cleans up after {undone}, which would run, so it must run in its turn")
+        needing_it = will_run & _steps_between(outline, clean_up)
+        _refuse_early_clean_up(outline, clean_up, needing_it | ({undone} & will_run), start, marks)
         if undone in marks:
             continue
-        needing_it = will_run & _steps_between(outline, clean_up)
         if undone in will_run:
             _refuse_getting_ahead(outline, undone, needing_it, start, marks)
         elif needy := sorted(needing_it & _only_behind(outline, undone)):
@@ -76,6 +74,19 @@ def _only_behind(outline: Outline, step: str) -> set[str]:
     if isinstance(outline, Dependencies):
         return with_followers([step], outline.waits_for)
     return set(outline.steps) - _steps_to_run(outline, {}, (), passed_over=[step])
+
+
+def _refuse_early_clean_up(
+    outline: Outline, clean_up: str, in_front: set[str], start: Collection[str], marks: Collection[str]
+) -> None:
+    """`in_front` are the steps that would run, and must not find the clean-up done."""
+    is_out_of_turn = clean_up in start and not isinstance(outline, Dependencies)
+    if not in_front or not (clean_up in marks or is_out_of_turn):
+        return
+    undone = outline.undoes[clean_up]
+    if undone in in_front:
+        raise InvalidInput(f"{clean_up} cleans up after {undone}, which would run, so it must run in its turn")
+    raise InvalidInput(f"{clean_up} undoes {undone}, which {min(in_front)} still needs, so it must run in its turn")
 
 
 def _refuse_getting_ahead(
@@ -216,13 +227,15 @@ class _Resumption:
         """A step that runs needs its clean-up, and nothing that counts on it may get in front of it."""
         to_run = self._steps_to_run()
         for clean_up, step in self.outline.undoes.items():
+            needing_it = to_run & self.between[clean_up]
             if step not in to_run:
+                _refuse_early_clean_up(self.outline, clean_up, needing_it, self.start, self.marks)
                 continue
             self.marks.pop(clean_up, None)
             self.again |= with_followers([clean_up], self.came_after)
             later = with_followers([step, clean_up], self.predecessors) - {step}
             self.start = [name for name in self.start if name not in later]
-            _refuse_getting_ahead(self.outline, step, to_run & self.between[clean_up], self.start, self.marks)
+            _refuse_getting_ahead(self.outline, step, needing_it, self.start, self.marks)
 
     def _kept(self) -> list[str]:
         return [name for name in self.past if name not in self.again and name not in self.marks]
