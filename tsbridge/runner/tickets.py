@@ -234,9 +234,9 @@ def is_locked(fd: int) -> bool:
 
 def look(home: str, token: str) -> ClaimedTicket | None:
     if is_format_1(token):
-        from tsbridge.runner import format1
+        from tsbridge.runner.format1 import look as look_at_format_1
 
-        return format1.look(home, token)
+        return look_at_format_1(home, token)
     for stage in CLAIMED_STAGES:
         try:
             with open(path(home, token, stage), "rb", buffering=0) as file:
