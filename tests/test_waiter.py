@@ -147,3 +147,12 @@ def test_an_idle_tick_gives_way_to_work_that_nobody_rang_for(site):
     assert site.state(run) == "pending"
     site.tick()
     assert site.wait(run).state == "succeeded"
+
+
+def test_a_wait_says_why_its_run_cannot_start(site):
+    site.tick()
+    (site.home / "bin/worker").write_text("#!/bin/sh\necho no such function >&2; exit 1\n")
+    with site.start("submit", "--wait", "true", stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as waiting:
+        assert b"no such function" in waiting.stderr.readline()
+        site.tick()
+        assert waiting.wait() == 0

@@ -48,6 +48,7 @@ class Watch:
         self._on_trouble = on_trouble
         self._began = time.monotonic()
         self._rang_after = 0.0
+        self._errors_since: float | None = home.now()  # until one has been told
 
     @property
     def elapsed(self) -> float:
@@ -81,7 +82,17 @@ class Watch:
             self._rang_after = elapsed
             with suppress(OSError):
                 wakeup.ring(self.home.path)
+            self._tell_of_error()
         time.sleep(min(SHORTEST_PAUSE + elapsed / 100, LONGEST_PAUSE))
+
+    def _tell_of_error(self) -> None:
+        """If the background process or its workers cannot start, the wait would otherwise go on without a word."""
+        if self._on_trouble is None or self._errors_since is None:
+            return
+        when, text = self.home.last_error() or (0, "")
+        if when >= self._errors_since:
+            self._errors_since = None
+            self._on_trouble(f"work cannot go on ({text.strip().splitlines()[-1]}); see `tsbridge doctor`")
 
 
 @dataclass(frozen=True)
