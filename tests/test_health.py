@@ -493,3 +493,39 @@ def test_backlog(sizes, alerts):
     for number, size in enumerate(sizes, 1):
         seen, is_growing = backlog.follow(seen, size, number * 600)
     assert is_growing == alerts
+
+
+def test_more_slots_are_no_reason_to_call_a_waiting_run_overdue(rig):
+    rig.api.submit_many(["long", "waits"])
+    rig.tick()
+    rig.tick(rig.now + 3600)
+    rig.api.set_slots("default", 2)
+    assert rig.api.status().ok
+
+
+def test_a_run_that_more_urgent_work_always_passes_is_reported(rig):
+    rig.api.submit("urgent", priority=1)
+    starved = rig.api.submit("true")
+    for _ in range(13):
+        assert rig.alerts() == []
+        rig.api.submit("urgent", priority=1)
+        rig.cycle()
+        rig.advance(7000)
+        rig.finish(rig.running()[0])
+        rig.tick()
+    (alert,) = rig.alerts()
+    assert (alert["kind"], rig.api.status().ok) == ("overdue", False)
+    assert f"run {starved} (one-off) has waited 1d" in alert["title"]
+    rig.drain()
+    rig.tick()
+    assert (rig.alerts()[-1]["kind"], rig.api.status().ok) == ("recovery", True)
+
+
+def test_a_batch_that_takes_days_is_not_taken_for_starved(rig):
+    rig.api.submit_many(["convert"] * 50)
+    for _ in range(6):
+        rig.cycle()
+        rig.advance(10 * 3600)
+        rig.finish(rig.running()[0])
+        rig.tick()
+    assert rig.alerts() == []

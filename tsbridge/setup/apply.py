@@ -49,7 +49,7 @@ def load(
         _recall_altered(home, planned.changes)
         hosts = {name: host_named(name) for name in {host.name, *(each.host for each in planned.changes)}}
         for each in planned.changes:
-            _load_other(hosts[each.host], each)
+            _load_other(hosts[each.host], each, cycle.now)
         _JobLoader(host.name, cycle.now, standby, keep_runs).load(planned.changes)
         cycle.afterwards(_limit_slots, home, planned.changes)
         cycle.afterwards(send.copy_channels, home, hosts[host.name])
@@ -83,7 +83,7 @@ def _named_runs(host: str, *states: State) -> list[Run]:
     return [run for run in runs if run.job]
 
 
-def _load_other(host: Host, each: Change) -> None:
+def _load_other(host: Host, each: Change, now: float) -> None:
     if each.section == Section.SETTINGS:
         change(host, settings=each.new)
     elif each.section == Section.CHANNELS:
@@ -97,7 +97,7 @@ def _load_other(host: Host, each: Change) -> None:
         ensure_queue(host.name, each.name).delete_instance()
         Hold.delete().where(Hold.kind == HoldKind.QUEUE, Hold.name == each.name, Hold.host == host.name).execute()
     elif each.section == Section.QUEUES:
-        change(ensure_queue(host.name, each.name), definition=each.new, retry_at=0)
+        change(ensure_queue(host.name, each.name), definition=each.new, retry_at=0, progressed_at=now)
 
 
 class _JobLoader:

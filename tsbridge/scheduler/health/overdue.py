@@ -12,7 +12,7 @@ from tsbridge.db.statements import Statement, given
 from tsbridge.jobs import schedules
 from tsbridge.jobs.definitions import AlertOn, Definition
 from tsbridge.scheduler.health.waiting import Snapshot
-from tsbridge.states import Origin, State
+from tsbridge.states import Origin, State, Waits
 from tsbridge.text import clip, counted, span, stamp
 
 PATIENCE = 5 * 60  # with what should happen at once
@@ -62,7 +62,8 @@ def find(work: Snapshot) -> list[Overdue]:
         culprit = work.in_the_way_of(run)
         if culprit.id in by_culprit and run != by_culprit[culprit.id].run:
             by_culprit[culprit.id].behind.append(run)
-    return [*by_cause.values(), *_without_runs(work)]
+    passed_over = {} if by_cause else {run.queue: run for run in work.waiting if _is_passed_over(work, run)}
+    return [*by_cause.values(), *(_passed_over(work, run) for run in passed_over.values()), *_without_runs(work)]
 
 
 def audience_of(work: Snapshot, found: Overdue) -> list[tuple[str | None, Definition]]:
@@ -103,6 +104,38 @@ def _is_starved(work: Snapshot, run: Run) -> bool:
     elif culprit != run:
         return False  # that one is judged for itself
     return all(_written_limit(work, other) == math.inf for other in ahead)
+
+
+def _is_passed_over(work: Snapshot, run: Run) -> bool:
+    """Its queue moves, but for a day it has served only what goes before this run."""
+    queue = work.queues.get(run.queue)
+    if queue is None or work.now - queue.progressed_at > DAY or run.origin == Origin.SCHEDULE:
+        return False
+    if run.state == State.PENDING and run.waits != Waits.SLOT:
+        return False
+    waited = work.now - run.ready_at - time_held(durations.pauses_of(run, work.holds), run.ready_at, work.now)
+    if waited < max(DAY, _written_limit(work, run) or 0) or work.holds.queue_pause(run.queue, work.now):
+        return False
+    if any(other.queue == run.queue and _rank(other) <= _rank(run) for other in work.running if other.has_command):
+        return False
+    goes_no_sooner = (Run.priority < run.priority) | (
+        (Run.priority == run.priority) & (Run.precedence <= run.precedence)
+    )
+    lately = (Run.ended_at > work.now - DAY, Run.started_at.is_null(False))
+    return not Run.select(Run.id).where(*lately, Run.host == run.host, Run.queue == run.queue, goes_no_sooner).exists()
+
+
+def _rank(run: Run) -> tuple[int, int]:
+    return run.priority, run.precedence
+
+
+def _passed_over(work: Snapshot, run: Run) -> Overdue:
+    waited = span(work.now - run.ready_at)
+    title = (
+        f"run {run.id} ({run.title}) has waited {waited}, since other work always goes first in the queue {run.queue}"
+    )
+    remedy = f"Give the queue more slots with `tsbridge queue {run.queue} --slots N`"
+    return Overdue(f"passed over {run.queue}", title, remedy, queue=run.queue, run=run, late=[run])
 
 
 def _is_stuck(work: Snapshot, run: Run) -> bool:

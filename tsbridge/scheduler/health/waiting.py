@@ -47,6 +47,15 @@ _FIRST_IN_LINE = Statement(
         .limit(1)
     ),
 )
+_OLDEST_ONE_OFF = Statement(
+    Run,
+    lambda: (
+        Run.select()
+        .where(Run.origin == Origin.ONE_OFF, Run.waits == Waits.SLOT, Run.host.concat("") == given("host"))
+        .order_by(Run.id)
+        .limit(1)
+    ),
+)
 _LONGEST_PAST_ITS_TIME = Statement(
     Run,
     lambda: (
@@ -103,6 +112,7 @@ class Snapshot:
         """Those that have waited longest, of each job and of each queue. If these move, the rest do."""
         runs = [run for run in self.active if run.state == State.QUEUED]
         runs += [run for run in _OLDEST_OF_JOBS.rows() if run.host == self.host]
+        runs += _OLDEST_ONE_OFF.rows(host=self.host)
         runs += _LONGEST_PAST_ITS_TIME.rows(host=self.host, now=self.now)
         for queue in self.backlog:
             for has_command in (True, False):
