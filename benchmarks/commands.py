@@ -30,7 +30,7 @@ def measures(site, jobs, runs, steps):
         *(["alerts"], ["export"], ["check", file], ["apply", file], ["import-crontab", site.dir / "crontab"]),
         *(["add", "new", "--cron", "@yearly", "true"], ["pause", "j2"], ["unpause", "j2"], ["wait", 2], ["run", "j1"]),
         *(["next"], ["history", "--problems"], ["history", "--summary"], ["report", "-o", site.dir / "page"]),
-        *(["set", "j3", "--retries", 1], ["export", "j1"], ["silence", "j1", "--for", "1m"]),
+        *(["set", "j3", "--retries", 1], ["export", "j1"], ["silence", "j1", "--for", "1h"]),
         ["backfill", "j1", "--from", "2020-01-01", "--to", "2024-12-31", "--dry-run"],
         *(["retry", 2], ["submit", "true"], ["submit", "--from", site.dir / "list"], ["prune"], ["tick"]),
     ]:

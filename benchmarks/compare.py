@@ -248,7 +248,7 @@ def backlog():
     def behind_100_000():
         with scratch() as site:
             (site.dir / "list").write_text("echo ok\n" * 100_000)
-            with site.start("submit", "--from", "list", stdout=open(os.devnull, "w")) as submit:
+            with site.start("submit", "--from", "list", "--batch", "b", stdout=open(os.devnull, "w")) as submit:
                 peaks.append(peak_memory(submit))
             site.api.wait_all(range(1, 2001))
             took = timed(lambda: site.api.wait_all(range(2001, 12_001)))

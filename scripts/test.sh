@@ -3,4 +3,5 @@
 set -eu
 cd "$(dirname "$0")/.."
 sh scripts/setup.sh test
-exec .venv/bin/pytest -n 3 "$@"
+.venv/bin/python -m compileall -q tsbridge hooks # the tests start the command hundreds of times
+exec .venv/bin/pytest -n 4 "$@"
