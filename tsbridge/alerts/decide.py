@@ -4,10 +4,11 @@ from collections.abc import Iterable
 
 from tsbridge.alerts import durations, folding, messages, of_jobs, of_one_offs
 from tsbridge.alerts.folding import DAY, HOUR
-from tsbridge.alerts.ledger import RUN, Ledger
+from tsbridge.alerts.ledger import Ledger
 from tsbridge.db.alert_models import ONE_OFFS, AlertKind, Payload, Streak
 from tsbridge.db.holds import Holds
 from tsbridge.db.models import Host, Run
+from tsbridge.db.reads import RUN_BY_ID
 from tsbridge.home import Home
 from tsbridge.jobs.definitions import AlertOn
 from tsbridge.states import State
@@ -40,7 +41,7 @@ class Alerter:
         """Alerts once a day for each job, and once an hour for all one-offs."""
         outermost = run
         while outermost.parent is not None:
-            outermost = RUN.rows(id=outermost.parent)[0]
+            outermost = RUN_BY_ID.rows(id=outermost.parent)[0]
         if outermost.definition.alert == AlertOn.NEVER or self.is_silenced(run.owner):
             return
         if self._may_repeat(f"output cut {run.owner or ''}", DAY if run.owner else HOUR):

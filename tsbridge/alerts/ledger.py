@@ -7,6 +7,7 @@ from tsbridge.alerts import folding, messages, outbox
 from tsbridge.db.alert_models import LONGEST_SUBJECT, AlertKind, JobStats, LastRun, Payload, find_stats, new_stats
 from tsbridge.db.holds import Holds
 from tsbridge.db.models import Host, Run
+from tsbridge.db.reads import RUN_BY_ID
 from tsbridge.db.statements import Statement, given, insert_all, save_all
 from tsbridge.jobs.definitions import AlertOn
 from tsbridge.states import FAILURES, State
@@ -14,7 +15,6 @@ from tsbridge.states import FAILURES, State
 RECENT = 10
 COLUMNS = [name for name in JobStats._meta.fields if name not in ("id", "host", "subject")]
 
-RUN = Statement(Run, lambda: Run.select().where(Run.id == given("id")))
 # Without a second bound on each range, SQLite would read the whole table.
 _TO_REVIEW = Statement(
     JobStats,
@@ -69,7 +69,7 @@ class Ledger:
 
     def tell_of(self, run_id: int | None, kind: AlertKind, count: int) -> None:
         """Does nothing if retention has removed the run."""
-        if run := RUN.first(id=run_id):
+        if run := RUN_BY_ID.first(id=run_id):
             self.tell(run, kind, count)
 
     def flush(self) -> set[str]:

@@ -1,13 +1,16 @@
 """Changes to the tables themselves. Each looks at what is there first, so it is safe to run again."""
 
-from typing import Any
+from typing import TypeVar
 
 import peewee
+from peewee import CharField, Field
 from playhouse.migrate import SchemaMigrator
 
 from tsbridge.db import alert_models, models
 from tsbridge.db.dialects import MariaDb, Postgres
 from tsbridge.db.fields import Row, db
+
+T = TypeVar("T")
 
 TABLES = [table for table in Row.__subclasses__() if table.__module__ in (models.__name__, alert_models.__name__)]
 
@@ -42,7 +45,7 @@ def add_columns() -> None:
             _alter(table, [f"ADD COLUMN {_declaration(field)}" for field in missing])
 
 
-def _declaration(field: Any) -> str:
+def _declaration(field: "Field[T]") -> str:
     context = db.get_sql_context()
     declaration = str(context.sql(field.ddl(context)).query()[0])
     if field.null:
@@ -51,7 +54,7 @@ def _declaration(field: Any) -> str:
     return f"{declaration} DEFAULT {default!r}"
 
 
-def widen(table: type[Row], field: Any) -> None:
+def widen(table: type[Row], field: "CharField[T]") -> None:
     """Give a column of text the length that it has in the model. SQLite keeps to none."""
     if isinstance(db.obj, Postgres):
         _alter(table, [f"ALTER COLUMN {_quoted(field.column_name)} TYPE VARCHAR({field.max_length})"])

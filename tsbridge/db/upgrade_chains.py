@@ -9,10 +9,10 @@ from tsbridge.chains.outline import outline_of
 from tsbridge.chains.progress import OPERATOR, ChainPlan, Seen, StepCause
 from tsbridge.chains.resume import plan_start
 from tsbridge.db.models import Run
+from tsbridge.db.reads import RUN_BY_ID
 from tsbridge.db.statements import Statement, change, given, insert_all, save_all
 from tsbridge.states import Origin, State
 
-_RUN = Statement(Run, lambda: Run.select().where(Run.id == given("id")))
 _CHILDREN = Statement(Run, lambda: Run.select().where(Run.parent == given("chain")))
 
 
@@ -49,7 +49,7 @@ def convert(progress: Iterable[tuple[int, str]], now: float) -> None:
             continue
         steps = {name: _OldStep(**step) for name, step in written["steps"].items()}
         old = _OldProgress(**written | {"steps": steps})
-        (chain,) = _RUN.rows(id=chain_id)
+        (chain,) = RUN_BY_ID.rows(id=chain_id)
         if old.inbox is None:
             _convert_request(chain, old)
         else:
@@ -81,7 +81,7 @@ def _convert_begun(chain: Run, old: _OldProgress, now: float) -> None:
             if step.rule == OPERATOR:
                 start.append(name)
             continue
-        earlier = _RUN.first(id=step.run) if step.run is not None else None
+        earlier = RUN_BY_ID.first(id=step.run) if step.run is not None else None
         made.append(_preset_row(chain, name, step, earlier, now))
         if earlier:
             resumes = max(resumes or 0, earlier.parent or 0)

@@ -1,9 +1,9 @@
 """From format 1, that of tsbridge 0.1.0, to format 2. Rows are changed in sets, since there may be millions."""
 
 import time
-from typing import Any
+from typing import TypeVar
 
-from peewee import SQL, Case, Column, fn
+from peewee import SQL, Case, Column, ColumnBase, Field, fn
 
 from tsbridge.db import schema, upgrade_chains
 from tsbridge.db.alert_models import JobStats, new_stats, step_subject
@@ -12,6 +12,8 @@ from tsbridge.db.fields import Row, db
 from tsbridge.db.models import Attempt, Hold, HoldKind, Job, Queue, Run
 from tsbridge.db.statements import Statement, change, given, insert, tuples
 from tsbridge.states import ACTIVE, Origin, Precedence, SkippedBy, State, Waits
+
+T = TypeVar("T")
 
 CHAINS_AT_ONCE = 500
 SUCCESSES_LEARNT = 20
@@ -24,12 +26,12 @@ SKIP_REASONS = {
 }
 
 
-def _old(table: type[Row], column: str) -> Any:
+def _old(table: type[Row], column: str) -> ColumnBase:
     """A column that the models no longer have."""
     return Column(table._meta.table, column)
 
 
-def _text(field: Any) -> Any:
+def _text(field: "Field[T]") -> ColumnBase:
     """A column of JSON, as the text that is stored."""
     return _old(field.model, field.column_name)
 
@@ -84,7 +86,7 @@ def _convert_runs() -> None:
     Run.update(definition=without_key).where(Run.origin == Origin.BY_HAND).execute()
 
 
-def _job_in_variables() -> Any:
+def _job_in_variables() -> ColumnBase:
     """TSBRIDGE_JOB, cut from the text: the servers' JSON functions refuse some of what a variable may hold."""
     find = fn.STRPOS if isinstance(db.obj, Postgres) else fn.INSTR
     opening = '"TSBRIDGE_JOB":"'
@@ -141,7 +143,7 @@ _SUCCESSES = Statement(
 )
 
 
-def _is_success() -> Any:
+def _is_success() -> ColumnBase:
     """The function keeps the database from choosing the index on states, which most of the history shares."""
     return (fn.LOWER(Run.state) == SQL("'succeeded'")) & Run.started_at.is_null(False)
 

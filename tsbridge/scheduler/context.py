@@ -12,6 +12,7 @@ from tsbridge.db.access import ensure_queue
 from tsbridge.db.fields import db
 from tsbridge.db.holds import Holds
 from tsbridge.db.models import Host, Queue, Run
+from tsbridge.db.reads import queues_of
 from tsbridge.db.statements import Statement, UnreadableRow, given
 from tsbridge.errors import Unavailable
 from tsbridge.home import Home
@@ -25,7 +26,6 @@ DATABASE_TROUBLES = (peewee.OperationalError, peewee.InterfaceError, peewee.Inte
 MakeSpooler = Callable[[Home, Queue], Spooler]
 
 _HOST = Statement(Host, lambda: Host.select().where(Host.id == given("id")))
-_QUEUES = Statement(Queue, lambda: Queue.select().where(Queue.host == given("host")))
 
 
 class RunFault(Exception):
@@ -38,10 +38,6 @@ class RunFault(Exception):
 
 def spooler_of(home: Home, queue: Queue) -> Spooler:
     return engines.make(home, queue.name, queue.definition)
-
-
-def queues_of(host: str) -> dict[str, Queue]:
-    return {queue.name: queue for queue in _QUEUES.rows(host=host)}
 
 
 def backing_off(queue: Queue, now: float) -> bool:

@@ -45,7 +45,6 @@ class Dispatcher:
         self.handed = handed.tickets_of(cycle.host.name)  # before this cycle
         self.new_tokens: dict[str, list[str]] = defaultdict(list)  # by queue
         self.backlogged: set[str] = set()  # the queues that have more ready runs than were handed over
-        self._counted = False
         self._given_steps: set[str] = set()
 
     def _tokens(self) -> list[str]:
@@ -162,9 +161,8 @@ class Dispatcher:
     def _hand_over(self, runs: list[Run], spooler: Spooler, first_place: int) -> None:
         """The ticket is written only after the commit, since a worker may take it at once."""
         cycle = self._cycle
-        if not self._counted:
+        if not self.new_tokens:  # the first of this cycle
             restore.count_handover(cycle)
-            self._counted = True
         new_tokens = self.new_tokens[spooler.queue]
         place = first_place + cycle.host.handovers * PLACES_PER_HANDOVER + len(new_tokens)
         token = tickets.new_token(spooler.queue, _lane_of(runs[0], spooler), place)

@@ -8,7 +8,6 @@ from tsbridge.db.models import Run
 from tsbridge.db.statements import Statement, given
 from tsbridge.states import ACTIVE, State
 
-BY_ID = Statement(Run, lambda: Run.select().where(Run.id == given("id")))
 _HANDED_OVER = (Run.state << ACTIVE) & (Run.host == given("host"))
 # Adding 0 to the id keeps the database from answering by the primary key, which would read the whole history.
 _TICKETS = Statement(

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 
 from tsbridge.db import statements
 from tsbridge.db.models import Host, Queue
+from tsbridge.db.reads import queues_of
 from tsbridge.errors import Unavailable
 from tsbridge.home import Home
 from tsbridge.runner import passes, tickets
 from tsbridge.scheduler import handed
-from tsbridge.scheduler.context import Cycle, MakeSpooler, backing_off, queues_of
+from tsbridge.scheduler.context import Cycle, MakeSpooler, backing_off
 from tsbridge.spoolers.protocol import Entry
 
 LEAST_INTERVAL = 1.0

@@ -6,6 +6,7 @@ from peewee import Expression
 
 from tsbridge.db.fields import db
 from tsbridge.db.models import Run
+from tsbridge.db.reads import RUN_BY_ID
 from tsbridge.db.statements import Statement, given, tuples
 from tsbridge.home import Home
 from tsbridge.runner import passes, tickets
@@ -50,7 +51,7 @@ class Stopper:
         never_started = []
         for number in ids[:MOST_AT_ONCE]:
             self._seen.add(number)
-            (run,) = handed.BY_ID.rows(id=number)
+            (run,) = RUN_BY_ID.rows(id=number)
             if run.state == State.PENDING:
                 never_started.append((run, self._outcome_of(run)))
             elif run.ended_at is None:

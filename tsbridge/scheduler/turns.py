@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterable
 
 from tsbridge.db.models import Run
+from tsbridge.db.reads import RUN_BY_ID
 from tsbridge.db.statements import Statement, given
 from tsbridge.jobs.definitions import Overlap
-from tsbridge.scheduler.handed import BY_ID
 from tsbridge.states import ACTIVE, Origin, State, Waits
 
 # A further condition on the job could lead the database to the index of that job's whole history.
@@ -44,7 +44,7 @@ def retrying(host: str, job: str) -> int:
 
 def unfinished(host: str, job: str, with_backfills: bool) -> list[Run]:
     """The job's runs that have not ended: the active ones, and then those that wait, oldest first."""
-    active = [run for number, name in _ACTIVE.tuples(host=host) if name == job for run in BY_ID.rows(id=number)]
+    active = [run for number, name in _ACTIVE.tuples(host=host) if name == job for run in RUN_BY_ID.rows(id=number)]
     left_out = "" if with_backfills else Origin.BACKFILL.value
     return active + sorted(_WAITING.rows(host=host, job=job, but=left_out), key=lambda run: run.id)
 

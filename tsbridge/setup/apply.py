@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from peewee import chunked
 
 from tsbridge.alerts import send
+from tsbridge.db import reads
 from tsbridge.db.access import ensure_queue, host_named
 from tsbridge.db.alert_models import JobStats, step_subject
 from tsbridge.db.models import Hold, HoldKind, Host, Job, Run
@@ -72,7 +73,7 @@ def _recall_altered(home: Home, changes: list[Change]) -> None:
 def _limit_slots(home: Home, changes: list[Change]) -> None:
     """The spooler hears of other slots only in the next cycle, and no run may start in an old one before that."""
     changed = {each.name for each in changes if each.section == Section.QUEUES and each.host == home.host}
-    for name, queue in context.queues_of(home.host).items():
+    for name, queue in reads.queues_of(home.host).items():
         if name in changed:
             context.spooler_of(home, queue).limit_slots()
 

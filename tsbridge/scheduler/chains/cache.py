@@ -10,6 +10,7 @@ from tsbridge.chains.course import Course
 from tsbridge.chains.outline import outline_of
 from tsbridge.chains.progress import CONDITION_STEP, ChainPlan, Seen
 from tsbridge.db.models import Run
+from tsbridge.db.reads import RUN_BY_ID
 from tsbridge.db.statements import Statement, change, given
 from tsbridge.scheduler.chains.rows import ending_of, steps_of
 from tsbridge.scheduler.context import Cycle
@@ -32,7 +33,6 @@ _CHANGING = (
     "chain_job",
 )
 _CHANGES = Statement(Run, lambda: Run.select(*(getattr(Run, name) for name in _CHANGING)).where(Run.id == given("id")))
-_WHOLE = Statement(Run, lambda: Run.select().where(Run.id == given("id")))
 
 
 @dataclass
@@ -98,7 +98,7 @@ def _version(chain: Run) -> tuple[int, float | None, int]:
 
 
 def whole_row(run_id: int) -> Run:
-    (run,) = _WHOLE.rows(id=run_id)
+    (run,) = RUN_BY_ID.rows(id=run_id)
     return run
 
 

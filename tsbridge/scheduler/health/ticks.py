@@ -4,12 +4,13 @@ from tsbridge.alerts.decide import Alerter
 from tsbridge.alerts.folding import DAY
 from tsbridge.db.models import Host, Job, Run
 from tsbridge.db.statements import Statement
+from tsbridge.runner import wakeup
 from tsbridge.scheduler.health import overdue
 from tsbridge.scheduler.health.waiting import Snapshot
 from tsbridge.states import UNFINISHED
 from tsbridge.text import clip, span
 
-TICK_LATE = 150
+TICK_LATE = wakeup.TICKS_STOPPED_AFTER
 
 _HOSTS = Statement(Host, lambda: Host.select(Host.id, Host.name, Host.home, Host.last_tick).order_by(Host.id))
 

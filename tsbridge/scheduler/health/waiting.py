@@ -8,6 +8,7 @@ from peewee import SQL, fn
 
 from tsbridge.db.holds import Holds
 from tsbridge.db.models import LINE_ORDER, Queue, Run
+from tsbridge.db.reads import RUN_BY_ID, queues_of
 from tsbridge.db.statements import Statement, given
 from tsbridge.jobs.definitions import Overlap
 from tsbridge.states import ACTIVE, UNFINISHED, Origin, Precedence, State, Waits
@@ -17,9 +18,7 @@ OF_JOBS = (Origin.SCHEDULE, Origin.REQUEST, Origin.BACKFILL)
 IN_LINE = (Waits.SLOT, Waits.TURN)
 ENDED = [state for state in State if state not in UNFINISHED]
 
-_QUEUES = Statement(Queue, lambda: Queue.select().where(Queue.host == given("host")))
 _ACTIVE = Statement(Run, lambda: Run.select().where(Run.state << ACTIVE, Run.host == given("host")))
-_RUN = Statement(Run, lambda: Run.select().where(Run.id == given("id")))
 # NOT IN keeps the database to the index of parents.
 _OPEN_STEPS = Statement(Run, lambda: Run.select().where(Run.parent == given("chain"), Run.state.not_in(ENDED)))
 _NEXT_OF_JOB = Statement(
@@ -97,7 +96,7 @@ class Snapshot:
 
     @cached_property
     def queues(self) -> dict[str, Queue]:
-        return {queue.name: queue for queue in _QUEUES.rows(host=self.host)}
+        return queues_of(self.host)
 
     @cached_property
     def active(self) -> list[Run]:
@@ -218,6 +217,6 @@ class Snapshot:
     def chains_around(self, run: Run) -> list[Run]:
         """The run itself, then its chain, and so on outwards."""
         runs = [run]
-        while runs[-1].parent is not None and (chain := _RUN.first(id=runs[-1].parent)):
+        while runs[-1].parent is not None and (chain := RUN_BY_ID.first(id=runs[-1].parent)):
             runs.append(chain)
         return runs

@@ -3,6 +3,7 @@
 import hashlib
 
 from tsbridge.db.models import Host, Job, Queue, Run
+from tsbridge.db.reads import RUN_BY_ID
 from tsbridge.db.statements import Statement, given
 from tsbridge.errors import InvalidInput, NotFound
 from tsbridge.jobs import values
@@ -13,7 +14,6 @@ LONGEST_ID = 18  # digits that fit every database's integers
 
 _JOBS = Statement(Job, lambda: Job.select().where(Job.name == given("name")))
 _QUEUE = Statement(Queue, lambda: Queue.select().where(Queue.host == given("host"), Queue.name == given("name")))
-_RUN = Statement(Run, lambda: Run.select().where(Run.id == given("id")))
 _KEYED = Statement(Run, lambda: Run.select().where(Run.key_hash == given("hash")).order_by(Run.id.desc()).limit(1))
 
 
@@ -67,7 +67,7 @@ def no_such_run(which: int | str) -> NotFound:
 
 
 def run_by_id(which: int | str) -> Run:
-    if run := _RUN.first(id=id_in(which)):
+    if run := RUN_BY_ID.first(id=id_in(which)):
         return run
     raise no_such_run(which)
 
