@@ -22,6 +22,7 @@ echo "$me"
 case $manner in
     slow) sleep 0.$((TSBRIDGE_RUN % 3 + 1)) ;;
     long) sleep 0.06 ;;
+    held) until [ -e gate ]; do sleep 0.05; done ;;
     flood) head -c 3000000 /dev/zero ;;
     hand-on) echo "HANDED_ON=$TSBRIDGE_RUN" >> "$TSBRIDGE_OUTPUT" ;;
     vandal) rm -r "$TSBRIDGE_SCRATCH"; echo x > "$TSBRIDGE_SCRATCH" ;;

@@ -1,16 +1,14 @@
+"""A short storm, and proof that its audit notices a safeguard that is removed.
+
+Those faults are staged, with a command that waits at a gate. A storm would meet them only by chance.
+"""
+
 import shutil
 
 import pytest
-from harness import ROOT
+from campaign import Campaign
+from harness import ROOT, kill, until
 from storm import Storm
-
-# For each breach: the file, the safeguard, what takes its place, and the work that shows it soonest.
-SAFEGUARDS = {
-    "slots exceeded": ("runner/claims.py", "if count_slots and not _has_room", "if False and not _has_room", "one-off"),
-    "started twice": ("runner/tickets.py", "self.current = record", "pass", "one-off"),
-    "no clean-up": ("scheduler/chains/driver.py", "course.close(skips_clean_up)", "course.close(True)", "hurried"),
-}
-MOST_GUSTS = 20
 
 
 def test_a_short_storm_breaks_no_promise(make_site):
@@ -24,20 +22,57 @@ def replace_in(path, old, new):
     path.write_text(path.read_text().replace(old, new))
 
 
-@pytest.mark.parametrize("breach", SAFEGUARDS)
-def test_the_storm_notices_a_safeguard_that_is_removed(make_site, tmp_path, breach):
-    broken = tmp_path / "broken"
-    for folder in ("tsbridge", "hooks"):
-        shutil.copytree(ROOT / folder, broken / folder)
-    name, safeguard, without, work = SAFEGUARDS[breach]
-    replace_in(broken / "tsbridge" / name, safeguard, without)
-    replace_in(broken / "tsbridge/launchers.py", "export TSBRIDGE_HOME", f"export PYTHONPATH={broken} TSBRIDGE_HOME")
-    site = make_site()
-    site.env["PYTHONPATH"] = str(broken)
-    storm = Storm(site, seed=2, work={work: 1}, faults={"worker": 1})
-    for _ in range(MOST_GUSTS):
-        storm.blow(runs=storm.made() + 10, faults=storm.faults.total() + 4)
-        storm.die_down()
-        if any(found.startswith(breach) for found in storm.breaches(may_lose=storm.faults.total())):
-            return
-    pytest.fail(f"the storm never reported: {breach}")
+@pytest.fixture
+def campaign_without(make_site, tmp_path):
+    """A campaign on a copy of the product, in which something else takes the place of a safeguard."""
+
+    def make(file, safeguard, instead):
+        broken = tmp_path / "broken"
+        for folder in ("tsbridge", "hooks"):
+            shutil.copytree(ROOT / folder, broken / folder)
+        replace_in(broken / "tsbridge" / file, safeguard, instead)
+        replace_in(
+            broken / "tsbridge/launchers.py", "export TSBRIDGE_HOME", f"export PYTHONPATH={broken} TSBRIDGE_HOME"
+        )
+        site = make_site()
+        site.env["PYTHONPATH"] = str(broken)
+        campaign = Campaign(site)
+        site.tick()
+        site.settle()
+        return campaign
+
+    return make
+
+
+def kill_the_worker_of_a_held_run(campaign):
+    run = campaign.submit("default", "held")
+    until(lambda: (run, 1) in campaign.ledger().starts)
+    kill(campaign.site.processes("worker"))
+    return run
+
+
+def first_breaches(campaign):
+    return until(lambda: campaign.site.tick() and list(campaign.ledger().breaches()))
+
+
+def test_the_audit_notices_that_slots_are_exceeded(campaign_without):
+    campaign = campaign_without("runner/claims.py", "if count_slots and not _has_room", "if False and not _has_room")
+    held = kill_the_worker_of_a_held_run(campaign)
+    later = campaign.submit("default", "short")
+    assert first_breaches(campaign) == [f"slots exceeded: {(later, 1)} beside {[(held, 1)]}"]
+
+
+def test_the_audit_notices_an_attempt_that_starts_twice(campaign_without):
+    campaign = campaign_without("runner/tickets.py", "self.current = record", "pass")
+    held = kill_the_worker_of_a_held_run(campaign)
+    assert f"started twice: {(held, 1)}" in first_breaches(campaign)
+
+
+def test_the_audit_notices_a_missing_clean_up(campaign_without):
+    campaign = campaign_without("scheduler/chains/driver.py", "course.close(skips_clean_up)", "course.close(True)")
+    campaign.define_chain("held", campaign.backup("held"))
+    chain = campaign.run("held")
+    until(lambda: len(campaign.ledger().starts) == 2)
+    campaign.cancel(chain)
+    campaign.site.wait(chain)
+    assert f"no clean-up: {chain}" in campaign.breaches(may_lose=0)
