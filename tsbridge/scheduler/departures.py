@@ -10,7 +10,7 @@ from tsbridge.jobs.definitions import Definition
 from tsbridge.runner import output, passes, receipts, records, tickets
 from tsbridge.runner.output import Kept
 from tsbridge.runner.receipts import HandReceipt, WorkerReceipt
-from tsbridge.scheduler import outcomes, results, transitions, workers
+from tsbridge.scheduler import new_runs, outcomes, results, transitions, workers
 from tsbridge.scheduler.context import Cycle
 from tsbridge.scheduler.transitions import Outcome
 from tsbridge.states import Origin, State
@@ -113,9 +113,7 @@ class Departures:
             reason += ", where 255 may also mean a signal or a missing program"
         definition = Definition.load({"command": receipt.command, "cwd": receipt.cwd})
         columns = {"queue": printable(receipt.queue)[:32], "ts_id": receipt.ts_id, "key_hash": name}
-        run = transitions.new_run(
-            cycle.host.name, definition, Origin.BY_HAND, receipt.ended, cycle.now, None, **columns
-        )
+        run = new_runs.new_run(cycle.host.name, definition, Origin.BY_HAND, receipt.ended, cycle.now, None, **columns)
         transitions.mark_queued([statements.insert(run)], name)
         outcome = Outcome(
             State.FAILED if receipt.level else State.SUCCEEDED, receipt.ended, receipt.level, None, reason

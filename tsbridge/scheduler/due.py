@@ -15,7 +15,7 @@ from tsbridge.jobs.schedules import MOST_WAITING
 from tsbridge.jobs.timetable import Timetable
 from tsbridge.localtime import host_zone
 from tsbridge.runner import processes
-from tsbridge.scheduler import transitions
+from tsbridge.scheduler import new_runs, transitions
 from tsbridge.scheduler.context import Cycle
 from tsbridge.scheduler.passed import Excused, Passed, sort_out
 from tsbridge.scheduler.transitions import Outcome
@@ -185,7 +185,7 @@ class _NewRuns:
         if due <= job.last_due and _RUNS_FOR_DUE_TIME.tuples(job=job.name, host=job.host, due=due):
             return  # The clock was set back, and has come to this time again.
         start = due + schedules.jitter_of(job.host, job.name, job.definition)
-        run = transitions.of_job(job, Origin.SCHEDULE, due, self.cycle.now, start=start, another_waits=another_waits)
+        run = new_runs.of_job(job, Origin.SCHEDULE, due, self.cycle.now, start=start, another_waits=another_waits)
         if run.state == State.SKIPPED:
             self._store_and_report(run)
         else:
@@ -221,7 +221,7 @@ class _NewRuns:
 
     def _never_ran(self, job: Job, first: float, times: int, outcome: Outcome) -> Run:
         """One row stands for all these due times, however many."""
-        run = transitions.new_run(
+        run = new_runs.new_run(
             job.host, job.definition, Origin.SCHEDULE, first, self.cycle.now, job=job.name, times=times
         )
         return transitions.never_ran(run, outcome)

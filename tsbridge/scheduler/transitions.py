@@ -1,4 +1,4 @@
-"""The only module that writes a run's state: how a run begins, moves on, goes back to waiting, and ends."""
+"""The only module that writes a run's state: how a run moves on, goes back to waiting, and ends."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING
 
 from peewee import Case, Expression
 
-from tsbridge.chains.progress import ChainPlan
 from tsbridge.db import statements
-from tsbridge.db.models import Attempt, Job, Run
+from tsbridge.db.models import Attempt, Run
 from tsbridge.db.statements import Statement, given
-from tsbridge.jobs.definitions import Definition, Overlap
+from tsbridge.jobs.definitions import Definition
 from tsbridge.scheduler import turns
 from tsbridge.states import ACTIVE, RETRIED, Origin, Precedence, SkippedBy, State, Waits, exit_status
 
@@ -26,7 +25,6 @@ ALLOWED = {
 }
 CLEARED_AT_END = ("waits", "token", "open_key", "stop", "not_before", "expires_at")
 WRITTEN_AT_END = ("state", "ts_id", "started_at", "ended_at", "exit_code", "signal", "reason", "skipped_by")
-PRECEDENCES = {Origin.SCHEDULE: Precedence.SCHEDULED, Origin.BACKFILL: Precedence.BACKFILL}
 LATE = "it had not started by its deadline"
 LONGEST_RETRY_DELAY = 3600
 
@@ -53,68 +51,7 @@ def _move_all(before: State, after: State, columns: Mapping[str, object], *which
     return int(Run.update(state=after, **columns).where(Run.state == before, *which).execute())
 
 
-# Beginning
-
-
-def new_run(
-    host: str,
-    definition: Definition,
-    origin: Origin,
-    due: float,
-    now: float,
-    start: float | None = None,
-    **columns: object,
-) -> Run:
-    """A pending run, not yet stored. `start` is a later start time, by jitter or by a rule's AFTER."""
-    start = due if start is None else start
-    run = Run(host=host, origin=origin, due_at=due, state=State.PENDING, waits=Waits.SLOT, ready_at=max(start, now))
-    run.definition = definition
-    run.queue = definition.queue
-    run.priority = definition.priority
-    run.has_command = _has_command(definition)
-    run.precedence = PRECEDENCES.get(origin, Precedence.ORDINARY).value
-    if start > now:
-        run.waits = Waits.TIME
-        run.not_before = start
-    if origin == Origin.SCHEDULE:  # neither jitter nor downtime is this run's slowness
-        run.delayed = run.ready_at - due
-    if definition.deadline and origin != Origin.BACKFILL:
-        run.expires_at = start + definition.deadline
-    if definition.params:
-        run.params = dict(definition.params)
-    for name, value in columns.items():
-        setattr(run, name, value)
-    return run
-
-
-def _has_command(definition: Definition) -> bool:
-    return not definition.is_chain and not definition.skip
-
-
-def of_job(
-    job: Job,
-    origin: Origin,
-    due: float,
-    now: float,
-    variables: Mapping[str, str] | None = None,
-    params: Mapping[str, str] | None = None,
-    plan: ChainPlan | None = None,
-    start: float | None = None,
-    another_waits: bool = False,
-    **columns: object,
-) -> Run:
-    """A job's new run, not yet stored, which its overlap policy may skip."""
-    run = new_run(job.host, job.definition, origin, due, now, start, job=job.name, plan=plan, **columns)
-    run.variables = dict(variables) if variables else None
-    run.params = {**job.definition.params, **(params or {})} or None
-    if origin == Origin.BACKFILL or job.definition.overlap not in (Overlap.SKIP, Overlap.MERGE):
-        return run
-    earlier = turns.unfinished(job.host, job.name, with_backfills=False)
-    if another_waits:
-        earlier.append(run)
-    if reason := turns.why_skipped(run, earlier):
-        return never_ran(run, Outcome(State.SKIPPED, now, reason=reason, skipped_by=SkippedBy.OVERLAP))
-    return run
+# Before it is stored
 
 
 def never_ran(run: Run, outcome: Outcome) -> Run:
@@ -176,46 +113,10 @@ def lend_precedence(run: Run, earlier: Run) -> None:
         statements.change(earlier, precedence=run.precedence)
 
 
-def redefine(host: str, job: str, definition: Definition, now: float) -> None:
-    """Have the job's runs that have not started take its new definition, and its new overlap policy."""
-    release(host, job)
-    earlier: list[Run] = []
-    for run in turns.unfinished(host, job, with_backfills=True):
-        if run.state == State.PENDING and run.attempt == 1 and run.parent is None:
-            _redefine(run, definition, now)
-            if reason := turns.why_skipped(run, earlier):
-                # Only if it still waits: it may be another host's, whose cycles this one's lock does not hold back.
-                skipped = _ended(now, reason) | {"skipped_by": SkippedBy.OVERLAP}
-                _move_all(State.PENDING, State.SKIPPED, skipped, Run.id == run.id)
-                continue
-        earlier.append(run)
-
-
-def _redefine(run: Run, definition: Definition, now: float) -> None:
-    old = run.definition
-    chosen = {name: value for name, value in (run.params or {}).items() if value != old.params.get(name)}
-    expires_at = None
-    if definition.deadline and run.origin != Origin.BACKFILL:
-        expires_at = _start_of(run) + definition.deadline
-    statements.change(
-        run,
-        definition=definition,
-        queue=definition.queue,
-        priority=definition.priority,
-        has_command=_has_command(definition),
-        params={**definition.params, **chosen} or None,
-        expires_at=expires_at,
-        ready_at=run.ready_at if definition.queue == run.queue else max(run.ready_at, now),
-    )
-
-
-def _start_of(run: Run) -> float:
-    """The time from which a waiting run's deadline counts."""
-    if run.expires_at and run.definition.deadline:
-        return run.expires_at - run.definition.deadline
-    if run.origin == Origin.SCHEDULE:
-        return run.not_before or run.due_at
-    return run.ready_at
+def skip_for_overlap(run: Run, reason: str, now: float) -> None:
+    """Only if it still waits: it may be another host's, whose cycles this one's lock does not hold back."""
+    skipped = _ended(now, reason) | {"skipped_by": SkippedBy.OVERLAP}
+    _move_all(State.PENDING, State.SKIPPED, skipped, Run.id == run.id)
 
 
 # Starting

@@ -15,7 +15,7 @@ from tsbridge.jobs import schedules
 from tsbridge.jobs.channels import Channel
 from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.jobs_file import Document, Section, refuse
-from tsbridge.scheduler import context, stops, transitions
+from tsbridge.scheduler import context, new_runs, stops, transitions
 from tsbridge.setup.plan import Change, plan
 from tsbridge.setup.stored import NAMES_AT_ONCE, rows_named
 from tsbridge.states import ACTIVE, State, Waits
@@ -122,7 +122,7 @@ class _JobLoader:
                 fresh.append(self._new_job(each.host, each.name, each.new, leaving.get(each.name)))
         save_all(altered, "definition", "defined_by", "scheduled_at", "next_due")
         for job in _with_waiting_runs(altered):
-            transitions.redefine(job.host, job.name, job.definition, self.now)
+            new_runs.redefine(job.host, job.name, job.definition, self.now)
         for host in {each.host for each in changes}:
             self._remove(host, [job for job in leaving.values() if job.host == host])
             # A new job does not inherit the failures of a namesake, whose last run may have ended after its removal.

@@ -20,7 +20,7 @@ from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.queues import QueueDefinition
 from tsbridge.runner import passes, receipts, records, wakeup
 from tsbridge.runner.receipts import WorkerReceipt
-from tsbridge.scheduler import transitions
+from tsbridge.scheduler import new_runs
 from tsbridge.spoolers.ts import Ts
 from tsbridge.states import UNFINISHED, Origin, State, result_in_words
 from tsbridge.text import span
@@ -46,7 +46,7 @@ def _send(home: Home) -> Run:
     with open_home(home) as host:
         ensure_queue(host.name, PROBE_QUEUE)
         now = home.now()
-        run = transitions.new_run(host.name, PROBE, Origin.ONE_OFF, now, now)
+        run = new_runs.new_run(host.name, PROBE, Origin.ONE_OFF, now, now)
         run.batch = PROBE_QUEUE  # by which an index finds it again
         insert(run)
     wakeup.ring(home.path)

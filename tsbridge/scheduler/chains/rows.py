@@ -8,7 +8,8 @@ from tsbridge.chains.progress import CONDITION_STEP, OPERATOR, Seen, StepCause
 from tsbridge.db.models import Run
 from tsbridge.db.statements import Statement, given
 from tsbridge.jobs.definitions import Definition
-from tsbridge.scheduler.transitions import Outcome, never_ran, new_run
+from tsbridge.scheduler.new_runs import new_run
+from tsbridge.scheduler.transitions import Outcome, never_ran
 from tsbridge.states import Origin, Precedence, SkippedBy, State, exit_status
 
 DOES_NOTHING = ["/bin/sh", "-c", ":"]

@@ -10,7 +10,7 @@ from tsbridge.db.models import Job, Run
 from tsbridge.db.statements import ROWS_AT_ONCE, Statement, given, insert, tuples
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs import schedules, timing
-from tsbridge.scheduler import transitions
+from tsbridge.scheduler import new_runs, transitions
 from tsbridge.scheduler.context import Cycle
 from tsbridge.scheduler.transitions import Outcome
 from tsbridge.states import FAILURES, UNFINISHED, Origin, State
@@ -98,7 +98,7 @@ def make_runs(job: Job, times: list[float], now: float) -> dict[float, int]:
 
 
 def _new_run(job: Job, due: float, now: float) -> Run:
-    return transitions.new_run(job.host, job.definition, Origin.BACKFILL, due, now, job=job.name)
+    return new_runs.new_run(job.host, job.definition, Origin.BACKFILL, due, now, job=job.name)
 
 
 def give_up(cycle: Cycle, job: Job, times: list[float]) -> None:

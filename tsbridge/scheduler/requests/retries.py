@@ -11,7 +11,7 @@ from tsbridge.db.models import Job, Run
 from tsbridge.db.statements import Statement, change, given, insert, tuples
 from tsbridge.errors import InvalidInput
 from tsbridge.home import Home
-from tsbridge.scheduler import transitions
+from tsbridge.scheduler import new_runs
 from tsbridge.scheduler.requests import lookup, starts
 from tsbridge.scheduler.requests.selection import Selection
 from tsbridge.states import FAILURES, Origin, State
@@ -79,7 +79,7 @@ def _again_as_job(run: Run, latest: Run, job: Job, plan: ChainPlan | None, now: 
     if plan is None:  # a default may have been mended too; but the steps that a resume keeps used the old one
         params = {name: value for name, value in params.items() if value != run.definition.params.get(name)}
     origin = Origin.BACKFILL if run.origin == Origin.BACKFILL else Origin.REQUEST
-    new = transitions.of_job(job, origin, now, now, run.variables, params, plan, is_forced=run.is_forced)
+    new = new_runs.of_job(job, origin, now, now, run.variables, params, plan, is_forced=run.is_forced)
     new.due_at = run.due_at
     insert(new)
     if new.state != State.SKIPPED:  # by the job's overlap policy, so that the work is still to be retried
@@ -88,7 +88,7 @@ def _again_as_job(run: Run, latest: Run, job: Job, plan: ChainPlan | None, now: 
 
 
 def _again_as_one_off(run: Run, now: float) -> int:
-    new = transitions.new_run(run.host, run.definition, Origin.ONE_OFF, now, now)
+    new = new_runs.new_run(run.host, run.definition, Origin.ONE_OFF, now, now)
     new.batch = run.batch
     new.position = run.position
     starts.give_key(new, run.key)

@@ -10,7 +10,7 @@ from tsbridge.db.models import Host, Job, Run
 from tsbridge.db.statements import Statement, given, insert
 from tsbridge.errors import InvalidInput, NotFound
 from tsbridge.jobs.definitions import Definition
-from tsbridge.scheduler import transitions
+from tsbridge.scheduler import new_runs
 from tsbridge.scheduler.requests import batches, lookup
 from tsbridge.states import Origin
 from tsbridge.text import unknown
@@ -37,7 +37,7 @@ def _other_host(name: str) -> Host:
 
 def one_off(me: Host, definition: Definition, due: float, now: float) -> Run:
     """An unsaved run."""
-    return transitions.new_run(host_for(me, definition).name, definition, Origin.ONE_OFF, due, now)
+    return new_runs.new_run(host_for(me, definition).name, definition, Origin.ONE_OFF, due, now)
 
 
 def give_key(run: Run, key: str | None) -> None:
@@ -79,5 +79,5 @@ def start(
         raise InvalidInput(f"the job {job.name} is disabled; `tsbridge run {job.name} --force` runs it all the same")
     all_params = params_for(job, params)
     with db.atomic():
-        run = transitions.of_job(job, Origin.REQUEST, now, now, variables or None, all_params, plan, is_forced=force)
+        run = new_runs.of_job(job, Origin.REQUEST, now, now, variables or None, all_params, plan, is_forced=force)
         return insert(run).id
