@@ -194,6 +194,31 @@ def test_one_that_was_due_already_waits_for_the_steps_that_are_being_stopped(dri
     assert (driver.drain(), driver.get(run).reason) == (["start"], "stopped: upload; cleaned up: start")
 
 
+@pytest.mark.parametrize("fault", [cancel, time_out])
+@pytest.mark.parametrize("beside", [{}, {"job": "other"}], ids=["command", "chain"])
+def test_that_of_a_nested_chain_waits_for_the_steps_that_are_being_stopped_around_it(driver, fault, beside):
+    driver.define(**BY_AFTER, name="inner")
+    driver.define({"beside": {}}, name="other")
+    run = driver.run({"backup": {"job": "inner"}, "beside": beside}, timeout="1h")
+    driver.finish("stop")
+    driver.rig.obeys_stops = False
+    fault(driver, run, None)
+    driver.finish("copy", code=-15, cause=tickets.SIGNALLED)
+    assert driver.running() == ["beside"]
+    driver.finish("beside", code=-15, cause=tickets.SIGNALLED)
+    assert driver.drain() == ["start"]
+    assert driver.get(run).ended_at
+
+
+def test_those_of_two_nested_chains_do_not_wait_for_each_other(driver):
+    for name in "ab":
+        driver.define({name: {}, f"undo_{name}": {"cleans_up": name}}, name=name)
+    run = driver.run({"first": {"job": "a"}, "second": {"job": "b"}})
+    assert sorted(driver.running()) == ["a", "b"]
+    driver.api.cancel(run)
+    assert (sorted(driver.drain()), driver.get(run).state) == (["undo_a", "undo_b"], "cancelled")
+
+
 @pytest.mark.parametrize("after", [{}, {"after": "work"}])
 def test_under_after_too(driver, after):
     steps = {"a": {}, "b": {"after": "a"}, "work": {"after": "b"}}

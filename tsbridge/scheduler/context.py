@@ -57,6 +57,7 @@ class Cycle:
         self.alerts = Alerter(home, self.host, self.now, self.holds)
         self.errors: dict[str, str] = {}  # what each queue's spooler has refused in this cycle
         self.ended_steps: dict[int, list[Run]] = defaultdict(list)  # by their chains, which have yet to hear of them
+        self.is_cutting_off = False  # a chain is being stopped, so a clean-up that has a ticket may have to wait
         self.has_more = False  # another cycle should follow at once
         self.is_clearing = False  # very many runs must end, which will take many cycles
         self._make_spooler = make_spooler

@@ -100,7 +100,8 @@ class Dispatcher:
 
     def _is_held(self, ticket: Handed) -> bool:
         cycle = self._cycle
-        if not cycle.holds.all:
+        may_be_clean_up = ticket.has_step and cycle.is_cutting_off
+        if not cycle.holds.all and not may_be_clean_up:
             return False
         runs = handed.runs_on(cycle.host.name, ticket.token)
         return any(line.is_held(cycle, run) or not line.may_use_queue(cycle, run) for run in runs)

@@ -11,14 +11,13 @@ from tsbridge.chains.result import ChainResult, result_of
 from tsbridge.db.models import Job, Run
 from tsbridge.db.statements import Statement, change, given, insert, insert_all
 from tsbridge.jobs.definitions import Definition
-from tsbridge.runner import tickets
 from tsbridge.scheduler import transitions
 from tsbridge.scheduler.chains import cache
 from tsbridge.scheduler.chains import rows as chain_rows
 from tsbridge.scheduler.chains.cache import Progress
 from tsbridge.scheduler.context import Cycle
 from tsbridge.scheduler.transitions import Outcome
-from tsbridge.states import Precedence, SkippedBy, State, Waits, result_in_words
+from tsbridge.states import Origin, Precedence, SkippedBy, State, Waits, result_in_words
 
 _JOB = Statement(Job, lambda: Job.select().where(Job.name == given("name"), Job.host == given("host")))
 _SEE = Statement(Run, lambda: Run.update(seen_as=given("seen")).where(Run.id == given("id")))
@@ -162,7 +161,7 @@ def _carry_on(cycle: Cycle, progress: Progress) -> None:
     condition = progress.condition
     if progress.chain.stop:
         _stop_steps(progress)
-        _keep_clean_ups_behind(cycle, progress)
+        _review_clean_ups(cycle)
     if condition and condition.ended_at is None:
         progress.save()
         return
@@ -201,20 +200,10 @@ def _stop_steps(progress: Progress) -> None:
     progress.has_stopped_clean_ups = skips_clean_up
 
 
-def _keep_clean_ups_behind(cycle: Cycle, progress: Progress) -> None:
-    """A clean-up that was due before the cut-off, but has not started, must wait until the stopped steps have gone.
-
-    The line holds it back for that long. So its ticket is revoked, and after each end the line looks at it again.
-    """
-    course = progress.course
-    rows = [progress.rows[name] for name in course.unended() if name in course.outline.undoes]
-    if not rows:
-        return
-    transitions.bring_back(Waits.HOLD, None, Run.id << rows)
-    for step in Run.select().where(Run.id << rows):
-        if step.state == State.QUEUED and chain_rows.waits_for_stopped_steps(step):
-            cycle.afterwards(tickets.revoke, cycle.home.path, str(step.token))
-            cycle.has_more = True
+def _review_clean_ups(cycle: Cycle) -> None:
+    """The line holds clean-ups back until the stopped steps have gone, so after each end it must look at them again."""
+    cycle.is_cutting_off = True
+    transitions.bring_back(Waits.HOLD, None, Run.origin == Origin.STEP, Run.host == cycle.host.name)
 
 
 def _promote(rows: list[int]) -> None:

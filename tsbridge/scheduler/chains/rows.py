@@ -16,8 +16,9 @@ DOES_NOTHING = ["/bin/sh", "-c", ":"]
 NOT_FOUND = 127
 
 _CHILDREN = Statement(Run, lambda: Run.select().where(Run.parent == given("chain")))
-_STOP = Statement(Run, lambda: Run.select(Run.id, Run.stop).where(Run.id == given("id")))
-_STOPS_OF_STEPS = Statement(Run, lambda: Run.select(Run.id, Run.stop).where(Run.parent == given("chain")))
+_STOP_COLUMNS = (Run.id, Run.parent, Run.stop, Run.has_command)
+_STOP = Statement(Run, lambda: Run.select(*_STOP_COLUMNS).where(Run.id == given("id")))
+_STOPS_OF_STEPS = Statement(Run, lambda: Run.select(*_STOP_COLUMNS).where(Run.parent == given("chain")))
 
 
 def steps_of(chain: Run) -> list[Run]:
@@ -27,13 +28,30 @@ def steps_of(chain: Run) -> list[Run]:
 
 
 def waits_for_stopped_steps(run: Run) -> bool:
-    """Whether it is a clean-up whose chain has been cut off, and is still stopping another step."""
-    if run.parent is None or not run.definition.cleans_up:
+    """Whether it is a clean-up, and the cut-off of its chain is still stopping another step, there or further out."""
+    if not run.definition.cleans_up:
         return False
-    chain = _STOP.first(id=run.parent)
+    chains = _cut_off_around(run)
+    if not chains:
+        return False
+    # Further out only commands count, or two nested chains would each wait for the other's clean-up.
+    return bool(_being_stopped(chains[0])) or _is_stopping_a_command(chains[-1])
+
+
+def _cut_off_around(run: Run) -> list[Run]:
+    """The chains around it that are cut off, from its own outwards."""
+    chain = _STOP.first(id=run.parent) if run.parent else None
     if chain is None or chain.stop is None:
-        return False
-    return any(step.stop and step.id != run.id for step in _STOPS_OF_STEPS.rows(chain=chain.id))
+        return []
+    return [chain, *_cut_off_around(chain)]
+
+
+def _being_stopped(chain: Run) -> list[Run]:
+    return [step for step in _STOPS_OF_STEPS.rows(chain=chain.id) if step.stop]
+
+
+def _is_stopping_a_command(chain: Run) -> bool:
+    return any(step.has_command or _is_stopping_a_command(step) for step in _being_stopped(chain))
 
 
 def ending_of(step: Run) -> Ending:
