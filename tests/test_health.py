@@ -107,6 +107,25 @@ def test_a_job_that_waits_behind_the_backup_every_night_is_quiet_from_the_second
     assert kinds(rig) == ["overdue", "recovery"]
 
 
+def test_so_is_an_hourly_job_which_keeps_its_short_limit_at_other_times_of_day(rig):
+    daily(rig, "backup", 30 * MINUTE, warn_after="3h")
+    rig.api.define("sync", "work", cron=f"{datetime.fromtimestamp(rig.now, UTC).minute} * * * *", tz="UTC")
+    for _ in range(3):
+        tick_after(rig, 30 * MINUTE, 30 * MINUTE, HOUR, 30 * MINUTE)
+        rig.drain()
+        for wait in [30 * MINUTE, *[HOUR] * 21]:
+            tick_after(rig, wait)
+            rig.drain()
+    assert kinds(rig) == ["overdue", "recovery"]
+
+    rig.api.remove("backup")
+    for _ in range(12):
+        tick_after(rig, HOUR)
+        rig.drain()
+    tick_after(rig, HOUR, 16 * MINUTE)
+    assert kinds(rig) == ["overdue", "recovery", "overdue"]
+
+
 @pytest.mark.parametrize(("usual", "allowed"), [(MINUTE, 16 * MINUTE), (40 * MINUTE, 80 * MINUTE)])
 def test_the_learnt_limit_is_twice_the_longest_and_at_least_15_minutes_more(rig, usual, allowed):
     daily(rig, "job", MINUTE)

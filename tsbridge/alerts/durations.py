@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from tsbridge.alerts.folding import DAY, HOUR
 from tsbridge.db.alert_models import JobStats, find_stats, step_subject
 from tsbridge.db.holds import Holds, time_held
 from tsbridge.db.models import Hold, HoldKind, Run
@@ -10,9 +11,11 @@ from tsbridge.jobs.definitions import Definition
 from tsbridge.states import Origin, State
 
 REMEMBERED = 20  # successes
+REMEMBERED_HOURS = 8 * 24  # so that a weekly backup is known too
+SLOW = 60  # a quicker turnaround would hardly change a limit
 LEAST_MARGIN = 15 * 60
-WITHOUT_HISTORY = 3600
-OF_A_ONE_OFF = 24 * 3600
+WITHOUT_HISTORY = HOUR
+OF_A_ONE_OFF = DAY
 
 _STEP_COLUMNS = (Run.id, Run.job, Run.queue, Run.has_command, Run.started_at, Run.ended_at, Run.delayed)
 _STEPS = Statement(Run, lambda: Run.select(*_STEP_COLUMNS).where(Run.parent == given("chain")))
@@ -42,6 +45,25 @@ def learn(stats: JobStats, run: Run) -> None:
     if run.origin == Origin.SCHEDULE:  # a back-fill must not make it forget how long it waits each night
         turnaround = time_taken(run, Holds(run.host, run.due_at), run.ended_at)
         stats.turnarounds = remember(stats.turnarounds, turnaround)
+        if turnaround > SLOW:
+            _remember_slow_hour(stats, int(run.due_at // HOUR), turnaround)
+
+
+def _remember_slow_hour(stats: JobStats, hour: int, turnaround: float) -> None:
+    known = {other: time for other, time in (stats.slow_hours or {}).items() if hour - int(other) < REMEMBERED_HOURS}
+    known[str(hour)] = max(known.get(str(hour), 0), round(turnaround))
+    stats.slow_hours = known
+
+
+def _at_this_time_of_day(stats: JobStats, due: float) -> list[float]:
+    """The slow turnarounds of earlier days, give or take an hour.
+
+    A frequent job has its 20 successes within a day, and so would forget that it waits for the backup every night.
+    """
+    hour = int(due // HOUR)
+    known = stats.slow_hours or {}
+    hours = [hour - back + shift for back in range(24, REMEMBERED_HOURS, 24) for shift in (-1, 0, 1)]
+    return [known[str(other)] for other in hours if str(other) in known]
 
 
 def usual_duration(stats: JobStats | None) -> float | None:
@@ -68,7 +90,7 @@ def _learnt(run: Run, from_start: bool) -> float:
         return WITHOUT_HISTORY
     longest = max(stats.durations)
     if run.origin == Origin.SCHEDULE and not from_start:
-        longest = max([longest, *(stats.turnarounds or [])])
+        longest = max([longest, *(stats.turnarounds or []), *_at_this_time_of_day(stats, run.due_at)])
     return max(2 * longest, longest + LEAST_MARGIN)
 
 

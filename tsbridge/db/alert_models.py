@@ -79,6 +79,8 @@ class JobStats(Row):
     # Of its last 20 successes, oldest first.
     durations = json_column(list[float])  # from start to end
     turnarounds = json_column(list[float])  # from due to end, of those that were scheduled
+    # Of the last week's slow successes: the longest turnaround for each hour, counted from 1970, in which any were due.
+    slow_hours = json_column(dict[str, float])
 
     streak = _streak_column()
     unmended = _failures_column()
