@@ -61,6 +61,12 @@ def test_a_command_that_outlives_its_worker_is_not_lost_and_keeps_its_slot(site)
     assert site.api.output(run) == b"heard\n"
 
 
+def test_its_output_is_kept_however_early_the_worker_dies(site):
+    run = site.submit("kill -9 $PPID; while [ -e /proc/$PPID/fd/0 ]; do sleep 0.01; done; echo heard")
+    until(lambda: site.tick() and site.state(run) == "lost")
+    assert until(lambda: site.api.output(run)) == b"heard\n"
+
+
 def test_an_orphaned_command_still_times_out(site):
     run = site.block(timeout="1h")
     kill(site.processes("worker"))

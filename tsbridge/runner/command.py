@@ -43,6 +43,7 @@ class Execution:
         self._outputs_file = f"{ticket.home}/output/{ticket.token}.{command.run}.values"
         self._masker: Masker | None = None
         self._is_announced = False
+        self._has_bequeathed = False
         self._begun = time.monotonic()
         self._result = tickets.Result(run=command.run, started=time.time(), ended=0, code=0)
 
@@ -54,6 +55,8 @@ class Execution:
         try:
             env = self._environment(inherited)
             output = self._new_output()
+            if len(self._ticket.commands) == 1:  # a ticket of many short commands cannot afford a log for each
+                self._keep_output_safe(output)
             self._run_guard_and_command(env, output)
         except CannotStart as error:
             result.code = error.code
@@ -62,7 +65,7 @@ class Execution:
             output = output or self._new_output()
             output.write(os.fsencode(f"tsbridge: {error}\n"))
         result.ended = time.time()
-        if self._is_announced:
+        if self._has_bequeathed:
             self._events.bequeath("", 0)
         self._keep(output)
         if self._command.is_step:
@@ -71,6 +74,13 @@ class Execution:
 
     def _new_output(self) -> Output:
         return Output(f"{self._ticket.home}/logs/{self._log}", self._command.max_output, self._masker)
+
+    def _keep_output_safe(self, output: Output) -> None:
+        """From now on the output goes to the log, even if this process is killed."""
+        output.spill()
+        if not self._masker and not self._has_bequeathed:  # the keeper cannot mask
+            self._has_bequeathed = True
+            self._events.bequeath(self._log, min(self._command.max_output, MOST_AFTER_DEATH))
 
     def _environment(self, inherited: dict[str, str]) -> dict[str, str]:
         command = self._command
@@ -179,9 +189,7 @@ class Execution:
         elapsed = time.monotonic() - self._begun
         if elapsed >= ANNOUNCE_AFTER and not self._is_announced:
             self._is_announced = True
-            output.spill()
-            if not self._masker:  # the keeper cannot mask
-                self._events.bequeath(self._log, min(self._command.max_output, MOST_AFTER_DEATH))
+            self._keep_output_safe(output)
             self._announce(self._log)
         if self._events.stop_asked:
             self._stop(pid, tickets.SIGNALLED)
