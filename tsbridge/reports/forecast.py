@@ -14,8 +14,8 @@ from tsbridge.db.models import Hold, Job, Queue, Run
 from tsbridge.db.statements import tuples
 from tsbridge.jobs import schedules
 from tsbridge.jobs.definitions import Definition
-from tsbridge.reports.durations import Durations
 from tsbridge.reports.playback import Fate, Slots, Work, play
+from tsbridge.reports.tasks import Durations
 from tsbridge.states import ACTIVE, Origin, Precedence, State, Waits
 from tsbridge.text import local
 

@@ -13,7 +13,7 @@ from tsbridge.errors import InvalidInput, NotFound
 from tsbridge.home import Home
 from tsbridge.reports import output
 from tsbridge.reports.history import AttemptInfo, StepInfo, assignments, attempt_info, infos
-from tsbridge.reports.page.graph import Drawing, draw
+from tsbridge.reports.page.drawing import Drawing, draw
 from tsbridge.scheduler.chains.rows import steps_of
 from tsbridge.scheduler.health.waiting import Snapshot
 from tsbridge.scheduler.requests.lookup import run_by_id
