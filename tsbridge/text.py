@@ -9,8 +9,12 @@ from typing import overload
 
 from tsbridge.errors import InvalidInput
 
-UNITS = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1}
-LONGEST_DURATION = 3650 * 86400
+MINUTE = 60
+HOUR = 60 * MINUTE
+DAY = 24 * HOUR
+WEEK = 7 * DAY
+UNITS = {"w": WEEK, "d": DAY, "h": HOUR, "m": MINUTE, "s": 1}
+LONGEST_DURATION = 3650 * DAY
 LATEST_TIME = 32503680000  # the year 3000
 LARGEST_FILE = 100 << 20
 ROOM_FOR_DIFFERENCE = 20  # a shortened command keeps its program's name only if this much is left beside it

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 
 from tsbridge.alerts import durations, folding, messages, of_jobs, of_one_offs
-from tsbridge.alerts.folding import DAY, HOUR
 from tsbridge.alerts.ledger import Ledger
 from tsbridge.db.alert_models import ONE_OFFS, AlertKind, Payload, Streak
 from tsbridge.db.holds import Holds
@@ -12,7 +11,7 @@ from tsbridge.db.reads import RUN_BY_ID
 from tsbridge.home import Home
 from tsbridge.jobs.definitions import AlertOn
 from tsbridge.states import State
-from tsbridge.text import printable
+from tsbridge.text import DAY, HOUR, printable
 
 
 class Alerter:

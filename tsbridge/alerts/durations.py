@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 
-from tsbridge.alerts.folding import DAY, HOUR
 from tsbridge.db.alert_models import JobStats, find_stats, step_subject
 from tsbridge.db.holds import Holds, time_held
 from tsbridge.db.models import Hold, HoldKind, Run
 from tsbridge.db.statements import Statement, given
 from tsbridge.jobs.definitions import Definition
 from tsbridge.states import Origin, State
+from tsbridge.text import DAY, HOUR
 
 REMEMBERED = 20  # successes
 REMEMBERED_HOURS = 8 * 24  # so that a weekly backup is known too

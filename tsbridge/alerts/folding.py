@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tsbridge.db.alert_models import AlertKind, Failure, Streak
+from tsbridge.text import DAY, HOUR
 
-HOUR = 3600
-DAY = 24 * HOUR
 LONGEST_WAIT = 3 * DAY
 
 NEW_FAILURES_A_DAY = 5  # that alert at once, for one job; the rest wait for the reminder

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from tsbridge.db.alert_models import AlertKind, Payload
 from tsbridge.db.models import Attempt, Run
+from tsbridge.db.reads import STEPS_OF_CHAIN
 from tsbridge.db.statements import Statement, given
 from tsbridge.jobs.definitions import AlertOn
 from tsbridge.states import FAILURES, State, result_in_words
@@ -19,17 +20,13 @@ ENDINGS = {
     State.CANCELLED: "was cancelled",
 }
 
-_STEPS = Statement(
-    Run, lambda: Run.select().where(Run.parent == given("chain"), Run.parent_attempt == given("attempt"))
-)
 _LAST_ATTEMPT = Statement(
     Attempt, lambda: Attempt.select().where(Attempt.run == given("run")).order_by(Attempt.id.desc()).limit(1)
 )
 
 
 def plain(host: str, now: float, kind: AlertKind, title: str, body: str) -> Payload:
-    time = local(int(now))
-    return Payload(kind, host, time.isoformat() if time else "", f"tsbridge on {host}: {title}", body)
+    return Payload(kind, host, local(int(now)).isoformat(), f"tsbridge on {host}: {title}", body)
 
 
 def test(host: str, now: float) -> Payload:
@@ -74,7 +71,7 @@ def steps_of(run: Run) -> StepReport:
 
 
 def _add_steps(report: StepReport, chain: Run, prefix: str) -> None:
-    current = {str(row.step): row for row in _STEPS.rows(chain=chain.id, attempt=chain.attempt)}
+    current = {str(row.step): row for row in STEPS_OF_CHAIN.rows(chain=chain.id) if row.parent_attempt == chain.attempt}
     for name in dict.fromkeys([*chain.definition.steps, *current]):  # its `only_if` has a row too
         step = current.get(name)
         if not prefix:

@@ -5,13 +5,13 @@ import json
 from dataclasses import replace
 
 from tsbridge.alerts import durations, folding, messages
-from tsbridge.alerts.folding import DAY
 from tsbridge.alerts.ledger import Ledger, note_failure, note_latest
 from tsbridge.alerts.messages import StepReport
 from tsbridge.db.alert_models import AlertKind, Failure, JobStats, Streak
 from tsbridge.db.models import Run
 from tsbridge.jobs.definitions import AlertOn
 from tsbridge.states import FAILURES, Origin, State
+from tsbridge.text import DAY
 
 
 def ended(ledger: Ledger, run: Run, stats: JobStats) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from peewee import fn
 
 from tsbridge.alerts import channels, messages
-from tsbridge.alerts.folding import HOUR, has_come
+from tsbridge.alerts.folding import has_come
 from tsbridge.db.access import open_home
 from tsbridge.db.alert_models import Alert, AlertKind, Payload
 from tsbridge.db.models import Host
@@ -18,6 +18,7 @@ from tsbridge.errors import Error, InvalidInput, Unavailable
 from tsbridge.home import Home
 from tsbridge.jobs.channels import Channel
 from tsbridge.runner import records, wakeup
+from tsbridge.text import HOUR
 
 LATER = 15 * 60  # between tries once an alert is an hour old; until then, every tick tries
 CHANNELS_FILE = "channels.json"

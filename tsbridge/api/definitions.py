@@ -77,7 +77,7 @@ class Definitions(Base):
         """Define a queue, or change its slots at once."""
         values.short_name(queue)
         with self._editing() as (home, host):
-            old = stored.queues_of(host.name).get(queue, QueueDefinition())
+            old = stored.queue_definitions(host.name).get(queue, QueueDefinition())
             with values.at("queues", queue):
                 new = parse_queue({**old.written, "slots": slots})
             load(home, host, Document(queues={queue: new}))

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from tsbridge.chains import condition as c
 from tsbridge.chains.rules import Action, Chain, Verb
 
+STALL = "nothing is running and no rule ends the chain"
+
 
 class StepState(StrEnum):
     """A step as the rules see it."""

@@ -4,11 +4,10 @@ from dataclasses import dataclass
 
 from tsbridge.chains.after import Dependencies
 from tsbridge.chains.course import Course
-from tsbridge.chains.evaluate import StepState
+from tsbridge.chains.evaluate import STALL, StepState
 from tsbridge.chains.names import listing
 from tsbridge.states import FIXED_CODES, State
 
-STALL = "nothing is running and no rule ends the chain"
 MOST_LISTED = 30
 
 

@@ -6,11 +6,10 @@ from tsbridge.cli import screen
 from tsbridge.reports.forecast import Expected, Forecast
 from tsbridge.reports.playback import NOTICEABLE_WAIT, Fate
 from tsbridge.states import State
-from tsbridge.text import counted, span
+from tsbridge.text import DAY, counted, span
 
 FREQUENT = 12  # a job that is due more often than this in a day is not listed each time
 HELD_UP = 60  # the seconds of waiting that are news, even for such a job
-DAY = 86400
 
 
 def lines(forecast: Forecast) -> list[str]:

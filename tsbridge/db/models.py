@@ -4,7 +4,7 @@ from enum import StrEnum
 
 from peewee import BigIntegerField, BlobField, BooleanField, CharField, DoubleField, IntegerField
 
-from tsbridge.chains.progress import ChainPlan, StepCause
+from tsbridge.chains.progress import ChainPlan, Seen, StepCause
 from tsbridge.db.fields import (
     Row,
     data_column,
@@ -115,7 +115,7 @@ class Run(Row):
     step = CharField(64, null=True)
     chain_job = CharField(64, null=True)  # the job of the outermost chain
     cause = data_column(StepCause)
-    seen_as = CharField(12, null=True)  # the state that the chain's evaluator has taken in, once it has
+    seen_as = optional_word_column(Seen)
     outputs = json_column(dict[str, str])
     masked_outputs = json_column(dict[str, str])  # the same without secrets, to be shown
 

@@ -4,6 +4,7 @@ from tsbridge.db.models import Queue, Run
 from tsbridge.db.statements import Statement, given
 
 RUN_BY_ID = Statement(Run, lambda: Run.select().where(Run.id == given("id")))
+STEPS_OF_CHAIN = Statement(Run, lambda: Run.select().where(Run.parent == given("chain")))  # of all its attempts
 _QUEUES = Statement(Queue, lambda: Queue.select().where(Queue.host == given("host")))
 
 

@@ -9,11 +9,9 @@ from tsbridge.chains.outline import outline_of
 from tsbridge.chains.progress import OPERATOR, ChainPlan, Seen, StepCause
 from tsbridge.chains.resume import plan_start
 from tsbridge.db.models import Run
-from tsbridge.db.reads import RUN_BY_ID
-from tsbridge.db.statements import Statement, change, given, insert_all, save_all
+from tsbridge.db.reads import RUN_BY_ID, STEPS_OF_CHAIN
+from tsbridge.db.statements import change, insert_all, save_all
 from tsbridge.states import Origin, State
-
-_CHILDREN = Statement(Run, lambda: Run.select().where(Run.parent == given("chain")))
 
 
 @dataclass(frozen=True)
@@ -70,7 +68,7 @@ def _convert_request(chain: Run, old: _OldProgress) -> None:
 
 
 def _convert_begun(chain: Run, old: _OldProgress, now: float) -> None:
-    own = {step.id: step for step in _CHILDREN.rows(chain=chain.id)}
+    own = {step.id: step for step in STEPS_OF_CHAIN.rows(chain=chain.id)}
     changed = []
     made = []
     start = []
@@ -95,11 +93,11 @@ def _updated(row: Run, chain: Run, step: _OldStep, is_stopping: bool) -> Run:
     row.parent_attempt = chain.attempt
     row.cause = StepCause(step.rule, step.after, delayed_until=step.at if step.state == "SCHEDULED" else None)
     if is_stopping:
-        row.seen_as = Seen.STOPPING.value
+        row.seen_as = Seen.STOPPING
     elif step.state == "STOPPED" and row.state != State.CANCELLED:
-        row.seen_as = Seen.STOPPED.value
+        row.seen_as = Seen.STOPPED
     elif step.code is not None:
-        row.seen_as = Seen.ENDED.value
+        row.seen_as = Seen.ENDED
     return row
 
 
@@ -119,7 +117,7 @@ def _preset_row(chain: Run, name: str, step: _OldStep, earlier: Run | None, now:
         step=name,
         chain_job=chain.owner,
         cause=StepCause(step.rule, step.after, kept_from=step.run, is_marked=step.run is None),
-        seen_as=Seen.ENDED.value,
+        seen_as=Seen.ENDED,
     )
     if earlier:
         row.cause = StepCause(f"kept from run {earlier.parent}", step.after, kept_from=earlier.id)

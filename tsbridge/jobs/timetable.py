@@ -11,9 +11,8 @@ from operator import itemgetter
 
 from tsbridge.jobs import cron
 from tsbridge.jobs.timing import Days
-from tsbridge.text import LATEST_TIME
+from tsbridge.text import DAY, LATEST_TIME
 
-SECONDS_IN_A_DAY = 86400
 MOST_HOLIDAYS_IN_A_ROW = 3660  # After that many, `not_on` is taken to cover the whole schedule.
 
 
@@ -28,11 +27,11 @@ class Interval:
         """Begins at or a little before `after`."""
         origin = self.anchor.timestamp() if cron.every_pass(self.anchor) else cron.once(self.anchor)
         first = math.floor((after - origin) / self.seconds) - 1
-        if self.seconds % SECONDS_IN_A_DAY == 0:
+        if self.seconds % DAY == 0:
             # Adding to a datetime keeps its time on the clock.
             for number in count(first):
                 yield [cron.once(self.anchor + timedelta(seconds=number * self.seconds))]
-        in_a_day = math.ceil(SECONDS_IN_A_DAY / self.seconds)
+        in_a_day = math.ceil(DAY / self.seconds)
         for start in count(first, in_a_day):
             yield [origin + number * self.seconds for number in range(start, start + in_a_day)]
 

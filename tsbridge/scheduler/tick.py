@@ -13,11 +13,11 @@ from tsbridge.scheduler.health import verdict
 from tsbridge.scheduler.idle import RETENTION_EVERY, TickResult
 from tsbridge.scheduler.requests import lists
 from tsbridge.scheduler.retention import pruning
+from tsbridge.text import WEEK
 
 FIRST_BATCH = 50  # due jobs in the first cycle, which is small so that work starts at once
 BATCH = 2000
 MOST_CYCLES = 10  # what is left after these is for the background process
-WEEK = 7 * 86400
 
 
 def tick(home: Home, make_spooler: MakeSpooler = spooler_of) -> TickResult:

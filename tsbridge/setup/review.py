@@ -15,7 +15,7 @@ from tsbridge.jobs.queues import QueueDefinition
 from tsbridge.jobs.toml import toml_key, toml_value
 from tsbridge.setup import preflight
 from tsbridge.setup.plan import Change
-from tsbridge.setup.stored import queues_of
+from tsbridge.setup.stored import queue_definitions
 
 
 class Action(StrEnum):
@@ -114,7 +114,7 @@ def _proof(name: str, job: Definition) -> Iterator[Problem]:
 
 def warnings(home: Home, me: str, document: Document) -> list[Problem]:
     """What is legal, but will fail or is likely to be a mistake. The home must be open."""
-    return warnings_with({**queues_of(me), **document.queues}, me, document, home.now())
+    return warnings_with({**queue_definitions(me), **document.queues}, me, document, home.now())
 
 
 def warnings_with(queues: Mapping[str, QueueDefinition], me: str, document: Document, now: float) -> list[Problem]:

@@ -63,7 +63,7 @@ def chains_naming(host_name: str, name: str) -> list[Job]:
     return [job for job in candidates if (Section.JOBS, name) in needs(job.definition)]
 
 
-def queues_of(host_name: str) -> dict[str, QueueDefinition]:
+def queue_definitions(host_name: str) -> dict[str, QueueDefinition]:
     rows = Queue.select().where(Queue.host == host_name).order_by(Queue.name)
     return {queue.name: queue.definition for queue in rows if queue.name != PROBE_QUEUE}
 
@@ -80,4 +80,4 @@ def _document(host_name: str, jobs: Mapping[str, Definition]) -> Document:
     host = Host.get_or_none(Host.name == host_name)
     if host is None:
         return Document()
-    return Document(host.settings, queues_of(host_name), host.channels, jobs)
+    return Document(host.settings, queue_definitions(host_name), host.channels, jobs)

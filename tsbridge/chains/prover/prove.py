@@ -1,6 +1,7 @@
 """Decides, before a chain ever runs, whether any exit codes and finish order can stall it."""
 
 from tsbridge.chains import condition as c
+from tsbridge.chains.evaluate import STALL
 from tsbridge.chains.finding import Finding
 from tsbridge.chains.prover.lint import warnings
 from tsbridge.chains.prover.search import Budget, OverBudget, Story
@@ -15,7 +16,6 @@ SUGGESTION_BUDGET = 1_500_000
 WARNING_BUDGET = 600_000
 MAX_TOLD = 12
 
-STALL = "nothing is running and no rule ends the chain"
 _VERBS = {c.SUCCESS: "succeeds", c.FAILURE: "fails", c.HALTED: "is stopped", c.WORKING: "starts after its delay"}
 
 

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-MINUTE = 60
-HOUR = 3600
-DAY = 86400
+from tsbridge.text import DAY, HOUR, MINUTE
+
 MOST_TICKS = 13
 LABEL_WIDTH = 5.5  # in percent
 # The seconds between labels, and between those that appear on zooming in.

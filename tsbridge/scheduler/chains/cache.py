@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from tsbridge.chains.course import Course
 from tsbridge.chains.outline import outline_of
-from tsbridge.chains.progress import CONDITION_STEP, ChainPlan, Seen
+from tsbridge.chains.progress import CONDITION_STEP, ChainPlan
 from tsbridge.db.models import Run
 from tsbridge.db.reads import RUN_BY_ID
 from tsbridge.db.statements import Statement, change, given
@@ -53,10 +53,10 @@ class Progress:
         for name, step in steps.items():
             assert step.cause
             self.rows[name] = step.id
-            self.course.restore(name, step.cause, _seen(step))
+            self.course.restore(name, step.cause, step.seen_as)
         ended = [step for step in steps.values() if step.ended_at is not None]
         for step in sorted(ended, key=in_order_of_ending):
-            self.course.restore_end(str(step.step), _seen(step), ending_of(step))
+            self.course.restore_end(str(step.step), step.seen_as, ending_of(step))
             self._note_end(step)
 
     def step_ended(self, step: Run) -> None:
@@ -114,10 +114,6 @@ def read(cycle: Cycle, chain: Run) -> Progress:
 
 def in_order_of_ending(step: Run) -> tuple[float, int]:
     return step.ended_at or 0, step.id
-
-
-def _seen(step: Run) -> Seen | None:
-    return Seen(step.seen_as) if step.seen_as else None
 
 
 def forget(cycle: Cycle, chain_id: int) -> None:

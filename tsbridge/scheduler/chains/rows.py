@@ -6,6 +6,7 @@ from tsbridge.chains.course import Ending, SkipStep, StartStep
 from tsbridge.chains.evaluate import STOPPED_STEP, completed
 from tsbridge.chains.progress import CONDITION_STEP, OPERATOR, Seen, StepCause
 from tsbridge.db.models import Run
+from tsbridge.db.reads import STEPS_OF_CHAIN
 from tsbridge.db.statements import Statement, given
 from tsbridge.jobs.definitions import Definition
 from tsbridge.scheduler.new_runs import new_run
@@ -15,7 +16,6 @@ from tsbridge.states import Origin, Precedence, SkippedBy, State, exit_status
 DOES_NOTHING = ["/bin/sh", "-c", ":"]
 NOT_FOUND = 127
 
-_CHILDREN = Statement(Run, lambda: Run.select().where(Run.parent == given("chain")))
 _STOP_COLUMNS = (Run.id, Run.parent, Run.stop, Run.has_command)
 _STOP = Statement(Run, lambda: Run.select(*_STOP_COLUMNS).where(Run.id == given("id")))
 _STOPS_OF_STEPS = Statement(Run, lambda: Run.select(*_STOP_COLUMNS).where(Run.parent == given("chain")))
@@ -23,7 +23,7 @@ _STOPS_OF_STEPS = Statement(Run, lambda: Run.select(*_STOP_COLUMNS).where(Run.pa
 
 def steps_of(chain: Run) -> list[Run]:
     """Those of its current attempt, in the order in which they were made."""
-    steps = [step for step in _CHILDREN.rows(chain=chain.id) if step.parent_attempt == chain.attempt]
+    steps = [step for step in STEPS_OF_CHAIN.rows(chain=chain.id) if step.parent_attempt == chain.attempt]
     return sorted(steps, key=lambda step: step.id)
 
 
@@ -134,7 +134,7 @@ def _ended_row(chain: Run, name: str, cause: StepCause, outcome: Outcome) -> Run
     row.job = None  # it is no run of the job that the step names
     row.variables = None
     if cause.is_preset:
-        row.seen_as = Seen.ENDED.value
+        row.seen_as = Seen.ENDED
     return row
 
 

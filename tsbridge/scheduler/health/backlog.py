@@ -5,12 +5,11 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from tsbridge.alerts.decide import Alerter
-from tsbridge.alerts.folding import DAY
 from tsbridge.db.models import Run
 from tsbridge.db.statements import Statement, change
 from tsbridge.scheduler.health.waiting import IN_LINE, Snapshot
 from tsbridge.states import Origin, State
-from tsbridge.text import counted
+from tsbridge.text import DAY, counted
 
 BETWEEN_HEIGHTS = 600
 HEIGHTS = 5

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from tsbridge.alerts import messages
 from tsbridge.alerts.decide import Alerter
-from tsbridge.alerts.folding import DAY, has_come
+from tsbridge.alerts.folding import has_come
 from tsbridge.db.alert_models import AlertKind, Incident, Payload
 from tsbridge.db.statements import Statement, given
 from tsbridge.scheduler.health.overdue import CROWDED, Overdue, audience_of
 from tsbridge.scheduler.health.waiting import Snapshot
-from tsbridge.text import counted, stamp
+from tsbridge.text import DAY, counted, stamp
 
 NAMED = 10  # of the runs that wait
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tsbridge.alerts import durations
-from tsbridge.alerts.folding import DAY
 from tsbridge.db.holds import time_held
 from tsbridge.db.models import Job, Run
 from tsbridge.db.statements import Statement, given
@@ -13,7 +12,7 @@ from tsbridge.jobs import schedules
 from tsbridge.jobs.definitions import AlertOn, Definition
 from tsbridge.scheduler.health.waiting import Snapshot
 from tsbridge.states import Origin, State, Waits
-from tsbridge.text import clip, counted, span, stamp
+from tsbridge.text import DAY, clip, counted, span, stamp
 
 PATIENCE = 5 * 60  # with what should happen at once
 CROWDED = "crowded "  # begins the cause when the run in the way is not slow itself

@@ -1,14 +1,13 @@
 """Whether a host's tick still comes. A host that has stopped cannot say so, so one that shares its database does."""
 
 from tsbridge.alerts.decide import Alerter
-from tsbridge.alerts.folding import DAY
 from tsbridge.db.models import Host, Job, Run
 from tsbridge.db.statements import Statement
 from tsbridge.runner import wakeup
 from tsbridge.scheduler.health import overdue
 from tsbridge.scheduler.health.waiting import Snapshot
 from tsbridge.states import UNFINISHED
-from tsbridge.text import clip, span
+from tsbridge.text import DAY, clip, span
 
 TICK_LATE = wakeup.TICKS_STOPPED_AFTER
 

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from peewee import Expression, fn
 
 from tsbridge.alerts import channels, send
-from tsbridge.alerts.folding import DAY
 from tsbridge.db.alert_models import ONE_OFFS, JobStats
 from tsbridge.db.models import Host, Job, Run
 from tsbridge.home import Home
@@ -19,7 +18,7 @@ from tsbridge.scheduler.health.ticks import tick_problem as tick_problem
 from tsbridge.scheduler.health.waiting import OF_JOBS, Snapshot
 from tsbridge.scheduler.requests import backfill
 from tsbridge.states import FAILURES, Origin, State
-from tsbridge.text import clip, counted, stamp
+from tsbridge.text import DAY, clip, counted, stamp
 
 if TYPE_CHECKING:
     from tsbridge.scheduler.context import Cycle
