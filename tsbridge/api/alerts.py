@@ -9,6 +9,7 @@ from peewee import Expression
 
 from tsbridge.alerts import channels, messages, outbox
 from tsbridge.api.base import Base
+from tsbridge.db import locks
 from tsbridge.db.alert_models import Alert, Payload
 from tsbridge.db.fields import db
 from tsbridge.db.holds import Holds
@@ -81,7 +82,7 @@ class Alerts(Base):
             length = seconds(values.limit(duration))
         with values.at("reason"):
             reason = None if reason is None else values.words(reason)
-        with self._changing() as (home, host), db.atomic():
+        with self._changing() as (home, host), locks.all_hosts():
             now = home.now()
             its_host = _host_of(host, job)
             _end_silences(its_host, now, Hold.name == job)
@@ -90,7 +91,7 @@ class Alerts(Base):
 
     def end_silence(self, job: str | None = None) -> bool:
         """End a job's silence, or every silence. Returns whether there was one. What is still wrong then alerts."""
-        with self._changing() as (home, host), db.atomic():
+        with self._changing() as (home, host), locks.all_hosts():
             now = home.now()
             if job is None:
                 return _end_silences(host.name, now) > 0

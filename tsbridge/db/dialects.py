@@ -10,9 +10,11 @@ from typing import Any
 import peewee
 
 BUSY_WAIT = 40  # the seconds that a write waits for another's lock
+LONGEST_SILENCE = 30  # then a server ends a transaction, so that a host which dies or hangs in one holds nobody up
 LINE_WAIT = 0.7
 PAGES_AT_ONCE = 1000
 SCHEMA_LOCK_ID = 0x7473627269646765
+MARIADB_DEADLOCK = 1213
 
 
 class _WritesInTransactions(peewee.Database):
@@ -113,12 +115,16 @@ class Postgres(_WritesInTransactions, peewee.PostgresqlDatabase):
         )
 
     def begin(self, isolation_level: object = None) -> None:
-        self.execute_sql(f"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '{BUSY_WAIT}s'")
+        self.execute_sql(
+            f"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '{BUSY_WAIT}s';"
+            f" SET LOCAL idle_in_transaction_session_timeout = '{LONGEST_SILENCE}s'"
+        )
 
     @contextmanager
     def changing_schema(self) -> Iterator[None]:
         with self.transaction():
             self.execute_sql("SET LOCAL lock_timeout = '1h'; SET LOCAL statement_timeout = 0")
+            self.execute_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
             self.execute_sql(f"SELECT pg_advisory_xact_lock({SCHEMA_LOCK_ID})")
             yield
 
@@ -133,6 +139,10 @@ class MariaDb(peewee.MySQLDatabase):
             autoconnect=False,
             **parameters,
         )
+
+    def _initialize_connection(self, conn: Any) -> None:
+        """MySQL lacks this variable, and takes the statement for a comment."""
+        conn.query(f"/*M! SET SESSION idle_transaction_timeout = {LONGEST_SILENCE} */")
 
     @contextmanager
     def changing_schema(self) -> Iterator[None]:
@@ -154,3 +164,8 @@ class MariaDb(peewee.MySQLDatabase):
 
 
 Database = Sqlite | Postgres | MariaDb
+
+
+def is_deadlock(error: BaseException) -> bool:
+    """MariaDB locks the rows that an UPDATE passes over, so there the cycles of two hosts can wait for each other."""
+    return isinstance(error, peewee.OperationalError) and error.args[:1] == (MARIADB_DEADLOCK,)

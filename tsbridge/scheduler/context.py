@@ -2,18 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import peewee
 
 from tsbridge.alerts.decide import Alerter
+from tsbridge.db import locks
 from tsbridge.db.access import ensure_queue
-from tsbridge.db.fields import db
 from tsbridge.db.holds import Holds
 from tsbridge.db.models import Host, Queue, Run
 from tsbridge.db.reads import queues_of
-from tsbridge.db.statements import Statement, UnreadableRow, given
+from tsbridge.db.statements import UnreadableRow
 from tsbridge.errors import Unavailable
 from tsbridge.home import Home
 from tsbridge.runner import records, wakeup
@@ -24,8 +24,6 @@ LONGEST_BACK_OFF = 90
 DATABASE_TROUBLES = (peewee.OperationalError, peewee.InterfaceError, peewee.InternalError)
 
 MakeSpooler = Callable[[Home, Queue], Spooler]
-
-_HOST = Statement(Host, lambda: Host.select().where(Host.id == given("id")))
 
 
 class RunFault(Exception):
@@ -50,7 +48,7 @@ class Cycle:
 
     def __init__(self, home: Home, host: Host, make_spooler: MakeSpooler = spooler_of) -> None:
         self.home = home
-        self.host = _HOST.first(id=host.id) or host  # as it is now that the lock is held
+        self.host = host  # each transaction brings it up to date
         self.now = home.now()
         self.queues = queues_of(self.host.name)
         self.holds = Holds(self.host.name, self.now)
@@ -102,8 +100,10 @@ class Cycle:
         self._discarded.append(name)
 
     @contextmanager
-    def transaction(self) -> Iterator[None]:
-        with db.atomic():
+    def transaction(self, locks_all_hosts: bool = False) -> Iterator[None]:
+        with locks.all_hosts() if locks_all_hosts else nullcontext(), locks.one_host(self.host.name) as stored:
+            if stored:
+                self.host.__data__ = stored.__data__
             yield
             channels = self.alerts.flush()
         effects = self._afterwards
@@ -126,5 +126,5 @@ def changing(home: Home, host: Host) -> Iterator[Cycle]:
     """For a change that no cycle may see half done, such as new definitions."""
     with home.cycle_lock():
         cycle = Cycle(home, host)
-        with cycle.transaction():
+        with cycle.transaction(locks_all_hosts=True):
             yield cycle

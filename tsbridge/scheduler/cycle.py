@@ -14,6 +14,7 @@ from peewee import fn
 
 from tsbridge.db import statements
 from tsbridge.db.access import open_home
+from tsbridge.db.dialects import is_deadlock
 from tsbridge.db.models import Host, Run
 from tsbridge.db.statements import Statement, UnreadableRow, given
 from tsbridge.home import Home
@@ -93,9 +94,10 @@ class Scheduler:
             except UnreadableRow as error:
                 self._forget()
                 faults.fail_unreadable(self._home, host, error)
-            except BaseException:
+            except BaseException as error:
                 self._forget()
-                raise
+                if not is_deadlock(error):
+                    raise
 
     def _forget(self) -> None:
         """The transaction was rolled back."""
@@ -108,12 +110,12 @@ class Scheduler:
         if force:
             for queue in cycle.queues.values():
                 queue.retry_at = 0
-        restore.hold_if_restored(cycle)
         departures = Departures(cycle)
         found = Results(cycle, self._pace)
         found.read(workers=departures.read(poll.dropped))
         stopper = Stopper(cycle)
         with cycle.transaction():
+            restore.hold_if_restored(cycle)
             departures.record()
             found.record()
             if before:

@@ -38,17 +38,16 @@ def hold_if_restored(cycle: Cycle) -> None:
     count, last_handover = read_handovers(cycle.home)
     if count <= cycle.host.handovers:
         return
-    with cycle.transaction():
-        statements.change(cycle.host, handovers=count)
-        if hold := cycle.holds.restore():
-            statements.change(hold, since=last_handover)
-        else:
-            hold = Hold(host=cycle.host.name, kind=HoldKind.RESTORED, since=last_handover)
-            cycle.holds.all.append(statements.insert(hold))
-        body = (
-            f"It lacks work that was started up to {stamp(last_handover)}, so it seems to be an older copy.\n"
-            "Runs that were due by then are held, since they may have run already. Later ones go on.\n"
-            "See them with `tsbridge history --state pending`, cancel those that must not repeat, and then run "
-            "`tsbridge unpause --restored`."
-        )
-        cycle.alerts.system_alert("restored", "the database went back in time", body, every=0)
+    statements.change(cycle.host, handovers=count)
+    if hold := cycle.holds.restore():
+        statements.change(hold, since=last_handover)
+    else:
+        hold = Hold(host=cycle.host.name, kind=HoldKind.RESTORED, since=last_handover)
+        cycle.holds.all.append(statements.insert(hold))
+    body = (
+        f"It lacks work that was started up to {stamp(last_handover)}, so it seems to be an older copy.\n"
+        "Runs that were due by then are held, since they may have run already. Later ones go on.\n"
+        "See them with `tsbridge history --state pending`, cancel those that must not repeat, and then run "
+        "`tsbridge unpause --restored`."
+    )
+    cycle.alerts.system_alert("restored", "the database went back in time", body, every=0)

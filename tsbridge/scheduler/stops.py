@@ -4,7 +4,7 @@ from itertools import dropwhile
 
 from peewee import Expression
 
-from tsbridge.db.fields import db
+from tsbridge.db import locks
 from tsbridge.db.models import Run
 from tsbridge.db.reads import RUN_BY_ID
 from tsbridge.db.statements import Statement, given, tuples
@@ -121,7 +121,7 @@ def recall_locked(home: Home, *which: Expression) -> None:
     tokens = _with_one_offs_behind(home, {token for (token,) in tuples(query)})
     revoked = [token for token in sorted(tokens, key=tickets.place_of, reverse=True) if _take_back(home, token)]
     if revoked:
-        with db.atomic():
+        with locks.all_hosts():
             for token in revoked:
                 transitions.mark_pending(handed.runs_on(home.host, token))
 

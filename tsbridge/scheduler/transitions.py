@@ -114,7 +114,6 @@ def lend_precedence(run: Run, earlier: Run) -> None:
 
 
 def skip_for_overlap(run: Run, reason: str, now: float) -> None:
-    """Only if it still waits: it may be another host's, whose cycles this one's lock does not hold back."""
     skipped = _ended(now, reason) | {"skipped_by": SkippedBy.OVERLAP}
     _move_all(State.PENDING, State.SKIPPED, skipped, Run.id == run.id)
 
@@ -127,8 +126,6 @@ def mark_queued(runs: Sequence[Run], token: str) -> None:
         _move(run, State.QUEUED)
         run.token = token
         run.waits = None
-    # The end is written too, in case another host's `apply` has skipped the run since it was read.
-    statements.save_all([run for run in runs if run.job], "ended_at", "reason", "skipped_by")
     statements.save_all(runs, "state", "token", "waits")
 
 

@@ -3,10 +3,9 @@
 import os
 from collections.abc import Iterable
 
-from tsbridge.db import connection
+from tsbridge.db import connection, locks
 from tsbridge.db.access import file_errors
 from tsbridge.db.alert_models import Alert, Incident, JobStats
-from tsbridge.db.fields import db
 from tsbridge.db.models import Batch, Hold, Host, Job, LongList, Queue, Run
 from tsbridge.db.statements import change
 from tsbridge.errors import InvalidInput, NotFound
@@ -37,7 +36,7 @@ def initialize_home(home: Home, url: str | None, name: str | None) -> None:
         url = url or os.environ.get("TSBRIDGE_DB") or home.settings.db or ""
         with connection.connected(url, home), home.cycle_lock():
             if name is not None:
-                with db.atomic():
+                with locks.all_hosts():
                     _serve(home, name)
             if (url, name or home.host) != (home.settings.db, home.host):
                 restore.forget(home)
@@ -89,7 +88,7 @@ def forget_host(me: Host, name: str, now: float) -> None:
         raise NotFound(unknown("host", name, [other.name for other in Host.select()]))
     if now - (host.last_tick or 0) < SILENT_FOR:
         raise InvalidInput(f"the host {name} has ticked within the last hour")
-    with db.atomic():
+    with locks.all_hosts():
         transitions.end_abandoned(name, now)
         for table in HOST_TABLES:
             table.delete().where(table.host == name).execute()

@@ -2,8 +2,8 @@
 
 from peewee import chunked
 
+from tsbridge.db import locks
 from tsbridge.db.alert_models import Incident, JobStats, is_step_of, step_subject
-from tsbridge.db.fields import db
 from tsbridge.db.models import Hold, Host, Job, Run
 from tsbridge.db.statements import change, save_all, tuples
 from tsbridge.errors import InvalidInput
@@ -24,7 +24,7 @@ def rename(home: Home, me: Host, job: Job, new: str) -> list[str]:
     # A long history goes first, in short transactions that hold nobody up. The job still has its old name
     # meanwhile, so a rename that is interrupted can be repeated.
     while len(ids := _oldest_runs(job.host, old)) == RUNS_AT_ONCE and _have_ended(ids):
-        with db.atomic():
+        with locks.all_hosts():
             _rename_runs(ids, old, new)
     with context.changing(home, me):
         # A ticket has the job's name among its variables.

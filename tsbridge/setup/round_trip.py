@@ -9,8 +9,8 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 
+from tsbridge.db import locks
 from tsbridge.db.access import ensure_queue, open_home
-from tsbridge.db.fields import db
 from tsbridge.db.holds import PROBE_QUEUE
 from tsbridge.db.models import Attempt, Queue, Run
 from tsbridge.db.statements import insert
@@ -116,7 +116,7 @@ def _clear(home: Home) -> None:
             for name in _of_probe(os.listdir(f"{home.path}/{folder}")):
                 records.remove(f"{home.path}/{folder}/{name}")
         runs = [run.id for run in Run.select(Run.id).where(Run.batch == PROBE_QUEUE, Run.host == host.name)]
-        with db.atomic():
+        with locks.all_hosts():
             Attempt.delete().where(Attempt.run << runs).execute()
             Run.delete().where(Run.id << runs).execute()
             Queue.delete().where(Queue.name == PROBE_QUEUE, Queue.host == host.name).execute()

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from peewee import chunked
 
+from tsbridge.db import locks
 from tsbridge.db.access import open_home
-from tsbridge.db.fields import db
 from tsbridge.db.models import Run
 from tsbridge.home import Home
 from tsbridge.scheduler import stops, transitions
@@ -18,8 +18,7 @@ PART = 10_000  # in one transaction, for which other writers must wait
 def cancel_all(home: Home, ids: Sequence[int], clean_up: bool) -> None:
     """The ids are in order. Once this has returned, none of this host's runs among them will start."""
     for part in chunked(ids, PART):
-        # Without the lock, this and a cycle could each wait for rows that the other has changed.
-        with open_home(home), home.cycle_lock(), db.atomic():
+        with open_home(home), locks.all_hosts():
             these = with_ids(part)
             if not clean_up:
                 Run.update(skips_clean_up=True).where(these).execute()

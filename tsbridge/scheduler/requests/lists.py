@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from peewee import Expression, IntegrityError, chunked
 
+from tsbridge.db import locks
 from tsbridge.db.access import open_home
 from tsbridge.db.fields import db
 from tsbridge.db.models import LongList, Run
@@ -77,7 +78,7 @@ def _first_of_each_key(entries: Sequence[Entry], taken: set[str]) -> list[Entry]
 def _store_at_once(home: Home, like: Run, entries: Sequence[Entry]) -> list[int]:
     if not entries:
         return []
-    with open_home(home), db.atomic():
+    with open_home(home), locks.one_host(like.host):
         first = _reserve(like, len(entries), home.now())
         return _insert(_runs(like, entries, first), home.now())
 
@@ -108,14 +109,14 @@ def _insert(runs: list[Run], now: float) -> list[int]:
         with db.atomic():
             insert_all(runs)
     except IntegrityError:  # another process has just stored one of the keys
-        return [starts.store(run, now) for run in runs]
+        return [starts.store_locked(run, now) for run in runs]
     place = (runs[0].host, runs[0].batch)
     ids = {position: number for number, host, batch, position in _AFTER.tuples(id=before) if (host, batch) == place}
     return [ids[run.position] for run in runs]
 
 
 def _store_in_parts(home: Home, like: Run, entries: Sequence[Entry], progress: Callable[[int], object]) -> list[int]:
-    with open_home(home), db.atomic():
+    with open_home(home), locks.one_host(like.host):
         first = _reserve(like, len(entries), home.now())
         positions = {"first_position": first, "last_position": first + len(entries) - 1}
         record = insert(LongList(host=like.host, batch=like.batch, touched_at=home.now(), **positions))
@@ -124,7 +125,7 @@ def _store_in_parts(home: Home, like: Run, entries: Sequence[Entry], progress: C
     try:
         for part in chunked(entries, PART):
             runs = _runs(like, part, first + len(ids))
-            with open_home(home), db.atomic():
+            with open_home(home), locks.one_host(like.host):
                 _touch(record, home.now(), is_whole=len(ids) + len(part) == len(entries))
                 ids += _insert(runs, home.now())
             progress(len(part))
@@ -153,7 +154,7 @@ def _settle(home: Home, number: int) -> None:
         ids = sorted(run for (run,) in db.execute(Run.select(Run.id).where(*held)))
     for part in chunked(ids, PART):
         these = (Run.id.between(part[0], part[-1]), *held)
-        with open_home(home):
+        with open_home(home), locks.all_hosts():
             if record.is_whole:
                 transitions.release_list(*these)
             else:

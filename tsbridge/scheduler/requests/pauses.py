@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tsbridge.db.fields import db
+from tsbridge.db import locks
 from tsbridge.db.holds import Holds
 from tsbridge.db.models import Hold, HoldKind, Job, Run
 from tsbridge.db.statements import change, insert
@@ -27,7 +27,7 @@ def pause(home: Home, target: Target, length: float | None, reason: str | None) 
     """It takes the place of an earlier pause of the same. What had been handed to ts but not started is taken back."""
     now = home.now()
     until = None if length is None else now + length
-    with db.atomic():
+    with locks.all_hosts():
         _end(target, now)
         hold = insert(Hold(host=target.host, kind=target.kind, name=target.name, since=now, until=until, reason=reason))
     affected = [Run.host == target.host]
@@ -41,7 +41,7 @@ def pause(home: Home, target: Target, length: float | None, reason: str | None) 
 
 def unpause(target: Target, now: float) -> bool:
     """Return whether it was paused."""
-    with db.atomic():
+    with locks.all_hosts():
         was_paused = _end(target, now)
         if target.kind == HoldKind.RESTORED and not was_paused:
             raise InvalidInput("nothing is held because of a restored database")

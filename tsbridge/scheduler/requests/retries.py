@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from peewee import chunked
 
 from tsbridge.chains.progress import ChainPlan
+from tsbridge.db import locks
 from tsbridge.db.access import open_home
-from tsbridge.db.fields import db
 from tsbridge.db.models import Job, Run
-from tsbridge.db.statements import Statement, change, given, insert, tuples
+from tsbridge.db.reads import RUN_BY_ID
+from tsbridge.db.statements import change, insert, tuples
 from tsbridge.errors import InvalidInput
 from tsbridge.home import Home
 from tsbridge.scheduler import new_runs
@@ -17,8 +18,6 @@ from tsbridge.scheduler.requests.selection import Selection
 from tsbridge.states import FAILURES, Origin, State
 
 PART = 250  # in one transaction, for which other writers must wait
-
-_LOCKED = Statement(Run, lambda: Run.select().where(Run.id == given("id")).for_update(db.for_update))
 
 
 def check_ended(run: Run, verb: str) -> None:
@@ -41,7 +40,7 @@ def job_of(run: Run) -> Job:
 
 def retry(run: Run, now: float) -> int:
     """Return the id of a new run, or that of an earlier retry which has not ended."""
-    with db.atomic():
+    with locks.one_host(run.host):
         latest = _latest_retry(run)
         if latest.stop is not None:
             raise InvalidInput(f"its retry, run {latest.id}, is being stopped; ask again when that has ended")
@@ -61,14 +60,14 @@ def _again(run: Run, latest: Run, now: float) -> int:
 
 
 def resume(run: Run, job: Job, plan: ChainPlan, now: float) -> int:
-    with db.atomic():
+    with locks.one_host(run.host):
         return _again_as_job(run, _latest_retry(run), job, plan, now)
 
 
 def _latest_retry(run: Run) -> Run:
-    """The rows are locked, so that two callers who retry the same run get the same answer."""
-    latest = _LOCKED.first(id=run.id) or run
-    while latest.retried_as is not None and (later := _LOCKED.first(id=latest.retried_as)):
+    """It is read again under the host's lock, so that two callers who retry the same run get the same answer."""
+    latest = RUN_BY_ID.first(id=run.id) or run
+    while latest.retried_as is not None and (later := RUN_BY_ID.first(id=latest.retried_as)):
         latest = later
     return latest
 
@@ -92,7 +91,7 @@ def _again_as_one_off(run: Run, now: float) -> int:
     new.batch = run.batch
     new.position = run.position
     starts.give_key(new, run.key)
-    return starts.store(new, now)
+    return starts.store_locked(new, now)
 
 
 def candidates(selection: Selection) -> list[int]:
@@ -115,9 +114,9 @@ def retry_all(home: Home, ids: Sequence[int]) -> list[int]:
     """Return the ids of the new runs."""
     new = []
     for part in chunked(ids, PART):
-        with open_home(home), db.atomic():
+        with open_home(home), locks.all_hosts():
             for number in part:
-                run = _LOCKED.first(id=number)
+                run = RUN_BY_ID.first(id=number)
                 if run is not None and run.retried_as is None:
                     new.append(_again(run, run, home.now()))
     return new

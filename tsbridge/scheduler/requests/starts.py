@@ -2,10 +2,8 @@
 
 from collections.abc import Mapping
 
-from peewee import IntegrityError
-
 from tsbridge.chains.progress import ChainPlan
-from tsbridge.db.fields import db
+from tsbridge.db import locks
 from tsbridge.db.models import Host, Job, Run
 from tsbridge.db.statements import Statement, given, insert
 from tsbridge.errors import InvalidInput, NotFound
@@ -48,18 +46,19 @@ def give_key(run: Run, key: str | None) -> None:
 
 def store(run: Run, now: float) -> int:
     """Return its id, or else that of the unfinished run that has its key."""
-    needs_position = run.batch is not None and run.position is None
-    while True:
-        if run.open_key is not None and (same := _OPEN_KEY.first(hash=run.open_key)):
-            return same.id
-        try:
-            with db.atomic():
-                if needs_position:
-                    run.position = batches.reserve(run.host, str(run.batch), 1, now)
-                return insert(run).id
-        except IntegrityError:  # the column is unique, and another process has just stored the key
-            if run.open_key is None:
-                raise
+    if run.open_key is None and run.batch is None:
+        return insert(run).id
+    with locks.one_host(run.host):
+        return store_locked(run, now)
+
+
+def store_locked(run: Run, now: float) -> int:
+    """The same, for a caller that has locked the run's host."""
+    if run.open_key is not None and (same := _OPEN_KEY.first(hash=run.open_key)):
+        return same.id
+    if run.batch is not None and run.position is None:
+        run.position = batches.reserve(run.host, run.batch, 1, now)
+    return insert(run).id
 
 
 def params_for(job: Job, given: Mapping[str, str]) -> dict[str, str] | None:
@@ -78,6 +77,6 @@ def start(
     if not (job.definition.enabled or force):
         raise InvalidInput(f"the job {job.name} is disabled; `tsbridge run {job.name} --force` runs it all the same")
     all_params = params_for(job, params)
-    with db.atomic():
+    with locks.one_host(job.host):
         run = new_runs.of_job(job, Origin.REQUEST, now, now, variables or None, all_params, plan, is_forced=force)
         return insert(run).id

@@ -8,6 +8,7 @@ from typing import Any
 
 from peewee import Case, chunked, fn
 
+from tsbridge.db import locks
 from tsbridge.db.alert_models import Alert, JobStats
 from tsbridge.db.dialects import Sqlite
 from tsbridge.db.fields import db
@@ -159,7 +160,7 @@ class _Pruner:
     def _delete(self, runs: list[int]) -> None:
         logs = tuples(Attempt.select(Attempt.log).where(Attempt.run << runs))
         self._remove_files(log for (log,) in logs if log)
-        with db.atomic():
+        with locks.all_hosts():
             Attempt.delete().where(Attempt.run << runs).execute()
             Run.delete().where(Run.id << runs).execute()
         self.has_changed = True

@@ -1,0 +1,30 @@
+"""Transactions that cannot deadlock: each first locks the row of a host, or those of all hosts in order.
+
+Such a transaction has that host's rows to itself, also against processes on other machines. On SQLite all writers
+take turns anyway. Whoever needs the home's cycle lock too takes that first.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tsbridge.db.fields import db
+from tsbridge.db.models import Host
+from tsbridge.db.statements import Statement, given
+
+_ONE = Statement(Host, lambda: Host.select().where(Host.name == given("name")).for_update(db.for_update))
+_ALL = Statement(Host, lambda: Host.select().order_by(Host.id).for_update(db.for_update))
+
+
+@contextmanager
+def one_host(name: str) -> Iterator[Host | None]:
+    """For a cycle, and for a request that adds runs. It yields the host as it is now, unless it has been forgotten."""
+    with db.transaction():
+        yield _ONE.first(name=name)
+
+
+@contextmanager
+def all_hosts() -> Iterator[None]:
+    """For a request that changes rows. They may be any host's, and MariaDB also locks those that it passes over."""
+    with db.transaction():
+        _ALL.tuples()
+        yield
