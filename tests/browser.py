@@ -4,6 +4,7 @@ import os
 import shutil
 
 from selenium import webdriver
+from servers import free_port
 
 FLAGS = [
     "--headless",
@@ -30,7 +31,7 @@ class Browser(webdriver.Chrome):
             options.add_argument(flag)
         if os.geteuid() == 0:
             options.add_argument("--no-sandbox")
-        super().__init__(options, webdriver.ChromeService(shutil.which("chromedriver")))
+        super().__init__(options, webdriver.ChromeService(shutil.which("chromedriver"), port=free_port()))
 
     def show(self, path, now, width=1280, height=900, scheme="light", fragment="", scripts=True):
         """Open a page as if it were `now`."""

@@ -1,17 +1,23 @@
+import gc
 import os
 from collections import Counter
 
+import forked
 import pytest
 import servers
 from chain_driver import Driver
 from harness import Site
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 from rig import Rig
 
+from tsbridge.__main__ import YOUNG_OBJECTS
 from tsbridge.db import connection
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
 settings.load_profile("seeded")
+forked.preload()
 
 SERVERS = {"postgresql": servers.Postgres, "mariadb": servers.MariaDB}
 
@@ -20,6 +26,21 @@ def pytest_addoption(parser):
     parser.addoption(
         "--need-all", action="store_true", help="fail, rather than skip, where a server or tool is missing"
     )
+
+
+@pytest.hookimpl(tryfirst=True)  # xdist reads the groups in this same hook
+def pytest_collection_modifyitems(items):
+    """The tests of one server go to one worker, so that it is started once."""
+    for item in items:
+        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        for kind in SERVERS:
+            if any(isinstance(value, str) and value == kind for value in parameters):
+                item.add_marker(pytest.mark.xdist_group(kind))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or else each full collection would go through all that pytest and the libraries have loaded
+    gc.set_threshold(YOUNG_OBJECTS)
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -59,11 +80,12 @@ def server_of(need):
 
 
 @pytest.fixture
-def make_site(tmp_path):
+def make_site(tmp_path, request):
     sites = []
+    forks = not request.node.get_closest_marker("installed")
 
     def make(name="site", **options):
-        sites.append(Site(tmp_path / name, **options))
+        sites.append(Site(tmp_path / name, forks=forks, **options))
         return sites[-1]
 
     yield make

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -10,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
+import forked
 import psutil
 
 import tsbridge
@@ -18,10 +20,13 @@ from tsbridge.db.alert_models import Alert
 from tsbridge.home import Home
 from tsbridge.jobs.queues import QueueDefinition
 from tsbridge.runner import tickets, wakeup
+from tsbridge.runner.processes import pids, read
 from tsbridge.spoolers import ts
 
 ROOT = Path(__file__).parent.parent
 COMMAND = Path(sys.executable).with_name("tsbridge")
+SIZE_IN_STAT, END_OF_CODE_IN_STAT = 20, 24  # among the fields that follow the name in /proc/PID/stat
+PATIENCE = 120  # only what has failed waits this long, however slow the machine
 # Stands in for crontab(1) in every test, so that none can reach the user's own.
 CRONTAB = """
 [ "$1" = -l ] || exec cat > "{file}"
@@ -34,9 +39,14 @@ time.time = lambda: now() + shift
 from tsbridge.__main__ import main
 main()
 """
+MOVABLE_CLOCK = """
+import time
+monotonic = time.monotonic
+time.monotonic = lambda: monotonic() + 3600 * os.path.exists({mark!r})
+"""
 
 
-def until(condition, timeout=40):
+def until(condition, timeout=PATIENCE):
     """Poll until the condition is true, and return its value."""
     give_up = time.monotonic() + timeout
     while not (value := condition()):
@@ -59,7 +69,9 @@ def kill(processes):
 
 
 class Site:
-    def __init__(self, folder, db=None, home=None, host=None):
+    def __init__(self, folder, db=None, home=None, host=None, forks=False):
+        """With `forks`, a command that asks nothing of its process is a fork of a Python that has loaded tsbridge."""
+        self.forks = forks
         self.dir = Path(folder)
         self.home = Path(home or self.dir / "home")
         (self.dir / "bin").mkdir(parents=True, exist_ok=True)
@@ -90,11 +102,14 @@ class Site:
         return path
 
     def cli(self, *arguments, code=0, shift=None, env=None, **options):
-        command = [COMMAND] if shift is None else [sys.executable, "-c", SHIFTED, str(shift)]
-        options = {"text": True, "cwd": self.dir, "timeout": 120} | options
-        done = subprocess.run(
-            [*command, *map(str, arguments)], env=self.env | (env or {}), capture_output=True, **options
-        )
+        arguments = list(map(str, arguments))
+        env = self.env | (env or {})
+        if self.forks and not options and not _changes_python(env):
+            done = forked.run([str(COMMAND), *arguments], env, self.dir, shift, PATIENCE)
+        else:
+            command = [COMMAND] if shift is None else [sys.executable, "-c", SHIFTED, str(shift)]
+            options = {"text": True, "cwd": self.dir, "timeout": PATIENCE} | options
+            done = subprocess.run([*command, *arguments], env=env, capture_output=True, **options)
         assert code is None or done.returncode == code, (done.returncode, done.stdout, done.stderr)
         assert "Traceback" not in str(done.stderr)
         return done
@@ -119,10 +134,10 @@ class Site:
         return self.api.define(name, command, cwd=self.dir, **options)
 
     def wait(self, run):
-        return self.api.wait(run, timeout=60)
+        return self.api.wait(run, timeout=PATIENCE)
 
     def drain(self):
-        self.api.wait_all(self.api.ids(), timeout=120)
+        self.api.wait_all(self.api.ids(), timeout=PATIENCE)
 
     def state(self, run):
         return self.api.get(run).state
@@ -146,8 +161,42 @@ class Site:
 
     def block(self, name="gate", **options):
         run = self.submit(self.gate(name), **options)
-        self.reach(run, "running")
+        until(lambda: self.lines(f"{name}.pids"))
+        self.reach_long_run(run)
         return run
+
+    def reach_long_run(self, run):
+        """Wait until its worker has set the command up as a long one. It can be called running before it is spawned."""
+
+        def is_linked_for_ts():
+            with suppress(FileNotFoundError):
+                links = [os.readlink(path) for path in (self.home / "output").iterdir() if path.is_symlink()]
+                return any(link.endswith(f".{run}.log") for link in links)
+
+        until(is_linked_for_ts)
+        self.reach(run, "running")
+
+    def patch_workers(self, code):
+        """Workers run this code first. A tick undoes that, and so does any command in a home without ticks."""
+        Home(str(self.home)).install()  # or else the API's first call would
+        launcher = self.home / "bin/worker"
+        head, _, rest = launcher.read_text().partition("\nfrom ")
+        launcher.write_text(f"{head}\n{code}\nfrom {rest}")
+
+    def make_workers_patient(self):
+        """They wait for their next ticket however slow the scheduler is."""
+        self.patch_workers("from tsbridge.runner import worker\nworker.LINGER = 999")
+
+    def give_workers_a_clock(self):
+        """Then a timeout of an hour ends just when the test calls `let_an_hour_pass`."""
+        self.patch_workers(MOVABLE_CLOCK.format(mark=str(self.dir / "an hour later")))
+
+    def let_an_hour_pass(self):
+        workers = self.processes("worker")
+        self.release("an hour later")
+        for worker in workers:
+            with suppress(psutil.NoSuchProcess):
+                worker.send_signal(signal.SIGCHLD)  # so that it looks at its clock
 
     def release(self, name="gate"):
         (self.dir / name).touch()
@@ -182,12 +231,19 @@ class Site:
         "worker" and "hook". All else is "other".
         """
         found = []
-        for process in psutil.process_iter():
+        mark = os.fsencode(f"\0TSBRIDGE_HOME={self.home}\0")
+        for pid in pids():
             with suppress(psutil.Error):
-                mine = process.pid != os.getpid() and process.environ().get("TSBRIDGE_HOME") == str(self.home)
-                if mine and kind in (None, _kind(process)):
-                    found.append(process)
+                if pid != os.getpid() and mark in b"\0" + _environment(pid):
+                    process = psutil.Process(pid)
+                    if kind in (None, _kind(process)):
+                        found.append(process)
         return found
+
+    def files_with(self, text):
+        """Read by another process: closing the database's files in this one would drop SQLite's locks."""
+        search = ["grep", "--recursive", "--files-with-matches", "--fixed-strings", "--no-messages", text, self.home]
+        return subprocess.run(search, capture_output=True, text=True).stdout.splitlines()
 
     def settle(self):
         """Have the background process finish what it is doing, and leave a fresh waiter in its place."""
@@ -222,6 +278,21 @@ class Site:
             for link in Path("/tmp").glob(f"tsbridge-{json.loads((self.home / 'settings.json').read_text())['id']}-*"):
                 link.unlink()
         shutil.rmtree(self.home, ignore_errors=True)
+
+
+def _changes_python(env):
+    return any(name.startswith("PYTHON") and value != os.environ.get(name) for name, value in env.items())
+
+
+def _environment(pid):
+    """A process shows none while it is in the middle of an exec, so that is waited out."""
+    while not (variables := read(pid, "environ")):
+        fields = read(pid, "stat").rpartition(b")")[2].split()
+        is_in_exec = fields and fields[SIZE_IN_STAT] != b"0" and fields[END_OF_CODE_IN_STAT] == b"0"
+        if not is_in_exec:
+            return read(pid, "environ")
+        time.sleep(0.001)
+    return variables
 
 
 def _is_listened_to(pipe):

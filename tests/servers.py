@@ -8,7 +8,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
-from contextlib import closing
+from contextlib import closing, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import quote
@@ -18,14 +18,20 @@ from harness import until
 PASSWORD = "s3cr3t@pw"
 SEARCH = ":".join([os.environ["PATH"], "/usr/sbin", *glob.glob("/usr/lib/postgresql/*/bin")])
 
+_port_holders = []
+
 
 def which(name):
     return shutil.which(name, path=SEARCH)
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """It stays bound, so that the kernel gives it to nobody else. A server that sets SO_REUSEADDR can still listen."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    _port_holders.append(holder)
+    return holder.getsockname()[1]
 
 
 class Database:
@@ -47,7 +53,7 @@ class Database:
 
     def start(self):
         self.process = subprocess.Popen(self.command(), **self.as_user)
-        until(self.answers, timeout=90)
+        until(self.answers)
 
     def answers(self):
         assert self.process.poll() is None
@@ -178,7 +184,7 @@ class Cluster:
             "SchedulerParameters": "batch_sched_delay=0",
             "SlurmdParameters": "config_overrides",
             "ReturnToService": 2,
-            "MessageTimeout": 3,
+            "MessageTimeout": 30,
             "KillWait": 3,
         }
         lines = [f"{key}={value}" for key, value in settings.items()]
@@ -213,15 +219,33 @@ class Cluster:
         self.daemons[name].terminate()
         self.daemons.pop(name).wait()
 
+    @contextmanager
+    def without_controller(self):
+        """Clients try again until their MessageTimeout, which is short only while none of them can succeed."""
+        conf = self.dir / "slurm.conf"
+        text = conf.read_text()
+        self.stop("controller")
+        self._replace(conf, text.replace("MessageTimeout=30", "MessageTimeout=1"))
+        try:
+            yield
+        finally:
+            self._replace(conf, text)
+            self.start("controller")
+            self.ready()
+
+    def _replace(self, path, text):
+        (self.dir / "draft").write_text(text)
+        (self.dir / "draft").rename(path)
+
     def ready(self):
-        until(lambda: set(self.call("sinfo", "-h", "-N", "-o", "%t").split() or ["?"]) <= {"idle", "mix", "alloc"}, 90)
+        until(lambda: set(self.call("sinfo", "-h", "-N", "-o", "%t").split() or ["?"]) <= {"idle", "mix", "alloc"})
 
     def call(self, *argv):
         return subprocess.run(list(map(str, argv)), env=self.env, capture_output=True, text=True).stdout
 
     def clear(self):
         self.call("scancel", "--me")
-        until(lambda: not self.call("squeue", "-h"), 90)
+        until(lambda: not self.call("squeue", "-h"))
 
     def close(self):
         for name in reversed(list(self.daemons)):

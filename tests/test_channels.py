@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 from aiosmtpd.controller import Controller
-from harness import until
+from harness import PATIENCE, until
 from servers import free_port
 
 from tsbridge.alerts import channels, heartbeat, messages, outbox, push, send
@@ -28,8 +28,8 @@ def web():
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             status = 200 if self.path == "/moved" else server.status
             if status == 200:
-                server.heard.append((self.path, body))
                 server.headers = self.headers
+                server.heard.append((self.path, body))
             self.send_response(status)
             self.send_header("Location", "/moved")
             self.end_headers()
@@ -95,7 +95,7 @@ def test_a_url_channel_speaks_smtp(site):
             self.append(envelope)
             return "250 OK"
 
-    server = Controller(inbox := Inbox(), hostname="127.0.0.1", port=free_port())
+    server = Controller(inbox := Inbox(), hostname="127.0.0.1", port=free_port(), ready_timeout=PATIENCE)
     server.start()
     try:
         url = f"mailto://127.0.0.1:{server.port}?from=ts@example.org&to=ops@example.org"
@@ -200,7 +200,7 @@ def test_a_crash_that_comes_back_between_healthy_ticks_alerts_once_an_hour(rig):
 def test_a_webhook_that_redirects_has_not_taken_the_alert(web):
     web.status = 302
     with pytest.raises(Unavailable, match="302"):
-        requests.post_json(f"http://{web.address}/in", b"{}", 5)
+        requests.post_json(f"http://{web.address}/in", b"{}", PATIENCE)
     assert web.heard == []
 
 

@@ -1,6 +1,5 @@
 import re
 import subprocess
-import time
 from unittest import mock
 
 import pytest
@@ -8,6 +7,7 @@ from harness import alive, kill, until
 
 from tsbridge import InvalidInput, WaitTimeout
 from tsbridge.db.models import Run
+from tsbridge.runner import tickets
 from tsbridge.scheduler import transitions
 from tsbridge.scheduler.results import Results
 from tsbridge.states import State
@@ -22,18 +22,25 @@ trap '' TERM; echo $$ >> pids; while :; do sleep 1; done
 
 @pytest.mark.parametrize("how", ["timeout", "cancelled"])
 def test_no_descendant_survives(site, how):
-    run = site.submit(ESCAPES, grace="0.3s", timeout="4s" if how == "timeout" else "1h")
+    site.give_workers_a_clock()
+    run = site.submit(ESCAPES, grace="0.3s", timeout="1h")
     until(lambda: len(site.lines("pids")) == 4)
     if how == "cancelled":
         assert "cancelled" in site.cli("cancel", run).stderr
+    else:
+        site.let_an_hour_pass()
     ended = site.wait(run)
     assert (ended.state, ended.exit_status) == (how, 124 if how == "timeout" else 143)
     assert not any(alive(int(pid)) for pid in site.lines("pids"))
 
 
 def test_a_command_may_clean_up_in_its_grace_period(site):
-    run = site.wait(site.submit("trap 'sleep 0.3; echo tidied; exit 0' TERM; sleep 999 & wait", timeout="2s"))
-    assert (run.state, site.api.output(run.id)) == ("timeout", b"tidied\n")
+    site.give_workers_a_clock()
+    command = "sleep 999 & trap 'sleep 0.3; echo tidied; exit 0' TERM; echo > ready; wait"
+    run = site.submit(command, timeout="1h", grace="1h")
+    until((site.dir / "ready").exists)
+    site.let_an_hour_pass()
+    assert (site.wait(run).state, site.api.output(run)) == ("timeout", b"tidied\n")
 
 
 def test_a_cancelled_run_never_starts_and_is_not_retried(site):
@@ -166,13 +173,15 @@ def test_a_deadline_passes_in_the_queue_but_not_once_started(rig):
 
 
 def test_a_worker_refuses_a_ticket_past_its_deadline(site):
+    site.patch_workers("import time\nnow = time.time\ntime.time = lambda: now() + 7200")
     site.block()
-    late = site.submit("touch ran", deadline="2s")
+    late = site.submit("touch ran", deadline="1h")
     site.reach(late, "queued")
     with site.api.home.cycle_lock():
-        until(lambda: time.time() > site.api.get(late).due_at.timestamp() + 2)
         site.release()
-        until(lambda: not site.processes("client"))
+        until(lambda: list((site.home / "tickets").glob(f"*.{tickets.PARTIAL}")))
+        site.reboot()
+    site.cli("tick", shift=7200)
     assert (site.wait(late).state, (site.dir / "ran").exists()) == ("missed", False)
 
 
@@ -234,7 +243,7 @@ def test_a_retention_removes_chains_whole_and_no_id_is_used_again(site):
 
 
 def test_a_name_means_the_run_that_a_skipped_one_gave_way_to(site):
-    site.define("slow", site.gate(), overlap="skip", cron="@hourly")
+    site.define("slow", site.gate(), overlap="skip", every="1h")
     site.reach(site.api.run("slow"), "running")
     assert "skipped: an earlier run" in site.cli("run", "slow").stderr
     site.cli("tick", shift=3600)

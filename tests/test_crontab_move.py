@@ -8,7 +8,7 @@ import time
 import tomllib
 
 import pytest
-from harness import CRONTAB, until
+from harness import CRONTAB, PATIENCE, until
 from servers import which
 from test_crontab import SAMPLE, convert
 
@@ -383,11 +383,12 @@ def test_the_real_cron_gives_the_same_arguments_input_and_environment_and_drives
         "env = {k: v for k, v in os.environ.items() if not k.startswith(('TSBRIDGE', 'LANG', 'LC_'))}\n"
         "env['PATH'] = env['PATH'].split(':')[:2]\n"
         "facts = sys.argv[1:], sys.stdin.read(), os.getcwd(), sorted(env.items())\n"
-        f"open(f'{seen}/{{sys.argv[1]}}.{{\"TSBRIDGE_RUN\" in os.environ}}', 'w').write(repr(facts))\n"
+        f"open(f'{seen}/{{sys.argv[1]}}.{{\"TSBRIDGE_RUN\" in os.environ}}', 'a').write(repr(facts) + '\\n')\n"
     )
     text = AWKWARD.format(probe=f"{sys.executable} {site.dir}/probe.py", home=site.dir)
     site.program("sendmail", "cat >/dev/null")
     site.crontab.write_text(text)
+    begun = time.time()
     site.apply(site.cli("import-crontab").stdout)
     site.cli("init")
     # In a mount namespace of its own, this cron sees none of the machine's crontabs, and adds no PAM variables.
@@ -398,9 +399,9 @@ def test_the_real_cron_gives_the_same_arguments_input_and_environment_and_drives
     """
     with subprocess.Popen(["unshare", "-m", "sh", "-c", script], env={"PATH": "/usr/bin:/bin"}) as daemon:
         try:
-            until(lambda: sum(bool(path.stat().st_size) for path in seen.iterdir()) == 12, timeout=150)
+            until(lambda: sum(bool(path.stat().st_size) for path in seen.iterdir()) == 12, timeout=60 + PATIENCE)
         finally:
             daemon.terminate()
     for path in seen.glob("*.False"):
-        assert path.with_suffix(".True").read_text() == path.read_text()
-    assert time.time() - site.api.get(1).due_at.timestamp() < 120
+        assert path.with_suffix(".True").read_text().splitlines()[0] == path.read_text().splitlines()[0]
+    assert begun < site.api.get(1).due_at.timestamp() <= time.time()

@@ -6,7 +6,6 @@ import sys
 import time
 from urllib.parse import quote
 
-import psutil
 import pytest
 import servers
 from harness import until
@@ -16,10 +15,13 @@ from tsbridge.db import connection, urls
 from tsbridge.db.fields import db
 from tsbridge.db.models import Host, Job, Version
 from tsbridge.home import Home
+from tsbridge.runner import processes
 
-# Counts up for ever, in transactions with no gap between them.
+# Writes for ever, in transactions with no gap between them. It counts those that the test spends waiting, and not
+# those in which it only lacks a processor.
 GREEDY_WRITER = """
 import sys, time
+import psutil
 from tsbridge.db.access import open_home
 from tsbridge.db.fields import db
 from tsbridge.db.models import Host
@@ -28,7 +30,8 @@ from tsbridge.home import Home
 with open_home(Home(sys.argv[1])):
     while True:
         with db.atomic():
-            Host.update(handovers=Host.handovers + 1).execute()
+            is_waiting = psutil.Process().parent().status() == psutil.STATUS_SLEEPING
+            Host.update(handovers=Host.handovers + int(is_waiting)).execute()
             time.sleep(0.05)
 """
 
@@ -160,6 +163,7 @@ def test_a_url_that_cannot_work_is_refused_with_the_cause(url, message, need):
     assert "s3cr3t" not in str(refusal.value)
 
 
+@pytest.mark.installed  # which database drivers a command loads depends on its home
 def test_crons_bare_environment_finds_the_database_and_another_is_refused(any_site):
     site = any_site
     site.define("job", "true")
@@ -256,13 +260,13 @@ def test_results_and_the_news_arrive_although_the_database_is_down(make_site, se
     site.listen()
     runs = [site.block(), site.submit("exit 5", alert="never")]
     site.reach(runs[1], "queued")
-    assert "s3cr3t" not in str(
-        [process.info for process in psutil.process_iter(["cmdline"]) if "mariadb" not in process.name()]
-    )
+    site.settle()
+    assert "s3cr3t" not in str([processes.read(process.pid, "cmdline") for process in site.processes()])
     server.stop()
     try:
         site.release()
         until(lambda: len(list((site.home / "tickets").glob("*.done"))) == 2)
+        until(lambda: site.lines("alerts") and not site.processes("client"))
         site.settle()
         said += [site.tick(code=1), site.tick(code=1), site.cli("status", code=1), site.cli("doctor", code=1)]
         assert ["the database cannot be used" in line for line in site.lines("alerts")] == [True]

@@ -1,6 +1,7 @@
 """What will run when. The rig's clock begins on a Monday at 12:00:30 UTC."""
 
 import math
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from hypothesis import given
@@ -178,6 +179,7 @@ def test_a_wait_for_a_job_without_a_history_has_no_length(rig):
 
 def test_next_without_a_name(site):
     assert "Nothing is due" in site.cli("next").stderr
-    site.define("job", "true", every="2h", starts="2020-01-01 00:00", tz="UTC")
+    starts = datetime.now(UTC) - timedelta(hours=1)  # so that no due time comes during the test
+    site.define("job", "true", every="2h", starts=f"{starts:%Y-%m-%d %H:%M}", tz="UTC")
     assert site.cli("next", "--until", "6h").stdout.count(" job ") == 3
     assert [run["fate"] for run in site.json("next")["runs"]] == ["runs"] * 12

@@ -10,6 +10,7 @@ import harness
 import pytest
 from harness import ROOT, until
 
+pytestmark = pytest.mark.installed
 UV = str(Path(sys.executable).with_name("uv"))
 
 

@@ -17,6 +17,7 @@ from tsbridge.home import JOB_PATH, account
 LIBC_SIGNALS = 0b11 << 31  # glibc keeps signals 32 and 33 for itself, and its posix_spawn leaves them ignored
 
 
+@pytest.mark.installed
 def test_a_run_is_recorded_with_its_ts_id_and_leaves_nothing_behind(any_site):
     site = any_site
     number = int(site.cli("submit", "--wait", "--", "echo", "a  b", "$HOME").stdout)
@@ -156,7 +157,7 @@ def test_env_file_values_reach_only_the_command(site):
     seen += site.api.output(run).decode() + site.cli("show", run, "--json").stdout + str(site.alerts())
     assert "hunter2" not in seen
     assert site.quiet() == []
-    assert not [path for path in site.home.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
+    assert site.files_with("hunter2") == []
 
 
 def test_ts_lists_names_and_never_commands(site):
@@ -198,7 +199,7 @@ def test_a_worker_called_for_no_run_alerts(site):
 def test_more_commands_than_ts_can_hold_each_run_once(site):
     site.cli("queue", "default", "--slots", 2)
     ids = site.cli("submit", "--from", "-", input="".join(f"echo {n} >> ledger\n" for n in range(1100))).stdout.split()
-    site.cli("wait", timeout=600)
+    site.cli("wait")
     assert len(set(ids)) == 1100
     assert sorted(map(int, site.lines("ledger"))) == list(range(1100))
     assert site.quiet() == []
@@ -236,7 +237,7 @@ def test_a_job_may_submit_work_that_outlives_its_timeout(site):
 
 
 def test_ts_shows_the_output_of_a_running_command(site):
-    site.reach(site.submit(f"echo so far; {site.gate()}"), "running")
+    site.reach_long_run(site.submit(f"echo so far; {site.gate()}"))
     assert until(lambda: Path(site.ts("-o", "0").strip()).read_text()) == "so far\n"
 
 
@@ -260,6 +261,7 @@ def test_a_command_that_cannot_start_is_no_success_whatever_its_ok_codes(site):
 def test_a_signal_for_a_checkpoint_reaches_the_command(site):
     run = site.submit(f"trap 'echo warned; exit 0' USR1; {site.gate()}")
     until(lambda: site.lines("gate.pids"))
+    site.reach_long_run(run)
     site.processes("worker")[0].send_signal(signal.SIGUSR1)
     assert (site.wait(run).state, site.api.output(run)) == ("succeeded", b"warned\n")
 

@@ -11,10 +11,6 @@ def with_env(site, text):
     return {"env_file": str(site.dir / "job.env")}
 
 
-def files_with(site, secret):
-    return [path for path in site.home.rglob("*") if path.is_file() and secret in path.read_bytes()]
-
-
 def test_a_flood_is_cut_marked_and_alerted_and_the_command_goes_on(site):
     site.listen()
     site.define("flood", "echo first; yes | head -c 50000000; echo last", max_output="3MiB")
@@ -36,8 +32,8 @@ def test_an_endless_flood_can_be_timed_out(site):
 
 def test_a_flood_stays_within_its_limit_after_its_worker_is_killed(site):
     run = site.submit(f"seq 15000; {site.gate()}; seq 100000", max_output=200_000)
-    site.reach(run, "running")
     until(lambda: site.lines("gate.pids"))
+    site.reach_long_run(run)
     site.processes("worker")[0].kill()
     site.release()
     until(lambda: site.tick() and site.state(run) == "lost")
@@ -46,7 +42,7 @@ def test_a_flood_stays_within_its_limit_after_its_worker_is_killed(site):
 
 def test_a_flood_with_sixty_secrets_holds_up_no_other_run(site):
     flood = site.submit('yes "$KEY_59"', max_output="2MiB", **with_env(site, SIXTY))
-    site.reach(flood, "running")
+    until(lambda: site.api.output(flood))
     site.api.set_slots("other", 1)
     assert site.wait(site.submit("true", queue="other")).state == "succeeded"
     site.tick()
@@ -58,7 +54,7 @@ def test_a_flood_with_sixty_secrets_holds_up_no_other_run(site):
 def test_output_is_masked_before_it_reaches_a_file(site):
     run = site.submit(f"echo $TOKEN; {site.gate()}", **with_env(site, "TOKEN=hunter2"))
     until(lambda: site.api.output(run) == b"*******\n")
-    assert files_with(site, b"hunter2") == []
+    assert site.files_with("hunter2") == []
 
 
 def test_late_output_is_discarded_and_its_writer_goes_on(site):
@@ -73,7 +69,7 @@ def test_late_output_is_discarded_and_its_writer_goes_on(site):
     assert site.api.output(run.id) == b"".join(b"%d\n" % number for number in range(1, 20001))
     assert site.api.output(following) == b"mine\n"
     assert site.quiet() == []
-    assert files_with(site, b"hunter2") == []
+    assert site.files_with("hunter2") == []
     assert [log.stat().st_size for log in (site.home / "logs").iterdir()] == [len(site.api.output(run.id))]
 
 

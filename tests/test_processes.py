@@ -24,10 +24,13 @@ def timeout(request, monkeypatch, tmp_path, need):
         monkeypatch.setattr(sh, "Command", lambda name, folders: command)
 
 
-def test_a_program_that_hangs_is_ended_with_its_children(timeout):
+def test_a_program_that_hangs_is_ended_with_its_children(timeout, tmp_path):
+    (noted := tmp_path / "child").touch()  # it stays empty on a machine that needs a second to start a shell
+    script = f"sleep 999 >/dev/null 2>&1 & echo $!; echo $! > {noted}; wait"
     with pytest.raises(programs.Hung, match="within 1 seconds") as caught:
-        programs.call(["sh", "-c", "sleep 99 >/dev/null 2>&1 & echo $!; wait"], ENV, seconds=1)
-    until(lambda: not alive(int(caught.value.printed)))
+        programs.call(["sh", "-c", script], ENV, seconds=1)
+    assert noted.read_text() in caught.value.printed
+    until(lambda: not any(alive(int(child)) for child in caught.value.printed.split()))
 
 
 @pytest.mark.parametrize(

@@ -15,9 +15,8 @@ def test_ts_killed_with_one_running_and_two_queued(site):
     queued = [site.api.run("job1"), site.api.run("job2")]
     until(lambda: site.api.get(queued[1]).ts_id)
     site.ts("-K")
-    until(lambda: len(site.processes("client")) == 1 or site.processes("server"))
-    site.tick()
-    until(lambda: len(site.processes("worker")) == 2)  # the new server has started one, which waits for the slot
+    # A new server starts a second worker, which waits for the slot.
+    until(lambda: site.tick(code=None) and len(site.processes("worker")) == 2)
     site.tick()
     assert (site.state(running), site.lines("ledger")) == ("running", [])
     site.release()
@@ -49,22 +48,26 @@ def test_a_lost_run_is_repeated_if_it_has_retries(site):
 
 
 def test_a_command_that_outlives_its_worker_is_not_lost_and_keeps_its_slot(site):
-    run, behind = site.submit(f"{site.gate()}; echo heard"), site.submit("true")
-    site.reach(run, "running")
+    run, behind = site.submit(f"{site.gate()}; echo heard; {site.gate('end')}"), site.submit("true")
+    site.reach_long_run(run)
     site.reach(behind, "queued")
     kill(site.processes("worker"))
     site.tick()
     site.tick()
     assert (site.state(run), site.state(behind)) == ("running", "queued")
     site.release()
+    until(lambda: site.api.output(run))
+    site.release("end")
     assert (site.wait(run).state, site.wait(behind).state) == ("lost", "succeeded")
     assert site.api.output(run) == b"heard\n"
 
 
 def test_its_output_is_kept_however_early_the_worker_dies(site):
-    run = site.submit("kill -9 $PPID; while [ -e /proc/$PPID/fd/0 ]; do sleep 0.01; done; echo heard")
+    run = site.submit(f"kill -9 $PPID; while [ -e /proc/$PPID/fd/0 ]; do sleep 0.01; done; echo heard; {site.gate()}")
+    until(lambda: site.api.output(run))
+    site.release()
     until(lambda: site.tick() and site.state(run) == "lost")
-    assert until(lambda: site.api.output(run)) == b"heard\n"
+    assert site.api.output(run) == b"heard\n"
 
 
 def test_an_orphaned_command_still_times_out(site):
@@ -107,7 +110,11 @@ def test_ts_k_fails_the_run_even_if_the_command_exits_politely(site):
 
 def test_no_result_is_lost_while_another_program_locks_sqlite(site):
     site.cli("queue", "default", "--slots", 20)
-    runs = site.api.submit_many([f"{site.gate()}; exit {n}" for n in range(50)])
+    # Each has a worker of its own. One that carries leaves after a time, and only a cycle would replace it.
+    site.define("job", f"{site.gate()}; exit $CODE", overlap="allow", alert="never")
+    site.api.pause(queue="default")
+    runs = [site.api.run("job", env={"CODE": str(code)}) for code in range(50)]
+    site.api.unpause(queue="default")
     until(lambda: len(site.lines("gate.pids")) == 20 and site.state(runs[-1]) == "queued")
     site.settle()
     other = sqlite3.connect(site.home / "tsbridge.db", isolation_level=None)
@@ -134,7 +141,6 @@ def cut_the_power(site, kept_kinds):
 @pytest.mark.parametrize("kept_kinds", [(), (tickets.Claim,)], ids=["no claim", "no start"])
 def test_a_power_cut_that_loses_the_record_of_a_start_repeats_nothing(site, kept_kinds):
     run = site.block()
-    until(lambda: site.lines("gate.pids"))
     cut_the_power(site, kept_kinds)
     site.release()
     site.tick()

@@ -40,13 +40,13 @@ def use_queue(site, *options, slots=2):
 def running(site, **options):
     run = site.submit(f"echo begun; {site.gate()}", queue="far", **options)
     until(lambda: site.lines("gate.pids"))
-    site.tick()
+    until(lambda: site.tick() and site.api.output(run))
     assert site.state(run) == "running"
     return run, site.api.get(run).ts_id
 
 
 def settles(site, run):
-    until(lambda: site.tick() and site.api.get(run).ended_at, timeout=90)
+    until(lambda: site.tick() and site.api.get(run).ended_at)
     return site.api.get(run)
 
 
@@ -95,7 +95,8 @@ def test_a_suspended_job_is_alive_and_can_be_cancelled(site, cluster):
 def test_a_question_to_a_slow_controller_holds_up_no_other_queue(site):
     running(site)
     site.settle()
-    site.program("squeue", site.gate("slow"))
+    # It is slow once, and holds up timeout(1) so that it may be as slow as the test needs.
+    site.program("squeue", f'rm "$0"; kill -STOP $PPID; {site.gate("slow")}; kill -CONT $PPID')
     with site.start("tick") as tick:
         until(lambda: site.lines("slow.pids"))
         site.cli("submit", "--wait", "true")
@@ -105,8 +106,11 @@ def test_a_question_to_a_slow_controller_holds_up_no_other_queue(site):
 
 @pytest.mark.parametrize("site", ["a\\b %j"], indirect=True)
 def test_a_timeout_kills_on_the_node(site):
-    run = site.wait(site.submit("setsid sleep 999 & echo $! > pid; wait", queue="far", timeout="1s"))
-    assert (run.state, alive(int(site.lines("pid")[0]))) == ("timeout", False)
+    site.give_workers_a_clock()
+    run = site.submit("setsid sleep 999 & echo $! > pid; wait", queue="far", timeout="1h")
+    until(lambda: site.lines("pid"))
+    site.let_an_hour_pass()
+    assert (site.wait(run).state, alive(int(site.lines("pid")[0]))) == ("timeout", False)
 
 
 @pytest.mark.parametrize("how", ["scancel", "time limit"])
@@ -152,17 +156,13 @@ def test_a_dead_node_loses_the_run(site, cluster):
 
 def test_a_silent_controller_means_unknown_and_holds_up_no_result(site, cluster):
     run, _ = running(site)
-    cluster.stop("controller")
-    try:
+    with cluster.without_controller():
         assert "the queue far cannot be served" in site.tick(code=1).stderr
         assert site.state(run) == "running"
         site.release()
         until(lambda: not site.processes("worker"))
         site.tick(code=None)
         assert (site.state(run), site.wait(site.submit("true")).state) == ("succeeded", "succeeded")
-    finally:
-        cluster.start("controller")
-        cluster.ready()
     site.tick()
 
 
@@ -170,7 +170,8 @@ def test_a_refused_submission_waits_and_alerts_once(site):
     use_queue(site, "--partition=absent")
     site.submit("true", queue="far")
     assert "invalid partition" in site.tick(code=1).stderr.lower()
-    assert (site.state(1), len(site.alerts())) == ("pending", 1)
+    site.reach(1, "pending")
+    assert len(site.alerts()) == 1
     use_queue(site)
     assert site.wait(1).state == "succeeded"
 
@@ -237,14 +238,15 @@ def test_the_command_gets_slurms_warning(site, cluster):
     use_queue(site, "--signal=B:USR1@120")
     run = site.submit(f"trap 'echo checkpoint; exit' USR1; {site.gate()}", queue="far")
     until(lambda: site.lines("gate.pids"))
-    cluster.call(
-        "scancel", "--batch", "--signal=USR1", until(lambda: site.api.get(run).ts_id)
-    )  # as the warning is sent
+    site.tick()
+    site.reach_long_run(run)
+    cluster.call("scancel", "--batch", "--signal=USR1", site.api.get(run).ts_id)  # as the warning is sent
     assert (site.wait(run).state, site.api.output(run)) == ("succeeded", b"checkpoint\n")
 
 
 def test_a_batch_of_short_runs_is_carried(site):
     use_queue(site, "--time=10")
+    site.make_workers_patient()
     runs = site.api.submit_many(["echo $TSBRIDGE_RUN $SLURM_JOB_ID"] * 40, queue="far", timeout="1m")
     site.drain()
     jobs = [site.api.get(run).ts_id for run in runs]

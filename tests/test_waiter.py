@@ -4,11 +4,14 @@ import os
 import shutil
 import subprocess
 import time
+from contextlib import suppress
 
+import pytest
 from harness import COMMAND, alive, kill, until
 
 from tsbridge.runner import wakeup
 
+pytestmark = pytest.mark.installed
 PROBE = """
     grep -E 'Cpus_allowed_list|NoNewPrivs' /proc/self/status
     nice; ionice; ulimit -Hf; cat /proc/self/oom_score_adj
@@ -26,8 +29,14 @@ def spoilt_call(site, *arguments):
 
 
 def the_waiter(site):
-    (waiter,) = until(lambda: len(found := site.processes("waiter")) == 1 and found)
-    return waiter
+    """The one that listens on today's pipe, once any that it replaced has gone."""
+
+    def find():
+        with suppress(ValueError, FileNotFoundError):
+            (waiter,) = site.processes("waiter")
+            return os.path.samefile(f"/proc/{waiter.pid}/fd/{wakeup.PIPE}", site.home / "wake/cycle") and waiter
+
+    return until(find)
 
 
 def test_a_callers_surroundings_reach_neither_its_own_run_nor_those_of_others(site):
@@ -55,8 +64,9 @@ def test_each_tick_replaces_the_waiter(site):
 def test_the_waiter_becomes_the_background_process_and_then_waits_again(site):
     site.tick()
     waiter = the_waiter(site)
-    run = site.submit("true")
-    assert [process.pid for process in until(lambda: site.processes("background"))] == [waiter.pid]
+    with site.api.home.cycle_lock():  # so that it neither forks nor comes to an end
+        run = site.submit("true")
+        assert [process.pid for process in until(lambda: site.processes("background"))] == [waiter.pid]
     assert site.wait(run).state == "succeeded"
     assert the_waiter(site).pid == waiter.pid
     assert site.wait(site.submit("true")).state == "succeeded"
