@@ -115,12 +115,18 @@ def test_work_runs_with_the_password_that_init_saw(make_site, server_of):
     password = {"PGPASSWORD": servers.PASSWORD}
     site.cli("init", "--no-crontab", env=password)
     site.tick()
-    site.cli("submit", "--wait", "true", env=password)
-    assert findings(site, env=password)["hook"]["ok"]
+    site.cli("submit", "--wait", "true")
+    site.cli("submit", "--wait", "true", env={"PGPASSWORD": "for another database"})
+    assert findings(site)["hook"]["ok"]
 
-    # The caller can reach the database, but the background process cannot: doctor must see that.
+    # An `init` mends a saved password that is no longer right.
     home = Home(str(site.home))
     home.open()
+    home.save(env=saved(site) | {"PGPASSWORD": "outdated"})
+    site.cli("init", "--no-crontab", env=password)
+    site.cli("submit", "--wait", "true")
+
+    # The caller can reach the database, but the background process cannot: doctor must see that.
     home.save(env={"PATH": saved(site)["PATH"]})
     site.settle()
     found = findings(site, env=password)

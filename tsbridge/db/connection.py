@@ -4,7 +4,7 @@ import os
 import sqlite3
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
@@ -29,6 +29,7 @@ FAULTS: tuple[type[Exception], ...] = (
 
 class _Target(NamedTuple):
     url: str
+    variables: Mapping[str, str]
     home: str
     pid: int
 
@@ -39,13 +40,13 @@ _borrowers = 0
 
 
 @contextmanager
-def connected(url: str, home: Home) -> Iterator[None]:
-    """Lend the connection, with the tables up to date."""
+def connected(url: str, home: Home, variables: Mapping[str, str] | None = None) -> Iterator[None]:
+    """Lend the connection, with the tables up to date. `variables` stand in for those that the home has saved."""
     global _borrowers
     with _turn:
         _borrowers += 1
         try:
-            target = _Target(url, home.path, os.getpid())
+            target = _Target(url, variables or home.settings.env, home.path, os.getpid())
             # Asking for the format also finds a connection that the server has dropped.
             if _connected_to != target or not migrations.is_current():
                 _connect(target)
@@ -84,7 +85,7 @@ def _database_at(target: _Target) -> Database:
         return Sqlite(target.url.removeprefix(SQLITE_URL))
     from tsbridge.db import urls  # urllib would add 5 ms to every command on SQLite
 
-    return urls.server_at(target.url)
+    return urls.server_at(target.url, target.variables)
 
 
 def close() -> None:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.util import find_spec
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -15,14 +15,15 @@ MALFORMED = (
 )
 
 
-def server_at(url: str) -> Postgres | MariaDb:
+def server_at(url: str, variables: Mapping[str, str] | None = None) -> Postgres | MariaDb:
+    """`variables` are those that `init` saved."""
     scheme, _, rest = url.partition("://")
     kind = scheme.partition("+")[0]  # SQLAlchemy's URLs name a driver there
     if "@" in rest.partition("/")[2].partition("?")[0]:  # a slash in the password has cut it in two
         raise InvalidInput(MALFORMED)
     if kind in ("postgres", "postgresql"):
         _need_driver("psycopg", "postgresql")
-        return _postgres(rest)
+        return _postgres(rest, variables or {})
     if kind in ("mariadb", "mysql"):
         _need_driver("pymysql", "mariadb")
         return _mariadb(rest)
@@ -48,24 +49,36 @@ def _unknown_option(name: str, system: str) -> InvalidInput:
     return InvalidInput(f"the database URL has the option `{name}`, which tsbridge cannot pass to {system}; remove it")
 
 
-def _postgres(rest: str) -> Postgres:
+def _postgres(rest: str, variables: Mapping[str, str]) -> Postgres:
     from psycopg import ProgrammingError
     from psycopg.conninfo import conninfo_to_dict
 
     try:
-        given = conninfo_to_dict(f"postgresql://{_with_encoded_login(rest)}")
+        given: Mapping[str, object] = conninfo_to_dict(f"postgresql://{_with_encoded_login(rest)}")
     except (ProgrammingError, UnicodeError) as error:
         if unknown := re.search(r'invalid URI query parameter: "(.*)"', str(error)):
             raise _unknown_option(unknown[1], "libpq") from None
         raise InvalidInput(MALFORMED) from None
     if not re.fullmatch(r"[\d,]*", str(given.get("port", ""))):
         raise InvalidInput(MALFORMED)
+    given = _with_saved_options(given, variables)
     defaults: dict[str, object] = {"tcp_user_timeout": BUSY_WAIT * 1000, "keepalives_idle": 10}
     if "PGCONNECT_TIMEOUT" not in os.environ:
         defaults["connect_timeout"] = 10
     if "," in str(given.get("host", "")):  # libpq would settle for the first that answers, which may be a standby
         defaults["target_session_attrs"] = "read-write"
     return Postgres({**defaults, **given, "client_encoding": "utf8"})
+
+
+def _with_saved_options(given: Mapping[str, object], variables: Mapping[str, str]) -> dict[str, object]:
+    """A caller must reach the same database as the tick, though it lacks the PG variables or has them for another."""
+    from psycopg.pq import Conninfo
+
+    keywords = {option.envvar.decode(): option.keyword.decode() for option in Conninfo.get_defaults() if option.envvar}
+    saved = {keywords[name]: value for name, value in variables.items() if name in keywords}
+    if service := given.get("service") or saved.get("service"):  # as options, the others would outrank its file
+        return {**given, "service": service}
+    return {**saved, **given}
 
 
 def _with_encoded_login(rest: str) -> str:

@@ -34,7 +34,7 @@ def initialize_home(home: Home, url: str | None, name: str | None) -> None:
     with file_errors(home):
         home.open()
         url = url or os.environ.get("TSBRIDGE_DB") or home.settings.db or ""
-        with connection.connected(url, home), home.cycle_lock():
+        with connection.connected(url, home, _variables(home)), home.cycle_lock():
             if name is not None:
                 with locks.all_hosts():
                     _serve(home, name)
