@@ -326,3 +326,21 @@ def test_a_trickle_of_failing_one_offs_is_told_in_full_in_a_few_alerts_an_hour()
             streak = after
     assert sum(counts) == 900
     assert len(counts) <= 15
+
+
+def test_a_failed_chain_says_how_its_step_failed_and_that_it_has_cleaned_up(rig):
+    rig.api.apply_text(BACKUP.format(keys=""))
+    run = play_chain(rig, rig.api.run("backup"), until="copyfiles")
+    rig.kill(rig.running()[0])
+    rig.tick()
+    play_chain(rig, run)
+    (alert,) = rig.alerts()
+    assert "Failed:     copyfiles lost: " in alert["body"]
+    assert "Cleaned up: startup\n" in alert["body"]
+
+
+def test_a_failed_back_fill_says_which_due_time_it_was_for(rig):
+    rig.api.define("job", "work", cron="0 12 * * *")
+    rig.api.backfill("job", "2026-02-03", "2026-02-03")
+    rig.finish(rig.running()[0], 1)
+    assert ["Due:        2026-02-03 12:00:00" in alert["body"] for alert in rig.alerts()] == [True]

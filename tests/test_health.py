@@ -6,11 +6,12 @@ import pytest
 
 from tsbridge.alerts.folding import DAY, HOUR
 from tsbridge.db.access import host_named
+from tsbridge.db.alert_models import Alert
 from tsbridge.db.models import Hold, HoldKind, Host, Job, Queue, Run
 from tsbridge.scheduler import due
 from tsbridge.scheduler.health import backlog
 from tsbridge.scheduler.health import verdict as health
-from tsbridge.spoolers.protocol import Entry
+from tsbridge.spoolers.protocol import BEHIND_PLAIN_TS, Entry
 
 MINUTE = 60
 
@@ -548,3 +549,62 @@ def test_a_batch_that_takes_days_is_not_taken_for_starved(rig):
         rig.finish(rig.running()[0])
         rig.tick()
     assert rig.alerts() == []
+
+
+@pytest.mark.parametrize("keys", [{}, {"channels": ["dba"]}])
+def test_work_that_is_held_up_later_has_its_own_channels_told(rig, keys):
+    def told():
+        with rig.session():
+            return [(alert.payload.kind, alert.channel) for alert in Alert.select().order_by(Alert.id)]
+
+    rig.api.apply_text('channels.ops.command = "true"\nchannels.dba.command = "true"')
+    daily(rig, "hangs", MINUTE, channels=["ops"])
+    daily(rig, "backup", 3 * HOUR, **keys)
+    tick_after(rig, MINUTE, 2 * HOUR)
+    assert told() == [("overdue", "ops")]
+    tick_after(rig, HOUR - MINUTE, 2 * HOUR, MINUTE)
+    assert told() == [("overdue", "ops"), ("overdue", "dba")]
+    rig.drain()
+    tick_after(rig, MINUTE)
+    assert sorted(told()[2:]) == [("recovery", "dba"), ("recovery", "ops")]
+
+
+@pytest.mark.parametrize("keys", [{}, {"deadline": "5m"}])
+def test_a_job_that_cannot_keep_up_fails_once_and_recovers_when_it_has_caught_up(rig, keys):
+    rig.api.define("slow", "work", cron="* * * * *", catch_up="all", warn_after="never", **keys)
+    tick_after(rig, MINUTE, 100 * MINUTE)
+    for minutes in [2, 1, 1] * 4:
+        tick_after(rig, *[MINUTE] * minutes)
+        rig.finish(rig.running()[0])
+        assert not verdict(rig).ok
+    assert kinds(rig) == ["failure"]
+    rig.drain()
+    assert kinds(rig) == ["failure", "recovery"]
+
+
+def test_a_late_chain_that_is_seen_between_two_steps_is_named_itself(rig):
+    rig.api.apply_text('jobs.chain.steps = { a = "work", b = { command = "work", after = "a" } }')
+    run = rig.api.run("chain")
+    tick_after(rig, 0, 59 * MINUTE)
+    rig.frozen = True
+    rig.finish(rig.running()[0])
+    tick_after(rig, MINUTE)
+    assert [f"run {run} (chain) has run for 1h" in alert["title"] for alert in rig.alerts()] == [True]
+
+
+def test_a_run_that_is_late_because_it_waited_says_when_it_was_due(rig):
+    ahead = rig.api.submit("work")
+    daily(rig, "report", MINUTE)
+    tick_after(rig, 0, MINUTE, 55 * MINUTE)
+    rig.finish(ahead)
+    tick_after(rig, 5 * MINUTE)
+    assert [alert["title"].partition("(report) ")[2] for alert in rig.alerts()] == ["has run for 5m; it was due 1h ago"]
+
+
+def test_the_remedy_for_a_run_behind_plain_ts_is_not_to_cancel_that_run(rig):
+    rig.frozen = True
+    rig.entry = Entry(BEHIND_PLAIN_TS)
+    daily(rig, "backup", MINUTE)
+    tick_after(rig, MINUTE, MINUTE, HOUR)
+    (alert,) = rig.alerts()
+    assert "tsp -l" in alert["body"] and "cancel" not in alert["body"]

@@ -7,8 +7,8 @@ from tsbridge.db.models import Attempt, Run
 from tsbridge.db.reads import STEPS_OF_CHAIN
 from tsbridge.db.statements import Statement, given
 from tsbridge.jobs.definitions import AlertOn
-from tsbridge.states import FAILURES, State, result_in_words
-from tsbridge.text import clip, counted, local, printable, size_in_words, span
+from tsbridge.states import FAILURES, Origin, State, result_in_words
+from tsbridge.text import clip, counted, local, printable, size_in_words, span, stamp
 
 TAIL = 2000  # bytes of output in an alert
 LONGEST_OUTPUT = 100_000  # of all of a chain's steps, with alert = "output"
@@ -60,6 +60,7 @@ class StepReport:
     failed: list[str] = field(default_factory=list)
     stopped: list[str] = field(default_factory=list)
     never_ran: list[str] = field(default_factory=list)
+    cleaned_up: list[str] = field(default_factory=list)
     commands: dict[str, Run] = field(default_factory=dict)
 
 
@@ -81,6 +82,8 @@ def _add_steps(report: StepReport, chain: Run, prefix: str) -> None:
             continue
         if step.state in FAILURES:
             report.failed.append(prefix + name)
+        if step.definition.cleans_up and step.state == State.SUCCEEDED and step.started_at is not None:
+            report.cleaned_up.append(prefix + name)
         if step.definition.is_chain:
             _add_steps(report, step, f"{prefix}{name}.")
             continue
@@ -93,6 +96,16 @@ def _was_stopped(step: Run, chain: Run) -> bool:
     if step.state == State.CANCELLED:
         return True
     return step.state == State.TIMEOUT and chain.state == State.TIMEOUT
+
+
+def _how_steps_failed(steps: StepReport) -> str:
+    """The chain's own result has only their codes, which do not tell a timeout or a reboot from an exit."""
+    failed = [(name, steps.commands[name]) for name in steps.failed if name in steps.commands]
+    return "; ".join(f"{name} {_result_of(step)}" for name, step in failed if name not in steps.stopped)
+
+
+def _result_of(run: Run) -> str:
+    return result_in_words(run.state, run.exit_code, run.signal, run.reason)
 
 
 def output_of(run: Run, steps: StepReport) -> str:
@@ -132,15 +145,18 @@ def about_run(run: Run, kind: AlertKind, count: int, now: float, note: str = "")
             "Job": run.job,
             "Host": run.host,
             "Latest run" if is_repeat else "Run": f"{run.id} (tsbridge show {run.id})",
+            "Due": stamp(run.due_at) if run.origin in (Origin.SCHEDULE, Origin.BACKFILL) else None,
             "Command": run.definition.command_line,
             "Parameters": parameters(run),
             "Variables": ", ".join(run.variables or {}),  # without their values, which may be secret
             "Batch": run.batch,
-            "Result": result_in_words(run.state, run.exit_code, run.signal, run.reason),
+            "Result": _result_of(run),
             "Attempts": run.attempt if run.attempt > 1 else None,
             "Duration": None if run.duration is None else span(run.duration),
+            "Failed": _how_steps_failed(steps) if went_wrong else None,
             "Stopped": ", ".join(steps.stopped),
             "Never ran": ", ".join(steps.never_ran) if went_wrong else None,
+            "Cleaned up": ", ".join(steps.cleaned_up) if went_wrong else None,
             "Steps": every_step if run.state == State.STALLED else None,
             "Note": note,
         }

@@ -10,7 +10,7 @@ from tsbridge.alerts.messages import StepReport
 from tsbridge.db.alert_models import AlertKind, Failure, JobStats, Streak
 from tsbridge.db.models import Run
 from tsbridge.jobs.definitions import AlertOn
-from tsbridge.states import FAILURES, Origin, State
+from tsbridge.states import FAILURES, UNFINISHED, Origin, State
 from tsbridge.text import DAY
 
 
@@ -29,7 +29,7 @@ def ended(ledger: Ledger, run: Run, stats: JobStats) -> None:
     elif run.state == State.SUCCEEDED and not is_partial:
         stats.last_success = run.ended_at
         durations.learn(stats, run)
-        if stats.failures:
+        if stats.failures and not _is_still_behind(run, stats):
             _make_good(ledger, stats, run, is_quiet=unfolded is not None)
     elif run.state == State.SKIPPED and run.origin == Origin.BACKFILL and stats.failures:
         _make_good(ledger, stats, run, is_quiet=True)  # its hole was given up, or `only_if` found nothing to do
@@ -71,6 +71,16 @@ def _failed(ledger: Ledger, stats: JobStats, run: Run, failure: Failure, unfolde
             ledger.tell(run, kind, streak.failures)
     stats.unmended = folding.with_failure(unmended, failure, earlier)
     _set_streak(stats, streak)
+
+
+def _is_still_behind(success: Run, stats: JobStats) -> bool:
+    """A job that cannot keep up misses and succeeds by turns. It has recovered only once it stops falling behind."""
+    if success.origin != Origin.SCHEDULE:
+        return False
+    if not any(each.was_missed and each.at > success.due_at for each in stats.unmended or []):
+        return False
+    later = Run.select(Run.id).where(Run.job == success.job, Run.host == success.host, Run.id > success.id)
+    return bool(later.where(Run.origin == Origin.SCHEDULE, Run.state << UNFINISHED).exists())
 
 
 def _make_good(ledger: Ledger, stats: JobStats, run: Run, is_quiet: bool) -> None:
@@ -126,6 +136,7 @@ def _as_failure(run: Run, failed_steps: list[str], now: float) -> Failure:
         due_at=run.due_at,
         is_backfill=run.origin == Origin.BACKFILL,
         signature=_digest([run.state, run.exit_code, run.signal, failed_steps]),
+        was_missed=run.state == State.MISSED,
     )
 
 

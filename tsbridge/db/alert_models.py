@@ -46,6 +46,7 @@ class Failure:
     signature: str = ""  # its state, exit code and failed steps
     count: int = 1
     was_reported: bool = False
+    was_missed: bool = False
 
 
 def _streak_column() -> "TextField[Streak]":

@@ -11,6 +11,8 @@ from tsbridge.jobs.queues import QueueDefinition
 from tsbridge.runner.passes import Pass
 from tsbridge.runner.tickets import Claim
 
+BEHIND_PLAIN_TS = "needs a slot, which a command queued with plain ts has"
+
 
 @dataclass(frozen=True)
 class Entry:

@@ -16,7 +16,7 @@ from tsbridge.jobs.definitions import Definition
 from tsbridge.runner import passes, processes, records, tickets
 from tsbridge.runner.claims import GATE_WIDTH
 from tsbridge.runner.tickets import Claim
-from tsbridge.spoolers.protocol import Entry, Spooler
+from tsbridge.spoolers.protocol import BEHIND_PLAIN_TS, Entry, Spooler
 
 LONGEST_SOCKET = 107
 NEARLY_FULL = 900  # a server with this many jobs blocks its callers without being broken
@@ -25,7 +25,6 @@ CARRIES_FOR = 10.0  # then a worker goes to the back of ts's line, so that comma
 # The queue's gate file has two numbers of slots: the one that workers keep to, and the one that its server has.
 FOR_WORKERS = 0
 TOLD_TO_SERVER = GATE_WIDTH
-BEHIND_PLAIN_TS = "needs a slot, which a command queued with plain ts has"
 INSTALL = "install it with `sudo apt install task-spooler` or scripts/install_ts.sh, or set TSBRIDGE_TS"
 
 _versions: dict[tuple[str, float], str] = {}

@@ -1,5 +1,6 @@
 """Alerts once for each cause of overdue work, again each day while it lasts, and once when it has gone."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tsbridge.alerts import messages
@@ -28,8 +29,7 @@ def review(alerts: Alerter, work: Snapshot, found: list[Overdue]) -> None:
             ended.remove(incident)
             incident.cause = each.cause
             incident.save()
-        if incident is None or has_come(incident.alerted_at + DAY, work.now):
-            _tell(alerts, work, each, incident)
+        _tell(alerts, work, each, incident)
 
     for incident in ended:
         if incident.cause.startswith(CROWDED) and any(each.queue == incident.queue for each in found):
@@ -50,22 +50,44 @@ def _continued_by(found: Overdue, ended: list[Incident]) -> Incident | None:
 
 
 def _tell(alerts: Alerter, work: Snapshot, found: Overdue, incident: Incident | None) -> None:
-    audience = [definition for _, definition in audience_of(work, found)]
-    if not audience:
+    wanted: list[Sequence[str] | None] = [definition.channels for _, definition in audience_of(work, found)]
+    if not wanted:
         return
-    channels: list[str] | None = None
-    if all(definition.channels is not None for definition in audience):
-        channels = sorted({name for definition in audience for name in definition.channels or ()})
+    if incident and not has_come(incident.alerted_at + DAY, work.now):
+        _tell_newcomers(alerts, work, found, incident, _joined(wanted))
+        return
     payload = _payload(work, found, is_repeat=incident is not None)
-    alerts.post(payload, channels)
+    alerts.post(payload, _joined(wanted))
 
+    if incident:
+        wanted.append(incident.channels)  # all that have heard of it must hear of its end
     incident = incident or Incident(host=work.host, cause=found.cause, queue=found.queue)
     incident.job = payload.job
     incident.run = payload.run
     incident.title = found.title
-    incident.channels = channels
+    incident.channels = _joined(wanted)
     incident.alerted_at = work.now
     incident.save()
+
+
+def _tell_newcomers(
+    alerts: Alerter, work: Snapshot, found: Overdue, incident: Incident, channels: list[str] | None
+) -> None:
+    """Work that the same cause has held up since its alert may have channels of its own."""
+    if incident.channels is None:
+        return
+    wanted = [name for name in alerts.host.channels if channels is None or name in channels]
+    if newcomers := [name for name in wanted if name not in incident.channels]:
+        alerts.post(_payload(work, found, is_repeat=False), newcomers)
+        incident.channels = _joined([incident.channels, newcomers])
+        incident.save()
+
+
+def _joined(lists: Sequence[Sequence[str] | None]) -> list[str] | None:
+    """Of channels. None stands for all."""
+    if None in lists:
+        return None
+    return sorted({name for names in lists for name in names or ()})
 
 
 def _payload(work: Snapshot, found: Overdue, is_repeat: bool) -> Payload:

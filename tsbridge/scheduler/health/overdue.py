@@ -11,6 +11,7 @@ from tsbridge.db.statements import Statement, given
 from tsbridge.jobs import schedules
 from tsbridge.jobs.definitions import AlertOn, Definition
 from tsbridge.scheduler.health.waiting import Snapshot
+from tsbridge.spoolers.protocol import BEHIND_PLAIN_TS
 from tsbridge.states import Origin, State, Waits
 from tsbridge.text import DAY, clip, counted, span, stamp
 
@@ -156,8 +157,10 @@ def _time_free_to_start(work: Snapshot, run: Run) -> float:
 
 
 def _caused_by(work: Snapshot, run: Run, is_stuck: bool) -> Overdue:
-    named = f"run {run.id} ({run.title})"
     chains = work.chains_around(run)
+    if run.parent and run.state != State.RUNNING and not is_stuck and not work.wait_of(run).is_explained:
+        run = chains[1]  # it was seen between two steps, and the next is not to blame
+    named = f"run {run.id} ({run.title})"
     cancel = f"`tsbridge cancel {chains[-1].id}` ends it"
     if is_stuck and not _is_held_for_good(work, run):
         waited = span(_time_free_to_start(work, run))
@@ -169,17 +172,23 @@ def _caused_by(work: Snapshot, run: Run, is_stuck: bool) -> Overdue:
         title = f"{named} will never start in the queue {run.queue}: {work.why_waiting(run)}"
         return Overdue(f"held {run.queue}", title, f"Mend the queue's `sbatch`, or else {cancel}", "", run.queue, run)
 
+    is_slow = any(_is_slow(work, each) for each in chains)
+    remedy = cancel
     if run.state == State.RUNNING:
         usual = durations.usual_duration(durations.stats_of(run))
         title = f"{named} has run for {span(work.now - (run.started_at or work.now))}"
         title += "" if usual is None else f", and usually takes {span(usual)}"
+        if run.origin == Origin.SCHEDULE and run.id in work.suspects and not is_slow:
+            title += f"; it was due {span(work.now - run.due_at)} ago"
     else:
         title = f"{named} has not started: {work.why_waiting(run)}"
-    if any(_is_slow(work, each) for each in chains):
+        if work.why_waiting(run) == BEHIND_PLAIN_TS:
+            remedy = f'`eval "$(tsbridge env --queue {run.queue})"; tsp -l` shows that command, and `tsp -k` ends it'
+    if is_slow:
         cause = f"slow {run.owner}" if run.owner else f"one-offs {run.queue}"
     else:
         cause = CROWDED + run.queue
-    return Overdue(cause, title, cancel, "", run.queue, run)
+    return Overdue(cause, title, remedy, "", run.queue, run)
 
 
 def _is_slow(work: Snapshot, run: Run) -> bool:
