@@ -258,6 +258,15 @@ def test_a_command_that_cannot_start_is_no_success_whatever_its_ok_codes(site):
     assert site.wait(site.submit(["no-such-program"], ok_codes=[0, 127])).state == "failed"
 
 
+def test_a_cancel_ends_a_run_whose_worker_is_suspended(site):
+    run = site.submit(site.gate())
+    until(lambda: site.lines("gate.pids"))
+    site.reach_long_run(run)
+    site.processes("worker")[0].suspend()
+    site.api.cancel(run)
+    assert site.wait(run).state == "cancelled"
+
+
 def test_a_signal_for_a_checkpoint_reaches_the_command(site):
     run = site.submit(f"trap 'echo warned; exit 0' USR1; {site.gate()}")
     until(lambda: site.lines("gate.pids"))

@@ -212,6 +212,7 @@ class Ts(Spooler):
     def stop(self, claim: Claim) -> None:
         if pid := processes.pid_of(claim.worker):
             processes.send(pid, signal.SIGTERM)
+            processes.send(pid, signal.SIGCONT)  # a suspended worker would never act on it
 
 
 def _has_name_of_ts(pid: int) -> bool:
