@@ -154,3 +154,7 @@ def test_the_mailing_example(site):
     assert not os.path.exists(site.dir / "sent")
     site.cli("tick", shift=3601)
     until(lambda: "To: readers@example.org" in site.lines("sent"))
+
+
+def test_help_and_completion_find_the_functions():
+    assert {"submit", "Bridge"} <= set(dir(tsbridge))

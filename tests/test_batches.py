@@ -268,6 +268,28 @@ def test_similar_commands_are_told_apart():
     assert shown[3:] == ["echo short", "echo other"]
 
 
+def test_an_unusual_command_does_not_make_the_others_read_the_same():
+    lines = [f"ffmpeg -nostdin -loglevel error -i /srv/talks/talk{n}.mov" for n in (1, 2)]
+    shown = tell_apart([*lines, "ffmpeg -version", lines[0]], 26)
+    assert shown == ["ffmpeg .../talk1.mov", "ffmpeg .../talk2.mov", "ffmpeg -version", "ffmpeg .../talk1.mov"]
+
+
+def test_the_verdict_counts_the_failures_of_a_batch_that_has_ended(site):
+    site.api.submit_many(["false", "true", "false", "false"], batch="talks")
+    site.drain()
+    assert "3 runs of a batch failed: see `tsbridge history --batch talks --problems`." in site.api.status().verdict
+
+
+def test_a_mistaken_filter_is_answered_with_what_to_write(rig):
+    rig.api.submit("true", batch="talks")
+    with pytest.raises(InvalidInput, match="--batch talks"):
+        rig.api.cancel("talks")
+    with pytest.raises(InvalidInput, match="known are: cancelled, failed, lost"):
+        rig.api.cancel_many(state="bad")
+    with pytest.raises(InvalidInput, match="or 24h"):
+        rig.api.cancel_many(since="yesterday")
+
+
 def test_a_batch_from_the_command_line(site):
     commands = "true\ntest -e mended\ntrue\n"
     made = site.cli("submit", "--from", "-", "--cwd", site.dir, "--wait", input=commands, code=1)

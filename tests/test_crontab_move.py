@@ -45,7 +45,7 @@ def test_init_adds_its_line_once_keeps_all_else_and_takes_it_out(make_site, tmp_
     (line,) = site.crontab.read_bytes().removeprefix(others).decode().splitlines()
     (entry,) = convert(line.replace(" tick", " status")).entries
     assert (
-        "tick is installed"
+        "first tick is due"
         in subprocess.run(entry.job.command, shell=True, env={}, capture_output=True, text=True).stdout
     )
     site.cli("init", "--remove")
@@ -164,7 +164,7 @@ def test_straight_after_the_move_all_is_well_and_nobody_is_sent_to_init(rig, cro
     file.write_text("@daily true\n")
     assert rig.api.import_crontab(file if is_file else None).notes == []
     status = rig.api.status()
-    assert (status.ok, status.warnings) == (True, ["The tick is installed, and its first run is due within a minute."])
+    assert (status.ok, status.warnings) == (True, ["The first tick is due within a minute."])
     rig.advance(600)
     assert "`tsbridge doctor`" in rig.api.status().verdict[0]
 

@@ -80,7 +80,7 @@ def test_set_changes_only_what_it_names(site):
         ({"unset": ["command"]}, "needs exactly one of"),
         ({"unset": ["cron.1"]}, "one by one"),
         ({"unset": ["retries"], "retries": 1}, "both set and unset"),
-        ({"every": "1h"}, "not both"),
+        ({"every": "1h"}, "--unset cron"),
         ({"queue": "none"}, "unknown queue"),
     ],
 )

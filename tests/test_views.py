@@ -31,6 +31,12 @@ def on_terminal(site, *arguments):
     return shown.decode()
 
 
+def test_status_never_sends_back_to_an_init_that_was_just_run(site):
+    site.cli("init", "--no-crontab")
+    assert "The first tick is due" in site.cli("status", "--check").stdout
+    assert "has never run, so no schedule is kept. Run `tsbridge doctor`" in site.cli("status", shift=600).stdout
+
+
 def test_status_answers_whether_all_is_well(site):
     assert "The tick has never run" in site.cli("status").stdout
     site.tick()

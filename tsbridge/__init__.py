@@ -17,6 +17,10 @@ else:
 
         return getattr(default, name)
 
+    def __dir__() -> list[str]:
+        """For `help(tsbridge)`, and for completion at Python's prompt."""
+        return __all__
+
 
 def _forget_interrupted_imports() -> None:
     """In a forked child, undo the imports that other threads were in the middle of, so that they can be made again.

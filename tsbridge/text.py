@@ -17,6 +17,7 @@ UNITS = {"w": WEEK, "d": DAY, "h": HOUR, "m": MINUTE, "s": 1}
 LONGEST_DURATION = 3650 * DAY
 LATEST_TIME = 32503680000  # the year 3000
 LARGEST_FILE = 100 << 20
+MOST_LISTED = 12  # names in a message
 ROOM_FOR_DIFFERENCE = 20  # a shortened command keeps its program's name only if this much is left beside it
 
 
@@ -35,26 +36,35 @@ def clip(text: str, width: int) -> str:
 
 def tell_apart(lines: Sequence[str], width: int) -> list[str]:
     """Shorten command lines so that what differs stays in sight: those of one program lose their shared beginning."""
-    by_program: dict[str, set[str]] = {}
-    for line in lines:
-        by_program.setdefault(line.partition(" ")[0], set()).add(line)
-    shortened: dict[str, str] = {}
-    for program, group in by_program.items():
-        if len(group) > 1 and max(map(len, group)) > width:
-            shortened |= _without_shared_start(program, group, width)
-    return [clip(shortened.get(line, line), width) for line in lines]
+    shown = {line: clip(line, width) for line in lines}
+    groups = _alike({line: line.partition(" ")[0] for line in lines})
+    while groups:
+        group = groups.pop()
+        if max(map(len, group)) > width:
+            shown |= _without_shared_start(group, width)
+        # One unusual line leaves its group little to share, so those that still read the same get another turn.
+        groups += [alike for alike in _alike({line: shown[line] for line in group}) if len(alike) < len(group)]
+    return [shown[line] for line in lines]
 
 
-def _without_shared_start(program: str, lines: set[str], width: int) -> dict[str, str]:
-    shared = os.path.commonprefix(list(lines))  # noqa: RUF071 (these are not paths)
-    name = os.path.basename(program)
+def _alike(looks: dict[str, str]) -> list[list[str]]:
+    """Given how each line looks: the groups of several lines that look the same."""
+    by_look: dict[str, list[str]] = {}
+    for line, look in looks.items():
+        by_look.setdefault(look, []).append(line)
+    return [group for group in by_look.values() if len(group) > 1]
+
+
+def _without_shared_start(lines: list[str], width: int) -> dict[str, str]:
+    shared = os.path.commonprefix(lines)  # noqa: RUF071 (these are not paths)
+    name = os.path.basename(lines[0].partition(" ")[0])
     lead = f"{name} ..." if width - len(name) >= ROOM_FOR_DIFFERENCE else "..."
     if len(shared) <= len(lead):
         return {}
     # What is kept begins at a word or at a file's name, unless that would push the difference out of sight.
     start = max(shared.rfind(" "), shared.rfind("/"))
     start = max(start, len(shared) - (width - len(lead)) // 2)
-    return {line: lead + line[start:] for line in lines}
+    return {line: clip(lead + line[start:], width) for line in lines}
 
 
 def quoted(value: object) -> str:
@@ -67,12 +77,17 @@ def counted(number: int, noun: str) -> str:
 
 
 def unknown(what: str, name: str, known: Iterable[str]) -> str:
-    """The message for a name that is not among `known`, with the nearest one."""
+    """The message for a name that is not among `known`, with the nearest one, or else with all of a few."""
     import difflib
 
     by_lower = {other.lower(): other for other in known}
     nearest = difflib.get_close_matches(name.lower()[:80], by_lower, n=1)
-    return f"unknown {what} {quoted(name)}" + (f'; did you mean "{by_lower[nearest[0]]}"?' if nearest else "")
+    message = f"unknown {what} {quoted(name)}"
+    if nearest:
+        return f'{message}; did you mean "{by_lower[nearest[0]]}"?'
+    if 0 < len(by_lower) <= MOST_LISTED:
+        return f"{message}; known are: {', '.join(sorted(by_lower.values()))}"
+    return message
 
 
 def seconds(duration: str) -> float:
@@ -116,7 +131,8 @@ def moment(when: str | datetime, now: float, past: bool = False, zone: tzinfo | 
         result = _timestamp(when, now, past, zone)
         if 0 <= result < LATEST_TIME:
             return result
-    raise InvalidInput(f'{quoted(when)} is not a time; write it like 09:00, "2030-06-01 09:00" or +15m')
+    duration = "24h" if past else "+15m"
+    raise InvalidInput(f'{quoted(when)} is not a time; write it like 09:00, "2030-06-01 09:00" or {duration}')
 
 
 def _timestamp(when: object, now: float, past: bool, zone: tzinfo | None) -> float:

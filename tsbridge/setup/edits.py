@@ -26,6 +26,9 @@ def edited(old: Definition, keys: Definition, unset: Iterable[str]) -> Definitio
     written = dict(old.written)
     for path in unset:
         _remove(written, path, keys)
+    for new_key, old_key in (("cron", "every"), ("every", "cron")):
+        clashes = new_key in keys.written and old_key in written
+        require(not clashes, f"the job has `{old_key}`; to give it `{new_key}` instead, add --unset {old_key}")
     return parse_job(overlaid(written, keys.written))
 
 

@@ -49,8 +49,7 @@ def install(home: Home, url: str | None, host_name: str | None, use_crontab: boo
         elif use_crontab:
             is_new = storage.set_tick(home, True)
             line = storage.tick_line(home)
-        if line or timer:
-            verdict.expect_tick(home)
+        verdict.expect_tick(home)
         wakeup.replace_waiter(home.path)
     variables = sorted(home.settings.env.keys() - {"PATH"})
     return Installed(home.path, line, timer, is_new, variables, [warning for warning in warnings if warning])

@@ -16,7 +16,8 @@ from tsbridge.scheduler.health.overdue import Overdue
 from tsbridge.scheduler.health.ticks import TICK_LATE
 from tsbridge.scheduler.health.ticks import tick_problem as tick_problem
 from tsbridge.scheduler.health.waiting import OF_JOBS, Snapshot
-from tsbridge.scheduler.requests import backfill
+from tsbridge.scheduler.requests import backfill, batches
+from tsbridge.scheduler.requests.batches import BatchProgress
 from tsbridge.states import FAILURES, Origin, State
 from tsbridge.text import DAY, clip, counted, stamp
 
@@ -40,6 +41,7 @@ class Verdict:
     overdue: list[Overdue]
     failing: list[str]  # jobs
     failed_one_off: int | None  # the latest within a day that no retry has made good
+    failed_batch: BatchProgress | None  # that one-off's
     ticking: bool
     warnings: list[str]  # worth saying, though all may be well
 
@@ -59,8 +61,15 @@ class Verdict:
             names = clip(", ".join(self.failing), 55)
             found.append(_problem(f"{counted(len(self.failing), 'job')} {verb} failing: {names}"))
         if run := self.failed_one_off:
-            found.append(_problem(f"A one-off failed within the last day: see `tsbridge show {run}`.", run))
+            found.append(_problem(self._of_failed_one_off(), run))
         return found
+
+    def _of_failed_one_off(self) -> str:
+        batch = self.failed_batch
+        if batch and batch.failed > 1:
+            listing = f"tsbridge history --batch {batch.name} --problems"
+            return f"{batch.failed:,} runs of a batch failed: see `{listing}`."
+        return f"A one-off failed within the last day: see `tsbridge show {self.failed_one_off}`."
 
     @property
     def lines(self) -> list[str]:
@@ -75,7 +84,7 @@ def assess(home: Home, host: Host, now: float) -> Verdict:
     found = []
     warnings = []
     if first_tick_is_due(home, host, now):
-        warnings.append("The tick is installed, and its first run is due within a minute.")
+        warnings.append("The first tick is due within a minute.")
     elif stopped := tick_problem(host, now):
         was_installed = host.last_tick is not None or _tick_installed_at(home, host) is not None
         found.append(_problem(f"{stopped}. Run `tsbridge {'doctor' if was_installed else 'init'}`."))
@@ -87,7 +96,9 @@ def assess(home: Home, host: Host, now: float) -> Verdict:
         found += _of_machines(home, host, now)
         if nobody := channels.reach_nobody(home, host):
             warnings.append(nobody)
-    return Verdict(found, late, _failing(host), _failed_one_off(host, now), not tick_problem(host, now), warnings)
+    one_off = _failed_one_off(host, now)
+    ticking = not tick_problem(host, now)
+    return Verdict(found, late, _failing(host), one_off, _batch_of(one_off, now), ticking, warnings)
 
 
 def watch(cycle: "Cycle") -> None:
@@ -100,7 +111,7 @@ def watch(cycle: "Cycle") -> None:
 
 
 def expect_tick(home: Home) -> None:
-    """The tick has just been installed, so its absence is no problem yet."""
+    """The host has just been set up, so the tick's absence is no problem yet."""
     home.write(TICK_EXPECTED, json.dumps({"since": home.now()}))
 
 
@@ -182,6 +193,13 @@ def _failed_one_off(host: Host, now: float) -> int | None:
         return None
     # The day's runs are searched only if the latest failure has been retried.
     return _standing_failure(host, Run.id << latest) or _standing_failure(host, Run.ended_at.between(now - DAY, now))
+
+
+def _batch_of(run_id: int | None, now: float) -> BatchProgress | None:
+    run = Run.select(Run.host, Run.batch).where(Run.id == run_id).first() if run_id else None
+    if run is None or run.batch is None:
+        return None
+    return batches.progress_of(batches.find_batch(run.host, run.batch), now)
 
 
 def _standing_failure(host: Host, among: Expression) -> int | None:

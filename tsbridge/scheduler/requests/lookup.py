@@ -2,7 +2,7 @@
 
 import hashlib
 
-from tsbridge.db.models import Host, Job, Queue, Run
+from tsbridge.db.models import Batch, Host, Job, Queue, Run
 from tsbridge.db.reads import RUN_BY_ID
 from tsbridge.db.statements import Statement, given
 from tsbridge.errors import InvalidInput, NotFound
@@ -26,6 +26,8 @@ def find_job(host: str, name: str) -> Job:
         return jobs.popitem()[1]
     if jobs:
         raise InvalidInput(f"the hosts {', '.join(sorted(jobs))} each have a job {name}; ask on the one that you mean")
+    if Batch.select().where(Batch.name == name, Batch.host == host).exists():
+        raise NotFound(f"{name} is a batch, not a job; choose its runs with --batch {name}")
     raise NotFound(unknown("job", name, job_names(host)))
 
 
