@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from tsbridge.db import connection, migrations
-from tsbridge.db.models import Run
+from tsbridge.db.models import Host, Run
 from tsbridge.jobs.definitions import parse_one_off
 from tsbridge.scheduler import commands, idle, stops, transitions
 from tsbridge.states import State
@@ -168,6 +168,24 @@ def test_a_restored_database_holds_what_might_repeat_until_the_user_lets_it_go(r
     rig.api.unpause(restored=True)
     rig.drain()
     assert (rig.state(later), rig.state("mailing")) == ("cancelled", "succeeded")
+
+
+def test_each_restore_is_told_at_once_and_then_daily_until_the_user_answers(rig):
+    def restore():
+        rig.finish(rig.api.submit("true"))
+        with rig.session():
+            Host.update(handovers=0).execute()
+
+    def alerts_after(seconds):
+        rig.tick(rig.now + seconds)
+        return sum("went back in time" in alert["title"] for alert in rig.alerts())
+
+    restore()
+    assert [alerts_after(60), alerts_after(2 * HOUR), alerts_after(23 * HOUR)] == [1, 1, 2]
+    restore()
+    assert alerts_after(60) == 3
+    rig.api.unpause(restored=True)
+    assert alerts_after(25 * HOUR) == 3
 
 
 def test_a_spooler_that_refuses_keeps_runs_waiting_until_it_is_mended(rig):

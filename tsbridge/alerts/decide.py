@@ -52,6 +52,10 @@ class Alerter:
             text = printable(body, keep="\n")
             self.post(messages.plain(self.host.name, self.now, AlertKind.TROUBLE, printable(title), text))
 
+    def forget_system_alert(self, subject: str) -> None:
+        """The next one about this subject is news, and goes out at once."""
+        self._ledger.stats_of(f"({subject})").streak = Streak()
+
     def post(self, payload: Payload, to: Iterable[str] | None = None) -> None:
         self._ledger.post(payload, to)
 

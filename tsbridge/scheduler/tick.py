@@ -6,7 +6,7 @@ from tsbridge.db.access import open_home
 from tsbridge.db.models import Host
 from tsbridge.home import Home
 from tsbridge.runner import wakeup
-from tsbridge.scheduler import due
+from tsbridge.scheduler import due, restore
 from tsbridge.scheduler.context import Cycle, MakeSpooler, changing, spooler_of
 from tsbridge.scheduler.cycle import Scheduler
 from tsbridge.scheduler.health import verdict
@@ -48,6 +48,7 @@ def _watch(home: Home, host: Host, make_spooler: MakeSpooler) -> None:
     with cycle.transaction():
         if renamed := home.check_machine():
             cycle.alerts.system_alert("renamed", "this machine was renamed", renamed, every=WEEK)
+        restore.remind(cycle)
         verdict.watch(cycle)
 
 
