@@ -62,8 +62,8 @@ class FakeSpooler(Spooler):
         working = {work.worker: Entry() for work in self.rig.work.values()}
         return dict.fromkeys(self.rig.enqueued, self.rig.entry) | working
 
-    def withdraw(self, tokens):
-        self.rig.enqueued = [token for token in self.rig.enqueued if token not in tokens]
+    def withdraw(self, ids):
+        self.rig.enqueued = [token for token in self.rig.enqueued if token not in ids]
 
     def stop(self, claim):
         self.rig.stopping += [run for run, work in self.rig.work.items() if work.worker == claim.worker_token]

@@ -46,7 +46,8 @@ def running(site, **options):
 
 
 def settles(site, run):
-    until(lambda: site.tick() and site.api.get(run).ended_at)
+    """A tick exits with 1 if it is the one that meets a staged fault, and not the background process."""
+    until(lambda: site.tick(code=None) and site.api.get(run).ended_at)
     return site.api.get(run)
 
 
@@ -234,6 +235,43 @@ def test_a_job_is_found_although_the_site_rewrites_its_comment_or_its_name(site,
     assert ([site.wait(run).ts_id for run in runs], site.alerts()) == (jobs, [])
 
 
+def rewrite_names_and_comments(site):
+    site.program("sbatch", f'exec {servers.which("sbatch")} "$@" --job-name=site --comment=billing')
+
+
+def test_a_job_without_its_token_is_submitted_once_and_can_be_withdrawn(site, cluster):
+    rewrite_names_and_comments(site)
+    use_queue(site, "--hold")
+    run = site.submit("true", queue="far")
+    until(lambda: site.tick() and "Slurm says: JobHeldUser" in site.cli("show", run).stdout)
+    site.tick()
+    assert cluster.call("squeue", "-h", "-o", "%i %j").split() == [str(site.api.get(run).ts_id), "site"]
+    assert [alert["kind"] for alert in site.alerts()] == ["overdue"]
+    site.api.cancel(run)
+    until(lambda: not cluster.call("squeue", "-h"))
+
+
+def test_a_running_job_without_its_token_can_be_cancelled(site):
+    rewrite_names_and_comments(site)
+    run, _ = running(site)
+    site.api.cancel(run)
+    assert settles(site, run).state == "cancelled"
+
+
+def test_another_job_that_has_the_same_id_is_left_alone(site, cluster):
+    """As after a controller has lost its state."""
+    other = cluster.call("sbatch", "--parsable", "--hold", f"--chdir={site.dir}", "--wrap=true").strip()
+    site.program("sbatch", f'rm "$0"; echo {other}')
+    assert settles(site, site.submit("true", queue="far")).state == "succeeded"
+    assert other in cluster.call("squeue", "-h", "-o", "%i").split()
+
+
+def test_exported_variables_reach_the_command_and_its_own_win(site):
+    use_queue(site, "--export=ALL,QUEUE=a b=c,OWN=queue")
+    run = site.wait(site.submit('echo "$QUEUE" $OWN', queue="far", env={"OWN": "job"}))
+    assert site.api.output(run.id) == b"a b=c job\n"
+
+
 def test_the_command_gets_slurms_warning(site, cluster):
     use_queue(site, "--signal=B:USR1@120")
     run = site.submit(f"trap 'echo checkpoint; exit' USR1; {site.gate()}", queue="far")
@@ -277,7 +315,9 @@ def test_a_run_is_carried_only_if_the_time_limit_has_room(options, timeout, is_c
 @pytest.mark.parametrize(
     ("option", "message"),
     [
-        ("--export=ALL,VAR=x", "the job's `env`"),
+        ("--export=ALL,VAR", "the job's `env`"),
+        ("--export=ALL,VAR='x,y'", "the job's `env`"),
+        ("--export==x", "not the name of a variable"),
         ("--quiet", "--quiet"),
         ("-vQ", "--quiet"),
         ("--arr=1-3", "--array"),

@@ -67,10 +67,28 @@ def check_option(value: object) -> str:
     if name in REFUSED:
         values.require(False, f"sbatch's --{name} cannot be used: {REFUSED[name]}")
     if name == "export":
-        values.require(given.upper() in ("ALL", "NONE", "NIL"), f"sbatch's --export cannot name variables: {_USE_ENV}")
+        values.variables(_assignments(given))
     if name == "signal":
         _check_signal(given)
     return option
+
+
+def exported(options: Sequence[str]) -> dict[str, str]:
+    """The variables that --export sets."""
+    return _assignments(dict(map(split, options)).get("export", "ALL"))
+
+
+def _assignments(given: str) -> dict[str, str]:
+    """A name without a value would take that of sbatch's caller, which is the tick and not the user."""
+    found = {}
+    for item in given.split(","):
+        if item.upper() in ("ALL", "NONE", "NIL"):
+            continue
+        name, equals, value = item.partition("=")
+        is_plain = bool(equals) and "'" not in value and '"' not in value
+        values.require(is_plain, "sbatch's --export takes only NAME=value, without quotes; use the job's `env`")
+        found[name] = value
+    return found
 
 
 def _check_signal(given: str) -> None:

@@ -20,6 +20,7 @@ class Pass(Record):
     at_home: bool  # on the home's own machine, where the worker counts the slots and rings the scheduler
     inherit: tuple[str, ...]  # prefixes of the variables that the spooler sets for the command
     carries_for: float  # the seconds after which it claims no further ticket
+    options: tuple[str, ...] = ()  # the queue's options that its worker was enqueued with
 
 
 def path(home: str, token: str, stage: str) -> str:
@@ -47,13 +48,23 @@ def is_blank(home: str, token: str) -> bool:
         return False
 
 
-def read(home: str, token: str) -> Pass | None:
-    """A waiting pass, once it is filled in. Raises FileNotFoundError if it has been revoked."""
-    with open(path(home, token, WAITING), "rb", buffering=0) as file:
+def read(home: str, token: str, stage: str = WAITING) -> Pass | None:
+    """A pass, once it is filled in. Raises FileNotFoundError if it has been revoked or has moved on."""
+    with open(path(home, token, stage), "rb", buffering=0) as file:
         data = file.read()
     for record, _ in records.unpack(data, [Pass]):
         if isinstance(record, Pass):
             return record
+    return None
+
+
+def look(home: str, token: str) -> Pass | None:
+    """A pass in any stage. They are tried in the order in which it moves, so that a rename cannot hide it."""
+    for stage in (WAITING, WORKING, LEAVING):
+        try:
+            return read(home, token, stage)
+        except FileNotFoundError:
+            continue
     return None
 
 

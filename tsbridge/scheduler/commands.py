@@ -1,23 +1,25 @@
 """Turns a run into what its ticket says: the same command in the same surroundings, whoever asked for it."""
 
-from collections.abc import Mapping
 from datetime import UTC, datetime
 from functools import lru_cache
 
 from tsbridge.db.models import Run
 from tsbridge.errors import InvalidInput
 from tsbridge.home import cron_environment
+from tsbridge.jobs import sbatch
 from tsbridge.localtime import host_zone
 from tsbridge.runner.tickets import Command
+from tsbridge.spoolers.protocol import Spooler
 from tsbridge.text import zone
 
 
 class CommandMaker:
     """It lasts for one ticket."""
 
-    def __init__(self, home: str, spooler_variables: Mapping[str, str]) -> None:
+    def __init__(self, home: str, spooler: Spooler) -> None:
         self._base = cron_environment()
-        self._shared = {"TSBRIDGE_HOME": home, **spooler_variables}
+        self._of_queue = sbatch.exported(spooler.definition.sbatch)
+        self._shared = {"TSBRIDGE_HOME": home, **spooler.variables}
         self._host_zone = host_zone()
 
     def command_of(self, run: Run) -> Command:
@@ -33,7 +35,7 @@ class CommandMaker:
             argv=_argv(definition.command or "", definition.shell),
             only_if=_argv(definition.only_if, definition.shell) if definition.only_if else None,
             cwd=definition.cwd or self._base["HOME"],
-            env={**self._base, "SHELL": definition.shell, **definition.env},
+            env={**self._base, "SHELL": definition.shell, **self._of_queue, **definition.env},
             env_file=definition.env_file,
             variables={**(run.params or {}), **(run.variables or {}), **self._shared, **facts},
             stdin=definition.stdin,

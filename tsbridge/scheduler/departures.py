@@ -76,9 +76,10 @@ class Departures:
     def _remove_unconfirmed(self, token: str) -> None:
         """Whoever was enqueuing it held the lock that this cycle now has, and so has died."""
         self._stages.pop(token)
-        passes.revoke(self._home, token)
         if queue := self._cycle.queues.get(tickets.queue_of(token)):
             workers.withdraw(self._cycle, queue, [token])
+        else:
+            passes.revoke(self._home, token)
 
     def _report_failure(self, token: str, cause: str) -> None:
         self._cycle.home.log_error(cause)

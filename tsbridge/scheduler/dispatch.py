@@ -167,7 +167,7 @@ class Dispatcher:
         new_tokens = self.new_tokens[spooler.queue]
         place = first_place + cycle.host.handovers * PLACES_PER_HANDOVER + len(new_tokens)
         token = tickets.new_token(spooler.queue, _lane_of(runs[0], spooler), place)
-        maker = CommandMaker(cycle.home.path, spooler.variables)
+        maker = CommandMaker(cycle.home.path, spooler)
         commands = []
         for run in runs:
             with cycle.handling(run):

@@ -67,7 +67,7 @@ def provide(cycle: Cycle, queue: Queue, check_idle_slot: bool) -> None:
     room = max(0, spooler.slots + spooler.lookahead - len(working) - len(leaving))
     needed = wanted(waiting, running, working, spooler.slots)[:room]
     surplus, unserved = compare(needed, enqueued)
-    withdraw(cycle, queue, [token for token in surplus if passes.revoke(home, token)])
+    withdraw(cycle, queue, surplus)
     if cycle.backing_off(queue):
         return
     with cycle.asking(queue.name):
@@ -81,9 +81,15 @@ def provide(cycle: Cycle, queue: Queue, check_idle_slot: bool) -> None:
 
 
 def withdraw(cycle: Cycle, queue: Queue, tokens: Sequence[str]) -> None:
-    if tokens and not cycle.backing_off(queue):
+    """Revoke these passes, and take the workers of those that had not started out of the spooler."""
+    revoked = {}
+    for token in tokens:
+        given = passes.look(cycle.home.path, token)
+        if passes.revoke(cycle.home.path, token):
+            revoked[token] = given.ts_id if given else None
+    if revoked and not cycle.backing_off(queue):
         with suppress(Unavailable):
-            cycle.spooler(queue.name).withdraw(tokens)
+            cycle.spooler(queue.name).withdraw(revoked)
 
 
 def _enqueue(cycle: Cycle, spooler: Spooler, ticket_tokens: Sequence[str], after: int) -> None:

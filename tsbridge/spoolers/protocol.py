@@ -1,7 +1,7 @@
 """What the scheduler asks of ts or Slurm. A method raises Unavailable when it gets no answer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -62,8 +62,8 @@ class Spooler(ABC):
         """The workers that it still has, by their passes' tokens."""
 
     @abstractmethod
-    def withdraw(self, tokens: Sequence[str]) -> None:
-        """Drop the workers whose passes were revoked. If one stays, it only finds nothing to do."""
+    def withdraw(self, ids: Mapping[str, int | None]) -> None:
+        """Drop the workers whose passes were revoked, given with their ids. One that stays finds nothing to do."""
 
     @abstractmethod
     def stop(self, claim: Claim) -> None:

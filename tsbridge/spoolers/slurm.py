@@ -1,9 +1,9 @@
 """The one module that knows Slurm's programs. It asks only the controller, so no accounting database is needed."""
 
+import os
 import re
 import shutil
-import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import ClassVar, NamedTuple
@@ -39,7 +39,6 @@ class Job(NamedTuple):
     id: str
     state: str
     reason: str
-    texts: str  # its name and its comment
 
 
 class Slurm(Spooler):
@@ -76,7 +75,8 @@ class Slurm(Spooler):
         return self._undisturbed_for >= CARRIES_FOR + definition.timeout + definition.grace + MARGIN
 
     def pass_for(self, ts_id: int) -> passes.Pass:
-        return passes.Pass(ts_id=ts_id, at_home=False, inherit=INHERITED, carries_for=CARRIES_FOR)
+        options = self.definition.sbatch
+        return passes.Pass(ts_id=ts_id, at_home=False, inherit=INHERITED, carries_for=CARRIES_FOR, options=options)
 
     def enqueue(self, labels: Mapping[str, str]) -> Iterator[int]:
         for token, label in labels.items():
@@ -94,9 +94,9 @@ class Slurm(Spooler):
         folder = f"{self.home.path}/output"  # a pattern to Slurm, in which any backslash turns % off
         folder = folder.replace("\\", "\\\\") if "\\" in folder else folder.replace("%", "%%")
         return [
-            f"--comment={self._marked(token)}",
+            f"--comment={token}",
             *self.definition.sbatch,
-            f"--job-name={label}:{self._marked(token)}",
+            f"--job-name={label}:{token}",
             "--parsable",
             "--no-requeue",  # a requeued job would only find its pass gone
             "--chdir=.",
@@ -105,42 +105,47 @@ class Slurm(Spooler):
             f"--error={folder}/{token}.out",
         ]
 
-    def _marked(self, token: str) -> str:
-        """The token, with a checksum of the options that its job is submitted with."""
-        return f"{token}:{zlib.crc32(ascii(self.definition.sbatch).encode()):08x}"
+    def _jobs(self, ids: Mapping[str, int | None]) -> dict[str, Job]:
+        """The queue's jobs that have not ended, by their passes' tokens. `ids` has the ids that sbatch gave for those.
 
-    def _jobs(self) -> dict[str, Job]:
-        """The queue's jobs that have not ended, by the token in their name, or in their comment if they were renamed.
-
-        An id alone would not do: an sbatch that timed out gave none, and a new controller uses them again.
+        A token in the name or the comment is the best proof: an sbatch that timed out gave no id, and a new controller
+        uses ids again. But a site may rewrite both, so a job without a token is known by its id and its directory.
         """
-        listing = self._call("squeue", "--me", "--all", "--states=all", "--noheader", "--format=%i|%T|%r|%j|%k")
+        by_id = {str(number): token for token, number in ids.items()}
+        home = os.path.realpath(self.home.path)
+        in_home = (f"{home}|", f"{home}/.|")  # sbatch may keep the dot of --chdir=.
+        listing = self._call("squeue", "--me", "--all", "--states=all", "--noheader", "--format=%i|%T|%r|%Z|%j|%k")
         jobs: dict[str, Job] = {}
         for number, state, reason, texts in re.findall(r"^(\d+)\|(\w+)\|([^|\n]*)\|(.*)", listing, re.MULTILINE):
+            tokens = TOKEN.findall(texts)
+            if not tokens and number in by_id and texts.startswith(in_home):
+                tokens = [by_id[number]]
             if not ENDED.fullmatch(state):
-                tokens = [token for token in TOKEN.findall(texts) if tickets.queue_of(token) == self.queue]
-                jobs |= dict.fromkeys(tokens, Job(number, state, reason, texts))
-        return jobs
+                jobs |= dict.fromkeys(tokens, Job(number, state, reason))
+        return {token: job for token, job in jobs.items() if tickets.queue_of(token) == self.queue}
 
     def poll(self) -> Mapping[str, Entry]:
+        home = self.home.path
+        own = [token for token in passes.stages(home) if tickets.queue_of(token) == self.queue]
+        given = {token: content for token in own if (content := passes.look(home, token))}
+        outdated = {token for token, content in given.items() if content.options != self.definition.sbatch}
         entries = {}
-        for token, job in self._jobs().items():
+        for token, job in self._jobs({token: content.ts_id for token, content in given.items()}).items():
             entry = _entry_of(job)
-            has_old_options = self._marked(token) not in job.texts
             # The queue's `sbatch` may have been mended. Without its pass, the next cycle submits another job.
-            if entry.is_stuck and has_old_options and passes.revoke(self.home.path, token):
+            if entry.is_stuck and token in outdated and passes.revoke(home, token):
                 self._call("scancel", job.id)
             else:
                 entries[token] = entry
         return entries
 
-    def withdraw(self, tokens: Sequence[str]) -> None:
-        jobs = self._jobs()
-        if ids := [jobs[token].id for token in tokens if token in jobs]:
-            self._call("scancel", *ids)
+    def withdraw(self, ids: Mapping[str, int | None]) -> None:
+        jobs = self._jobs(ids)
+        if found := [jobs[token].id for token in ids if token in jobs]:
+            self._call("scancel", *found)
 
     def stop(self, claim: Claim) -> None:
-        job = self._jobs().get(claim.worker_token)
+        job = self._jobs({claim.worker_token: claim.ts_id}).get(claim.worker_token)
         if job is None:
             return
         # The signal alone leaves the grace period to the worker, but Slurm cannot signal a suspended job.

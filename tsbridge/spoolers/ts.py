@@ -203,10 +203,10 @@ class Ts(Spooler):
         others = [pid for pid in processes.pids() if pid not in own_clients and _has_name_of_ts(pid)]
         return any(_uses_socket(pid, socket) and processes.children(pid) for pid in others)
 
-    def withdraw(self, tokens: Sequence[str]) -> None:
+    def withdraw(self, ids: Mapping[str, int | None]) -> None:
         # `ts -r` takes an id, which after a restart may be another job's.
         for token, pid in self._clients().items():
-            if token in tokens and not processes.children(pid):  # a worker that has started leaves by itself
+            if token in ids and not processes.children(pid):  # a worker that has started leaves by itself
                 processes.send(pid, signal.SIGKILL)
 
     def stop(self, claim: Claim) -> None:
