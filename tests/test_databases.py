@@ -238,6 +238,17 @@ def test_a_renamed_machine_goes_on_and_is_told(any_site):
     assert site.api.apply_text(site.api.export()).changes == []
 
 
+def test_a_renamed_host_keeps_its_keys(any_site):
+    site = any_site
+    ended = site.wait(site.submit("true", key="ended")).id
+    waiting = site.submit("true", key="waiting", at="+1h")
+    site.settle()
+    site.cli("init", "--host", "after")
+    assert (site.api.get(key="ended").id, site.api.get(key="waiting").id) == (ended, waiting)
+    assert site.submit("true", key="waiting") == waiting
+    assert site.submit("true", key="ended") > waiting
+
+
 def test_a_retired_host_is_forgotten(make_site, shared_url):
     a, b = (make_site(name, db=shared_url, host=name).open() for name in "ab")
     run = b.submit("true", at="+1h")

@@ -7,13 +7,14 @@ from tsbridge.db import connection, locks
 from tsbridge.db.access import file_errors
 from tsbridge.db.alert_models import Alert, Incident, JobStats
 from tsbridge.db.models import Batch, Hold, Host, Job, LongList, Queue, Run
-from tsbridge.db.statements import change
+from tsbridge.db.statements import change, save_all
 from tsbridge.errors import InvalidInput, NotFound
 from tsbridge.home import Home, remembered, this_machine
 from tsbridge.jobs import values
 from tsbridge.jobs.definitions import Definition
 from tsbridge.scheduler import restore, transitions
 from tsbridge.scheduler.health import verdict
+from tsbridge.scheduler.requests import lookup
 from tsbridge.setup.plan import Change
 from tsbridge.states import UNFINISHED
 from tsbridge.text import unknown
@@ -69,7 +70,18 @@ def _rename(host: Host, name: str) -> None:
     for job in list(Job.select().where(Job.host == name)):
         if job.definition.host:
             change(job, definition=job.definition.with_keys(host=name))
+    _rehash_keys(name)
     change(host, name=name)
+
+
+def _rehash_keys(host: str) -> None:
+    """The hash of a key has its host's name in it."""
+    runs = list(Run.select(Run.id, Run.key, Run.open_key).where(Run.key.is_null(False), Run.host == host))
+    for run in runs:
+        run.key_hash = lookup.hash_of_key(host, str(run.key))
+        if run.open_key is not None:
+            run.open_key = run.key_hash
+    save_all(runs, "key_hash", "open_key")
 
 
 def _take_over(home: Home, mine: Host | None, wanted: Host) -> None:
