@@ -20,9 +20,11 @@ MARIADB_DEADLOCK = 1213
 class _WritesInTransactions(peewee.Database):
     """A write that stands alone gets a transaction too, so that `begin` decides how every write waits."""
 
+    waiting_writes: tuple[str, ...] = ("INSERT", "UPDATE", "DELETE")
+
     def execute_sql(self, sql: str, params: Any = None) -> Any:
         execute: Callable[[str, object], object] = super().execute_sql
-        if self.in_transaction() or not sql.startswith(("INSERT", "UPDATE", "DELETE")):
+        if self.in_transaction() or not sql.startswith(self.waiting_writes):
             return execute(sql, params)
         with self.transaction():
             return execute(sql, params)
@@ -103,6 +105,8 @@ def _try_lock(fd: int, kind: int, start: int, length: int) -> bool:
 
 class Postgres(_WritesInTransactions, peewee.PostgresqlDatabase):
     """Nothing outlives a transaction, neither settings, locks nor prepared statements, so PgBouncer may pool it."""
+
+    waiting_writes = ("UPDATE", "DELETE")  # nobody has locked a row that is new
 
     def __init__(self, parameters: dict[str, Any]) -> None:
         super().__init__(

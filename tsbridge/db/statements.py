@@ -6,7 +6,7 @@ batch has two writes for each run, so those keep their SQL.
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, Generic, TypeVar
 
 import peewee
@@ -16,6 +16,8 @@ from tsbridge.errors import InvalidInput, Unavailable
 
 R = TypeVar("R", bound=Row)
 ROWS_AT_ONCE = 1000
+UPDATES_AT_ONCE = 100
+LONGEST_UPDATE = 1_000_000  # the characters of text in one statement
 
 
 class UnreadableRow(Unavailable):
@@ -162,10 +164,41 @@ def _update_sql(table: type[Row], names: tuple[str, ...], dialect: str) -> tuple
 
 def save_all(rows: Sequence[Row], *names: str) -> None:
     """Write these columns only, since another process may own the others."""
-    if rows:
-        table = type(rows[0])
-        sql, order = _update_sql(table, names, _dialect())
-        _execute_many(sql, _stored_values(table, order, rows))
+    if not rows:
+        return
+    table = type(rows[0])
+    sql, order = _update_sql(table, names, _dialect())
+    for part in peewee.chunked(_stored_values(table, order, rows), UPDATES_AT_ONCE):
+        if _is_worth_joining(part):
+            _update_together(table, order, part)
+        else:
+            _execute_many(sql, part)
+
+
+def _is_worth_joining(rows: list[list[object]]) -> bool:
+    """Each statement costs a server ten times what it costs SQLite. But MariaDB refuses a very long one."""
+    if len(rows) == 1 or isinstance(db.obj, peewee.SqliteDatabase):
+        return False
+    return sum(len(value) for row in rows for value in row if isinstance(value, str)) < LONGEST_UPDATE
+
+
+def _update_together(table: type[Row], names: list[str], rows: list[list[object]]) -> None:
+    """Like peewee's `bulk_update`, which takes longer to build than the separate statements take to run."""
+    columns = dict(zip(names, zip(*rows, strict=True), strict=True))
+    ids = columns.pop("id")
+    assignments = []
+    parameters: list[object] = []
+    for name, values in columns.items():
+        column = table._meta.fields[name].column_name.join(db.quote)
+        if len(set(values)) == 1:
+            assignments.append(f"{column} = %s")
+            parameters.append(values[0])
+        else:
+            assignments.append(f"{column} = CASE id {'WHEN %s THEN %s ' * len(ids)}END")
+            parameters += chain.from_iterable(zip(ids, values, strict=True))
+    places = ", ".join(["%s"] * len(ids))
+    sql = f"UPDATE {table._meta.table_name} SET {', '.join(assignments)} WHERE id IN ({places})"
+    db.execute_sql(sql, [*parameters, *ids])
 
 
 def change(row: Row, **values: object) -> None:

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from peewee import fn
+from peewee import ModelSelect, fn
 
 from tsbridge.db import statements
 from tsbridge.db.access import open_home
@@ -34,12 +34,12 @@ MOST_FAULTS = 3  # for one run: it is cut off, failed, and then abandoned
 Task = Callable[[Cycle], object]
 
 
-def _earliest(column: object) -> Statement[Run]:
+def _earliest(column: object) -> "ModelSelect[Run]":
     soon = (column > given("now")) & (column < given("horizon"))  # type: ignore[operator]
-    return Statement(Run, lambda: Run.select(fn.MIN(column)).where(soon, Run.host == given("host")))
+    return Run.select(fn.MIN(column)).where(soon, Run.host == given("host"))
 
 
-_TIMERS = (_earliest(Run.not_before), _earliest(Run.expires_at))
+_TIMERS = Statement(Run, lambda: _earliest(Run.not_before).union_all(_earliest(Run.expires_at)))
 
 
 @dataclass(frozen=True)
@@ -208,7 +208,7 @@ def _result(cycle: Cycle, dispatcher: Dispatcher) -> CycleResult:
 
 def _next_timer(cycle: Cycle) -> float:
     values = {"host": cycle.host.name, "now": cycle.now, "horizon": cycle.now + NEXT_TICK}
-    times = [timer.tuples(**values)[0][0] for timer in _TIMERS]
+    times = [time for (time,) in _TIMERS.tuples(**values)]
     times += [hold.until for hold in cycle.holds.all]
     times += [queue.retry_at for queue in cycle.queues.values() if cycle.backing_off(queue) and not queue.error]
     return min((time for time in times if time is not None), default=math.inf)

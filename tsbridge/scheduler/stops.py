@@ -20,11 +20,14 @@ from tsbridge.states import Origin, State
 MOST_AT_ONCE = 1000
 MOST_CANCELLED_AT_ONCE = 10_000
 
-_HERE = Run.host == given("host")
-_ASKED_TO_STOP = Statement(
-    Run, lambda: Run.select(Run.id, Run.state, Run.origin, Run.stop).where(Run.stop > "", _HERE).limit(given("limit"))
-)
-_EXPIRED = Statement(Run, lambda: Run.select(Run.id).where(Run.expires_at <= given("now"), _HERE).limit(given("limit")))
+
+def _asked_or_expired() -> object:
+    """With OR in place of the union, a server would collect all of them before it applied the limit."""
+    here = Run.select(Run.id, Run.state, Run.origin, Run.stop).where(Run.host == given("host"))
+    return here.where(Run.stop > "").union_all(here.where(Run.expires_at <= given("now"))).limit(given("limit"))
+
+
+_TO_STOP = Statement(Run, _asked_or_expired)
 
 
 class Stopper:
@@ -42,10 +45,9 @@ class Stopper:
         if self._is_full:
             return False
         host, limit = self._cycle.host.name, len(self._seen) + MOST_AT_ONCE + 1
-        asked = _ASKED_TO_STOP.rows(host=host, limit=limit)
-        asked = self._cancel_one_offs(asked, may_be_more=len(asked) == limit)
-        expired = _EXPIRED.rows(host=host, now=self._cycle.now, limit=limit)
-        ids = [number for number in dict.fromkeys(run.id for run in asked + expired) if number not in self._seen]
+        found = _TO_STOP.rows(host=host, now=self._cycle.now, limit=limit)
+        found = self._cancel_one_offs(found, may_be_more=len(found) == limit)
+        ids = [number for number in dict.fromkeys(run.id for run in found) if number not in self._seen]
         if len(ids) > MOST_AT_ONCE:
             self._is_full = True
         never_started = []
@@ -62,15 +64,15 @@ class Stopper:
             self._cycle.is_clearing = True
         return bool(ids)
 
-    def _cancel_one_offs(self, asked: list[Run], may_be_more: bool) -> list[Run]:
+    def _cancel_one_offs(self, found: list[Run], may_be_more: bool) -> list[Run]:
         """Those that only wait are ended in bulk. Return the rest."""
-        ids = {run.id for run in asked if _is_cancelled_one_off(run)}
+        ids = {run.id for run in found if _is_cancelled_one_off(run)}
         if not ids:
-            return asked
+            return found
         transitions.cancel_waiting_one_offs(self._cycle.host.name, min(ids), MOST_CANCELLED_AT_ONCE, self._cycle.now)
         if may_be_more or max(ids) - min(ids) >= MOST_CANCELLED_AT_ONCE:
             self._is_full = True
-        return [run for run in asked if run.id not in ids]
+        return [run for run in found if run.id not in ids]
 
     def _outcome_of(self, run: Run) -> Outcome:
         if run.stop:
