@@ -86,7 +86,7 @@ class Run(Row):
     ready_at = DoubleField(default=0)  # since when it has waited for nothing but a slot
 
     # Where it stands. Only `scheduler.transitions` writes these.
-    state = word_column(State, index=True)
+    state = word_column(State)
     waits = optional_word_column(Waits)  # while it is pending
     stop = optional_word_column(State, index=True)  # until it ends: the state that it has been asked to end in
     attempt = IntegerField(default=1)
@@ -200,6 +200,10 @@ Run.add_index(Run.job, Run.id)
 Run.add_index(Run.job, Run.due_at)
 Run.add_index(Run.origin, Run.waits)
 Run.add_index(Run.batch, Run.state)
+Run.add_index(Run.state, Run.id)
+# These two serve the history's filters. Their condition keeps SQLite from choosing them for other queries.
+Run.add_index(Run.batch, Run.id, where=Run.step.is_null())
+Run.add_index(Run.queue, Run.id, where=Run.step.is_null())
 Queue.add_index(Queue.host, Queue.name, unique=True)
 Job.add_index(Job.name, Job.host, unique=True)
 Batch.add_index(Batch.name, Batch.host, unique=True)

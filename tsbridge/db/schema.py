@@ -29,7 +29,10 @@ def _create_indexes(table: type[Row]) -> None:
     present = {index.name for index in db.get_indexes(table._meta.table_name)}
     for index in table._meta.fields_to_index():
         if index._name not in present:
-            db.execute(index.safe(db.safe_create_index))
+            copy = index.safe(db.safe_create_index)
+            if isinstance(db.obj, MariaDb):  # its indexes always have all rows
+                copy._where = None
+            db.execute(copy)
 
 
 def columns_of(table: type[Row]) -> set[str]:

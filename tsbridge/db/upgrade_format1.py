@@ -129,6 +129,7 @@ def _convert_chains() -> None:
 
 def _finish_tables() -> None:
     schema.drop_columns(Run, "progress")
+    schema.drop_indexes_on(Run, "state")
     schema.create_tables()
 
 

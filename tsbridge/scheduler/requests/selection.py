@@ -3,16 +3,18 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from peewee import Expression, chunked, fn
+from peewee import Case, Expression, Field, Select, chunked, fn
 
+from tsbridge.db.dialects import Sqlite
 from tsbridge.db.fields import db
 from tsbridge.db.models import Queue, Run
 from tsbridge.errors import InvalidInput, NotFound
 from tsbridge.scheduler.requests import lookup
-from tsbridge.states import UNFINISHED, State, Waits
+from tsbridge.states import UNFINISHED, State
 from tsbridge.text import unknown
 
 IDS_AT_ONCE = 2000
+NO_ID = 1 << 62  # higher than any
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Selection:
         """Lists of conditions, for newer runs first. There are several because a query holds only so many ids."""
         shared = self._conditions()
         if self.ids is None:
-            yield [*shared, Run.step.is_null()]
+            yield [*shared, self._id_range(), Run.step.is_null()]
             return
         for ids in chunked(sorted(set(self.ids), reverse=True), IDS_AT_ONCE):
             yield [*shared, with_ids(ids)]
@@ -49,14 +51,29 @@ class Selection:
         if self.batch is not None:
             conditions.append(Run.batch == self.batch)
         if self.queue is not None:
-            conditions.append(_in_queue(self.host, self.queue))
+            conditions.append(self._in_queue())
         if self.states is not None:
             conditions.append(Run.state << self.states)
-        elif self.batch is not None:  # with the states spelt out, the batch's index gives its runs in order
-            conditions.append(Run.state << tuple(State))
         if self.since is not None:
             conditions += _not_ended_by(self.since)
         return conditions
+
+    def _in_queue(self) -> Expression:
+        """The function keeps SQLite from the queue's index, when another filter is likely to leave fewer runs."""
+        has_rare_states = self.states is not None and State.SUCCEEDED not in self.states
+        if isinstance(db.obj, Sqlite) and (self.job or self.batch or has_rare_states):
+            return fn.COALESCE(Run.queue, "") == self.queue
+        return Run.queue == self.queue
+
+    def _id_range(self) -> Expression:
+        """The stretch of the history that all filters share, which spares a search of the rest."""
+        named = ((Run.job, self.job), (Run.batch, self.batch), (Run.queue, self.queue))
+        ends = [_ends(column, [value]) for column, value in named if value is not None]
+        if self.states is not None:
+            ends.append(_ends(Run.state, self.states))
+        first = max((lowest for lowest, _ in ends), default=1)
+        last = min((highest for _, highest in ends), default=NO_ID)
+        return Run.id.between(first, last)
 
     def matching(self, *more: Expression) -> list[int]:
         """Their ids, oldest first."""
@@ -78,24 +95,26 @@ def with_ids(ids: Sequence[int]) -> Expression:
     return Run.id << ids
 
 
-def _in_queue(host: str | None, queue: str) -> Expression:
-    """A little-used queue's runs are named by id, which spares a search of the whole history for them.
+def _ends(column: Field, values: Sequence[str]) -> tuple[int, int]:
+    """The lowest and the highest id of the runs with one of these values, or else an empty range.
 
-    The index of the line has them, if its leading columns are spelt out. One of its own would slow every submit.
+    Each is the nearest entry in the column's index. Asked for an equal one, a server may search the history by id.
     """
-    if host is None:
-        return Run.queue == queue
-    in_line = Run.select(Run.id).where(Run.host == host, Run.has_command << (True, False), Run.queue == queue)
-    query = in_line.where(Run.waits << list(Waits)).union_all(in_line.where(Run.waits.is_null()))
-    ids = [number for (number,) in db.execute(query.limit(IDS_AT_ONCE))]
-    return Run.id << ids if len(ids) < IDS_AT_ONCE else Run.queue == queue
+    looks = []
+    for value in values:
+        nearest = Run.select(Case(column, [(value, Run.id)])).where(Run.step.is_null()).limit(1)
+        looks.append(nearest.where(column >= value).order_by(column, Run.id))
+        looks.append(nearest.where(column <= value).order_by(column.desc(), Run.id.desc()))
+    # It is one statement, so that no run can slip from one state into another between the looks.
+    ids = [number for number in db.execute(Select(columns=looks)).fetchone() if number] if looks else []
+    return min(ids, default=1), max(ids, default=0)
 
 
 def _not_ended_by(since: float) -> list[Expression]:
     """The lowest id that can qualify spares a search of all that is older. Adding 0 keeps an index from being used."""
     recent = (Run.ended_at >= since, Run.state << UNFINISHED)
     lowest = [Run.select(fn.MIN(Run.id + 0)).where(condition).scalar() for condition in recent]
-    first = min(filter(None, lowest), default=1 << 62)
+    first = min(filter(None, lowest), default=NO_ID)
     return [Run.id >= first, Run.ended_at.is_null() | (Run.ended_at + 0 >= since)]
 
 
@@ -124,6 +143,6 @@ def check_queue(host: str | None, name: str) -> None:
     """A misspelt name is refused, but a queue that was removed still has a history."""
     if Queue.select().where(Queue.name == name).exists():
         return
-    if not Run.select().where(Run.queue == name).exists():
+    if not Run.select().where(Run.queue == name, Run.step.is_null()).exists():
         known = Queue.select().where(Queue.host == host) if host else Queue.select()
         raise NotFound(unknown("queue", name, [queue.name for queue in known]))
