@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from peewee import Case, Expression, Field, Select, chunked, fn
 
-from tsbridge.db.dialects import Sqlite
+from tsbridge.db.dialects import MariaDb, Sqlite
 from tsbridge.db.fields import db
 from tsbridge.db.models import Queue, Run
 from tsbridge.errors import InvalidInput, NotFound
@@ -49,21 +49,21 @@ class Selection:
         if self.job is not None:
             conditions.append(Run.job == self.job)
         if self.batch is not None:
-            conditions.append(Run.batch == self.batch)
+            conditions.append(_among(Run.batch, [self.batch]))
         if self.queue is not None:
-            conditions.append(self._in_queue())
+            conditions.append(self._in_queue(self.queue))
         if self.states is not None:
-            conditions.append(Run.state << self.states)
+            conditions.append(_among(Run.state, self.states))
         if self.since is not None:
             conditions += _not_ended_by(self.since)
         return conditions
 
-    def _in_queue(self) -> Expression:
+    def _in_queue(self, queue: str) -> Expression:
         """The function keeps SQLite from the queue's index, when another filter is likely to leave fewer runs."""
         has_rare_states = self.states is not None and State.SUCCEEDED not in self.states
         if isinstance(db.obj, Sqlite) and (self.job or self.batch or has_rare_states):
-            return fn.COALESCE(Run.queue, "") == self.queue
-        return Run.queue == self.queue
+            return fn.COALESCE(Run.queue, "") == queue
+        return _among(Run.queue, [queue])
 
     def _id_range(self) -> Expression:
         """The stretch of the history that all filters share, which spares a search of the rest."""
@@ -95,6 +95,13 @@ def with_ids(ids: Sequence[int]) -> Expression:
     return Run.id << ids
 
 
+def _among(column: Field, values: Sequence[str]) -> Expression:
+    """Given a single value, MariaDB would go back through all its runs, and ignore the range of ids."""
+    if isinstance(db.obj, MariaDb):
+        values = [*values, ""]
+    return column << values
+
+
 def _ends(column: Field, values: Sequence[str]) -> tuple[int, int]:
     """The lowest and the highest id of the runs with one of these values, or else an empty range.
 
@@ -111,8 +118,13 @@ def _ends(column: Field, values: Sequence[str]) -> tuple[int, int]:
 
 
 def _not_ended_by(since: float) -> list[Expression]:
-    """The lowest id that can qualify spares a search of all that is older. Adding 0 keeps an index from being used."""
+    """A few runs are named by id. Of many, the lowest id spares a search of all that is older."""
     recent = (Run.ended_at >= since, Run.state << UNFINISHED)
+    ended, unfinished = (Run.select(Run.id).where(condition) for condition in recent)
+    ids = [number for (number,) in db.execute(ended.union_all(unfinished).limit(IDS_AT_ONCE))]
+    if len(ids) < IDS_AT_ONCE:
+        return [Run.id << ids]
+    # Adding 0 keeps an index from being used.
     lowest = [Run.select(fn.MIN(Run.id + 0)).where(condition).scalar() for condition in recent]
     first = min(filter(None, lowest), default=NO_ID)
     return [Run.id >= first, Run.ended_at.is_null() | (Run.ended_at + 0 >= since)]
