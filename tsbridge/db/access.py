@@ -34,8 +34,8 @@ def open_home(home: Home) -> Iterator[Host]:
         home.open()
         home.check_machine()
         url = _database_url(home)
-        with connection.connected(url, home):
-            host = _served_host(home)
+        with connection.connected(url, home) as known:
+            host = _served_host(home, known or host_named(home.host))
             if home.settings.db is None:
                 home.save(db=url)
             yield host
@@ -51,8 +51,7 @@ def _database_url(home: Home) -> str:
     return saved
 
 
-def _served_host(home: Home) -> Host:
-    host = host_named(home.host)
+def _served_host(home: Home, host: Host) -> Host:
     if host.home is None:
         claim = Host.update(home=home.settings.id, boot=processes.boot())
         claim.where(Host.id == host.id, Host.home.is_null()).execute()

@@ -13,6 +13,7 @@ import peewee
 from tsbridge.db import migrations
 from tsbridge.db.dialects import Database, Sqlite
 from tsbridge.db.fields import db
+from tsbridge.db.models import Host
 from tsbridge.errors import Unavailable
 from tsbridge.home import Home
 
@@ -40,19 +41,23 @@ _borrowers = 0
 
 
 @contextmanager
-def connected(url: str, home: Home, variables: Mapping[str, str] | None = None) -> Iterator[None]:
-    """Lend the connection, with the tables up to date. `variables` stand in for those that the home has saved."""
+def connected(url: str, home: Home, variables: Mapping[str, str] | None = None) -> Iterator[Host | None]:
+    """Lend the connection, with the tables up to date. `variables` stand in for those that the home has saved.
+
+    One that was open already is first tried on the home's host, which is yielded. That finds out whether the server has
+    dropped it, or another tsbridge has upgraded the tables.
+    """
     global _borrowers
     with _turn:
         _borrowers += 1
         try:
             target = _Target(url, variables or home.settings.env, home.path, os.getpid())
-            # Asking for the format also finds a connection that the server has dropped.
-            if _connected_to != target or not migrations.is_current():
+            host = migrations.host_if_current(home.host) if _connected_to == target else None
+            if host is None:
                 _connect(target)
                 if not migrations.is_current():
                     migrations.migrate(home)
-            yield
+            yield host
         except FAULTS as error:
             close()
             raise unavailable(error, url) from None

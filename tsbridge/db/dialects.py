@@ -145,11 +145,8 @@ class MariaDb(peewee.MySQLDatabase):
         )
 
     def _initialize_connection(self, conn: Any) -> None:
-        """To intersect two indexes it reads all of both, despite a limit. MySQL takes the timeout for a comment."""
-        conn.query(
-            "SET SESSION optimizer_switch = 'index_merge_intersection=off'"
-            f" /*M! , idle_transaction_timeout = {LONGEST_SILENCE} */"
-        )
+        """MySQL lacks this variable, and takes the statement for a comment."""
+        conn.query(f"/*M! SET SESSION idle_transaction_timeout = {LONGEST_SILENCE} */")
 
     @contextmanager
     def changing_schema(self) -> Iterator[None]:

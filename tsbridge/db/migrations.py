@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import peewee
 
 from tsbridge.db.fields import db
-from tsbridge.db.models import Version
-from tsbridge.db.statements import Statement, change
+from tsbridge.db.models import Host, Version
+from tsbridge.db.statements import Statement, change, given
 from tsbridge.errors import Unavailable
 from tsbridge.home import Home
 from tsbridge.runner import format1
@@ -20,6 +20,12 @@ UNDER_WAY = 1000
 Step = Callable[[], None]
 
 _NUMBER = Statement(Version, lambda: Version.select(Version.number))
+_HOST_IF_CURRENT = Statement(
+    Host,
+    lambda: Host.select().where(
+        Host.name == given("name"), peewee.fn.EXISTS(Version.select().where(Version.number == FORMAT))
+    ),
+)
 
 
 def steps_to(target: int) -> Sequence[Step]:
@@ -32,8 +38,15 @@ def steps_to(target: int) -> Sequence[Step]:
 def is_current() -> bool:
     try:
         return _NUMBER.tuples() == [(FORMAT,)]
-    except peewee.PeeweeException:  # no tables yet, or no connection any more
+    except peewee.PeeweeException:  # no tables yet
         return False
+
+
+def host_if_current(name: str) -> Host | None:
+    try:
+        return _HOST_IF_CURRENT.first(name=name)
+    except peewee.PeeweeException:  # no connection any more
+        return None
 
 
 def migrate(home: Home) -> None:

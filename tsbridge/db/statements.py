@@ -4,6 +4,7 @@ Building a query takes peewee about 200 µs, which is ten times what SQLite need
 batch has two writes for each run, so those keep their SQL.
 """
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from itertools import chain, islice
@@ -41,6 +42,11 @@ class _Name(str):
 def given(name: str) -> peewee.Node:
     """The place of a value in a `Statement`. It is passed as it is, so it must be a number or plain text."""
     return peewee.Value(_Name(name), converter=False, unpack=False)
+
+
+def has_come(time: peewee.Field) -> peewee.Expression:
+    """It is `now` or earlier. The lower bound has PostgreSQL use the index even in a table without statistics."""
+    return time.between(-sys.float_info.max, given("now"))
 
 
 class Statement(Generic[R]):

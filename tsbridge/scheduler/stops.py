@@ -2,12 +2,12 @@
 
 from itertools import dropwhile
 
-from peewee import Expression
+from peewee import SQL, Expression
 
 from tsbridge.db import locks
 from tsbridge.db.models import Run
 from tsbridge.db.reads import RUN_BY_ID
-from tsbridge.db.statements import Statement, given, tuples
+from tsbridge.db.statements import Statement, given, has_come, tuples
 from tsbridge.home import Home
 from tsbridge.runner import passes, tickets
 from tsbridge.scheduler import handed, transitions
@@ -22,9 +22,11 @@ MOST_CANCELLED_AT_ONCE = 10_000
 
 
 def _asked_or_expired() -> object:
-    """With OR in place of the union, a server would collect all of them before it applied the limit."""
-    here = Run.select(Run.id, Run.state, Run.origin, Run.stop).where(Run.host == given("host"))
-    return here.where(Run.stop > "").union_all(here.where(Run.expires_at <= given("now"))).limit(given("limit"))
+    """Each kind has a limit of its own, or MariaDB would first collect all of them."""
+    here = Run.select(Run.id, Run.state, Run.origin, Run.stop).where(Run.host == given("host")).limit(given("limit"))
+    asked = here.where(Run.stop.between(min(State), max(State))).select_from(SQL("*"))
+    expired = here.where(has_come(Run.expires_at)).select_from(SQL("*"))
+    return asked.union_all(expired)
 
 
 _TO_STOP = Statement(Run, _asked_or_expired)
@@ -46,7 +48,7 @@ class Stopper:
             return False
         host, limit = self._cycle.host.name, len(self._seen) + MOST_AT_ONCE + 1
         found = _TO_STOP.rows(host=host, now=self._cycle.now, limit=limit)
-        found = self._cancel_one_offs(found, may_be_more=len(found) == limit)
+        found = self._cancel_one_offs(found, may_be_more=len(found) >= limit)
         ids = [number for number in dict.fromkeys(run.id for run in found) if number not in self._seen]
         if len(ids) > MOST_AT_ONCE:
             self._is_full = True
