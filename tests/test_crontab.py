@@ -81,6 +81,10 @@ def test_names_leave_out_what_could_be_a_password(command):
     assert "secret" not in entries[0].name
 
 
+def test_a_line_that_stays_is_set_apart_from_the_next_job():
+    assert '"0-59/10 * * * *"\n\n[jobs.b]' in convert("0/10 * * * * a\n@daily b\n").render()
+
+
 def test_a_remark_is_made_once_and_other_comments_keep_their_paragraphs():
     converted = convert("# About\n\n\n# First\n@daily a &\n\n@daily b &\n\n")
     assert [note.partition(":")[0] for note in converted.notes] == ["lines 5, 7"]

@@ -146,6 +146,7 @@ class _Converter:
         except InvalidInput as error:
             self.comments.append(f"# {line}")
             self._note(number, f"not moved: {error}")
+            self.comments.append("")  # or it would seem to be about the next job
             return
         if description := self._take_description(read.comment):
             job = Definition.load({"description": description, **job.written})
