@@ -107,6 +107,8 @@ def test_a_faulty_file_names_the_place_and_changes_nothing(rig, tmp_path):
         'command = "a\\u0000"': "jobs.a.command: must not contain a NUL",
         'cron = "@daily"': "jobs.a: needs exactly one of: command, steps",
         "command = ": "not valid TOML: Invalid value (at line 3",
+        'command =\u00a0"a"': "(at line 3, column 10); the character there is U+00A0 NO-BREAK SPACE",
+        "command = \u201ca\u201d": "the character there is U+201C LEFT DOUBLE QUOTATION MARK",
         "command = " + "[" * 5000: "nested too deeply",
         'command = "x"\n[jobs.12]\ncommand = "x"': '"12" is not a name',
         'command = "x"\n[job.b]': 'unknown key "job"; did you mean "jobs"?',

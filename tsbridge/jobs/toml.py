@@ -1,6 +1,7 @@
 """TOML as the jobs file needs it: read in bounded memory, and written with a line for each key."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping
 
@@ -46,7 +47,22 @@ def read_toml(text: str) -> Table:
         raise InvalidInput(TOO_DEEP) from None
     except ValueError as error:
         cause, at, place = str(error).rpartition(" (at ")
-        raise InvalidInput(f"not valid TOML: {printable(clip(cause, 120))}{at}{clip(place, 120)}") from None
+        message = f"not valid TOML: {printable(clip(cause, 120))}{at}{clip(place, 120)}"
+        if character := _odd_character(text, place):
+            message += f"; the character there is {character}"
+        raise InvalidInput(message) from None
+
+
+def _odd_character(text: str, place: str) -> str | None:
+    """A no-break space or a curly quote, as pasted from a web page, looks just like the one that TOML wants."""
+    found = re.fullmatch(r"line (\d+), column (\d+)\)", place)
+    if not found:
+        return None
+    line, column = map(int, found.groups())
+    character = text.split("\n", line)[line - 1][column - 1 : column]
+    if character.isascii():
+        return None
+    return f"U+{ord(character):04X} {unicodedata.name(character, '')}".rstrip()
 
 
 def _is_plainly_small(text: str) -> bool:
