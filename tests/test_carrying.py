@@ -1,6 +1,7 @@
 """One ts job carries several runs, and each is still a run of its own."""
 
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -222,6 +223,16 @@ def test_an_idle_carrier_does_not_overtake_a_run_whose_worker_is_not_enqueued_ye
     found = dict.fromkeys(tokens("r1 o"), tickets.WAITING)
     passes.create(rig.home.path, "q.o.0.ff", passes.WORKING)
     assert claims.must_give_way(rig.home.path, "q", "o", found)
+
+
+@pytest.mark.parametrize(("stage_by_now", "must_leave"), [(tickets.WAITING, True), (tickets.DONE, False)])
+def test_a_new_worker_leaves_only_for_a_ticket_ahead_that_still_waits(rig, stage_by_now, must_leave):
+    home = rig.home.path
+    ahead, own = tokens("r1 r2")
+    Path(tickets.path(home, ahead, stage_by_now)).touch()
+    Path(tickets.path(home, own, tickets.WAITING)).touch()
+    listed_earlier = dict.fromkeys([ahead, own], tickets.WAITING)
+    assert claims.is_out_of_turn(home, own, listed_earlier) == must_leave
 
 
 def test_more_slots_than_one_call_enqueues_all_fill(site):

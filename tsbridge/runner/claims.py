@@ -102,7 +102,11 @@ def is_out_of_turn(home: str, worker: str, found: dict[str, str]) -> bool:
     waiting = tickets.in_line(workers, queue, passes.WAITING)
     earlier = [token for token in waiting if tickets.place_of(token) < tickets.place_of(worker)]
     served = set(map(tickets.lane_of, earlier + tickets.in_line(workers, queue, passes.WORKING)))
-    return bool(ahead - served)
+    unserved = ahead - served
+    if not unserved:
+        return False
+    # Its worker may just as well have run it and left, since the tickets were listed.
+    return bool(unserved & _lanes_ahead(queue, tickets.lane_of(worker), tickets.stages(f"{home}/tickets")))
 
 
 def _lanes_ahead(queue: str, lane: str, found: dict[str, str]) -> set[str]:
