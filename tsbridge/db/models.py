@@ -159,6 +159,7 @@ class Batch(Row):
     host = CharField(100)
     name = CharField(64)
     size = BigIntegerField(default=0)  # the highest position given out
+    absent = BigIntegerField(default=0)  # the positions whose runs were not stored, or were pruned without being done
     touched_at = DoubleField(index=True)  # when runs last joined it
 
 

@@ -19,6 +19,8 @@ batch_name = values.matching(r"\w[\w.-]{0,63}", "is not a batch's name: use up t
 _NAMED = (Batch.name == given("name"), Batch.host == given("host"))
 _FIND = Statement(Batch, lambda: Batch.select().where(*_NAMED))
 _GROW = Statement(Batch, lambda: Batch.update(size=Batch.size + given("count"), touched_at=given("now")).where(*_NAMED))
+_ADD_ABSENT = Statement(Batch, lambda: Batch.update(absent=Batch.absent + given("count")).where(*_NAMED))
+_IS_NOT_DONE = (Run.state << (*UNFINISHED, *FAILURES, State.CANCELLED), Run.retried_as.is_null())
 _LAST_RUN = Statement(Run, lambda: Run.select(fn.MAX(Run.id)))
 
 
@@ -61,6 +63,18 @@ def reserve(host: str, name: str, count: int, now: float) -> int:
     return int(_FIND.rows(host=host, name=name)[0].size) - count + 1
 
 
+def add_absent(host: str, name: str, count: int) -> None:
+    """In a transaction. A position without a run would otherwise be taken for one that is done."""
+    _ADD_ABSENT.execute(host=host, name=name, count=count)
+
+
+def note_pruned(ids: list[int]) -> None:
+    """In the transaction that is about to delete these runs."""
+    not_done = Run.select(Run.host, Run.batch).where(Run.id << ids, Run.batch.is_null(False), *_IS_NOT_DONE)
+    for (host, name), count in Counter(tuples(not_done)).items():
+        add_absent(host, name, count)
+
+
 def find_batch(host: str, name: str) -> Batch:
     """This host's batch of that name, or else another host's, if only one has it."""
     batches = list(Batch.select().where(Batch.name == batch_name(name)))
@@ -83,16 +97,16 @@ def open_batches(host: str, now: float) -> list[BatchProgress]:
 
 def progress_of(batch: Batch, now: float) -> BatchProgress:
     """Those that are done are not counted but deduced, since a batch that is joined for years has millions."""
-    not_done = (*UNFINISHED, *FAILURES, State.CANCELLED)
     query = Run.select(Run.state, fn.COUNT(SQL("*"))).where(
-        Run.batch == batch.name, Run.state << not_done, Run.host == batch.host, Run.retried_as.is_null()
+        Run.batch == batch.name, Run.host == batch.host, *_IS_NOT_DONE
     )
+    total = batch.size - batch.absent
     counts = Counter(dict(tuples(query.group_by(Run.state))))
     waiting = counts[State.PENDING] + counts[State.QUEUED]
     return BatchProgress(
         name=batch.name,
-        total=batch.size,
-        done=batch.size - counts.total(),
+        total=total,
+        done=total - counts.total(),
         failed=sum(counts[state] for state in FAILURES),
         cancelled=counts[State.CANCELLED],
         running=counts[State.RUNNING],

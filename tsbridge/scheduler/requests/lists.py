@@ -109,7 +109,9 @@ def _insert(runs: list[Run], now: float) -> list[int]:
         with db.atomic():
             insert_all(runs)
     except IntegrityError:  # another process has just stored one of the keys
-        return [starts.store_locked(run, now) for run in runs]
+        stored = [starts.store_locked(run, now) for run in runs]
+        batches.add_absent(runs[0].host, str(runs[0].batch), sum(number <= before for number in stored))
+        return stored
     place = (runs[0].host, runs[0].batch)
     ids = {position: number for number, host, batch, position in _AFTER.tuples(id=before) if (host, batch) == place}
     return [ids[run.position] for run in runs]
@@ -120,6 +122,7 @@ def _store_in_parts(home: Home, like: Run, entries: Sequence[Entry], progress: C
         first = _reserve(like, len(entries), home.now())
         positions = {"first_position": first, "last_position": first + len(entries) - 1}
         record = insert(LongList(host=like.host, batch=like.batch, touched_at=home.now(), **positions))
+        batches.add_absent(like.host, record.batch, len(entries))
     transitions.hold_for_list(like)
     ids: list[int] = []
     try:
@@ -128,6 +131,7 @@ def _store_in_parts(home: Home, like: Run, entries: Sequence[Entry], progress: C
             with open_home(home), locks.one_host(like.host):
                 _touch(record, home.now(), is_whole=len(ids) + len(part) == len(entries))
                 ids += _insert(runs, home.now())
+                batches.add_absent(like.host, record.batch, -len(part))
             progress(len(part))
     finally:
         with suppress(Unavailable):  # then a tick does it

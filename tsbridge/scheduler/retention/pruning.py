@@ -17,6 +17,7 @@ from tsbridge.db.statements import change, tuples
 from tsbridge.home import Home
 from tsbridge.jobs.channels import Settings
 from tsbridge.runner import records
+from tsbridge.scheduler.requests import batches
 from tsbridge.scheduler.retention import leftovers
 from tsbridge.states import UNFINISHED, State
 
@@ -161,6 +162,7 @@ class _Pruner:
         logs = tuples(Attempt.select(Attempt.log).where(Attempt.run << runs))
         self._remove_files(log for (log,) in logs if log)
         with locks.all_hosts():
+            batches.note_pruned(runs)
             Attempt.delete().where(Attempt.run << runs).execute()
             Run.delete().where(Run.id << runs).execute()
         self.has_changed = True
