@@ -160,14 +160,96 @@ def test_a_failure_that_was_retried_with_success_no_longer_counts(rig):
     assert (rig.api.batch("b").done, rig.api.wait_all(batch="b"), rig.api.wait_all([ids[1]])) == (4, [], [ids[1]])
 
 
-def test_a_bulk_retry_into_a_queue_that_has_gone_changes_nothing(rig):
+def retry_many(rig, *runs, **options):
+    """The ids that it gives, and the reason for each run that it passes over."""
+    passed_over = {}
+    return rig.api.retry_many(*runs, passed_over=passed_over.__setitem__, **options), passed_over
+
+
+def test_a_bulk_retry_passes_over_runs_whose_queue_has_gone(rig):
     rig.api.set_slots("q", 1)
     ids = [rig.api.submit("false", batch="b"), rig.api.submit("false", batch="b", queue="q")]
     work_off(rig, ids, [1, 1])
     rig.api.apply_text("queues.default.slots = 1", prune=True)
     with pytest.raises(NotFound, match='unknown queue "q"'):
-        rig.api.retry_many(batch="b")
-    assert len(list(rig.api.history())) == 2
+        rig.api.retry(ids[1], dry_run=True)
+    passed_over = {ids[1]: "the queue q has been removed"}
+    assert retry_many(rig, batch="b", dry_run=True) == (ids[:1], passed_over)
+    assert retry_many(rig, batch="b") == ([3], passed_over)
+
+
+def test_a_retry_by_filter_does_not_bring_back_a_removed_or_disabled_job(rig):
+    ids = []
+    for name in ("gone", "off"):
+        rig.api.define(name, "false")
+        ids.append(rig.api.run(name))
+        rig.finish(ids[-1], 1)
+    rig.api.remove("gone")
+    rig.api.define("off", "false", enabled=False)
+    new, passed_over = retry_many(rig, since="1h")
+    assert new == []
+    assert [passed_over[number].partition(";")[0] for number in ids] == [
+        "the job gone has been removed",
+        "the job off is disabled",
+    ]
+    assert retry_many(rig, ids) == ([3, 4], {})
+
+
+def test_a_run_whose_key_is_taken_stays_a_failure_of_its_batch(rig):
+    ids = []
+    for command in ("old", "new"):
+        ids.append(rig.api.submit(command, batch="b", key="K"))
+        rig.finish(ids[-1], 1)
+    passed_over = {ids[1]: "a run with the same key has yet to end"}
+    assert retry_many(rig, batch="b", dry_run=True) == (ids[:1], passed_over)
+    assert retry_many(rig, batch="b") == ([3], passed_over)
+    assert rig.api.retry(ids[1]) == 3
+    progress = rig.api.batch("b")
+    assert (progress.done, progress.failed, rig.api.get(ids[1]).retried_as) == (0, 1, None)
+    rig.finish(3)
+    assert [rig.api.get(number).command for number in rig.api.retry_many(batch="b")] == ["new"]
+
+
+def test_the_command_says_which_runs_a_retry_passed_over(site):
+    site.define("off", "false", alert="never")
+    site.wait(site.api.run("off"))
+    site.cli("set", "off", "--no-enabled")
+    assert "Retried 0 runs.\nPassed over 1 run (1): the job off is disabled" in site.cli("retry", "--job", "off").stderr
+
+
+def test_a_name_means_the_same_run_to_every_form_of_cancel(rig):
+    rig.api.define("job", "true")
+    rig.api.pause("job")
+    waiting, cancelled = rig.api.run("job"), rig.api.run("job")
+    rig.api.cancel(cancelled)
+    rig.cycle()
+    assert rig.api.cancel_many(["job"], dry_run=True) == [rig.api.cancel("job")] == [waiting]
+
+
+def test_a_wait_for_a_queue_or_a_job_takes_the_chains_that_use_it(rig):
+    rig.api.set_slots("video", 1)
+    rig.api.define("encode", "true", queue="video")
+    rig.api.define("inner", steps={"a": {"job": "encode"}})
+    rig.api.define("outer", steps={"a": {"job": "inner"}})
+    chain = rig.api.run("outer")
+    rig.cycle()
+    assert rig.api.ids(queue="video") == rig.api.ids(job="encode") == rig.api.ids() == [chain]
+
+
+@pytest.mark.parametrize("name", ["\udcff", "default ", 5])
+def test_the_queue_filter_takes_only_a_name(rig, name):
+    with pytest.raises(InvalidInput):
+        list(rig.api.history(queue=name))
+
+
+def test_pruned_failures_do_not_count_as_done(rig):
+    ids = rig.api.submit_many(["true"] * 5, batch="b")
+    work_off(rig, ids[:4], [1, 1, 0, 0])
+    rig.advance(7200)
+    rig.api.prune(older_than="1h")
+    progress = rig.api.batch("b")
+    assert progress.failed < 2
+    assert (progress.done, progress.total) == (2, 3 + progress.failed)
 
 
 def test_an_open_batch_says_how_far_it_is(rig):
@@ -204,6 +286,14 @@ def test_a_long_list_starts_only_when_it_is_whole(rig, small_parts):
     assert [rig.api.get(number).command for number in ids] == list("01234567")
     work_off(rig, ids, [0] * 8)
     assert states(rig, ids) == ["succeeded"] * 8
+
+
+def test_the_part_of_a_list_that_was_never_stored_does_not_count_as_done(rig, small_parts):
+    with pytest.raises(KeyboardInterrupt):
+        rig.api.submit_many(["true"] * 8, batch="b", progress=mock.Mock(side_effect=[None, KeyboardInterrupt]))
+    rig.cycle()
+    progress = rig.api.batch("b")
+    assert (progress.total, progress.done, progress.cancelled) == (3, 0, 3)
 
 
 def test_a_long_list_keeps_its_start_time(rig, small_parts):

@@ -42,7 +42,9 @@ def test_a_retry_that_the_overlap_policy_skips_does_not_count(rig):
     for day in "12":
         failed.append(rig.api.run("job", env={"DAY": day}))
         rig.finish(failed[-1], 1)
-    assert [rig.state(number) for number in rig.api.retry_many(job="job")] == ["pending", "skipped"]
+    passed_over = {}
+    assert [rig.state(new) for new in rig.api.retry_many(job="job", passed_over=passed_over.__setitem__)] == ["pending"]
+    assert passed_over == {failed[1]: "the overlap policy of job skipped the retry"}
     assert rig.api.retry_many(job="job", dry_run=True) == failed[1:]
 
 

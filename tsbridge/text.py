@@ -76,6 +76,10 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{ending}"
 
 
+def some_ids(ids: Sequence[int]) -> str:
+    return clip(", ".join(map(str, ids[:50])), 50)
+
+
 def unknown(what: str, name: str, known: Iterable[str]) -> str:
     """The message for a name that is not among `known`, with the nearest one, or else with all of a few."""
     import difflib

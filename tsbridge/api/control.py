@@ -52,7 +52,7 @@ class Control(Base):
     ) -> list[int]:
         """Ask those that have not ended to stop, and return their ids."""
         with self._opened() as (home, host):
-            ids = select_some(host, home.now(), runs, filters).among(UNFINISHED).matching()
+            ids = select_some(host, home.now(), runs, filters, prefers_unfinished=True).among(UNFINISHED).matching()
         if ids and not dry_run:
             try:
                 cancels.cancel_all(home, ids, cleanup)

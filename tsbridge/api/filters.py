@@ -24,7 +24,9 @@ class Filters(BesideJob, total=False):
     job: str | None
 
 
-def select(host: Host, now: float, runs: Iterable[Which] | None, filters: Filters) -> Selection:
+def select(
+    host: Host, now: float, runs: Iterable[Which] | None, filters: Filters, prefers_unfinished: bool = False
+) -> Selection:
     """Ids may be of any host. Other filters mean this one, or the only one that has the job or the batch."""
     for name in filters.keys() - Filters.__optional_keys__:
         raise InvalidInput(unknown("filter", name, Filters.__optional_keys__))
@@ -38,7 +40,7 @@ def select(host: Host, now: float, runs: Iterable[Which] | None, filters: Filter
         check_queue(owner, queue)
     return Selection(
         host=owner,
-        ids=None if runs is None else ids_of(host.name, runs),
+        ids=None if runs is None else ids_of(host.name, runs, prefers_unfinished),
         job=job,
         batch=batch,
         queue=queue,
@@ -47,9 +49,11 @@ def select(host: Host, now: float, runs: Iterable[Which] | None, filters: Filter
     )
 
 
-def select_some(host: Host, now: float, runs: Iterable[Which] | None, filters: Filters) -> Selection:
+def select_some(
+    host: Host, now: float, runs: Iterable[Which] | None, filters: Filters, prefers_unfinished: bool = False
+) -> Selection:
     """For a change, which must not reach every run because a filter was forgotten."""
-    selection = select(host, now, runs, filters)
+    selection = select(host, now, runs, filters, prefers_unfinished)
     if selection.is_everything:
         raise InvalidInput("name some runs, or choose them by job, batch, queue, since or state")
     return selection

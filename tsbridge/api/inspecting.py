@@ -212,7 +212,8 @@ def _awaited(selection: Selection, now: float) -> list[int]:
     if selection != Selection(host=selection.host, job=selection.job, queue=selection.queue):
         return selection.matching()
     is_later = (Run.waits == Waits.TIME) & (Run.due_at > now)
-    return selection.among(UNFINISHED).matching(Run.waits.is_null() | ~is_later)
+    due = selection.among(UNFINISHED).matching(Run.waits.is_null() | ~is_later)
+    return sorted({*due, *selection.chains_at_work()})
 
 
 def _seconds(timeout: Timeout) -> float | None:

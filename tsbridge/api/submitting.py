@@ -11,7 +11,7 @@ from tsbridge.db.models import Host, Job, Run
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs import values
 from tsbridge.jobs.definitions import Definition, parse_one_off
-from tsbridge.scheduler.requests import batches, lists, lookup, retries, starts
+from tsbridge.scheduler.requests import batches, bulk_retries, lists, lookup, retries, starts
 from tsbridge.scheduler.requests.lists import Entry
 from tsbridge.text import counted, moment
 
@@ -97,21 +97,31 @@ class Submitting(Base):
         with self._changing() as (home, host):
             found = lookup.find_run(host.name, run)
             retries.check_ended(found, "retry")
-            return found.id if dry_run else retries.retry(found, home.now())
+            if dry_run:
+                retries.check_queue(found)
+                return found.id
+            return retries.retry(found, home.now())
 
     def retry_many(
-        self, runs: Iterable[Which] | None = None, *, dry_run: bool = False, **filters: Unpack[Filters]
+        self,
+        runs: Iterable[Which] | None = None,
+        *,
+        dry_run: bool = False,
+        passed_over: Callable[[int, str], object] | None = None,
+        **filters: Unpack[Filters],
     ) -> list[int]:
         """Retry those that have ended, unless they succeeded or were retried, and return the ids of the new runs.
 
-        With `dry_run`, return the ids of the runs that would be retried.
+        With `dry_run`, return the ids of the runs that would be retried. `passed_over` is called with the id and the
+        reason for each run that is left as it is, such as one of a disabled job.
         """
+        pass_over = passed_over or (lambda run, reason: None)
         with self._opened() as (home, host):
-            ids = retries.candidates(select_some(host, home.now(), runs, filters))
+            ids = bulk_retries.candidates(select_some(host, home.now(), runs, filters), pass_over)
         if dry_run:
             return ids
         try:
-            return retries.retry_all(home, ids)
+            return bulk_retries.retry_all(home, ids, pass_over)
         finally:
             self._ring(home)
 

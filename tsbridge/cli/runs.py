@@ -1,6 +1,7 @@
 """Commands that start runs and wait for them."""
 
 import re
+from collections import defaultdict
 from typing import Annotated, Any
 
 from typer import Argument, Context
@@ -14,7 +15,7 @@ from tsbridge.errors import InvalidInput
 from tsbridge.jobs.keys import On
 from tsbridge.jobs.values import LONGEST_TEXT
 from tsbridge.states import State
-from tsbridge.text import counted, quoted, read_text
+from tsbridge.text import counted, quoted, read_text, some_ids
 
 SHORT_LIST = 10_000  # it is stored too soon for a progress bar to be of use
 
@@ -57,7 +58,9 @@ def run(
     env: Annotated[list[str] | None, option("A variable for the command. May be repeated.", "NAME=VALUE")] = None,
     start: Start = None,
     mark: Mark = None,
-    force: Annotated[bool, switch("--force", "Run it even if it is paused or disabled.")] = False,
+    force: Annotated[
+        bool, switch("--force", "Run it even if the job is paused or disabled. A paused queue still holds it.")
+    ] = False,
     wait: Wait = False,
     follow: Follow = False,
 ) -> None:
@@ -159,6 +162,7 @@ def retry(
     Example: tsbridge retry --batch photos
     """
     chosen = Filters(job=job, batch=batch, queue=queue, since=since, state=state)
+    left: dict[str, list[int]] = defaultdict(list)  # by the reason
     if one := filters.only_one(runs, chosen):
         number = bridge.retry(one, dry_run=dry_run)
         if not dry_run:
@@ -168,9 +172,13 @@ def retry(
     elif follow:
         raise InvalidInput("--follow is for one run")
     else:
-        ids = bridge.retry_many(runs or None, dry_run=dry_run, **chosen)
+        ids = bridge.retry_many(
+            runs or None, dry_run=dry_run, passed_over=lambda run, why: left[why].append(run), **chosen
+        )
     filters.print_ids(ids)
     say(f"{'Would retry' if dry_run else 'Retried'} {counted(len(ids), 'run')}.")
+    for reason, numbers in left.items():
+        say(f"Passed over {counted(len(numbers), 'run')} ({some_ids(numbers)}): {reason}.")
     if wait and not dry_run:
         waiting.wait_for(ids)
 

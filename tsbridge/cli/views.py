@@ -44,6 +44,8 @@ def history(
     names = {word for word in [*(words or ()), job] if word is not None and not word.isdecimal()}
     if len(names) > 1:
         raise InvalidInput("name one job at most")
+    if ids and len(ids) < len(words or ()):
+        raise InvalidInput("give either a job's name or ids")
     name = names.pop() if names else job
     chosen = BesideJob(batch=batch, queue=queue, since=since, state=state)
     if summary:

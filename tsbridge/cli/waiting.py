@@ -16,7 +16,7 @@ from tsbridge.errors import Unavailable
 from tsbridge.reports.history import RunInfo
 from tsbridge.reports.watching import Progress
 from tsbridge.states import FAILURES, State
-from tsbridge.text import clip, counted, printable, span
+from tsbridge.text import counted, printable, some_ids, span
 
 T = TypeVar("T")
 
@@ -61,7 +61,7 @@ def wait_for_chosen(runs: Sequence[int | str] | None, timeout: str | None, filte
     with _bar() as draw:
         failed = bridge.wait_all(runs, timeout, draw, **filters)
     if failed:
-        say(f"{counted(len(failed), 'run')} did not succeed: {clip(', '.join(map(str, failed[:50])), 50)}")
+        say(f"{counted(len(failed), 'run')} did not succeed: {some_ids(failed)}")
         raise Exit(1)
 
 

@@ -59,9 +59,9 @@ def id_in(which: int | str) -> int:
     return int(which)
 
 
-def id_of(host: str, which: int | str) -> int:
+def id_of(host: str, which: int | str, prefers_unfinished: bool) -> int:
     """An id is taken as it is, without a look at the database."""
-    return id_in(which) if is_id(which) else find_run(host, which).id
+    return id_in(which) if is_id(which) else find_run(host, which, prefers_unfinished).id
 
 
 def no_such_run(which: int | str) -> NotFound:

@@ -1,23 +1,14 @@
 """Makes a new run in place of one that has ended. The old one names the new in `retried_as`."""
 
-from collections.abc import Sequence
-
-from peewee import chunked
-
 from tsbridge.chains.progress import ChainPlan
 from tsbridge.db import locks
-from tsbridge.db.access import open_home
 from tsbridge.db.models import Job, Run
 from tsbridge.db.reads import RUN_BY_ID
-from tsbridge.db.statements import change, insert, tuples
+from tsbridge.db.statements import change, insert
 from tsbridge.errors import InvalidInput
-from tsbridge.home import Home
 from tsbridge.scheduler import new_runs
 from tsbridge.scheduler.requests import lookup, starts
-from tsbridge.scheduler.requests.selection import Selection
-from tsbridge.states import FAILURES, Origin, State
-
-PART = 250  # in one transaction, for which other writers must wait
+from tsbridge.states import Origin, State
 
 
 def check_ended(run: Run, verb: str) -> None:
@@ -46,15 +37,23 @@ def retry(run: Run, now: float) -> int:
             raise InvalidInput(f"its retry, run {latest.id}, is being stopped; ask again when that has ended")
         if latest.ended_at is None:
             return latest.id
-        if run.job is None:
-            lookup.find_queue(run.host, run.queue)
-        return _again(run, latest, now)
+        check_queue(run)
+        return again(run, latest, now)
 
 
-def _again(run: Run, latest: Run, now: float) -> int:
+def check_queue(run: Run) -> None:
+    """The queue that its retry would go to may have been removed."""
+    lookup.find_queue(run.host, job_of(run).definition.queue if run.job else run.queue)
+
+
+def again(run: Run, latest: Run, now: float) -> int:
+    """With the host locked. `latest` is the run or its last retry, and is marked only if the answer takes its place."""
     if run.job:
         return _again_as_job(run, latest, job_of(run), None, now)
-    number = _again_as_one_off(run, now)
+    holder = starts.holder_of_key(run)
+    if holder and run.batch:  # that one has a position of its own, or is not in the batch at all
+        return holder
+    number = holder or _again_as_one_off(run, now)
     change(latest, retried_as=number)
     return number
 
@@ -92,31 +91,3 @@ def _again_as_one_off(run: Run, now: float) -> int:
     new.position = run.position
     starts.give_key(new, run.key)
     return starts.store_locked(new, now)
-
-
-def candidates(selection: Selection) -> list[int]:
-    """Those that `retry_all` would retry. Skipped runs are among them only if their ids or their state were given."""
-    states = [*FAILURES, State.CANCELLED]
-    if selection.ids is not None or selection.states is not None:
-        states.append(State.SKIPPED)
-    ended = selection.among(states)
-    can_be_retried = (Run.retried_as.is_null(), Run.step.is_null(), Run.origin != Origin.BY_HAND)
-    # A queue that has gone is refused now, before anything is changed.
-    for conditions in ended.parts():
-        places = Run.select(Run.host, Run.job, Run.queue).where(*conditions, *can_be_retried).distinct()
-        for host, job, queue in tuples(places):
-            if job is None or not Job.select().where(Job.name == job, Job.host == host).exists():
-                lookup.find_queue(host, queue)
-    return ended.matching(*can_be_retried)
-
-
-def retry_all(home: Home, ids: Sequence[int]) -> list[int]:
-    """Return the ids of the new runs."""
-    new = []
-    for part in chunked(ids, PART):
-        with open_home(home), locks.all_hosts():
-            for number in part:
-                run = RUN_BY_ID.first(id=number)
-                if run is not None and run.retried_as is None:
-                    new.append(_again(run, run, home.now()))
-    return new

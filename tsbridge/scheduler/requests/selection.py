@@ -9,8 +9,9 @@ from tsbridge.db.dialects import MariaDb, Sqlite
 from tsbridge.db.fields import db
 from tsbridge.db.models import Queue, Run
 from tsbridge.errors import InvalidInput, NotFound
+from tsbridge.jobs.values import short_name
 from tsbridge.scheduler.requests import lookup
-from tsbridge.states import UNFINISHED, State
+from tsbridge.states import UNFINISHED, Origin, State
 from tsbridge.text import unknown
 
 IDS_AT_ONCE = 2000
@@ -75,6 +76,18 @@ class Selection:
         last = min((highest for _, highest in ends), default=NO_ID)
         return Run.id.between(first, last)
 
+    def chains_at_work(self) -> list[int]:
+        """The outermost chains that have an unfinished step of this job and in this queue."""
+        chains = set()
+        for step in Run.select(Run.id, Run.parent).where(
+            *self.among(UNFINISHED)._conditions(), Run.origin == Origin.STEP
+        ):
+            chain = step
+            while chain.parent:
+                chain = lookup.run_by_id(chain.parent)
+            chains.add(chain.id)
+        return sorted(chains)
+
     def matching(self, *more: Expression) -> list[int]:
         """Their ids, oldest first."""
         found: list[int] = []
@@ -119,8 +132,8 @@ def _ends(column: Field, values: Sequence[str]) -> tuple[int, int]:
 
 def _not_ended_by(since: float) -> list[Expression]:
     """A few runs are named by id. Of many, the lowest id spares a search of all that is older."""
-    recent = (Run.ended_at >= since, Run.state << UNFINISHED)
-    ended, unfinished = (Run.select(Run.id).where(condition) for condition in recent)
+    recent = (Run.state << UNFINISHED, Run.ended_at >= since)  # in this order, a run that ends meanwhile is found
+    unfinished, ended = (Run.select(Run.id).where(condition) for condition in recent)
     ids = [number for (number,) in db.execute(ended.union_all(unfinished).limit(IDS_AT_ONCE))]
     if len(ids) < IDS_AT_ONCE:
         return [Run.id << ids]
@@ -141,11 +154,11 @@ def states_named(names: str | Iterable[str] | None) -> tuple[State, ...] | None:
     return tuple(states) or None
 
 
-def ids_of(host: str, runs: Iterable[int | str]) -> tuple[int, ...]:
+def ids_of(host: str, runs: Iterable[int | str], prefers_unfinished: bool = False) -> tuple[int, ...]:
     """Each must exist. A job's name stands for one of its runs, as in `lookup.find_run`."""
     if isinstance(runs, str | int):
         raise InvalidInput("`runs` takes a list of runs")
-    ids = tuple(lookup.id_of(host, run) for run in runs)
+    ids = tuple(lookup.id_of(host, run, prefers_unfinished) for run in runs)
     for missing in set(ids).difference(Selection(ids=ids).matching()):
         raise lookup.no_such_run(missing)
     return ids
@@ -153,7 +166,7 @@ def ids_of(host: str, runs: Iterable[int | str]) -> tuple[int, ...]:
 
 def check_queue(host: str | None, name: str) -> None:
     """A misspelt name is refused, but a queue that was removed still has a history."""
-    if Queue.select().where(Queue.name == name).exists():
+    if Queue.select().where(Queue.name == short_name(name)).exists():
         return
     if not Run.select().where(Run.queue == name, Run.step.is_null()).exists():
         known = Queue.select().where(Queue.host == host) if host else Queue.select()

@@ -44,6 +44,12 @@ def give_key(run: Run, key: str | None) -> None:
         run.key_hash = run.open_key = lookup.hash_of_key(run.host, key)
 
 
+def holder_of_key(run: Run) -> int | None:
+    """The unfinished run that has this one's key."""
+    holder = _OPEN_KEY.first(hash=run.key_hash) if run.key_hash else None
+    return holder.id if holder else None
+
+
 def store(run: Run, now: float) -> int:
     """Return its id, or else that of the unfinished run that has its key."""
     if run.open_key is None and run.batch is None:
@@ -54,8 +60,8 @@ def store(run: Run, now: float) -> int:
 
 def store_locked(run: Run, now: float) -> int:
     """The same, for a caller that has locked the run's host."""
-    if run.open_key is not None and (same := _OPEN_KEY.first(hash=run.open_key)):
-        return same.id
+    if holder := holder_of_key(run):
+        return holder
     if run.batch is not None and run.position is None:
         run.position = batches.reserve(run.host, run.batch, 1, now)
     return insert(run).id
