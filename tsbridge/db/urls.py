@@ -196,14 +196,18 @@ def _with_tls(parameters: dict[str, object]) -> dict[str, object]:
     import ssl
 
     files = {name: str(parameters.pop(name)) for name in list(parameters) if name.startswith("ssl_")}
+    is_verified = mode != "required" or "ssl_ca" in files
     try:
-        context = ssl.create_default_context(cafile=files.get("ssl_ca"))
+        if is_verified:
+            context = ssl.create_default_context(cafile=files.get("ssl_ca"))
+        else:  # loading the system's authorities would only slow every command
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         if "ssl_cert" in files:
             context.load_cert_chain(files["ssl_cert"], files.get("ssl_key"), files.get("ssl_key_password", ""))
     except OSError as error:
         raise Unavailable(f"a certificate or key that the database URL names cannot be used: {error}") from None
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # the certificates that MySQL makes for itself would fail it
     context.check_hostname = mode == "verify_identity"
-    if mode == "required" and "ssl_ca" not in files:
+    if not is_verified:
         context.verify_mode = ssl.CERT_NONE
     return parameters | {"ssl": context}
