@@ -7,7 +7,7 @@ from tsbridge.alerts.ledger import Ledger
 from tsbridge.db.alert_models import ONE_OFFS, AlertKind, Payload, Streak
 from tsbridge.db.holds import Holds
 from tsbridge.db.models import Host, Run
-from tsbridge.db.reads import RUN_BY_ID
+from tsbridge.db.reads import chains_around
 from tsbridge.home import Home
 from tsbridge.jobs.definitions import AlertOn
 from tsbridge.states import State
@@ -38,9 +38,7 @@ class Alerter:
 
     def output_cut(self, run: Run, dropped_bytes: int) -> None:
         """Alerts once a day for each job, and once an hour for all one-offs."""
-        outermost = run
-        while outermost.parent is not None:
-            outermost = RUN_BY_ID.rows(id=outermost.parent)[0]
+        outermost = chains_around(run)[-1]
         if outermost.definition.alert == AlertOn.NEVER or self.is_silenced(run.owner):
             return
         if self._may_repeat(f"output cut {run.owner or ''}", DAY if run.owner else HOUR):

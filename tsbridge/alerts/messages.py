@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field, replace
 
+from tsbridge.db import reads
 from tsbridge.db.alert_models import AlertKind, Payload
 from tsbridge.db.models import Attempt, Run
-from tsbridge.db.reads import STEPS_OF_CHAIN
 from tsbridge.db.statements import Statement, given
 from tsbridge.jobs.definitions import AlertOn
 from tsbridge.states import FAILURES, Origin, State, result_in_words
@@ -72,7 +72,7 @@ def steps_of(run: Run) -> StepReport:
 
 
 def _add_steps(report: StepReport, chain: Run, prefix: str) -> None:
-    current = {str(row.step): row for row in STEPS_OF_CHAIN.rows(chain=chain.id) if row.parent_attempt == chain.attempt}
+    current = {str(row.step): row for row in reads.steps_of(chain)}
     for name in dict.fromkeys([*chain.definition.steps, *current]):  # its `only_if` has a row too
         step = current.get(name)
         if not prefix:

@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import peewee
 
@@ -133,6 +133,10 @@ class Postgres(_WritesInTransactions, peewee.PostgresqlDatabase):
             yield
 
 
+class _MariaDbConnection(Protocol):
+    def query(self, sql: str) -> int: ...
+
+
 class MariaDb(peewee.MySQLDatabase):
     def __init__(self, name: str, parameters: dict[str, Any]) -> None:
         super().__init__(
@@ -144,7 +148,7 @@ class MariaDb(peewee.MySQLDatabase):
             **parameters,
         )
 
-    def _initialize_connection(self, conn: Any) -> None:
+    def _initialize_connection(self, conn: _MariaDbConnection) -> None:
         """MySQL lacks this variable, and takes the statement for a comment."""
         conn.query(f"/*M! SET SESSION idle_transaction_timeout = {LONGEST_SILENCE} */")
 

@@ -44,7 +44,7 @@ def given(name: str) -> peewee.Node:
     return peewee.Value(_Name(name), converter=False, unpack=False)
 
 
-def has_come(time: peewee.Field) -> peewee.Expression:
+def up_to_now(time: peewee.Field) -> peewee.Expression:
     """It is `now` or earlier. The lower bound has PostgreSQL use the index even in a table without statistics."""
     return time.between(-sys.float_info.max, given("now"))
 

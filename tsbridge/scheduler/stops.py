@@ -7,7 +7,7 @@ from peewee import SQL, Expression
 from tsbridge.db import locks
 from tsbridge.db.models import Run
 from tsbridge.db.reads import RUN_BY_ID
-from tsbridge.db.statements import Statement, given, has_come, tuples
+from tsbridge.db.statements import Statement, given, tuples, up_to_now
 from tsbridge.home import Home
 from tsbridge.runner import passes, tickets
 from tsbridge.scheduler import handed, transitions
@@ -25,7 +25,7 @@ def _asked_or_expired() -> object:
     """Each kind has a limit of its own, or MariaDB would first collect all of them."""
     here = Run.select(Run.id, Run.state, Run.origin, Run.stop).where(Run.host == given("host")).limit(given("limit"))
     asked = here.where(Run.stop.between(min(State), max(State))).select_from(SQL("*"))
-    expired = here.where(has_come(Run.expires_at)).select_from(SQL("*"))
+    expired = here.where(up_to_now(Run.expires_at)).select_from(SQL("*"))
     return asked.union_all(expired)
 
 

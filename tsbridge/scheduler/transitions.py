@@ -8,7 +8,7 @@ from peewee import Case, Expression
 
 from tsbridge.db import statements
 from tsbridge.db.models import Attempt, Run
-from tsbridge.db.statements import Statement, given, has_come
+from tsbridge.db.statements import Statement, given, up_to_now
 from tsbridge.jobs.definitions import Definition
 from tsbridge.scheduler import turns
 from tsbridge.states import ACTIVE, RETRIED, Origin, Precedence, SkippedBy, State, Waits, exit_status
@@ -76,7 +76,7 @@ def release_list(*which: Expression) -> int:
 _END_DELAYS = Statement(
     Run,
     lambda: Run.update(waits=Waits.SLOT, not_before=None, ready_at=given("now")).where(
-        has_come(Run.not_before), Run.waits != Waits.LIST, Run.host == given("host")
+        up_to_now(Run.not_before), Run.waits != Waits.LIST, Run.host == given("host")
     ),
 )
 

@@ -10,9 +10,9 @@ from tsbridge.chains.course import Course
 from tsbridge.chains.outline import outline_of
 from tsbridge.chains.progress import CONDITION_STEP, ChainPlan
 from tsbridge.db.models import Run
-from tsbridge.db.reads import RUN_BY_ID
+from tsbridge.db.reads import RUN_BY_ID, steps_of
 from tsbridge.db.statements import Statement, change, given
-from tsbridge.scheduler.chains.rows import ending_of, steps_of
+from tsbridge.scheduler.chains.rows import ending_of
 from tsbridge.scheduler.context import Cycle
 from tsbridge.states import State
 

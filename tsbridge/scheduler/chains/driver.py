@@ -9,6 +9,7 @@ from tsbridge.chains.course import HastenStep, Move, SeeStep, SkipStep, StartSte
 from tsbridge.chains.progress import ChainPlan, Seen
 from tsbridge.chains.result import ChainResult, result_of
 from tsbridge.db.models import Job, Run
+from tsbridge.db.reads import steps_of
 from tsbridge.db.statements import Statement, change, given, insert, insert_all
 from tsbridge.jobs.definitions import Definition
 from tsbridge.scheduler import transitions
@@ -142,7 +143,7 @@ def _reach_limit(cycle: Cycle, run: Run) -> None:
     times_out_at = _times_out_at(run.definition, run.started_at or cycle.now)
     if times_out_at is not None and cycle.now >= times_out_at:
         stop = State.TIMEOUT
-    elif any(_has_begun(step) for step in chain_rows.steps_of(run)):
+    elif any(_has_begun(step) for step in steps_of(run)):
         change(run, expires_at=times_out_at)  # it has met its deadline
         return
     else:

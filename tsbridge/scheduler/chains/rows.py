@@ -6,7 +6,6 @@ from tsbridge.chains.course import Ending, SkipStep, StartStep
 from tsbridge.chains.evaluate import STOPPED_STEP, completed
 from tsbridge.chains.progress import CONDITION_STEP, OPERATOR, Seen, StepCause
 from tsbridge.db.models import Run
-from tsbridge.db.reads import STEPS_OF_CHAIN
 from tsbridge.db.statements import Statement, given
 from tsbridge.jobs.definitions import Definition
 from tsbridge.scheduler.new_runs import new_run
@@ -19,12 +18,6 @@ NOT_FOUND = 127
 _STOP_COLUMNS = (Run.id, Run.parent, Run.stop, Run.has_command)
 _STOP = Statement(Run, lambda: Run.select(*_STOP_COLUMNS).where(Run.id == given("id")))
 _STOPS_OF_STEPS = Statement(Run, lambda: Run.select(*_STOP_COLUMNS).where(Run.parent == given("chain")))
-
-
-def steps_of(chain: Run) -> list[Run]:
-    """Those of its current attempt, in the order in which they were made."""
-    steps = [step for step in STEPS_OF_CHAIN.rows(chain=chain.id) if step.parent_attempt == chain.attempt]
-    return sorted(steps, key=lambda step: step.id)
 
 
 def waits_for_stopped_steps(run: Run) -> bool:

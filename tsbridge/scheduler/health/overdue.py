@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tsbridge.alerts import durations
 from tsbridge.db.holds import time_held
 from tsbridge.db.models import Job, Run
+from tsbridge.db.reads import chains_around
 from tsbridge.db.statements import Statement, given
 from tsbridge.jobs import schedules
 from tsbridge.jobs.definitions import AlertOn, Definition
@@ -69,7 +70,7 @@ def find(work: Snapshot) -> list[Overdue]:
 def audience_of(work: Snapshot, found: Overdue) -> list[tuple[str | None, Definition]]:
     """The late work that wants alerts now: each job's name, and the definition that says where they go."""
     owners: list[tuple[str | None, Definition]] = [(job.name, job.definition) for job in found.jobs]
-    owners += [(run.owner, work.chains_around(run)[-1].definition) for run in found.late]
+    owners += [(run.owner, chains_around(run)[-1].definition) for run in found.late]
     return [
         (job, definition)
         for job, definition in owners
@@ -88,7 +89,7 @@ def _is_late(work: Snapshot, run: Run) -> bool:
 
 def _written_limit(work: Snapshot, run: Run) -> float | None:
     """Its own `warn_after`, or else that of the nearest chain around it that has one."""
-    limits = [each.definition.warn_after for each in work.chains_around(run)]
+    limits = [each.definition.warn_after for each in chains_around(run)]
     return next((limit for limit in limits if limit is not None), None)
 
 
@@ -157,7 +158,7 @@ def _time_free_to_start(work: Snapshot, run: Run) -> float:
 
 
 def _caused_by(work: Snapshot, run: Run, is_stuck: bool) -> Overdue:
-    chains = work.chains_around(run)
+    chains = chains_around(run)
     if run.parent and run.state != State.RUNNING and not is_stuck and not work.wait_of(run).is_explained:
         run = chains[1]  # it was seen between two steps, and the next is not to blame
     named = f"run {run.id} ({run.title})"

@@ -8,7 +8,7 @@ from peewee import SQL, fn
 
 from tsbridge.db.holds import Holds
 from tsbridge.db.models import LINE_ORDER, Queue, Run
-from tsbridge.db.reads import RUN_BY_ID, queues_of
+from tsbridge.db.reads import queues_of
 from tsbridge.db.statements import Statement, given
 from tsbridge.jobs.definitions import Overlap
 from tsbridge.states import ACTIVE, UNFINISHED, Origin, Precedence, State, Waits
@@ -213,10 +213,3 @@ class Snapshot:
         steps = _OPEN_STEPS.rows(chain=run.id)
         steps.sort(key=lambda step: (step.id not in self.suspects, step.state != State.RUNNING, step.id))
         return steps[0] if steps else None
-
-    def chains_around(self, run: Run) -> list[Run]:
-        """The run itself, then its chain, and so on outwards."""
-        runs = [run]
-        while runs[-1].parent is not None and (chain := RUN_BY_ID.first(id=runs[-1].parent)):
-            runs.append(chain)
-        return runs

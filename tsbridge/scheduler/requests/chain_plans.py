@@ -7,9 +7,10 @@ from tsbridge.chains import resume
 from tsbridge.chains.outline import outline_of
 from tsbridge.chains.progress import CONDITION_STEP, ChainPlan, Seen
 from tsbridge.db.models import Job, Run
+from tsbridge.db.reads import steps_of
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs.values import at
-from tsbridge.scheduler.chains.rows import ending_of, steps_of
+from tsbridge.scheduler.chains.rows import ending_of
 from tsbridge.states import Origin, State
 
 

@@ -8,6 +8,7 @@ from peewee import Case, Expression, Field, Select, chunked, fn
 from tsbridge.db.dialects import MariaDb, Sqlite
 from tsbridge.db.fields import db
 from tsbridge.db.models import Queue, Run
+from tsbridge.db.reads import chains_around
 from tsbridge.errors import InvalidInput, NotFound
 from tsbridge.jobs.values import short_name
 from tsbridge.scheduler.requests import lookup
@@ -78,15 +79,9 @@ class Selection:
 
     def chains_at_work(self) -> list[int]:
         """The outermost chains that have an unfinished step of this job and in this queue."""
-        chains = set()
-        for step in Run.select(Run.id, Run.parent).where(
-            *self.among(UNFINISHED)._conditions(), Run.origin == Origin.STEP
-        ):
-            chain = step
-            while chain.parent:
-                chain = lookup.run_by_id(chain.parent)
-            chains.add(chain.id)
-        return sorted(chains)
+        conditions = self.among(UNFINISHED)._conditions()
+        steps = Run.select(Run.id, Run.parent).where(*conditions, Run.origin == Origin.STEP)
+        return sorted({chains_around(step)[-1].id for step in steps})
 
     def matching(self, *more: Expression) -> list[int]:
         """Their ids, oldest first."""
