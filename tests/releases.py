@@ -5,8 +5,8 @@ import io
 import shutil
 import subprocess
 import sysconfig
-import tarfile
 import venv
+import zipfile
 from pathlib import Path
 
 from harness import ROOT
@@ -18,11 +18,11 @@ def unpack(commit, folder):
     """Its source, or None in a copy of the project that lacks the history."""
     if not shutil.which("git"):
         return None
-    archive = subprocess.run(["git", "archive", commit, "tsbridge", "hooks"], cwd=ROOT, capture_output=True)
+    command = ["git", "archive", "--format=zip", commit, "tsbridge", "hooks"]
+    archive = subprocess.run(command, cwd=ROOT, capture_output=True)
     if archive.returncode:
         return None
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder, filter="data")
+    zipfile.ZipFile(io.BytesIO(archive.stdout)).extractall(folder)
     compileall.compile_dir(folder, quiet=1)  # once, rather than in each environment
     return Path(folder)
 
