@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tsbridge.runner import env_file
-from tsbridge.runner.secrets import Masker
+from tsbridge.runner.secrets import Masker, masker_of
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def test_env_files_as_people_write_them(load):
         "H": "",
         "I": "True",
     }
-    assert loaded.masker.secrets == [b'a"b\\n', b"two words", b"x # y"]
+    assert loaded.secrets == {'a"b\\n', "two words", "x # y"}
 
 
 @pytest.mark.parametrize(
@@ -102,12 +102,12 @@ def test_each_load_sees_the_files_bytes_and_the_runs_variables(load):
 )
 def test_everyday_words_are_shown_unless_the_name_suggests_a_secret(load, line, shown):
     value = line.partition("=")[2]
-    masker = load(f"{line}\nOTHER=something").masker
+    masker = masker_of(load(line).secrets)
     assert masker.mask(value) == (value if shown else "*" * len(value))
 
 
 def test_each_line_of_a_value_is_masked(load):
-    assert load('KEY="first\\nsecond"').masker.mask("second, first") == "******, *****"
+    assert masker_of(load('KEY="first\\nsecond"').secrets).mask("second, first") == "******, *****"
 
 
 @pytest.mark.parametrize("line", ["hunter2", "A='hunter2", "1A=hunter2", ". ./hunter2.env", "A=hunter2\0"])

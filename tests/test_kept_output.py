@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 from tsbridge.runner import output
 from tsbridge.runner.output import END, SMALL, Output
-from tsbridge.runner.secrets import Masker
 
 STREAM = b"".join(b"%d\n" % number for number in range(600_000))
 MARK = re.compile(rb"\n\[\.\.\. ([\d,]+) bytes [^]]*\]\n")
@@ -72,7 +71,7 @@ def test_a_log_that_cannot_be_written_still_leaves_the_ends(tmp_path, size):
 
 def test_the_log_is_masked_as_it_grows_and_takes_nothing_late(tmp_path):
     log = tmp_path / "log"
-    sink = Output(str(log), 1 << 20, Masker([b"hunter2"]))
+    sink = Output(str(log), 1 << 20, frozenset(["hunter2"]))
     sink.write(b"a hunter2 hunt")
     assert not log.exists()
     sink.spill()

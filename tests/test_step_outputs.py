@@ -4,12 +4,12 @@ import os
 
 import pytest
 
-from tsbridge.runner import step_outputs
+from tsbridge.runner import step_outputs, tickets
 
 
-def read(folder, content):
+def read(folder, content, secrets=(), has_succeeded=True):
     (folder / "outputs").write_bytes(content)
-    return step_outputs.read(str(folder / "outputs"))
+    return step_outputs.read(str(folder / "outputs"), frozenset(secrets), has_succeeded)
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,8 @@ def read(folder, content):
     ],
 )
 def test_values_stay_text(tmp_path, content, values):
-    assert read(tmp_path, content) == values
+    outputs = read(tmp_path, content)
+    assert (outputs.values, outputs.fault) == (values, None)
 
 
 @pytest.mark.parametrize(
@@ -47,18 +48,42 @@ def test_values_stay_text(tmp_path, content, values):
         pytest.param(b"A=" + b"x" * 65534, "larger than 64 KiB", id="too much"),
     ],
 )
-def test_a_refusal_gives_the_reason_and_not_the_value(tmp_path, line, reason):
-    with pytest.raises(ValueError, match=reason) as caught:
-        read(tmp_path, b"OK=1\n" + line)
-    assert "hunter2" not in str(caught.value)
+def test_a_refusal_gives_the_reason_and_not_the_value_and_the_other_lines_count(tmp_path, line, reason):
+    outputs = read(tmp_path, b"OK=1\n" + line + b"\nDIR=tmp1\n")
+    assert reason in outputs.fault
+    assert "hunter2" not in outputs.fault
+    assert outputs.values == {"OK": "1", "DIR": "tmp1"}
+
+
+def test_half_a_line_does_not_count(tmp_path):
+    assert read(tmp_path, b"A=1\nDIR=tm", has_succeeded=False).values == {"A": "1"}
+    assert read(tmp_path, b"A=1\n" + b"#" * (step_outputs.MOST_READ - 11) + b"\nDIR=tmp1\n").values == {"A": "1"}
+
+
+def test_the_secrets_in_the_values_are_named_and_masked(tmp_path):
+    outputs = read(tmp_path, b"URL=x/hunter2\nA=1\n", secrets=["hunter2", "unused"])
+    assert (outputs.secrets, outputs.masked) == (["hunter2"], {"URL": "x/*******", "A": "1"})
 
 
 def test_a_file_that_is_gone_has_no_values(tmp_path):
-    assert step_outputs.read(str(tmp_path / "gone")) == {}
+    outputs = step_outputs.read(str(tmp_path / "gone"), frozenset(), True)
+    assert (outputs.values, outputs.fault) == ({}, None)
 
 
 @pytest.mark.parametrize("make", [os.mkfifo, os.mkdir])
 def test_something_else_in_its_place_is_refused(tmp_path, make):
     make(tmp_path / "outputs")
-    with pytest.raises(ValueError, match="TSBRIDGE_OUTPUT"):
-        step_outputs.read(str(tmp_path / "outputs"))
+    assert "TSBRIDGE_OUTPUT" in step_outputs.read(str(tmp_path / "outputs"), frozenset(), True).fault
+
+
+def test_what_a_dead_worker_left_is_read_with_its_secrets(tmp_path):
+    (tmp_path / "output").mkdir()
+    (tmp_path / "output/token.7.values").write_text("A=hunter2\nB=given\nDIR=tmp1\nHALF=x")
+    (tmp_path / "env").write_text("TOKEN=hunter2")
+    claimed = tickets.ClaimedTicket(worker_alive=False)
+    claimed.add(tickets.Command(run=7, env={}, variables={}, env_file=str(tmp_path / "env"), secrets=["given"]))
+    outputs = step_outputs.left_behind(str(tmp_path), "token", claimed, 7)
+    assert outputs.values == {"A": "hunter2", "B": "given", "DIR": "tmp1"}
+    assert outputs.secrets == ["given", "hunter2"]
+    (tmp_path / "env").unlink()
+    assert step_outputs.left_behind(str(tmp_path), "token", claimed, 7).secrets == ["given", "hunter2", "tmp1"]

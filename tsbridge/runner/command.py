@@ -13,8 +13,6 @@ from tsbridge.runner.output import Output
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from tsbridge.runner.secrets import Masker
-
 ANNOUNCE_AFTER = 0.05  # a command that ends sooner is never recorded as running
 MOST_AFTER_DEATH = 64 << 20  # the size up to which a log grows once its worker was killed
 MARKS = ("TSBRIDGE_HOME", "TSBRIDGE_RUN", "TSBRIDGE_ATTEMPT")
@@ -40,8 +38,8 @@ class Execution:
         self._events = events
         self._announce = announce
         self._log = tickets.log_name(ticket.token, command.run)
-        self._outputs_file = f"{ticket.home}/output/{ticket.token}.{command.run}.values"
-        self._masker: Masker | None = None
+        self._outputs_file = tickets.outputs_path(ticket.home, ticket.token, command.run)
+        self._secrets = frozenset(command.secrets)
         self._is_announced = False
         self._has_bequeathed = False
         self._begun = time.monotonic()
@@ -73,12 +71,12 @@ class Execution:
         return result
 
     def _new_output(self) -> Output:
-        return Output(f"{self._ticket.home}/logs/{self._log}", self._command.max_output, self._masker)
+        return Output(f"{self._ticket.home}/logs/{self._log}", self._command.max_output, self._secrets)
 
     def _keep_output_safe(self, output: Output) -> None:
         """From now on the output goes to the log, even if this process is killed."""
         output.spill()
-        if not self._masker and not self._has_bequeathed:  # the keeper cannot mask
+        if not self._secrets and not self._has_bequeathed:  # the keeper cannot mask
             self._has_bequeathed = True
             self._events.bequeath(self._log, min(self._command.max_output, MOST_AFTER_DEATH))
 
@@ -89,11 +87,11 @@ class Execution:
             from tsbridge.runner import env_file
 
             try:
-                secret = env_file.load(command.env_file, env | command.variables)
+                loaded = env_file.load(command.env_file, env | command.variables)
             except (OSError, ValueError) as error:
                 raise CannotStart(f"cannot read the env_file: {error}") from None
-            self._masker = secret.masker
-            env |= secret.values
+            self._secrets |= loaded.secrets
+            env |= loaded.values
         env |= command.variables
         if command.is_step:
             env["TSBRIDGE_OUTPUT"] = self._outputs_file
@@ -217,18 +215,16 @@ class Execution:
         if not is_empty:
             from tsbridge.runner import step_outputs
 
-            try:
-                result.outputs = step_outputs.read(self._outputs_file)
-                result.masked_outputs = {name: self._mask(value) for name, value in result.outputs.items()}
-            except (OSError, ValueError) as error:
-                result.fault = self._mask(str(error))
+            has_succeeded = not result.cause and result.code in (0, *self._command.ok_codes)
+            outputs = step_outputs.read(self._outputs_file, self._secrets, has_succeeded)
+            result.outputs = outputs.values
+            result.masked_outputs = outputs.masked
+            result.secrets = outputs.secrets
+            result.fault = result.fault or outputs.fault
         try:
             os.unlink(self._outputs_file)
         except OSError as error:  # the step has put something else there, which retention will clear away
             print(error, file=sys.stderr)
-
-    def _mask(self, text: str) -> str:
-        return self._masker.mask(text) if self._masker else text
 
 
 def _find_program(name: str, search_path: str) -> str:

@@ -9,8 +9,6 @@ import stat
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 
-from tsbridge.runner.secrets import Masker
-
 LIMIT = 1 << 20
 NAME = r"[A-Za-z_][A-Za-z0-9_]*+"
 ASSIGNMENT = re.compile(
@@ -42,9 +40,9 @@ EVERYDAY = frozenset(EVERYDAY_WORDS.split())
 class EnvFile:
     """It is no dataclass, since the worker cannot afford that import."""
 
-    def __init__(self, values: dict[str, str], masker: Masker | None) -> None:
+    def __init__(self, values: dict[str, str], secrets: frozenset[str]) -> None:
         self.values = values
-        self.masker = masker
+        self.secrets = secrets
 
 
 def load(path: str, known: Mapping[str, str]) -> EnvFile:
@@ -94,9 +92,7 @@ def _parse(content: bytes, referred: tuple[tuple[str, str], ...]) -> EnvFile:
             pieces.append(piece)
         values[name] = variables[name] = "".join(pieces)
         secrets.update(part for part in values[name].splitlines() if _is_secret(name, part))
-    if not secrets:
-        return EnvFile(values, None)
-    return EnvFile(values, Masker(secret.encode(errors="surrogateescape") for secret in secrets))
+    return EnvFile(values, frozenset(secrets))
 
 
 def _assignments(text: str) -> Iterator[tuple[int, re.Match[str]]]:

@@ -2,11 +2,6 @@
 
 import os
 
-from tsbridge.runner.lean import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from tsbridge.runner.secrets import Masker
-
 END = 16 * 1024  # what the database keeps of each end
 SMALL = 2 * END  # output up to this size needs no log
 LOG_END = 1 << 20  # what a log that was cut at `max_output` keeps of the end
@@ -31,10 +26,14 @@ class Kept:
 class Output:
     """Takes a command's output as it comes. The log only grows, so that it can be followed."""
 
-    def __init__(self, path: str, max_output: int, masker: "Masker | None" = None) -> None:
+    def __init__(self, path: str, max_output: int, secrets: frozenset[str] = frozenset()) -> None:
         self._path = path
         self._max_output = max_output
-        self._stream = masker.start() if masker else None
+        self._stream = None
+        if secrets:
+            from tsbridge.runner.secrets import masker_of
+
+            self._stream = masker_of(secrets).start()
         self._total = 0
         self._first = b""
         self._last = bytearray()

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 
 Spans = list[tuple[int, int]]
 
@@ -47,6 +47,12 @@ class Masker:
     def _begins_a_secret(self, beginning: bytes) -> bool:
         following = bisect_right(self.secrets, beginning)
         return following < len(self.secrets) and self.secrets[following].startswith(beginning)
+
+
+@lru_cache(maxsize=8)
+def masker_of(secrets: frozenset[str]) -> Masker:
+    """The runs of a batch share one."""
+    return Masker(secret.encode(errors="surrogateescape") for secret in secrets)
 
 
 class Stream:

@@ -6,22 +6,83 @@ Errors give a line's number and never its value, which may be a secret.
 import os
 import stat
 
+from tsbridge.runner import tickets
+
 LIMIT = 64 * 1024
+MOST_READ = 1 << 20  # of a file that is over the limit
 FILE = "$TSBRIDGE_OUTPUT"
+TOO_LARGE = f"{FILE} is larger than 64 KiB; put the data in $TSBRIDGE_SCRATCH, and pass on its path"
 
 
-def read(path: str) -> dict[str, str]:
-    """A value is all that follows the first `=`, as text. The last line for a name counts. Raises ValueError."""
+class Outputs:
+    """What a step has passed on. It is no dataclass, since the worker cannot afford that import."""
+
+    def __init__(self, values: dict[str, str], secrets: frozenset[str], fault: str | None) -> None:
+        self.values = values
+        self.masked = values
+        self.fault = fault  # why some of the file was refused
+        text = "\n".join(values.values())
+        self.secrets = sorted(secret for secret in secrets if secret in text)
+        if secrets:
+            from tsbridge.runner.secrets import masker_of
+
+            mask = masker_of(secrets).mask
+            self.masked = {name: mask(value) for name, value in values.items()}
+            self.fault = fault and mask(fault)
+
+
+def read(path: str, secrets: frozenset[str], has_succeeded: bool) -> Outputs:
+    """Every whole and valid line counts, and the last for a name wins. A value is all that follows the first `=`.
+
+    A last line without its newline is whole only if the step has succeeded. Past the limit, the longest are left out.
+    """
+    try:
+        content = _content(path).removeprefix(b"\xef\xbb\xbf")
+    except ValueError as error:
+        return Outputs({}, secrets, str(error))
+    fault = TOO_LARGE if len(content) > LIMIT else None
+    if fault or not has_succeeded:
+        content = content[: content.rfind(b"\n") + 1]
     values = {}
-    content = _content(path).removeprefix(b"\xef\xbb\xbf")
     for number, line in enumerate(content.splitlines(), start=1):
         if not line.strip() or line.lstrip().startswith(b"#"):
             continue
         try:
             name, value = _assignment(line)
+            values[name] = value
         except ValueError as error:
-            raise ValueError(f"{FILE}, line {number}: {error}") from None
-        values[name] = value
+            fault = fault or f"{FILE}, line {number}: {error}"
+    return Outputs(_within_limit(values), secrets, fault)
+
+
+def left_behind(home: str, token: str, claimed: tickets.ClaimedTicket, run: int) -> Outputs:
+    """For the scheduler: the outputs of a run whose worker died. A run that is no step has none.
+
+    The secrets are those that the command was given, and those of its `env_file`, which is read again. If that fails,
+    every output is taken for a secret. The file at `tickets.outputs_path` stays, for the caller to discard.
+    """
+    from tsbridge.runner import env_file
+
+    values = read(tickets.outputs_path(home, token, run), frozenset(), has_succeeded=False).values
+    command = claimed.commands.get(run)
+    if not values or command is None:
+        return Outputs({}, frozenset(), None)
+    secrets = frozenset(command.secrets)
+    try:
+        if command.env_file:
+            secrets |= env_file.load(command.env_file, command.env | command.variables).secrets
+    except (OSError, ValueError):
+        secrets |= {value for value in values.values() if len(value) >= env_file.SHORTEST_SECRET}
+    return Outputs(values, secrets, None)
+
+
+def _within_limit(values: dict[str, str]) -> dict[str, str]:
+    sizes = {name: len(f"{name}={value}".encode()) for name, value in values.items()}
+    room = LIMIT
+    for name in sorted(sizes, key=sizes.__getitem__):
+        room -= sizes[name]
+        if room < 0:
+            del values[name]
     return values
 
 
@@ -31,14 +92,11 @@ def _content(path: str) -> bytes:
         with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
             if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
                 raise ValueError(f"{FILE} is no longer a plain file")
-            content = file.read(LIMIT + 1)
+            return file.read(MOST_READ)
     except (FileNotFoundError, NotADirectoryError):
         return b""
     except OSError as error:
         raise ValueError(f"{FILE} cannot be read: {error.strerror}") from None
-    if len(content) > LIMIT:
-        raise ValueError(f"{FILE} is larger than 64 KiB; put the data in $TSBRIDGE_SCRATCH, and pass on its path")
-    return content
 
 
 def _assignment(line: bytes) -> tuple[str, str]:

@@ -46,6 +46,8 @@ class Command(Record):
     deadline: float | None
     max_output: int
     is_step: bool  # it gets a scratch directory, and a file for its outputs
+    secrets: list[str] = []  # noqa: RUF012 - these are masked along with the values of the `env_file`
+    ok_codes: tuple[int, ...] = ()  # besides 0; only after a success does an output count without its newline
 
 
 class Listed(Record):
@@ -83,8 +85,9 @@ class Result(Record):
     dropped: int = 0
     output: bytes = b""  # all of it, or its ends
     has_log: bool = False
-    outputs: dict[str, str] | None = None
+    outputs: dict[str, str] | None = None  # a step's whole and valid lines, however it ended
     masked_outputs: dict[str, str] | None = None
+    secrets: list[str] | None = None  # those of the command's secrets that occur in its outputs
 
 
 class Closed(Record):
@@ -144,6 +147,11 @@ def log_name(token: str, run: int) -> str:
     return f"{token}.{run}.log"
 
 
+def outputs_path(home: str, token: str, run: int) -> str:
+    """A step's $TSBRIDGE_OUTPUT."""
+    return f"{home}/output/{token}.{run}.values"
+
+
 def stages(folder: str) -> dict[str, str]:
     """The stage of each token in a folder of tickets or of passes."""
     found = {}
@@ -182,6 +190,7 @@ class ClaimedTicket:
 
     def __init__(self, worker_alive: bool) -> None:
         self.worker_alive = worker_alive
+        self.commands: dict[int, Command] = {}
         self.claim: Claim | None = None
         self.current: Starting | None = None  # the command that has started and has no result
         self.process: str | None = None  # that command's identity
@@ -189,7 +198,9 @@ class ClaimedTicket:
         self.is_closed = False
 
     def add(self, record: Record) -> None:
-        if isinstance(record, Claim):
+        if isinstance(record, Command):
+            self.commands[record.run] = record
+        elif isinstance(record, Claim):
             self.claim = record
         elif isinstance(record, Starting):
             self.current = record
