@@ -17,7 +17,7 @@ from tsbridge.jobs.keys import On
 from tsbridge.jobs.queues import QueueDefinition, parse_queue
 from tsbridge.jobs.toml import LARGEST_FILE
 from tsbridge.scheduler.requests.lookup import find_job
-from tsbridge.setup import edits, hosts, review, stored
+from tsbridge.setup import edits, hosts, review, stored, twins
 from tsbridge.setup.apply import load
 from tsbridge.setup.plan import Change, plan, plan_for_new_home
 from tsbridge.setup.rename import rename
@@ -90,12 +90,12 @@ class Definitions(Base):
         """The same for a file's text. Relative paths start at `folder`."""
         return _accepted(self._review(text, os.fspath(folder), prune, dry_run))
 
-    def check(self, file: Path) -> Review:
+    def check(self, file: Path, *, prune: bool = False) -> Review:
         """All that `apply` would say of a jobs file, as a result and not as an exception. It creates no home."""
-        return _of_file_only(self._review_file(os.fspath(file), prune=False, dry_run=True))
+        return _of_file_only(self._review_file(os.fspath(file), prune, dry_run=True))
 
-    def check_text(self, text: str, *, folder: Path = ".") -> Review:
-        return _of_file_only(self._review(text, os.fspath(folder), prune=False, dry_run=True))
+    def check_text(self, text: str, *, prune: bool = False, folder: Path = ".") -> Review:
+        return _of_file_only(self._review(text, os.fspath(folder), prune, dry_run=True))
 
     def export(self, name: str | None = None) -> str:
         """The definitions, or one job's, as a jobs file. Secret URLs are hidden; `apply` keeps the stored ones."""
@@ -136,11 +136,13 @@ class Definitions(Base):
             return Review(planned.problems + warnings, [review.describe(each, me) for each in planned.changes])
         with self._opened() as (home, host):
             planned = plan(host.name, document, prune)
-            return _reviewed(home, host, document, planned.changes, planned.problems)
+            problems = twins.problems(host.name, document, prune) + planned.problems
+            return _reviewed(home, host, document, planned.changes, problems)
 
     def _load(self, document: Document, prune: bool) -> Review:
         with self._editing() as (home, host):
             try:
+                refuse(twins.problems(host.name, document, prune))
                 changes = load(home, host, document, prune)
             except jobs_file.Refused as refused:
                 return Review(refused.problems)

@@ -153,12 +153,16 @@ def _print_values(change: ChangeInfo) -> None:
         print("    " + printable(line, keep="\n").replace("\n", "\n    "))
 
 
-def check(file: File, json: Json = False) -> None:
+def check(
+    file: File,
+    prune: Annotated[bool, switch("--prune", "Say what apply --prune would.")] = False,
+    json: Json = False,
+) -> None:
     """Validate a jobs file: it says all that apply would, and proves that no chain can stall.
 
     Example: tsbridge check jobs.toml
     """
-    review = bridge.check(file)
+    review = bridge.check(file, prune=prune)
     if json:
         screen.print_json({"ok": review.ok, "problems": review.problems})
         raise Exit(0 if review.ok else 2)

@@ -1,0 +1,47 @@
+"""Finds the jobs that a file seems to have renamed, and that would run under both names."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from tsbridge.jobs.definitions import Definition
+from tsbridge.jobs.jobs_file import Document, Problem
+from tsbridge.setup.stored import stored
+
+SCHEDULE = ("cron", "every", "starts", "ends", "not_on", "tz")
+WORK = ("command", "job", "stdin", "cwd", "env", "env_file", "params")
+
+
+def problems(me: str, document: Document, prune: bool) -> list[Problem]:
+    scheduled: dict[str, dict[str, Definition]] = defaultdict(dict)
+    for name, job in document.jobs.items():
+        if job.has_schedule:
+            scheduled[job.host or me][name] = job
+    if prune:
+        scheduled.pop(me, None)
+    found = []
+    for host, jobs in scheduled.items():
+        removal = "--prune" if host == me else "`tsbridge remove`"
+        for old, new in _renamed(stored(host).jobs, jobs, document):
+            message = (
+                f"jobs.{new}: it does the same at the same times as {old}, which the file lacks, so both would run; "
+                f"keep the history with `tsbridge rename {old} {new}`, or drop {old} with {removal}"
+            )
+            found.append(Problem(message, new))
+    return found
+
+
+def _renamed(
+    existing: Mapping[str, Definition], scheduled: Mapping[str, Definition], document: Document
+) -> Iterator[tuple[str, str]]:
+    """Each old name, with its new one."""
+    lacked = {_identity(job): name for name, job in existing.items() if job.enabled and name not in document.jobs}
+    for name, job in scheduled.items():
+        if name not in existing and (old := lacked.get(_identity(job))):
+            yield old, name
+
+
+def _identity(job: Definition) -> str:
+    schedule = [getattr(job, key) for key in SCHEDULE]
+    work = [[getattr(part, key) for key in WORK] for part in (job, *job.steps.values())]
+    return json.dumps([schedule, work], sort_keys=True)
