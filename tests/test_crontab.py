@@ -190,7 +190,8 @@ def test_a_name_that_is_taken_is_not_given_again():
 def test_a_leading_guard_becomes_only_if(command, only_if, work):
     converted = convert(f"57 0 * * 0 {command}")
     job = converted.entries[0].job
-    assert (job.only_if, job.command, converted.notes) == (only_if, work or "work | log && more;", [])
+    assert (job.only_if, job.command) == (only_if, work or "work | log && more;")
+    assert ["tests the date" in note for note in converted.notes] == [True] * ("date" in command)
 
 
 @pytest.mark.parametrize(

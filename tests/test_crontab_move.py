@@ -380,7 +380,7 @@ def test_the_real_cron_gives_the_same_arguments_input_and_environment_and_drives
     seen.mkdir()
     (site.dir / "probe.py").write_text(
         "import os, sys\n"
-        "env = {k: v for k, v in os.environ.items() if not k.startswith(('TSBRIDGE', 'LANG', 'LC_'))}\n"
+        "env = {k: v for k, v in os.environ.items() if not k.startswith(('TSBRIDGE', 'LANG', 'LC_', 'USER'))}\n"
         "env['PATH'] = env['PATH'].split(':')[:2]\n"
         "facts = sys.argv[1:], sys.stdin.read(), os.getcwd(), sorted(env.items())\n"
         f"open(f'{seen}/{{sys.argv[1]}}.{{\"TSBRIDGE_RUN\" in os.environ}}', 'a').write(repr(facts) + '\\n')\n"

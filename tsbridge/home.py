@@ -54,7 +54,8 @@ def account() -> pwd.struct_passwd:
 
 def cron_environment() -> dict[str, str]:
     user = account()
-    return {"HOME": user.pw_dir, "LOGNAME": user.pw_name, "SHELL": "/bin/sh", "PATH": JOB_PATH, "LANG": "C.UTF-8"}
+    of_user = {"HOME": user.pw_dir, "LOGNAME": user.pw_name, "USER": user.pw_name}
+    return of_user | {"SHELL": "/bin/sh", "PATH": JOB_PATH, "LANG": "C.UTF-8"}
 
 
 def default_path() -> str:

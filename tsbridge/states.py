@@ -61,6 +61,7 @@ class SkippedBy(StrEnum):
     PAUSE = "pause"
     HOLIDAY = "holiday"
     ONLY_IF = "only_if"
+    SKIP_CODE = "skip_code"
     SKIP_KEY = "skip_key"
     DEPENDENCY = "dependency"  # a step that it comes after did not succeed
 

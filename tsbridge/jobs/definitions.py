@@ -16,7 +16,7 @@ from tsbridge.text import printable, seconds, unknown
 CRON_QUEUE = "cron"  # of the jobs that were lines of a crontab
 NOT_ON_STEPS = On.JOB | On.ONE_OFF
 MERGED_KEYS = ("env", "params")  # tables that are changed variable by variable
-NOT_ON_CHAINS = ("stdin", "ok_codes")
+NOT_ON_CHAINS = ("stdin", "ok_codes", "skip_codes")
 NOT_IN_DEFAULTS = ("command", "steps", "rules")
 
 
@@ -185,6 +185,13 @@ class Definition(Written):
         values.as_tuple,
         option=Option("N", "An exit code that counts as success. Default: 0.", Takes.NUMBER | Takes.SEVERAL),
     )
+    skip_codes: tuple[int, ...] = key(
+        (),
+        values.one_or_list_of(values.integer(1, 255)),
+        values.as_tuple,
+        on=On.JOB,
+        option=Option("N", "An exit code that means that the run is skipped.", Takes.NUMBER | Takes.SEVERAL),
+    )
     retries: int = key(
         0, values.integer(0, 1000), option=Option("N", "Further attempts after a failure. Default: 0.", Takes.NUMBER)
     )
@@ -282,6 +289,7 @@ class Definition(Written):
         merged |= step.written
         merged["env"] = {**base.env, **step.env}
         merged.pop("deadline", None)
+        merged.pop("skip_codes", None)  # The next steps must not go on without its work.
         if "steps" in merged:
             merged["jobs"] = self.written["jobs"]
         return Definition.load(merged)
@@ -348,6 +356,7 @@ def parse_job(value: object, defaults: Mapping[str, object] | None = None) -> De
 
 def _check_chain(chain: Definition) -> None:
     require(chain.steps, "a chain needs at least one step")
+    require(not chain.skip_codes, "`skip_codes` needs `command`")
     for name in NOT_ON_CHAINS:
         require(name not in chain.written, f"`{name}` belongs on a step, not on the chain")
     ordered_by_after = any(step.after for step in chain.steps.values())

@@ -25,6 +25,9 @@ def outcome_of(run: Run, result: Result) -> Outcome:
         return Outcome(State.FAILED, ended_at, code, signal, "its only_if failed")
     if result.cause == tickets.CANNOT_START:
         return Outcome(State.FAILED, ended_at, code, reason=result.fault)
+    if result.code in run.definition.skip_codes:
+        reason = f"it exited with {code}, which is in its skip_codes"
+        return Outcome(State.SKIPPED, ended_at, code, reason=reason, skipped_by=SkippedBy.SKIP_CODE)
     if signal or (code != 0 and code not in run.definition.ok_codes):
         return Outcome(State.FAILED, ended_at, code, signal)
     if result.fault:

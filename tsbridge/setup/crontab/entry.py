@@ -8,13 +8,14 @@ from tsbridge.errors import InvalidInput
 from tsbridge.jobs import cron, cron_words, values
 from tsbridge.jobs.definitions import CRON_QUEUE
 from tsbridge.jobs.values import Table
+from tsbridge.setup.crontab import dates, flock
 from tsbridge.setup.crontab import shell as crontab_shell
 from tsbridge.setup.crontab.installed import Flavour, InstalledCron
 from tsbridge.setup.crontab.naming import PREPARES, WRAPS
 from tsbridge.setup.crontab.storage import TICK
 from tsbridge.text import quoted
 
-LONGEST_RANDOM_DELAY = 240  # cronie's limit, in minutes
+LONGEST_RANDOM_DELAY = 1440  # cronie's limit, in minutes
 # cronie takes a dash before the line to mean that it should not log it.
 ENTRY = re.compile(r"-?(?P<cron>@\S++|(?=[*0-9~])(?:\S++[ \t]++){4}\S++)[ \t]*+(?P<rest>.*)")
 FIELD_LIKE = re.compile(r"(?:[-*?,/0-9]|sun|mon|tue|wed|thu|fri|sat)++(?:\s|$)", re.IGNORECASE)
@@ -26,7 +27,6 @@ SUSPECT = {
     r"(?<![&>])&(?: ?[0-9]> ?\S+)?(?: #|$)": "the & ends the run at once, so the command's result will be unknown",
 }
 BASH_ONLY = re.compile(r"&>|\[\[ |<<<|<\(|\bRANDOM\b|(?:^|[;&|] ?)source ")
-WAITS_FOR_NO_LOCK = re.compile(r"\bflock (?:\S+ )?(?:-[a-z]*n|--nonblock|--nb)")
 
 
 @dataclass(frozen=True)
@@ -79,10 +79,23 @@ def read_line(line: str, variables: Mapping[str, str], reading: Reading) -> Line
     }
     if variables.get("HOME", reading.home) != reading.home:
         keys["cwd"] = variables["HOME"]
-    if "s" in options or WAITS_FOR_NO_LOCK.search(command):
+    if "s" in options or flock.gives_way(command):
         keys["overlap"] = "skip"  # Its lock did that. Otherwise runs would pile up behind a long one.
+    if flock.gives_way(command):
+        keys |= _skipped_if_locked(guarded.command, shell, reading.cron, remarks)
+    if expression != cron.REBOOT and dates.tests_the_date(command):
+        keys |= dates.on_time(expression, jitter)
+        remarks.append(dates.REMARK)
     keys["env"] = _environment(variables, reading.cron)
     return Line(keys, "n" in options, comment, remarks)
+
+
+def _skipped_if_locked(command: str, shell: str, installed: InstalledCron, remarks: list[str]) -> Table:
+    marked, codes = flock.with_own_codes(command)
+    if codes and installed.flock_takes_code and crontab_shell.SHELLS.fullmatch(shell):
+        return {"command": marked, "skip_codes": codes}
+    remarks.append(flock.REMARK)
+    return {}
 
 
 def _schedule(written: str, remarks: list[str]) -> tuple[str, int]:
@@ -117,9 +130,10 @@ def _without_random_minute(written: str) -> tuple[str, int]:
 
 
 def random_delay(written: str) -> int:
-    """In minutes. cronie ignores a value that is out of its range."""
-    if re.fullmatch("[0-9]{1,3}", written) and int(written) <= LONGEST_RANDOM_DELAY:
-        return int(written)
+    """In minutes. cronie reads the number at the start, and ignores one that is out of its range."""
+    number = re.match("[0-9]{1,9}", written)
+    if number and int(number[0]) <= LONGEST_RANDOM_DELAY:
+        return int(number[0])
     return 0
 
 
@@ -189,4 +203,6 @@ def _environment(variables: Mapping[str, str], installed: InstalledCron) -> dict
     """Cron sets HOME, LOGNAME and SHELL itself, over what PAM says, and so does tsbridge."""
     from_pam = {name: value for name, value in installed.variables.items() if name not in ("PATH", "HOME")}
     merged = {"PATH": installed.path, **from_pam, **variables}
+    if installed.flavour == Flavour.CRONIE:
+        merged.pop("USER", None)  # A crontab cannot change it there.
     return {name: value for name, value in merged.items() if name not in ("SHELL", "LOGNAME")}

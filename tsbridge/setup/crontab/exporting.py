@@ -18,7 +18,7 @@ from tsbridge.text import printable, quoted
 
 # Any other key is reported, so a new one cannot be lost silently.
 EXPRESSED = ("command", "description", "only_if", "cwd", "env", "params", "shell", "stdin", "cron", "enabled", "host")
-CRONS_OWN = ("SHELL", "MAILTO", "CRON_TZ", "RANDOM_DELAY", "HOME", "LOGNAME")  # variables that cron acts on
+CRONS_OWN = ("SHELL", "MAILTO", "CRON_TZ", "RANDOM_DELAY", "HOME", "LOGNAME", "USER")  # variables that cron acts on
 MAILS_OUTPUT = "cron mails whatever a job prints, and says nothing of a silent failure"
 ONLY_MAILS = "cron can only mail, so the other channels will hear nothing"
 OF_MOST_JOBS = (MAILS_OUTPUT, ONLY_MAILS)  # The crontab says these once, at its top.
@@ -120,7 +120,7 @@ class Exporter:
         if job.overlap == Overlap.ALLOW:
             kept.add("overlap")
         if job.catch_up == CatchUp.NONE:
-            kept.add("catch_up")
+            kept |= {"catch_up", "deadline"}  # Cron starts a line on time, or not at all.
         if lost := [key for key in job.written if key not in kept]:
             yield f"cron cannot express {', '.join(lost)}"
         if len(job.cron) > 1:

@@ -13,6 +13,9 @@ from tsbridge.home import JOB_PATH
 CRON_PATH = "/usr/bin:/bin"
 PAM_VARIABLE = re.compile(r"[ \t]*(?:export +)?(?P<name>\w+)=(?P<value>[^#]*).*", re.ASCII)
 DEEPEST_INCLUDE = 5
+# What cronie passes on from its own environment, and where systemd gets that from.
+INHERITED = re.compile(r"LANG|LANGUAGE|LC_[A-Z]+|RANDOM_DELAY|MAILFROM")
+DAEMON_FILES = ("default/locale", "locale.conf", "sysconfig/crond")
 
 
 class Flavour(Enum):
@@ -28,6 +31,8 @@ class InstalledCron:
     variables: Mapping[str, str] = field(default_factory=dict)  # from PAM
     passes_on_path: bool = False  # as Ubuntu starts it
     can_mail: bool = True  # without a sendmail, it drops what its commands print
+    inherited: Mapping[str, str] = field(default_factory=dict)  # as if they were set at the top of each crontab
+    flock_takes_code: bool = True  # BusyBox's has no -E
 
     @property
     def path(self) -> str:
@@ -56,7 +61,15 @@ def installed(root: str = "/") -> InstalledCron:
     for service in ("cron", "crond"):
         for file in _environment_files(etc / "pam.d" / service, DEEPEST_INCLUDE):
             variables.update(_pam_variables(_text(Path(root, file.lstrip("/")))))
-    return InstalledCron(flavour(root), variables, _passes_on_path(root), _has_sendmail(root))
+    found = flavour(root)
+    return InstalledCron(
+        found,
+        variables,
+        passes_on_path=_passes_on_path(root),
+        can_mail=_has_sendmail(root),
+        inherited=_inherited(etc) if found == Flavour.CRONIE else {},
+        flock_takes_code="conflict-exit-code" in _text(Path(root, "usr/bin/flock")),
+    )
 
 
 def flavour(root: str = "/") -> Flavour:
@@ -76,6 +89,11 @@ def _text(path: Path) -> str:
         return os.fsdecode(path.read_bytes())
     except OSError:
         return ""
+
+
+def _inherited(etc: Path) -> dict[str, str]:
+    of_daemon = _pam_variables("\n".join(_text(etc / name) for name in DAEMON_FILES))
+    return {name: value for name, value in of_daemon.items() if INHERITED.fullmatch(name)}
 
 
 def _passes_on_path(root: str) -> bool:

@@ -21,7 +21,7 @@ from tsbridge.jobs.jobs_file import Document
 from tsbridge.jobs.queues import QueueDefinition
 from tsbridge.scheduler.health import verdict
 from tsbridge.setup import apply, review, systemd
-from tsbridge.setup.crontab import installed, storage, syntax
+from tsbridge.setup.crontab import flock, installed, storage, syntax
 from tsbridge.setup.crontab.entry import ENTRY
 from tsbridge.setup.crontab.storage import active_lines, clean, lines
 from tsbridge.setup.crontab.syntax import MOVED, Converted, Entry
@@ -102,7 +102,7 @@ def _warnings(home: Home, host: Host, document: Document, converted: Converted) 
 def warnings_of_doubles(jobs: Mapping[str, Definition]) -> list[str]:
     """For new jobs whose commands are in the user's crontab."""
     try:
-        active = _without_escapes("\n".join(active_lines(storage.read())))
+        active = _comparable("\n".join(active_lines(storage.read())))
     except Unavailable:
         return []
     doubled = [name for name, job in jobs.items() if _has_line(active, job, remembered="")]
@@ -116,7 +116,7 @@ def warnings_of_doubles(jobs: Mapping[str, Definition]) -> list[str]:
 
 def essence(job: Definition) -> str:
     """What makes a job and a line the same work."""
-    return json.dumps([job.cron, job.tz, job.only_if, job.command, job.stdin])
+    return json.dumps([job.cron, job.tz, job.only_if, flock.comparable(str(job.command)), job.stdin])
 
 
 def _with_names_of_twins(entries: list[Entry], jobs: Mapping[str, Definition]) -> list[Entry]:
@@ -232,7 +232,7 @@ def _take_over(home: Home, host: Host) -> None:
         except (OSError, Unavailable):
             continue  # Cron may still read it. `status` shows that they stand by.
         marks = _marks(text)
-        active = _without_escapes("\n".join(active_lines(text)))
+        active = _comparable("\n".join(active_lines(text)))
         for job in jobs:
             if job.source != source or job.standby is None:
                 continue
@@ -252,14 +252,15 @@ def _marks(text: str) -> dict[str, float]:
     return marks
 
 
-def _without_escapes(text: str) -> str:
-    return text.replace("\\", "")
+def _comparable(text: str) -> str:
+    """Without the escapes, and what the import changes in a command."""
+    return flock.comparable(text.replace("\\", ""))
 
 
 def _has_line(active: str, job: Definition, remembered: str) -> bool:
     """Any line with its command counts, whatever its times: to stand by for too long is safer than to run twice."""
     commands = filter(None, [remembered, job.command])
-    return any(_without_escapes(str(command)) in active for command in commands)
+    return any(_comparable(str(command)) in active for command in commands)
 
 
 def _begin(job: Job, after: float) -> None:

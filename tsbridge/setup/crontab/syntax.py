@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import count
+from string import Template
 
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs.channels import Channel, parse_channel
@@ -100,7 +101,8 @@ def convert(
     all_lines = lines(text.rstrip(" \t\r\n"))
     if len(all_lines) > MOST_LINES:
         raise InvalidInput(f"a crontab may have {MOST_LINES:,} lines")
-    converter = _Converter(Reading(user, home, system, cron or InstalledCron()))
+    cron = cron or InstalledCron()
+    converter = _Converter(Reading(user, home, system, cron), dict(cron.inherited))
     for number, line in enumerate(all_lines, 1):
         converter.take(number, clean(line))
     names = names_for([entry.job for entry in converter.entries], taken)
@@ -112,7 +114,7 @@ def convert(
 @dataclass
 class _Converter:
     reading: Reading
-    variables: dict[str, str] = field(default_factory=dict)
+    variables: dict[str, str]
     entries: list[Entry] = field(default_factory=list)
     channels: dict[str, Channel] = field(default_factory=dict)
     notes: dict[str, list[str]] = field(default_factory=dict)  # the lines that each remark is about
@@ -129,7 +131,8 @@ class _Converter:
         elif variable := variable_in(line):
             name, value = variable
             self.variables[name] = value
-            self._note(number, *_variable_remarks(name, value, self.reading.cron))
+            as_read = _as_read(name, self.variables, self.reading)
+            self._note(number, *_variable_remarks(name, as_read, self.reading.cron))
         elif line and not MOVED.match(line):
             self._take_job(number, line)
         self.just_above = 0
@@ -187,12 +190,20 @@ def _is_prose(comment: str) -> bool:
 
 def _recipient(variables: Mapping[str, str], reading: Reading) -> str:
     """Empty if cron sent no mail. An address that somebody asked for is kept, even if mail does not work yet."""
-    written = variables.get("MAILTO")
-    if written is None:
+    if "MAILTO" not in variables:
         return reading.user if reading.cron.can_mail else ""
+    written = _as_read("MAILTO", variables, reading)
     if written and not _is_address(written):
         return reading.user
     return written
+
+
+def _as_read(name: str, variables: Mapping[str, str], reading: Reading) -> str:
+    """A variable's value for cron itself. cronie expands MAILTO, though not for the command."""
+    if name != "MAILTO" or reading.cron.flavour != Flavour.CRONIE:
+        return variables[name]
+    known = {**reading.cron.variables, **variables, "USER": reading.user, "LOGNAME": reading.user}
+    return Template(variables[name]).safe_substitute(known)
 
 
 def _is_address(text: str) -> bool:
