@@ -98,9 +98,16 @@ def test_each_load_sees_the_files_bytes_and_the_runs_variables(load):
         ("DB_PW=local", False),
         ("STAGE=hunter2", False),
         ("CODE=4711", False),
+        ("PORT=8000", True),
+        ("TIMEOUT_MS=300000", True),
+        ("RATE=0.25", True),
+        ("OFFSET=-3600", True),
+        ("CARD_PIN=8000", False),
+        ("DB_PASSWORD=123456", False),
+        ("ACCOUNT=12345678", False),
     ],
 )
-def test_everyday_words_are_shown_unless_the_name_suggests_a_secret(load, line, shown):
+def test_everyday_words_and_short_numbers_are_shown_unless_the_name_suggests_a_secret(load, line, shown):
     value = line.partition("=")[2]
     masker = masker_of(load(line).secrets)
     assert masker.mask(value) == (value if shown else "*" * len(value))

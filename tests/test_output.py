@@ -1,7 +1,10 @@
 """A run's output and its `env_file`, on the real ts."""
 
+import psutil
 import pytest
 from harness import alive, until
+
+from tsbridge.runner.output import UNFINISHED
 
 SIXTY = "".join(f"KEY_{number}=secret-number-{number}-of-sixty\n" for number in range(60))
 
@@ -57,8 +60,76 @@ def test_output_is_masked_before_it_reaches_a_file(site):
     assert site.files_with("hunter2") == []
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        """awk 'BEGIN { for (i = 0; i < 3000; i++) { print ENVIRON["TOKEN"]; print "note" > "/dev/stderr" } }' """,
+        """perl -e 'for (1..3000) { print "$ENV{TOKEN}\\n"; warn "note\\n" }' """,
+        """perl -e '$| = 1; for (1..3000) { print STDERR "hunt"; print "note\\n"; print STDERR "er2000\\n" }' """,
+    ],
+)
+def test_a_secret_is_masked_when_the_other_stream_writes_in_the_middle_of_it(site, command):
+    run = site.wait(site.submit(command, **with_env(site, "TOKEN=hunter2000")))
+    assert sorted(site.api.output(run.id)) == sorted(b"**********\nnote\n" * 3000)
+
+
+def test_without_secrets_the_two_streams_keep_their_exact_order(site):
+    run = site.wait(site.submit("for n in $(seq 500); do echo $n; echo $n >&2; done", **with_env(site, "PORT=8000")))
+    assert site.api.output(run.id) == b"".join(b"%d\n" % number * 2 for number in range(1, 501))
+
+
+def test_with_secrets_the_stream_that_was_written_first_comes_first(site):
+    command = "kill -STOP $PPID; echo a hunter >&2; echo $TOKEN; kill -CONT $PPID"
+    run = site.wait(site.submit(command, **with_env(site, "TOKEN=hunter2")))
+    assert site.api.output(run.id) == b"a hunter\n*******\n"
+
+
+@pytest.mark.parametrize(
+    "stage", ['while read l; do echo "$(echo $l)"; done', "sleep 0.5; cat", "sort -n | (sleep 0.5; cat)"]
+)
+def test_output_that_trails_its_command_is_kept(site, stage):
+    run = site.wait(site.submit(["bash", "-c", f"exec > >({stage}) 2>&1; seq 300; exit 3"]))
+    assert (run.state, run.exit_code) == ("failed", 3)
+    assert site.api.output(run.id) == b"".join(b"%d\n" % number for number in range(1, 301))
+
+
+def test_output_that_trails_for_too_long_is_cut_and_marked(site):
+    site.patch_workers("from tsbridge.runner import command\ncommand.LONGEST_DRAIN = 0.3")
+    run = site.wait(site.submit(["bash", "-c", "echo first; exec > >(sleep 99; cat); echo second"]))
+    assert (run.state, site.api.output(run.id)) == ("succeeded", b"first\n" + UNFINISHED)
+
+
+@pytest.mark.parametrize("daemon", ["sleep 300", "sleep 300 | cat"])
+def test_a_silent_daemon_is_not_waited_for(site, daemon):
+    site.patch_workers("from tsbridge.runner import command\ncommand.LONGEST_DRAIN = 999")
+    run = site.wait(site.submit(f"{daemon} & echo ok"))
+    assert (run.state, site.api.output(run.id)) == ("succeeded", b"ok\n")
+
+
+def test_a_trap_sees_its_daemon_end(site):
+    site.give_workers_a_clock()
+    stop = "kill $(cat daemon); while kill -0 $(cat daemon); do sleep 0.05; done; echo stopped > ledger; exit"
+    run = site.submit(f"(setsid sleep 99 & echo $! > daemon); trap '{stop}' TERM; {site.gate()}", timeout="1h")
+    until(lambda: site.lines("gate.pids"))
+    site.let_an_hour_pass()
+    assert (site.wait(run).state, site.lines("ledger")) == ("timeout", ["stopped"])
+
+
+@pytest.mark.parametrize("command", ["cat", ["./missing"]])
+def test_nothing_stays_in_the_directory_of_a_command_that_has_ended(site, command):
+    site.make_workers_patient()
+    (mount := site.dir / "mount").mkdir()
+    (mount / "env").write_text("TOKEN=hunter2")
+    site.wait(site.api.submit(command, cwd=mount, env_file=mount / "env", only_if="true"))
+    assert site.processes("worker")
+    held = []
+    for process in psutil.process_iter(["cwd", "open_files"]):
+        held += [process.info["cwd"], *(file.path for file in process.info["open_files"] or ())]
+    assert [path for path in held if path and path.startswith(str(mount))] == []
+
+
 def test_late_output_is_discarded_and_its_writer_goes_on(site):
-    late = f"{site.gate()}; echo $TOKEN; seq 100000; echo $? > survived"
+    late = f"{site.gate()}; echo $TOKEN; seq 100000 && seq 100000 >&2; echo $? > survived"
     run = site.wait(site.submit(f"seq 20000; ({late}) &", **with_env(site, "TOKEN=hunter2")))
     following = site.submit(f"{site.gate('second')}; echo mine")
     site.reach(following, "running")
@@ -96,6 +167,7 @@ def test_an_attempt_has_its_cpu_time_and_peak_memory(site):
             "echo cannot open database on localhost: no such file",
             "****** open database on localhost: no such file\n",
         ),
+        ("PORT=8000\nPIN=4711\n", "echo 18000 rows, $PIN", "18000 rows, ****\n"),
         ('SITE=Shop\nSENDER="${SITE}"\n', 'test "$SENDER" = Shop && echo same', "same\n"),
         ("WHERE=$HOME/$TSBRIDGE_RUN$NOBODY\n", 'test "$WHERE" = "$HOME/1\\$NOBODY" && echo same', "same\n"),
         ('KEY="first\\nsecond"\n', "printenv KEY | wc -l; printenv KEY", "2\n*****\n******\n"),

@@ -8,12 +8,14 @@ from tsbridge.runner import processes, records, tickets
 from tsbridge.runner.claims import OpenTicket
 from tsbridge.runner.events import Events
 from tsbridge.runner.lean import TYPE_CHECKING, signal
-from tsbridge.runner.output import Output
+from tsbridge.runner.output import STDERR, STDOUT, Output
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
 ANNOUNCE_AFTER = 0.05  # a command that ends sooner is never recorded as running
+QUIET = 0.1  # once the command has ended, a silence this long ends its output, unless a filter is at work
+LONGEST_DRAIN = 10  # how long output may go on after the command has ended
 MOST_AFTER_DEATH = 64 << 20  # the size up to which a log grows once its worker was killed
 MARKS = ("TSBRIDGE_HOME", "TSBRIDGE_RUN", "TSBRIDGE_ATTEMPT")
 ALL_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
@@ -104,10 +106,6 @@ class Execution:
 
     def _run_guard_and_command(self, env: dict[str, str], output: Output) -> None:
         command, result = self._command, self._result
-        try:
-            os.chdir(command.cwd)
-        except OSError as error:
-            raise CannotStart(f"cannot enter the directory: {error}") from None
         if command.only_if:
             self._run_process(command.only_if, env, None, output)
             if result.code and not result.cause:
@@ -119,21 +117,36 @@ class Execution:
 
     def _run_process(self, argv: list[str], env: dict[str, str], stdin: str | None, output: Output) -> None:
         events, result = self._events, self._result
-        pid = self._spawn(argv, env, stdin, output)
-        events.command = pid
+        pid = self._spawn_in_directory(argv, env, stdin, output)
+        events.watch(pid)
         self._note_process(processes.identity(pid))
-        while True:
+        while not (ended := events.ended):
             events.wait(self._time_to_next_alarm())
-            if ended := events.reap(pid):
-                break
-            self._act_on_alarms(pid, output)
-        events.command = None
+            if not events.ended:
+                self._act_on_alarms(pid, output)
         if events.stop_asked:  # whoever signalled may have signalled the command too, which then ended first
             self._stop(pid, tickets.SIGNALLED)
-        events.drain()
+        output.is_unfinished = not self._read_to_end(pid, output)
         result.code, usage = ended
         result.cpu_time = (result.cpu_time or 0) + usage.ru_utime + usage.ru_stime
         result.peak_memory = max(result.peak_memory or 0, usage.ru_maxrss * 1024)
+
+    def _read_to_end(self, pid: int, output: Output) -> bool:
+        """Output may trail its command, as with `exec > >(filter)`. False means that more was coming at the end."""
+        events = self._events
+        give_up_at = time.monotonic() + LONGEST_DRAIN
+        while True:
+            before = output.received
+            events.drain(QUIET)
+            if not events.has_writers:
+                return True
+            if not processes.has_busy_filter(pid):
+                events.drain(0)  # one may have finished just now
+                if output.received == before:
+                    return True
+            if events.stop_asked or time.monotonic() > give_up_at:
+                return False
+            self._announce_once(output)
 
     def _note_process(self, identity: str | None) -> None:
         try:
@@ -141,11 +154,24 @@ class Execution:
         except OSError:  # the disk is full, and the command's marks will have to do
             return
 
+    def _spawn_in_directory(self, argv: list[str], env: dict[str, str], stdin: str | None, output: Output) -> int:
+        """The worker leaves the directory at once, or else its mount would stay busy."""
+        try:
+            os.chdir(self._command.cwd)
+        except OSError as error:
+            raise CannotStart(f"cannot enter the directory: {error}") from None
+        try:
+            return self._spawn(argv, env, stdin, output)
+        finally:
+            os.chdir("/")
+
     def _spawn(self, argv: list[str], env: dict[str, str], stdin: str | None, output: Output) -> int:
         program = _find_program(argv[0], env.get("PATH", ""))
         reader = self._open_input(stdin)
-        writer = self._events.open_output(output.write)
-        streams = [(os.POSIX_SPAWN_DUP2, reader, 0), (os.POSIX_SPAWN_DUP2, writer, 1), (os.POSIX_SPAWN_DUP2, writer, 2)]
+        out = self._events.open_output(output, STDOUT)
+        # One pipe keeps the exact order. With secrets it takes two, since each stream must be masked by itself.
+        err = self._events.open_output(output, STDERR) if self._secrets else os.dup(out)
+        streams = [(os.POSIX_SPAWN_DUP2, reader, 0), (os.POSIX_SPAWN_DUP2, out, 1), (os.POSIX_SPAWN_DUP2, err, 2)]
         try:
             return os.posix_spawn(program, argv, env, file_actions=streams, setpgroup=0, setsigdef=ALL_SIGNALS)
         except FileNotFoundError:  # the interpreter that its first line names is missing
@@ -155,8 +181,8 @@ class Execution:
         except ValueError as error:
             raise CannotStart(f"cannot start: {error}") from None
         finally:
-            os.close(reader)
-            os.close(writer)
+            for fd in (reader, out, err):
+                os.close(fd)
 
     def _open_input(self, text: str | None) -> int:
         if text is None:
@@ -185,14 +211,18 @@ class Execution:
 
     def _act_on_alarms(self, pid: int, output: Output) -> None:
         elapsed = time.monotonic() - self._begun
-        if elapsed >= ANNOUNCE_AFTER and not self._is_announced:
-            self._is_announced = True
-            self._keep_output_safe(output)
-            self._announce(self._log)
+        if elapsed >= ANNOUNCE_AFTER:
+            self._announce_once(output)
         if self._events.stop_asked:
             self._stop(pid, tickets.SIGNALLED)
         elif self._command.timeout and elapsed >= self._command.timeout:
             self._stop(pid, tickets.TIMED_OUT)
+
+    def _announce_once(self, output: Output) -> None:
+        if not self._is_announced:
+            self._is_announced = True
+            self._keep_output_safe(output)
+            self._announce(self._log)
 
     def _stop(self, pid: int, cause: str) -> None:
         if not self._result.cause:

@@ -24,7 +24,10 @@ ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
 
 SHORTEST_SECRET = 4
 NEVER_SECRET = {"true", "false", "none", "null"}
-SECRET_NAME = re.compile(r"PASS|PWD|SECRET|TOKEN|KEY|CRED|AUTH|PRIVATE|SALT|PEPPER|PW(_|$)|(^|_)PIN(_|$)", re.I)
+SECRET_NAME = re.compile(
+    r"PASS|PWD|SECRET|TOKEN|KEY|CRED|AUTH|PRIVATE|SALT|PEPPER|PW(_|$)|(^|_)(PIN|CODE|PINCODE|OTP|CVV)(_|$)", re.I
+)
+SHORT_NUMBER = re.compile(r"-?[0-9.]{1,6}")
 EVERYDAY_WORDS = """
     local localhost 127.0.0.1 0.0.0.0 remote development develop test testing stage staging prod production live
     preview sandbox demo main master default standard custom auto always never enabled disabled enable disable
@@ -145,4 +148,5 @@ def _is_secret(name: str, line: str) -> bool:
     word = line.strip().lower()
     if len(word) < SHORTEST_SECRET or word in NEVER_SECRET:
         return False
-    return word not in EVERYDAY or SECRET_NAME.search(name) is not None
+    is_everyday = word in EVERYDAY or SHORT_NUMBER.fullmatch(word) is not None
+    return not is_everyday or SECRET_NAME.search(name) is not None

@@ -11,6 +11,10 @@ MARK_ROOM = 100  # no mark of a cut is longer
 OVER_LIMIT = "not kept: the output is over max_output"
 DISK_FULL = "not kept: the disk is nearly full"
 CANNOT_WRITE = "not kept: the log cannot be written"
+UNFINISHED = b"\n[... the rest is not kept: the command has ended, and what it started is still at work ...]\n"
+
+STDOUT = 1
+STDERR = 2
 
 
 class Kept:
@@ -29,12 +33,13 @@ class Output:
     def __init__(self, path: str, max_output: int, secrets: frozenset[str] = frozenset()) -> None:
         self._path = path
         self._max_output = max_output
-        self._stream = None
+        self.is_unfinished = False  # more was coming when the reading stopped
+        self._masks = {}  # one for each stream, since the other may write in the middle of a secret
         if secrets:
             from tsbridge.runner.secrets import masker_of
 
-            self._stream = masker_of(secrets).start()
-        self._total = 0
+            self._masks = {stream: masker_of(secrets).start() for stream in (STDOUT, STDERR)}
+        self.received = 0
         self._first = b""
         self._last = bytearray()
         self._end_size = min(LOG_END, max_output // 2)
@@ -44,10 +49,10 @@ class Output:
         self._why_cut = ""  # once this is set, the log gets nothing more but the end
         self._is_closed = False
 
-    def write(self, data: bytes) -> None:
+    def write(self, data: bytes, stream: int = STDOUT) -> None:
         if self._is_closed:  # it comes from a process that the command left behind
             return
-        self._keep(self._stream.feed(data) if self._stream else data)
+        self._keep(self._masks[stream].feed(data) if self._masks else data)
 
     def spill(self) -> None:
         """From now on, write through to the log, where others can read along."""
@@ -57,9 +62,11 @@ class Output:
 
     def close(self) -> Kept:
         self._is_closed = True
-        if self._stream:
-            self._keep(self._stream.feed(b"", last=True))
-        if self._total <= min(SMALL, self._max_output):
+        for mask in self._masks.values():
+            self._keep(mask.feed(b"", last=True))
+        if self.is_unfinished:
+            self._keep(UNFINISHED)
+        if self.received <= min(SMALL, self._max_output):
             return self._without_log(self._first, dropped=0)
         if self._fd is None or self._logged <= END or self._max_output <= SMALL:
             start = self._first[: min(END, self._max_output // 2)]
@@ -68,13 +75,13 @@ class Output:
         return self._with_log(self._fd)
 
     def _keep(self, data: bytes) -> None:
-        if self._total + len(data) > SMALL:
+        if self.received + len(data) > SMALL:
             self.spill()
         if self._spilling:
             self._log(data)
-        if self._total < SMALL:
-            self._first += data[: SMALL - self._total]
-        self._total += len(data)
+        if self.received < SMALL:
+            self._first += data[: SMALL - self.received]
+        self.received += len(data)
         self._last += data
         if len(self._last) > 2 * LOG_END:  # trimming seldom saves copying
             del self._last[:-LOG_END]
@@ -108,7 +115,7 @@ class Output:
 
     def _marked_end(self, after: int, room: int) -> tuple[bytes, int]:
         """What is to follow the first `after` bytes, in `room` bytes, and the number of bytes that it leaves out."""
-        remaining = self._total - after
+        remaining = self.received - after
         if remaining <= room:
             return self._ending(remaining), 0
         end = self._ending(max(room - MARK_ROOM, room // 2))
@@ -130,9 +137,9 @@ class Output:
         try:
             self._append(fd, end)
         except OSError:
-            dropped = self._total - before
+            dropped = self.received - before
         _close(fd)
-        ends = self._first[:END] + _mark(self._total - SMALL, "cut") + self._ending(END)
+        ends = self._first[:END] + _mark(self.received - SMALL, "cut") + self._ending(END)
         return Kept(self._logged, dropped, ends, has_log=True)
 
 

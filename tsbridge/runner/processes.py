@@ -1,6 +1,8 @@
 """What /proc says of processes, and the thorough kill. The worker imports this, so it is kept light."""
 
 import os
+import select
+import stat
 import time
 
 from tsbridge.runner.lean import TYPE_CHECKING, signal
@@ -123,6 +125,27 @@ def terminate(
         if time.monotonic() >= kill_at:
             for pid in members:
                 send(pid, signal.SIGKILL)
+
+
+def has_busy_filter(leader: int) -> bool:
+    """Whether something that this process's command left is still working through a pipe on its standard input."""
+    return any(map(_has_input_to_finish, _Family(leader, adopter=True).living()))
+
+
+def _has_input_to_finish(pid: int) -> bool:
+    """Its pipe has unread bytes, or has come to its end. A daemon that waits for more has neither."""
+    path = f"/proc/{pid}/fd/0"
+    try:
+        if not stat.S_ISFIFO(os.stat(path).st_mode):
+            return False
+        pipe = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    except OSError:
+        return False
+    poll = select.poll()
+    poll.register(pipe, select.POLLIN)
+    is_ready = bool(poll.poll(0))
+    os.close(pipe)
+    return is_ready
 
 
 class _Family:
