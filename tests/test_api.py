@@ -156,5 +156,15 @@ def test_the_mailing_example(site):
     until(lambda: "To: readers@example.org" in site.lines("sent"))
 
 
+def test_the_mailing_example_sends_each_of_two_mailings_to_one_address_once(site):
+    site.program("sendmail", "cat >> sent")
+    said = [python(site, ROOT / "examples/timed_mailing.py", when, "a@example.org") for when in ("+1h", "+48h", "+1h")]
+    assert ["scheduled already" in each.stdout for each in said] == [False, False, True]
+    for run, hours in ((1, 1), (2, 48)):
+        site.cli("tick", shift=hours * 3600 + 1)
+        assert site.wait(run).state == "succeeded"
+    assert site.lines("sent").count("To: a@example.org") == 2
+
+
 def test_help_and_completion_find_the_functions():
     assert {"submit", "Bridge"} <= set(dir(tsbridge))

@@ -1,6 +1,7 @@
 """The calls that look at runs or wait for them, and change nothing."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Unpack
@@ -9,9 +10,9 @@ from tsbridge.alerts.durations import stats_of, usual_duration
 from tsbridge.api.base import Base, Which
 from tsbridge.api.filters import BesideJob, Filters, select
 from tsbridge.db.models import Host, Run
-from tsbridge.errors import InvalidInput
+from tsbridge.errors import InvalidInput, NotFound
 from tsbridge.jobs import values
-from tsbridge.reports import history, output, summary, watching
+from tsbridge.reports import endless, history, output, summary, watching
 from tsbridge.reports.history import AttemptInfo, RunInfo
 from tsbridge.reports.summary import Summary
 from tsbridge.reports.watching import Progress, Watch
@@ -119,10 +120,25 @@ class Inspecting(Base):
 
     def wait(self, run: Which, timeout: Timeout = None) -> RunInfo:
         """Return the run once it has ended. Raises WaitTimeout after `timeout`."""
-        watch = self._watch(timeout)
-        (number,) = self.ids([run])
-        watching.wait_for(watch, [number], follows_retries=False, report=None)
-        return watch.read(lambda: history.infos([lookup.run_by_id(number)])[0])
+        with self._watch(timeout) as watch:
+            (number,) = self.ids([run])
+            watching.wait_for(watch, [number], follows_retries=False, report=None)
+            return watch.read(lambda: history.infos([lookup.run_by_id(number)])[0])
+
+    @contextmanager
+    def about_to_wait(self, make: Callable[[], list[int]], is_trial: bool = False) -> Iterator[list[int]]:
+        """Call `make`, and yield the ids of its runs. If a wait for them could not end, none is stored.
+
+        With `is_trial` none is stored in any case.
+        """
+        caller = endless.caller_in(self.home)
+        if caller is None:
+            yield [] if is_trial else make()
+            return
+        with closing(caller):
+            with self._changing():
+                ids = caller.make_and_wait_for(make, is_trial)
+            yield ids
 
     def ids(self, runs: Iterable[Which] | None = None, **filters: Unpack[Filters]) -> list[int]:
         """The ids of the runs that `wait_all` would wait for."""
@@ -142,8 +158,8 @@ class Inspecting(Base):
 
         If filters choose the runs, one that was retried is judged by its retry.
         """
-        watch = self._watch(timeout)
-        return watching.wait_for(watch, self.ids(runs, **filters), _any_given(filters), progress)
+        with self._watch(timeout) as watch:
+            return watching.wait_for(watch, self.ids(runs, **filters), _any_given(filters), progress)
 
     def reconnect(self) -> None:
         """Return once the database answers."""
@@ -157,11 +173,18 @@ class Inspecting(Base):
             found = lookup.find_run(host.name, run)
             if step:
                 found = output.step_of(found, step)
-        return output.read(self._watch(is_patient=follow), found, attempt, follow)
+        watch = self._watch(is_patient=follow)
+        watch.awaited = [found.id]
+        return _within(watch, output.read(watch, found, attempt, follow))
 
     def output(self, run: Which, *, step: str | None = None, attempt: int | None = None) -> bytes:
         """A run's output so far, with the values of its `env_file` masked."""
         return b"".join(self.stream(run, step=step, attempt=attempt))
+
+
+def _within(watch: Watch, chunks: Iterator[bytes]) -> Iterator[bytes]:
+    with watch:
+        yield from chunks
 
 
 def _info(run: Run, now: float) -> RunInfo:
@@ -208,9 +231,23 @@ def _any_given(filters: Filters) -> bool:
 
 
 def _awaited(selection: Selection, now: float) -> list[int]:
-    """A job, a queue or a host has an endless history, so of those only the runs that are due and unfinished count."""
-    if selection != Selection(host=selection.host, job=selection.job, queue=selection.queue):
-        return selection.matching()
+    """A job or a queue has an endless history, so its runs that are due and unfinished count, or else its latest."""
+    if selection.is_everything:
+        return _at_work(selection, now)
+    if selection == Selection(host=selection.host, job=selection.job, queue=selection.queue):
+        ids = _at_work(selection, now) or selection.latest_ended()
+    else:
+        ids = selection.matching()
+    if not ids and not _is_empty_batch(selection):
+        raise NotFound("no run matches, so there is no result to wait for")
+    return ids
+
+
+def _is_empty_batch(selection: Selection) -> bool:
+    return selection.batch is not None and batches.find_batch(str(selection.host), selection.batch).size == 0
+
+
+def _at_work(selection: Selection, now: float) -> list[int]:
     is_later = (Run.waits == Waits.TIME) & (Run.due_at > now)
     due = selection.among(UNFINISHED).matching(Run.waits.is_null() | ~is_later)
     return sorted({*due, *selection.chains_at_work()})

@@ -11,7 +11,7 @@ from tsbridge.db.models import Host, Job, Run
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs import values
 from tsbridge.jobs.definitions import Definition, parse_one_off
-from tsbridge.scheduler.requests import batches, bulk_retries, lists, lookup, retries, starts
+from tsbridge.scheduler.requests import batches, bulk_retries, lists, lookup, pauses, retries, starts
 from tsbridge.scheduler.requests.lists import Entry
 from tsbridge.text import counted, moment
 
@@ -26,15 +26,22 @@ class Submitting(Base):
         at: When | None = None,
         key: str | None = None,
         batch: str | None = None,
+        on_existing: Callable[[int], object] | None = None,
         **options: object,
     ) -> int:
-        """Queue a one-off and return its run's id; or that of the unfinished run that has this `key`."""
+        """Queue a one-off and return its run's id.
+
+        If an unfinished run has this `key`, nothing is queued: that run's id is returned, and given to `on_existing`.
+        """
         definition = parse_one_off({"command": command or "", **options})
         key = _key(key)
         with self._changing() as (home, host):
             run = _one_off(host, definition, at, batch, home.now())
             starts.give_key(run, key)
-            return starts.store(run, home.now())
+            number = starts.store(run, home.now())
+        if on_existing and number != run.id:
+            on_existing(number)
+        return number
 
     def submit_many(
         self,
@@ -131,6 +138,8 @@ class Submitting(Base):
         from tsbridge.scheduler.requests.chain_plans import resume_plan
 
         with self._changing() as (home, host):
+            if not lookup.is_id(run):
+                pauses.refuse_resuming(lookup.host_of(host.name, str(run)), str(run), home.now())
             found = lookup.find_run(host.name, run)
             retries.check_ended(found, "resume")
             job = retries.job_of(found)

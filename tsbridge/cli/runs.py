@@ -2,6 +2,8 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Annotated, Any
 
 from typer import Argument, Context
@@ -27,11 +29,12 @@ bridge = Submitting()
 inspecting = waiting.bridge
 
 
-def _started(number: int, wait: bool, follow: bool) -> None:
-    print(number, flush=True)
-    if wait or follow:
-        waiting.patiently(lambda: _say_holdup(number))
-        waiting.wait_for_one(number, follow)
+def _start(make: Callable[[], int], wait: bool, follow: bool) -> None:
+    with waiting.making(lambda: [make()], wait or follow) as (number,):
+        print(number, flush=True)
+        if wait or follow:
+            waiting.patiently(lambda: _say_holdup(number))
+            waiting.wait_for_one(number, follow)
     _say_holdup(number)
     if (new := inspecting.get(number)).state == State.SKIPPED:
         say(f"Run {number}: {new.result}")
@@ -70,8 +73,8 @@ def run(
     """
     variables = dict(pairs(env, "--env"))
     params = dict(pairs(param, "--param"))
-    number = bridge.run(name, env=variables, params=params, start=start or (), mark=_marks(mark), force=force)
-    _started(number, wait, follow)
+    make = partial(bridge.run, name, env=variables, params=params, start=start or (), mark=_marks(mark), force=force)
+    _start(make, wait, follow)
 
 
 @with_keys(On.ONE_OFF)
@@ -101,31 +104,67 @@ def submit(
         raise InvalidInput(f"{'--follow' if follow else '--key'} is for one command")
     if words and len(words) > 1 and " " in words[0] and common.after_dashes(context) is None:
         raise InvalidInput("options go before the command, and a shell command is one string")
-    commands = _listed(source) if source else []
+    commands = _listed(source) if source else {}
     bridge.check_spooler(keys.get("queue", "default"), keys.get("host"))
     if words:
-        _started(bridge.submit(common.command_of(words), at=at, key=key, batch=batch, **keys), wait, follow)
+        command = common.command_of(words)
+        if isinstance(command, str) and (warning := _background_warning(command)):
+            say(f"warning: {warning}")
+        make = partial(bridge.submit, command, at=at, key=key, batch=batch, on_existing=_say_existing, **keys)
+        _start(make, wait, follow)
         return
 
-    with common.progress_bar(len(commands), "Submitting", quiet=len(commands) <= SHORT_LIST) as advance:
-        ids = bridge.submit_many(commands, at=at, batch=batch, progress=advance, **keys)
-    filters.print_ids(ids)
-    if not ids:
-        say(f"{source} has no commands.")
-    elif batch is None:
-        say(f"The batch is called {waiting.patiently(lambda: inspecting.get(ids[0])).batch}.")
-    if wait:
-        waiting.wait_for(ids)
+    _warn_of_lines(str(source), commands)
+    listed = list(commands.values())
+    is_short = len(listed) <= SHORT_LIST
+
+    def store(some: list[str]) -> list[int]:
+        with common.progress_bar(len(some), "Submitting", quiet=len(some) <= SHORT_LIST) as advance:
+            return bridge.submit_many(some, at=at, batch=batch, progress=advance, **keys)
+
+    if wait and not is_short:  # one command is tried, since taking all back would keep other writers out for long
+        with inspecting.about_to_wait(lambda: store(listed[:1]), is_trial=True):
+            pass
+    with waiting.making(lambda: store(listed), wait and is_short) as ids:
+        filters.print_ids(ids)
+        if not ids:
+            say(f"{source} has no commands.")
+        elif batch is None:
+            say(f"The batch is called {waiting.patiently(lambda: inspecting.get(ids[0])).batch}.")
+        if wait:
+            waiting.wait_for(ids)
 
 
-def _listed(source: str) -> list[str]:
-    commands = []
+def _say_existing(number: int) -> None:
+    say(f"Run {number} has this key and has not ended, so nothing new was queued.")
+
+
+def _background_warning(command: str) -> str | None:
+    if "&" not in command:  # the crontab's modules are slow to load
+        return None
+    from tsbridge.setup.crontab.entry import SUSPECT
+
+    return next((words for pattern, words in SUSPECT.items() if "&" in words and re.search(pattern, command)), None)
+
+
+def _warn_of_lines(source: str, commands: Mapping[int, str]) -> None:
+    lines: dict[str, list[int]] = defaultdict(list)  # by the warning
+    for number, command in commands.items():
+        if warning := _background_warning(command):
+            lines[warning].append(number)
+    for warning, numbers in lines.items():
+        say(f"warning: {source}, {'lines' if len(numbers) > 1 else 'line'} {some_ids(numbers)}: {warning}")
+
+
+def _listed(source: str) -> dict[int, str]:
+    """The commands, by the numbers of their lines."""
+    commands = {}
     for number, line in enumerate(read_text(source).split("\n"), 1):
         if len(line) > LONGEST_TEXT:
             raise InvalidInput(f"{source}, line {number}: it is longer than the limit of {LONGEST_TEXT:,} characters")
         command = line.strip()
         if command and not command.startswith("#"):
-            commands.append(command)
+            commands[number] = command
     return commands
 
 
@@ -139,6 +178,8 @@ def wait(
     timeout: Annotated[str | None, option("Give up after this long. The runs go on.", "DURATION")] = None,
 ) -> None:
     """Wait for runs to end. By default, for all that are due. Exit with 0 if all succeeded.
+
+    If a job or a queue has nothing unfinished, its latest run decides. It is an error if no run matches.
 
     Example: tsbridge wait --batch photos --timeout 1h
     """
@@ -163,29 +204,35 @@ def retry(
     """
     chosen = Filters(job=job, batch=batch, queue=queue, since=since, state=state)
     left: dict[str, list[int]] = defaultdict(list)  # by the reason
-    if one := filters.only_one(runs, chosen):
-        number = bridge.retry(one, dry_run=dry_run)
-        if not dry_run:
-            _started(number, wait, follow)
-            return
-        ids = [number]
-    elif follow:
+    one = filters.only_one(runs, chosen)
+    if one and not dry_run:
+        _start(partial(bridge.retry, one), wait, follow)
+        return
+    if follow and not one:
         raise InvalidInput("--follow is for one run")
-    else:
-        ids = bridge.retry_many(
+
+    def make() -> list[int]:
+        if one:
+            return [bridge.retry(one, dry_run=True)]
+        return bridge.retry_many(
             runs or None, dry_run=dry_run, passed_over=lambda run, why: left[why].append(run), **chosen
         )
-    filters.print_ids(ids)
-    say(f"{'Would retry' if dry_run else 'Retried'} {counted(len(ids), 'run')}.")
-    for reason, numbers in left.items():
-        say(f"Passed over {counted(len(numbers), 'run')} ({some_ids(numbers)}): {reason}.")
-    if wait and not dry_run:
-        waiting.wait_for(ids)
+
+    will_wait = wait and not dry_run
+    with waiting.making(make, will_wait) as ids:
+        filters.print_ids(ids)
+        say(f"{'Would retry' if dry_run else 'Retried'} {counted(len(ids), 'run')}.")
+        for reason, numbers in left.items():
+            say(f"Passed over {counted(len(numbers), 'run')} ({some_ids(numbers)}): {reason}.")
+        if will_wait:
+            waiting.wait_for(ids)
 
 
 def resume(run: Which, start: Start = None, mark: Mark = None, wait: Wait = False, follow: Follow = False) -> None:
     """Run a chain again, keeping the steps that succeeded. Print the new run's id.
 
+    To end a pause, use `unpause`.
+
     Example: tsbridge resume 42 --mark upload=succeeded
     """
-    _started(bridge.resume(run, start=start or (), mark=_marks(mark)), wait, follow)
+    _start(partial(bridge.resume, run, start=start or (), mark=_marks(mark)), wait, follow)

@@ -71,17 +71,23 @@ def backfill(
             print(due.isoformat())
         say(f"{'Would give' if dry_run else 'Gave'} up {counted(len(holes), 'due time')}.")
         return
-    times = bridge.backfill(name, first, last, again=again, dry_run=dry_run)
-    wanted = [time for time in times if not time.passed_over]
-    for time in wanted:
-        print(time.due_at.isoformat() if dry_run else f"{time.run} {time.due_at.isoformat()}")
-    say(f"{'Would make' if dry_run else 'Made'} {counted(len(wanted), 'run')}{_passed_over(times)}.")
-    # That includes the runs of an earlier back-fill, whose wait may have been interrupted.
-    runs = [time.run for time in times if time.run and time.passed_over != State.SUCCEEDED]
-    if wait and runs and not dry_run:
-        from tsbridge.cli.waiting import wait_for
+    from tsbridge.cli import waiting
 
-        wait_for(runs)
+    times: list[BackfilledTime] = []
+
+    def make() -> list[int]:
+        """The ids include those of an earlier back-fill, whose wait may have been interrupted."""
+        times.extend(bridge.backfill(name, first, last, again=again, dry_run=dry_run))
+        return [time.run for time in times if time.run and time.passed_over != State.SUCCEEDED]
+
+    will_wait = wait and not dry_run
+    with waiting.making(make, will_wait) as runs:
+        wanted = [time for time in times if not time.passed_over]
+        for time in wanted:
+            print(time.due_at.isoformat() if dry_run else f"{time.run} {time.due_at.isoformat()}")
+        say(f"{'Would make' if dry_run else 'Made'} {counted(len(wanted), 'run')}{_passed_over(times)}.")
+        if will_wait:
+            waiting.wait_for(runs)
 
 
 def _passed_over(times: list[BackfilledTime]) -> str:

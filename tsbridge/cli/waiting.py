@@ -4,7 +4,7 @@ import codecs
 import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NoReturn, TypeVar
 
 from typer import Exit
@@ -36,6 +36,11 @@ def patiently(call: Callable[[], T]) -> T:
     except Unavailable:
         bridge.reconnect()
         return call()
+
+
+def making(make: Callable[[], list[int]], will_wait: bool) -> AbstractContextManager[list[int]]:
+    """Yields the ids of the runs that `make` makes, unless the wait for them is refused."""
+    return bridge.about_to_wait(make) if will_wait else nullcontext(make())
 
 
 def wait_for_one(number: int, follow: bool = False) -> NoReturn:

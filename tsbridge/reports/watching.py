@@ -1,10 +1,10 @@
 """Waits for runs by looking at the database now and then. It is cheap, since it shares the processor with the work."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar, TypeVarTuple
+from typing import NamedTuple, Self, TypeVar, TypeVarTuple
 
 from peewee import chunked
 
@@ -14,6 +14,7 @@ from tsbridge.db.models import Run
 from tsbridge.db.statements import Statement, given
 from tsbridge.errors import Unavailable, WaitTimeout
 from tsbridge.home import Home
+from tsbridge.reports import endless
 from tsbridge.reports.history import is_done
 from tsbridge.runner import wakeup
 from tsbridge.scheduler.requests.selection import IDS_AT_ONCE, with_ids
@@ -33,7 +34,7 @@ _UNFINISHED = Statement(Run, lambda: Run.select(Run.id, Run.state).where(Run.sta
 
 
 class Watch:
-    """Paces the looks at the database, and outlasts a restart of it."""
+    """Paces the looks at the database, outlasts a restart of it, and refuses a wait that cannot end."""
 
     def __init__(
         self,
@@ -49,6 +50,16 @@ class Watch:
         self._began = time.monotonic()
         self._rang_after = 0.0
         self._errors_since: float | None = home.now()  # until one has been told
+        self.awaited: Collection[int] = ()
+        self._caller = endless.caller_in(home)
+        self._has_paused = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._caller:
+            self._caller.close()
 
     @property
     def elapsed(self) -> float:
@@ -78,12 +89,21 @@ class Watch:
     def pause(self) -> None:
         """Longer as time goes by. It rings too, so that no tick is needed to notice a death or a distant result."""
         elapsed = self.elapsed
-        if elapsed - self._rang_after > min(1 + elapsed / 20, 15):
+        is_time_to_ring = elapsed - self._rang_after > min(1 + elapsed / 20, 15)
+        if is_time_to_ring or not self._has_paused:
+            self._refuse_if_endless()
+        self._has_paused = True
+        if is_time_to_ring:
             self._rang_after = elapsed
             with suppress(OSError):
                 wakeup.ring(self.home.path)
             self._tell_of_error()
         time.sleep(min(SHORTEST_PAUSE + elapsed / 100, LONGEST_PAUSE))
+
+    def _refuse_if_endless(self) -> None:
+        """It is asked again and again, since a queue may lose slots, and a run that had one may wait for a retry."""
+        if self._caller:
+            self.read(self._caller.wait_for, self.awaited)
 
     def _tell_of_error(self) -> None:
         """If the background process or its workers cannot start, the wait would otherwise go on without a word."""
@@ -177,6 +197,7 @@ def wait_for(
             if runs.open and watch.is_out_of_time:
                 raise WaitTimeout(f"{counted(len(runs.open), 'run')} had not ended in time")
         if runs.open:
+            watch.awaited = runs.open
             watch.pause()
     return sorted(runs.failed)
 

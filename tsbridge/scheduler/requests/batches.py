@@ -45,12 +45,13 @@ def last_run_id() -> int:
 def new_batch(host: str, now: float) -> str:
     """Make a batch for a list that was given no name. It is called after the id that its first run should get."""
     number = last_run_id() + 1
-    while not _create(host, f"list-{number}", now):
+    while not begin(host, f"list-{number}", now):
         number += 1
     return f"list-{number}"
 
 
-def _create(host: str, name: str, now: float) -> bool:
+def begin(host: str, name: str, now: float) -> bool:
+    """Make an empty batch, and return whether it is new."""
     insert = Batch.insert(host=host, name=name, size=0, touched_at=now).on_conflict_ignore()
     return bool(insert.as_rowcount().execute())
 
@@ -58,7 +59,7 @@ def _create(host: str, name: str, now: float) -> bool:
 def reserve(host: str, name: str, count: int, now: float) -> int:
     """In a transaction: give out this many positions, and return the first."""
     if not _GROW.execute(host=host, name=name, count=count, now=now):
-        _create(host, name, now)
+        begin(host, name, now)
         _GROW.execute(host=host, name=name, count=count, now=now)
     return int(_FIND.rows(host=host, name=name)[0].size) - count + 1
 

@@ -40,6 +40,9 @@ class Entry(NamedTuple):
 
 def store(home: Home, like: Run, entries: Sequence[Entry], progress: Callable[[int], object]) -> list[int]:
     """Store a run `like` this one for each entry, unless an unfinished run has its key. Return the ids, in order."""
+    if not entries and like.batch is not None:
+        with open_home(home), locks.one_host(like.host):
+            batches.begin(like.host, like.batch, home.now())
     by_key = _unfinished_by_key(home, like.host, entries)
     new = _first_of_each_key(entries, set(by_key))
     progress(len(entries) - len(new))

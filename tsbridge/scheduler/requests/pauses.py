@@ -50,6 +50,16 @@ def unpause(target: Target, now: float) -> bool:
     return was_paused
 
 
+def refuse_resuming(host: str, job: str, now: float) -> None:
+    """Whoever resumes a paused job by its name most likely means to end the pause, and not to repeat old work."""
+    if hold := Holds(host, now).job_pause(job, now):
+        paused = "--all" if hold.kind == HoldKind.ALL else job
+        raise InvalidInput(
+            f"the job {job} is paused; `tsbridge unpause {paused}` ends the pause. "
+            "`resume` runs a failed chain again: for that, give the run's id"
+        )
+
+
 def _end(target: Target, now: float) -> bool:
     holds = [hold for hold in Holds(target.host, now).all if (hold.kind, hold.name) == (target.kind, target.name)]
     for hold in holds:

@@ -12,7 +12,7 @@ from tsbridge.db.reads import chains_around
 from tsbridge.errors import InvalidInput, NotFound
 from tsbridge.jobs.values import short_name
 from tsbridge.scheduler.requests import lookup
-from tsbridge.states import UNFINISHED, Origin, State
+from tsbridge.states import UNFINISHED, Origin, SkippedBy, State
 from tsbridge.text import unknown
 
 IDS_AT_ONCE = 2000
@@ -82,6 +82,13 @@ class Selection:
         conditions = self.among(UNFINISHED)._conditions()
         steps = Run.select(Run.id, Run.parent).where(*conditions, Run.origin == Origin.STEP)
         return sorted({chains_around(step)[-1].id for step in steps})
+
+    def latest_ended(self) -> list[int]:
+        """The newest that has ended, if any; for a step, its outermost chain. One that gave way to another is none."""
+        gave_way = fn.COALESCE(Run.skipped_by, "") == SkippedBy.OVERLAP.value
+        ended = Run.select(Run.id, Run.parent).where(*self._conditions(), ~gave_way)
+        newest = ended.where(Run.ended_at + 0 >= 0).order_by(Run.id.desc()).limit(1)  # adding 0 avoids that index
+        return [chains_around(run)[-1].id for run in newest]
 
     def matching(self, *more: Expression) -> list[int]:
         """Their ids, oldest first."""
