@@ -6,7 +6,9 @@ from collections.abc import Callable, Mapping
 from importlib.util import find_spec
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+from tsbridge.db import mariadb_tls
 from tsbridge.db.dialects import BUSY_WAIT, MariaDb, Postgres
+from tsbridge.db.mariadb_tls import Option
 from tsbridge.errors import InvalidInput, Unavailable
 
 MALFORMED = (
@@ -89,29 +91,11 @@ def _with_encoded_login(rest: str) -> str:
     return login + at + hosts + slash + path
 
 
-def _switch(text: str) -> bool:
-    if text.lower() not in ("true", "1", "yes", "false", "0", "no"):
-        raise ValueError(text)
-    return text.lower() in ("true", "1", "yes")
-
-
 def _positive(text: str) -> int:
     if not 0 < int(text) < 1 << 24:
         raise ValueError(text)
     return int(text)
 
-
-def _tls_mode(text: str) -> str:
-    return TLS_MODES[text.lower().replace("-", "_")]
-
-
-TLS_MODES = {
-    **dict.fromkeys(("disabled", "disable", "false", "0"), "disabled"),
-    **dict.fromkeys(("preferred", "prefer"), "preferred"),
-    **dict.fromkeys(("required", "require", "true", "1", "accept_invalid_certs"), "required"),
-    **dict.fromkeys(("verify_ca",), "verify_ca"),
-    **dict.fromkeys(("verify_identity", "verify_full", "strict"), "verify_identity"),
-}
 
 # Each client has its own spelling, such as ssl-mode, ssl_mode and sslMode, so these have no case and no separators.
 MARIADB_OPTIONS: dict[str, tuple[str, Callable[[str], object]]] = {
@@ -129,17 +113,6 @@ MARIADB_OPTIONS: dict[str, tuple[str, Callable[[str], object]]] = {
     "readtimeout": ("read_timeout", _positive),
     "writetimeout": ("write_timeout", _positive),
     "maxallowedpacket": ("max_allowed_packet", int),
-    "ssl": ("tls", _tls_mode),
-    "sslmode": ("tls", _tls_mode),
-    "sslaccept": ("tls", _tls_mode),
-    "usessl": ("tls", _tls_mode),
-    "sslca": ("ssl_ca", str),
-    "sslcert": ("ssl_cert", str),
-    "sslkey": ("ssl_key", str),
-    "sslkeypassword": ("ssl_key_password", str),
-    "ssldisabled": ("ssl_disabled", _switch),
-    "sslverifycert": ("ssl_verify_cert", _switch),
-    "sslverifyidentity": ("ssl_verify_identity", _switch),
 }
 # tsbridge always speaks utf8mb4, stores no dates and reconnects by itself.
 MARIADB_NEEDLESS = {"charset", "characterencoding", "collation", "useunicode", "servertimezone", "reconnect"}
@@ -157,57 +130,36 @@ def _mariadb(rest: str) -> MariaDb:
     login = {"user": parts.username, "password": parts.password, "host": parts.hostname}
     parameters: dict[str, object] = {"connect_timeout": 10, "read_timeout": 60, "port": port or 3306}
     parameters |= {key: unquote(value) for key, value in login.items() if value}
-    parameters |= _mariadb_options(parts.query)
+    options = _mariadb_options(parts.query)
+    tls = {plain: option for plain, option in options.items() if plain in mariadb_tls.NAMES}
+    parameters |= dict(_parameter(plain, option) for plain, option in options.items() if plain not in tls)
     if isinstance(password := parameters.get("password"), str):  # the driver would encode it as Latin-1
         parameters["password"] = os.fsencode(password)
-    return MariaDb(name, _with_tls(parameters))
+    path, group = parameters.get("read_default_file"), parameters.get("read_default_group")
+    for_tls = mariadb_tls.parameters_for(tls)
+    if path or group:
+        mariadb_tls.check_option_file(str(path or "/etc/my.cnf"), str(group or "client"), url_sets_tls=bool(tls))
+    return MariaDb(name, parameters | for_tls)
 
 
-def _mariadb_options(query: str) -> dict[str, object]:
-    options = {}
+def _mariadb_options(query: str) -> dict[str, Option]:
+    options: dict[str, Option] = {}
     for written, value in parse_qsl(query, keep_blank_values=True):
         plain = re.sub("[-_]", "", written.lower())
         if plain in MARIADB_NEEDLESS:
             continue
         if "\0" in value:
             raise InvalidInput(MALFORMED)
-        if plain not in MARIADB_OPTIONS:
+        if plain not in MARIADB_OPTIONS and plain not in mariadb_tls.NAMES:
             raise _unknown_option(written, "MariaDB's driver")
-        name, read = MARIADB_OPTIONS[plain]
-        try:
-            options[name] = read(value)
-        except (ValueError, KeyError):
-            raise InvalidInput(
-                f"the option `{written[:64]}` in the database URL has a value that it cannot take"
-            ) from None
+        if options.setdefault(plain, Option(written, value)).value != value:
+            raise InvalidInput(f"the option `{written}` has two values in the database URL; remove one")
     return options
 
 
-def _with_tls(parameters: dict[str, object]) -> dict[str, object]:
-    """The driver has no modes, and checks no certificate against the system's authorities unless it gets a context."""
-    for name in ("ssl_ca", "ssl_cert", "ssl_key"):
-        if name in parameters and not os.access(str(parameters[name]), os.R_OK):
-            raise Unavailable(f"the file that `{name}` names in the database URL cannot be read")
-    mode = parameters.pop("tls", "preferred")
-    if mode == "preferred":
-        return parameters
-    if mode == "disabled":
-        return parameters | {"ssl_disabled": True}
-    import ssl
-
-    files = {name: str(parameters.pop(name)) for name in list(parameters) if name.startswith("ssl_")}
-    is_verified = mode != "required" or "ssl_ca" in files
+def _parameter(plain: str, option: Option) -> tuple[str, object]:
+    name, read = MARIADB_OPTIONS[plain]
     try:
-        if is_verified:
-            context = ssl.create_default_context(cafile=files.get("ssl_ca"))
-        else:  # loading the system's authorities would only slow every command
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        if "ssl_cert" in files:
-            context.load_cert_chain(files["ssl_cert"], files.get("ssl_key"), files.get("ssl_key_password", ""))
-    except OSError as error:
-        raise Unavailable(f"a certificate or key that the database URL names cannot be used: {error}") from None
-    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # the certificates that MySQL makes for itself would fail it
-    context.check_hostname = mode == "verify_identity"
-    if not is_verified:
-        context.verify_mode = ssl.CERT_NONE
-    return parameters | {"ssl": context}
+        return name, read(option.value)
+    except ValueError:
+        raise mariadb_tls.bad_value(option) from None
