@@ -2,10 +2,11 @@
 
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from tsbridge import drivers
+from tsbridge.alerts import survival
 from tsbridge.errors import Error, InvalidInput, Unavailable
 from tsbridge.home import Busy, Home
 from tsbridge.runner import wakeup
@@ -13,6 +14,7 @@ from tsbridge.scheduler import idle
 
 STUCK_AFTER = 110
 DELIVER = "deliver."
+SENDS_FOR = 10  # seconds for each channel; systemd starts no tick while the last one is at work
 
 
 def tick(home: Home) -> None:
@@ -26,15 +28,45 @@ def tick(home: Home) -> None:
             if home.now() - os.stat(lock).st_mtime > STUCK_AFTER:
                 raise
             return
+        last_tick = os.stat(lock).st_mtime
         os.utime(lock)
+        survival.look_at_waiter(home, age=os.stat(lock).st_mtime - last_tick)
         home.install()  # tsbridge or Python may have been upgraded since the launchers were written
         # This comes first, so that the tick itself does what anyone has rung the old waiter for.
         wakeup.replace_waiter(home.path)
         wakeup.note_tick(home.path)
         result = idle.tick(home) or _full_tick(home)
-    if result.errors:
-        raise Unavailable("\n".join(f"the queue {name} cannot be served: {why}" for name, why in result.errors.items()))
+    faults = [f"the queue {name} cannot be served: {why}" for name, why in result.errors.items()]
+    if result.mail_error:
+        faults.append(result.mail_error)
+    faults += _stand_in(home, result.stranded)
+    if faults:
+        raise Unavailable("\n".join(faults))
     _beat(home, result.settings)
+
+
+def _stand_in(home: Home, stranded: Sequence[str]) -> list[str]:
+    """Send the alerts that no other process will, and return why.
+
+    The tick's lock is free by now, so that a slow channel holds up no job.
+    """
+    fault = survival.fault(home)
+    if not fault and not stranded:
+        return []
+    from tsbridge.alerts import send
+
+    for name in stranded:
+        with suppress(Busy):
+            send.deliver(home, name, SENDS_FOR)
+    if fault:
+        with suppress(Unavailable):
+            send.alert_directly(home, "no job can run", f"{fault[0].upper()}{fault[1:]}.")
+        return [fault]
+    survival.lose_patience(home)
+    return [
+        f"the process that sends alerts to {', '.join(stranded)} was killed or could not start, so this tick took "
+        "its place; `tsbridge doctor` looks for the cause"
+    ]
 
 
 def _full_tick(home: Home) -> idle.TickResult:

@@ -1,6 +1,7 @@
 """Sends one alert to one channel. No error from here holds a channel's URL."""
 
 import json
+import os
 import shutil
 from contextlib import suppress
 
@@ -13,6 +14,7 @@ from tsbridge.jobs.channels import Channel, secret_url
 from tsbridge.text import printable
 
 SECONDS = 30
+TIMER_MARK = "timer.json"  # in a home whose tick `init` has given to systemd
 
 
 def send(home: Home, channel: Channel, payload: Payload) -> None:
@@ -25,8 +27,7 @@ def send(home: Home, channel: Channel, payload: Payload) -> None:
     elif channel.webhook or channel.webhook_file:
         _post(secret_url(channel.written, "webhook"), as_json)
     elif channel.mail:
-        mail = _mail(channel.mail, payload)
-        programs.call(["sendmail", "-oi", "-t"], home.environment(), stdin=mail, seconds=SECONDS)
+        _send_mail(home, channel.mail, payload)
     else:
         argv = channel.command if isinstance(channel.command, list) else ["/bin/sh", "-c", str(channel.command)]
         programs.call(argv, home.environment(), stdin=as_json, seconds=SECONDS, name="the command")
@@ -41,7 +42,7 @@ def _post(url: str, body: bytes) -> None:
         raise Unavailable(f"the webhook failed: {error}") from None
 
 
-def _mail(to: str, payload: Payload) -> bytes:
+def _send_mail(home: Home, to: str, payload: Payload) -> None:
     from email.message import EmailMessage
 
     message = EmailMessage()
@@ -50,7 +51,7 @@ def _mail(to: str, payload: Payload) -> bytes:
     message["Subject"] = printable(payload.title)
     message["Auto-Submitted"] = "auto-generated"
     message.set_content(payload.body)
-    return message.as_bytes()
+    programs.call(["sendmail", "-oi", "-t"], home.environment(), stdin=message.as_bytes(), seconds=SECONDS)
 
 
 def check(home: Home, channel: Channel) -> None:
@@ -69,8 +70,25 @@ def has_sendmail(home: Home) -> bool:
     return shutil.which("sendmail", path=home.environment()["PATH"]) is not None
 
 
+def prints_to_journal(home: Home) -> bool:
+    """Whether systemd calls the tick. Unlike cron, it mails nobody what the tick prints."""
+    with suppress(OSError):
+        output = os.fstat(1)
+        if os.environ.get("JOURNAL_STREAM") == f"{output.st_dev}:{output.st_ino}":
+            return True
+    return os.path.exists(f"{home.path}/{TIMER_MARK}")
+
+
+def pass_on(home: Home, payload: Payload) -> None:
+    """For what the tick prints. Cron mails that; where it cannot, this does, or logs it. Raises Unavailable."""
+    if not has_sendmail(home):
+        _to_system_log(home, f"{payload.title}\n{payload.body.rstrip()}\n")
+    elif prints_to_journal(home):
+        _send_mail(home, account().pw_name, payload)
+
+
 def reach_nobody(home: Home, host: Host) -> str | None:
-    """What to tell the user, if there is no channel and cron cannot mail what the tick prints."""
+    """What to tell the user, if there is no channel and what the tick prints cannot be mailed."""
     if host.channels or has_sendmail(home):
         return None
     return (
@@ -79,7 +97,7 @@ def reach_nobody(home: Home, host: Host) -> str | None:
     )
 
 
-def to_system_log(home: Home, text: str) -> None:
+def _to_system_log(home: Home, text: str) -> None:
     """The last resort, so there is nobody to tell if it fails. Each line becomes an entry."""
     argv = ["logger", "-t", "tsbridge", "-p", "user.err"]
     with suppress(Unavailable):

@@ -1,14 +1,16 @@
 """Gets alerts out, at least once. Each channel has a process of its own, so a slow one holds up nothing else."""
 
 import json
+import math
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from peewee import fn
 
-from tsbridge.alerts import channels, messages
+from tsbridge.alerts import channels, messages, survival
 from tsbridge.alerts.folding import has_come
 from tsbridge.db.access import open_home
 from tsbridge.db.alert_models import Alert, AlertKind, Payload
@@ -22,6 +24,7 @@ from tsbridge.text import HOUR
 
 LATER = 15 * 60  # between tries once an alert is an hour old; until then, every tick tries
 CHANNELS_FILE = "channels.json"
+HANDED_FILE = "handed.json"  # the alerts that the last tick left to their channels' processes, with their tries
 CRASH_MARK = "locks/crash_reported"
 
 _UNDELIVERED = Statement(Alert, lambda: Alert.select().where(Alert.next_try >= 0, Alert.host == given("host")))
@@ -50,16 +53,30 @@ def serve(home: Home, channel: str, listener: wakeup.Listener) -> None:
             return
 
 
-def deliver(home: Home, name: str) -> None:
-    """Try once each alert that is due for this channel. The database is not held while the channel works."""
-    with open_home(home) as host:
-        due = [alert for alert in _due(host, home.now()) if alert.channel == name]
-    if name not in host.channels:
-        return
-    for alert in due:
-        error = _try(home, host.channels[name], alert.payload)
-        with open_home(home):
-            _record(alert, error, home.now())
+def deliver(home: Home, name: str, seconds: float = math.inf) -> None:
+    """Try once each alert that is due for this channel, and begin none after `seconds`.
+
+    The database is not held while the channel works. The lock is for a tick that stands in for its process.
+    """
+    with home.lock(f"deliver.{name}"):
+        give_up = time.monotonic() + seconds
+        with open_home(home) as host:
+            due = [alert for alert in _due(host, home.now()) if alert.channel == name]
+        for alert in due:
+            if name not in host.channels or time.monotonic() > give_up:
+                return
+            error = _try(home, host.channels[name], alert.payload)
+            with open_home(home):
+                _record(alert, error, home.now())
+
+
+def stranded_channels(home: Home, host: Host) -> list[str]:
+    """Those whose process is gone, and has not tried an alert that the last tick left to it."""
+    handed = home.read(HANDED_FILE)
+    # This comes first, since a process records its tries before it goes.
+    unattended = [name for name in host.channels if not survival.is_listening(home, f"deliver.{name}")]
+    untried = {alert.channel for alert in _due(host, home.now()) if handed.get(str(alert.id)) == alert.tries}
+    return [name for name in unattended if name in untried]
 
 
 def _try(home: Home, channel: Channel, payload: Payload) -> str | None:
@@ -81,20 +98,20 @@ def _record(alert: Alert, error: str | None, now: float) -> None:
         change(alert, tries=alert.tries + 1, error=error, next_try=0 if now - alert.created_at < HOUR else now + LATER)
 
 
-def retry(home: Home, host: Host, now: float) -> None:
-    """For the tick. It prints what has no channel, and once what its channel refuses, so that cron mails it."""
+def retry(home: Home, host: Host, now: float) -> str | None:
+    """For the tick. It prints what has no channel, and once what its channel refuses. Returns any error in mailing."""
     due = _due(host, now)
-    homeless = [alert for alert in due if alert.channel not in host.channels]
-    refused = [alert for alert in due if alert.channel in host.channels and alert.error and not alert.printed]
-    texts = [_as_text(alert.payload) for alert in homeless]
-    for alert in refused:
-        texts.append(
-            f"The channel {alert.channel} has not taken this alert yet: {alert.error}\n{_as_text(alert.payload)}"
-        )
-    if texts:
-        print("\n".join(texts), flush=True)
-        _log_unless_mailed(home, "".join(texts))
+    handed = [alert for alert in due if alert.channel in host.channels]
+    home.write(HANDED_FILE, json.dumps({alert.id: alert.tries for alert in handed}))
+    for name in {alert.channel for alert in handed}:
+        wakeup.start(home.path, f"deliver.{name}")
 
+    homeless = [alert for alert in due if alert.channel not in host.channels]
+    refused = [alert for alert in handed if alert.error and not alert.printed]
+    try:
+        _print(home, [alert.payload for alert in homeless] + [_as_refused(alert) for alert in refused])
+    except Unavailable as error:
+        return f"alerts could not be mailed, and are kept for the next tick: {error}"
     for alert in homeless:
         alert.next_try = None
         alert.delivered_at = now
@@ -102,17 +119,25 @@ def retry(home: Home, host: Host, now: float) -> None:
     save_all(homeless, "next_try", "delivered_at", "printed")
     for alert in refused:
         change(alert, printed=True)
-    for name in {alert.channel for alert in due} & host.channels.keys():
-        wakeup.start(home.path, f"deliver.{name}")
+    return None
+
+
+def _as_refused(alert: Alert) -> Payload:
+    title = f"The channel {alert.channel} has not taken this alert yet: {alert.error}"
+    return replace(alert.payload, title=title, body=_as_text(alert.payload))
+
+
+def _print(home: Home, payloads: list[Payload]) -> None:
+    """They go on as one mail, as with cron, under the first one's title."""
+    if payloads:
+        first, *others = payloads
+        together = replace(first, body="\n".join([f"{first.body.rstrip()}\n", *map(_as_text, others)]))
+        print(_as_text(together), flush=True)
+        channels.pass_on(home, together)
 
 
 def _as_text(payload: Payload) -> str:
     return f"{payload.title}\n{payload.body.rstrip()}\n"
-
-
-def _log_unless_mailed(home: Home, text: str) -> None:
-    if not channels.has_sendmail(home):
-        channels.to_system_log(home, text)
 
 
 @dataclass(frozen=True)
@@ -147,21 +172,22 @@ def alert_on_crash(home: Home) -> Iterator[None]:
     except Exception as error:
         # The home may be so broken that it has no settings. The first error is the one to show.
         with suppress(OSError, Error, AttributeError):
-            _alert_without_database(home, str(error) if isinstance(error, Unavailable) else repr(error))
+            cause = str(error) if isinstance(error, Unavailable) else repr(error)
+            kept = f"Results cannot be written now. They are kept in {home.path}, and recorded once this is mended."
+            alert_directly(home, "cannot record or start runs", f"{cause}\n{kept}")
         raise
 
 
-def _alert_without_database(home: Home, cause: str) -> None:
-    """At most once an hour, also if the trouble comes and goes."""
+def alert_directly(home: Home, title: str, body: str) -> None:
+    """With neither the database nor another process. At most once an hour, also if the trouble comes and goes."""
     mark = f"{home.path}/{CRASH_MARK}"
     now = home.now()
     if os.path.exists(mark) and abs(now - os.stat(mark).st_mtime) < HOUR:
         return
-    body = f"{cause}\nResults cannot be written now. They are kept in {home.path}, and recorded once this is mended."
-    payload = messages.plain(home.host, now, AlertKind.TROUBLE, "cannot record or start runs", body)
+    payload = messages.plain(home.host, now, AlertKind.TROUBLE, title, body)
     errors = [_try(home, Channel.load(written), payload) for written in home.read(CHANNELS_FILE).values()]
     if None not in errors:
-        _log_unless_mailed(home, _as_text(payload))
+        channels.pass_on(home, payload)
     if None in errors or not errors:
         os.close(records.private(mark, os.O_CREAT))
         os.utime(mark, (now, now))

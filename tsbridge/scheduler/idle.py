@@ -6,7 +6,7 @@ It makes no decision of its own: at the least sign of work, or of anything unusu
 import json
 import os
 import sqlite3
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
@@ -47,6 +47,8 @@ COUNT_TICK = f"""
 class TickResult(NamedTuple):
     settings: Mapping[str, object]  # the host's, as they were written
     errors: Mapping[str, str]  # by queue
+    stranded: Sequence[str] = ()  # the channels whose alerts the tick must send itself
+    mail_error: str | None = None
 
 
 def read_handovers(home: Home) -> tuple[int, float]:

@@ -21,6 +21,8 @@ MOST_CYCLES = 10  # what is left after these is for the background process
 
 
 def tick(home: Home, make_spooler: MakeSpooler = spooler_of) -> TickResult:
+    with open_home(home) as host:  # before a cycle starts the channels' processes anew
+        stranded = send.stranded_channels(home, host)
     due_runs = _DueRuns()
     scheduler = Scheduler(home, make_spooler)
     result = scheduler.run_cycle(force_poll=True, before=due_runs.begin)
@@ -36,11 +38,11 @@ def tick(home: Home, make_spooler: MakeSpooler = spooler_of) -> TickResult:
         with home.cycle_lock():
             _watch(home, host, make_spooler)
         now = home.now()
-        send.retry(home, host, now)
+        mail_error = send.retry(home, host, now)
         send.copy_channels(home, host)
         if abs(now - host.tidied_at) > RETENTION_EVERY:
             pruning.apply_retention(home, host, now)
-    return TickResult(host.settings.written, result.errors)
+    return TickResult(host.settings.written, result.errors, stranded, mail_error)
 
 
 def _watch(home: Home, host: Host, make_spooler: MakeSpooler) -> None:

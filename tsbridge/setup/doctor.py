@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from tsbridge.alerts import channels, send
+from tsbridge.alerts import channels, send, survival
 from tsbridge.db.access import file_errors, open_home
 from tsbridge.db.holds import PROBE_QUEUE
 from tsbridge.db.models import Host, Queue
@@ -14,6 +14,7 @@ from tsbridge.errors import Error, Unavailable
 from tsbridge.home import ERROR_LOG, FOLDERS, Home, quote
 from tsbridge.jobs.channels import Channel
 from tsbridge.jobs.jobs_file import Document
+from tsbridge.runner import wakeup
 from tsbridge.runner.output import DISK_FLOOR
 from tsbridge.scheduler.context import spooler_of
 from tsbridge.scheduler.health import verdict as health
@@ -48,7 +49,9 @@ def examine(home: Home) -> Iterator[Finding]:
     yield finding("disk", partial(_disk, home))
     binary = finding("ts", partial(_ts, home))
     yield binary
-    if binary.ok:
+    background = finding("background", partial(_background, home))
+    yield background
+    if binary.ok and background.ok:
         yield finding("hook", partial(round_trip.check, home))
     if systemd.has_timer(home):
         yield finding("timer", partial(systemd.check, home))
@@ -94,6 +97,15 @@ def _disk(home: Home) -> str:
 def _ts(home: Home) -> str:
     binary, version = ts.find(home)
     return f"{version} ({binary})"
+
+
+def _background(home: Home) -> str:
+    if fault := survival.fault(home):
+        raise Unavailable(fault)
+    if wakeup.is_ticking(home.path) and not survival.is_listening(home, wakeup.CYCLE):
+        raise Unavailable(f"unless the machine has just started, {survival.KILLED}")
+    warning = None if systemd.has_timer(home) else systemd.killing_problem()
+    return warning or "its programs may run, and nothing has been seen to kill them"
 
 
 def _crontab_line(home: Home, host: Host) -> str:

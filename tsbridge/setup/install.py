@@ -3,7 +3,7 @@
 import shutil
 from dataclasses import dataclass
 
-from tsbridge.alerts import channels
+from tsbridge.alerts import channels, survival
 from tsbridge.db.access import file_errors, open_home
 from tsbridge.errors import Error
 from tsbridge.home import Home
@@ -37,7 +37,7 @@ def install(home: Home, url: str | None, host_name: str | None, use_crontab: boo
     hosts.initialize_home(home, url, host_name)
     with open_home(home) as host:
         ts.find(home, afresh=True)
-        warnings = [channels.reach_nobody(home, host)]
+        warnings = [survival.fault(home), channels.reach_nobody(home, host)]
     line = timer = None
     is_new = False
     with file_errors(home):
@@ -49,6 +49,8 @@ def install(home: Home, url: str | None, host_name: str | None, use_crontab: boo
         elif use_crontab:
             is_new = storage.set_tick(home, True)
             line = storage.tick_line(home)
+        if not timer:
+            warnings.append(systemd.killing_problem())
         verdict.expect_tick(home)
         wakeup.replace_waiter(home.path)
     variables = sorted(home.settings.env.keys() - {"PATH"})

@@ -1,15 +1,19 @@
 """A user timer that calls the tick, for machines without cron."""
 
 import hashlib
+import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tsbridge import programs
+from tsbridge.alerts.channels import TIMER_MARK
 from tsbridge.errors import InvalidInput, Unavailable
 from tsbridge.home import Home, account
+from tsbridge.runner import records
 from tsbridge.setup.crontab.storage import tick_command
 
 SERVICE = """\
@@ -65,6 +69,7 @@ def install(home: Home) -> bool:
             path.write_text(text, "utf-8")
         _systemctl("daemon-reload")
         _systemctl("enable", "--now", timer.name)
+    home.write(TIMER_MARK, json.dumps({"timer": str(timer)}))
     return changed
 
 
@@ -82,6 +87,7 @@ def _undone_on_failure(home: Home) -> Iterator[None]:
 
 def remove(home: Home) -> bool:
     """Say whether there was a timer."""
+    records.remove(f"{home.path}/{TIMER_MARK}")
     if not has_timer(home):
         return False
     _systemctl("disable", "--now", timer_path(home).name)
@@ -113,6 +119,22 @@ def lingering_problem() -> str | None:
         if _call("loginctl", "show-user", user, "--property=Linger", "--value").strip() == "yes":
             return None
     return f"lingering is off, so jobs run only while you are logged in; run: sudo loginctl enable-linger {user}"
+
+
+def killing_problem() -> str | None:
+    """Whether it strikes depends on how cron opens its sessions, which only a tick can find out."""
+    try:
+        config = _call("systemd-analyze", "cat-config", "systemd/logind.conf")
+    except Unavailable:
+        return None
+    built_in = re.findall(r"^#KillUserProcesses=(\w+)", config, re.MULTILINE)[:1]
+    chosen = re.findall(r"^\s*KillUserProcesses\s*=\s*(\w+)", config, re.MULTILINE)
+    if ["no", *built_in, *chosen][-1].lower() not in ("yes", "y", "true", "t", "on", "1"):
+        return None
+    return (
+        "logind has KillUserProcesses=yes, and may kill every job when the tick that started it ends; "
+        "`tsbridge init --systemd` is safe from that"
+    )
 
 
 def _systemctl(*arguments: str) -> str:
