@@ -96,6 +96,12 @@ def test_a_tick_sends_what_the_last_one_left_untried_and_fails(site, beats):
     assert len(beats) == 2
 
 
+def test_a_damaged_list_of_handed_alerts_stops_no_tick(site):
+    (site.home / "handed.json").write_text("{")
+    site.tick()
+    assert (site.home / "handed.json").read_text() == "{}"
+
+
 def test_a_slow_channel_fails_no_tick(site, beats):
     site.api.apply_text(f"channels.slow.command = '{site.gate()}'")
     raise_alert(site, "slow")

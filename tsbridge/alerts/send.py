@@ -28,6 +28,10 @@ HANDED_FILE = "handed.json"  # the alerts that the last tick left to their chann
 CRASH_MARK = "locks/crash_reported"
 
 _UNDELIVERED = Statement(Alert, lambda: Alert.select().where(Alert.next_try >= 0, Alert.host == given("host")))
+_TRIES = Statement(
+    Alert,
+    lambda: Alert.select(Alert.id, Alert.channel, Alert.tries).where(Alert.next_try >= 0, Alert.host == given("host")),
+)
 _UNTRIED_CHANNELS = Statement(
     Alert,
     lambda: Alert.select(Alert.channel).where(Alert.next_try == 0, Alert.tries == 0, Alert.host == given("host")),
@@ -72,10 +76,13 @@ def deliver(home: Home, name: str, seconds: float = math.inf) -> None:
 
 def stranded_channels(home: Home, host: Host) -> list[str]:
     """Those whose process is gone, and has not tried an alert that the last tick left to it."""
-    handed = home.read(HANDED_FILE)
+    try:
+        handed = home.read(HANDED_FILE)
+    except Unavailable:  # it is damaged, and this tick writes it anew
+        return []
     # This comes first, since a process records its tries before it goes.
     unattended = [name for name in host.channels if not survival.is_listening(home, f"deliver.{name}")]
-    untried = {alert.channel for alert in _due(host, home.now()) if handed.get(str(alert.id)) == alert.tries}
+    untried = {channel for alert, channel, tries in _TRIES.tuples(host=host.name) if handed.get(str(alert)) == tries}
     return [name for name in unattended if name in untried]
 
 
@@ -102,7 +109,8 @@ def retry(home: Home, host: Host, now: float) -> str | None:
     """For the tick. It prints what has no channel, and once what its channel refuses. Returns any error in mailing."""
     due = _due(host, now)
     handed = [alert for alert in due if alert.channel in host.channels]
-    home.write(HANDED_FILE, json.dumps({alert.id: alert.tries for alert in handed}))
+    with suppress(OSError):  # on a full disk, the alerts are needed all the more
+        home.write(HANDED_FILE, json.dumps({alert.id: alert.tries for alert in handed}))
     for name in {alert.channel for alert in handed}:
         wakeup.start(home.path, f"deliver.{name}")
 
