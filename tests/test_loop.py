@@ -66,6 +66,7 @@ def test_a_job_gets_crons_environment_whoever_starts_it(site):
     assert env == {
         "HOME": user.pw_dir,
         "LOGNAME": user.pw_name,
+        "USER": user.pw_name,
         "SHELL": "/bin/sh",
         "PATH": JOB_PATH,
         "LANG": "C.UTF-8",

@@ -86,10 +86,10 @@ def test_a_pile_of_one_job_starves_no_other_work(rig, overlap):
 def test_an_exception_in_handling_one_run_fails_that_run_alone(rig, monkeypatch):
     real = commands.CommandMaker.command_of
 
-    def command_of(maker, run):
+    def command_of(maker, run, inputs):
         if run.definition.command == "bad":
             raise NotADirectoryError("the scratch is a file")
-        return real(maker, run)
+        return real(maker, run, inputs)
 
     monkeypatch.setattr(commands.CommandMaker, "command_of", command_of)
     rig.api.submit_many(["good", "bad", "good"])

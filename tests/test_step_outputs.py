@@ -60,9 +60,9 @@ def test_half_a_line_does_not_count(tmp_path):
     assert read(tmp_path, b"A=1\n" + b"#" * (step_outputs.MOST_READ - 11) + b"\nDIR=tmp1\n").values == {"A": "1"}
 
 
-def test_the_secrets_in_the_values_are_named_and_masked(tmp_path):
+def test_the_secrets_in_the_values_are_named(tmp_path):
     outputs = read(tmp_path, b"URL=x/hunter2\nA=1\n", secrets=["hunter2", "unused"])
-    assert (outputs.secrets, outputs.masked) == (["hunter2"], {"URL": "x/*******", "A": "1"})
+    assert outputs.secrets == ["hunter2"]
 
 
 def test_a_file_that_is_gone_has_no_values(tmp_path):

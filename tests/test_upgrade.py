@@ -249,7 +249,7 @@ def test_an_upgrade_that_is_interrupted_again_and_again_ends_as_a_new_database_b
             site.runs()
     with site.session():
         migrated = layout()
-        assert [version.number for version in Version.select()] == [2]
+        assert [version.number for version in Version.select()] == [3]
         columns = Run.origin, Run.job, Run.chain_job, Run.priority, Run.precedence, Run.has_command, Run.skipped_by
         assert list(Run.select(*columns, Run.waits).order_by(Run.id).tuples()) == [
             ("schedule", "job", None, 0, 2, True, None, None),
@@ -267,7 +267,7 @@ def test_an_upgrade_that_is_interrupted_again_and_again_ends_as_a_new_database_b
         holds = [(hold.kind, hold.name, hold.since < time.time() - 3600) for hold in Hold.select().order_by(Hold.id)]
         assert holds == [("queue", "default", False), ("job", "job", True)]
         assert [(stats.durations, stats.turnarounds) for stats in JobStats.select()] == [([20], [30])]
-    assert "has format 2" in old.cli(site, "status", code=1).stderr
+    assert "has format 3" in old.cli(site, "status", code=1).stderr
     with connection.connected(fresh.env.get("TSBRIDGE_DB", ""), opened(fresh)):
         assert migrated ^ layout() == set()
 
@@ -286,9 +286,9 @@ def test_racing_processes_upgrade_once(make_site, url, old):
         assert (Hold.select().count(), Run.get_by_id(5).priority) == (2, 2)
 
 
-@pytest.mark.parametrize("number", [3, 3001])
+@pytest.mark.parametrize("number", [4, 4001])
 def test_a_later_format_is_left_alone(rig, number):
     with rig.session():
         Version.update(number=number).execute()
-    with pytest.raises(tsbridge.Unavailable, match="has format 3, and this tsbridge knows 2"):
+    with pytest.raises(tsbridge.Unavailable, match="has format 4, and this tsbridge knows 3"):
         rig.runs()

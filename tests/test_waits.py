@@ -1,13 +1,19 @@
 """What decides a wait, and the waits that are refused because they could not end."""
 
+import os
 import sys
 
 import pytest
-from harness import until
+from harness import COMMAND, until
 
 import tsbridge
 
 NEVER = "this wait could never end"
+
+
+@pytest.fixture(autouse=True)
+def commands_find_tsbridge(monkeypatch):
+    monkeypatch.setenv("PATH", f"{COMMAND.parent}:{os.environ['PATH']}")
 
 
 @pytest.mark.parametrize("chosen", [{"job": "export"}, {"queue": "default"}, {"job": "export", "queue": "default"}])

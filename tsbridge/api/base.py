@@ -6,8 +6,9 @@ from contextlib import contextmanager, suppress
 from datetime import datetime
 
 from tsbridge.db.access import open_home
+from tsbridge.db.fields import Damaged
 from tsbridge.db.models import Host
-from tsbridge.errors import InvalidInput
+from tsbridge.errors import InvalidInput, Unavailable
 from tsbridge.home import JOB_PATH, Home
 from tsbridge.jobs.definitions import Definition
 from tsbridge.runner import wakeup
@@ -32,7 +33,14 @@ class Base:
     def _opened(self) -> Iterator[tuple[Home, Host]]:
         home = self.home
         with open_home(home) as host:
-            yield home, host
+            try:
+                yield home, host
+            except Damaged as damage:
+                from tsbridge.scheduler import faults
+
+                with home.cycle_lock():
+                    faults.set_aside(home, host, damage)
+                raise Unavailable(f"{damage}; that has been set aside, so try again") from None
 
     @contextmanager
     def _changing(self) -> Iterator[tuple[Home, Host]]:

@@ -4,7 +4,7 @@ It takes the ends one at a time, with one evaluation each. It keeps nothing that
 steps' rows, so any process can take over at any point.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tsbridge.chains.after import Dependencies
@@ -24,7 +24,7 @@ class Ending:
     started_at: float | None = None  # None if its command never began, so that there is nothing to clean up
     is_blocked: bool = False  # it was skipped, because a step in front of it did not succeed
     outputs: Mapping[str, str] = field(default_factory=dict)
-    masked_outputs: Mapping[str, str] = field(default_factory=dict)
+    secrets: Sequence[str] = ()  # that its outputs hold
 
     @property
     def has_succeeded(self) -> bool:
@@ -39,7 +39,6 @@ NOT_NEEDED = Ending(completed(0))
 class StartStep:
     name: str
     cause: StepCause
-    variables: Mapping[str, str]  # the outputs of the steps before it
 
 
 @dataclass(frozen=True)
@@ -77,6 +76,7 @@ class Course:
         self.endings: dict[str, Ending] = {}  # in the order in which they were taken in
         self.stopped_by_rule: set[str] = set()
         self.open: set[str] = set()  # the steps that have started, and whose end has not been taken in
+        self.secrets: set[str] = set()  # that the outputs of its steps hold
 
         self._order: Order = AfterOrder(outline) if isinstance(outline, Dependencies) else RuleOrder(outline)
         self._first_steps = plan.start
@@ -93,7 +93,7 @@ class Course:
         self._due_clean_ups: dict[str, Due] = {}  # those of them that wait only for other clean-ups, under `after`
         self._held_back: dict[str, dict[str, str]] = {}  # under rules: the `holds_back` of each open clean-up
         self._outputs = Outputs()
-        self._masked_outputs = Outputs()
+        self._started_at_the_end: set[str] = set()
         self._moves: list[Move] = []
         if isinstance(outline, Dependencies):
             for name in plan.passes_over:
@@ -147,9 +147,15 @@ class Course:
         """The open steps that may still have processes, or wait to start."""
         return [name for name in self.open if name not in self._arrived]
 
-    def outputs(self) -> tuple[dict[str, str], dict[str, str]]:
-        """Those of all its steps, plain and masked."""
-        return self._outputs.of(EVERY_STEP), self._masked_outputs.of(EVERY_STEP)
+    def inputs_of(self, name: str) -> dict[str, str]:
+        """The outputs of the steps that succeeded before it. A clean-up gets its own step's, however that ended."""
+        sources = EVERY_STEP if name in self._started_at_the_end else self._order.sources(name)
+        undone = self.endings.get(self.outline.undoes.get(name, ""), NOT_NEEDED)
+        return {**self._outputs.of(sources), **undone.outputs}
+
+    def outputs(self) -> dict[str, str]:
+        """Those of the steps that succeeded."""
+        return self._outputs.of(EVERY_STEP)
 
     def _begin(self, now: float) -> None:
         if self.is_closing or isinstance(self.outline, Dependencies) or not self._first_steps:
@@ -180,14 +186,14 @@ class Course:
 
     def _take_in(self, name: str, ending: Ending) -> None:
         if name in self.stopped_by_rule:
-            ending = Ending(STOPPED_STEP, ending.started_at)
+            ending = replace(ending, step=STOPPED_STEP, is_blocked=False)
         self.open.discard(name)
         self._delayed.pop(name, None)
         self.endings[name] = ending
         self._order.note(name, ending.step)
         if ending.has_succeeded and ending.outputs:
             self._outputs.add(self._order.bit(name), ending.outputs)
-            self._masked_outputs.add(self._order.bit(name), ending.masked_outputs)
+        self.secrets.update(ending.secrets)
         if ending.started_at is not None:
             self._owed.update(other for other in self._clean_ups_of.get(name, ()) if other not in self._places)
 
@@ -238,8 +244,7 @@ class Course:
         self._start(first, replace(clean_ups[first], holds_back=holds_back))
 
     def _start(self, name: str, cause: StepCause) -> None:
-        sources = EVERY_STEP if cause.is_final else self._order.sources(name)
-        self._moves.append(StartStep(name, cause, self._outputs.of(sources)))
+        self._moves.append(StartStep(name, cause))
         self._open(name, cause)
 
     def _skip(self, name: str, cause: StepCause, reason: str, is_blocked: bool) -> None:
@@ -253,6 +258,8 @@ class Course:
         self._places[name] = len(self._places)
         self._owed.discard(name)
         self._due_clean_ups.pop(name, None)
+        if cause.is_final:
+            self._started_at_the_end.add(name)
         if cause.holds_back:
             self._held_back[name] = cause.holds_back
         state = StepState.RUNNING

@@ -49,6 +49,14 @@ class StepCause:
         return self.is_marked or self.kept_from is not None
 
 
+@dataclass(frozen=True)
+class Inputs:
+    """The outputs that a step gets from those before it."""
+
+    values: dict[str, str]
+    secrets: set[str]
+
+
 class Seen(StrEnum):
     """How far the evaluator has taken in a step's row. Until it has, the row has none of these."""
 

@@ -6,8 +6,9 @@ from enum import Enum
 from functools import lru_cache
 from typing import Any, Self, TypeVar, cast
 
-from peewee import SQL, BigAutoField, CharField, DatabaseProxy, Model, ModelSelect, TextField
+from peewee import SQL, BigAutoField, CharField, DatabaseProxy, Field, Model, ModelSelect, TextField
 
+from tsbridge.errors import InvalidInput, Unavailable
 from tsbridge.jobs.keys import Written
 
 T = TypeVar("T")
@@ -34,6 +35,16 @@ class Row(Model):
         return super().select(*fields or [SQL("*")])
 
 
+class Damaged(Unavailable):
+    """A column holds what tsbridge would never have written."""
+
+    def __init__(self, column: "Field[T]", stored: str) -> None:
+        super().__init__(f"a row of the table {column.model._meta.table_name} has a damaged {column.name}")
+        self.table = column.model
+        self.name = column.name
+        self.stored = stored
+
+
 class _Json(TextField):
     def __init__(self, load: Callable[[str], object], dump: Callable[[Any], object], column: str | None) -> None:
         super().__init__(null=True, column_name=column)
@@ -44,7 +55,10 @@ class _Json(TextField):
         return None if value is None else _encode(self._dump(value))
 
     def python_value(self, value: str | None) -> object:
-        return None if value is None else self._load(value)
+        try:
+            return None if value is None else self._load(value)
+        except (ValueError, TypeError, KeyError, AttributeError, InvalidInput) as error:
+            raise Damaged(self, value or "") from error
 
 
 class _Word(CharField):
@@ -56,7 +70,9 @@ class _Word(CharField):
         return None if value is None else str(value)
 
     def python_value(self, value: str | None) -> Enum | None:
-        return None if value is None else self._members[value]
+        if value is not None and value not in self._members:
+            raise Damaged(self, value)
+        return self._members.get(value)
 
 
 def word_column(kind: type[E], null: bool = False, index: bool = False) -> "CharField[E]":

@@ -11,7 +11,7 @@ from tsbridge.errors import Unavailable
 from tsbridge.home import Home
 from tsbridge.runner import format1
 
-FORMAT = 2
+FORMAT = 3
 
 # MariaDB cannot undo a change to a table, so an upgrade goes in steps, and the version row counts them: 2003 means
 # that three steps towards format 2 are done. To an earlier tsbridge that is a later format, which it leaves alone.
@@ -30,9 +30,9 @@ _HOST_IF_CURRENT = Statement(
 
 def steps_to(target: int) -> Sequence[Step]:
     """From the format before it. A step either changes only rows, or changes tables and is safe to run again."""
-    from tsbridge.db import upgrade_format1  # only an upgrade needs it
+    from tsbridge.db import upgrade_format1, upgrade_format2  # only an upgrade needs them
 
-    return {2: upgrade_format1.STEPS}[target]
+    return {2: upgrade_format1.STEPS, 3: upgrade_format2.STEPS}[target]
 
 
 def is_current() -> bool:

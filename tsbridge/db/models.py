@@ -17,6 +17,7 @@ from tsbridge.db.fields import (
 from tsbridge.jobs.channels import Channel, Settings
 from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.queues import QueueDefinition
+from tsbridge.runner.secrets import masker_of
 from tsbridge.states import Origin, Precedence, SkippedBy, State, Waits
 
 
@@ -66,7 +67,7 @@ class Run(Row):
     origin = word_column(Origin)
     job = CharField(64, null=True)  # the job whose definition it runs
     definition = written_column(Definition, "spec")
-    variables = json_column(dict[str, str])  # from `run --env`; for a step, all that its chain gives it
+    variables = json_column(dict[str, str])  # from `run --env`; a step has its chain's, and the TSBRIDGE_ ones
     params = json_column(dict[str, str])  # the value of each parameter that its job declares
     due_at = DoubleField()
     times = BigIntegerField(default=1)  # how many due times a missed or skipped row stands for
@@ -76,11 +77,13 @@ class Run(Row):
     key_hash = CharField(64, null=True, index=True)
     open_key = CharField(64, null=True, unique=True, column_name="key")  # the hash again, until it ends or must stop
     retried_as = BigIntegerField(null=True)
+    retry_of = BigIntegerField(null=True)  # the run that names this one in `retried_as`
 
     # Its place in line.
     queue = CharField(32)
     has_command = BooleanField(default=True)  # a chain and a skipped step have none, and need no slot
     is_forced = BooleanField(default=False)  # it was asked for with --force, so its job's pause does not hold it
+    is_catching_up = BooleanField(default=False)  # it was made by the first tick after downtime
     priority = IntegerField(default=0)
     precedence = IntegerField(default=Precedence.ORDINARY.value)
     ready_at = DoubleField(default=0)  # since when it has waited for nothing but a slot
@@ -117,7 +120,7 @@ class Run(Row):
     cause = data_column(StepCause)
     seen_as = optional_word_column(Seen)
     outputs = json_column(dict[str, str])
-    masked_outputs = json_column(dict[str, str])  # the same without secrets, to be shown
+    secrets = json_column(list[str])  # those that its outputs hold, which are masked in all that follows
 
     @property
     def owner(self) -> str | None:
@@ -129,6 +132,12 @@ class Run(Row):
         if self.step:
             return f"{self.chain_job}.{self.step}"
         return self.job or "one-off"
+
+    @property
+    def masked_outputs(self) -> dict[str, str]:
+        """Its outputs as they may be shown."""
+        masker = masker_of(frozenset(self.secrets or ()))
+        return {name: masker.mask(value) if self.secrets else value for name, value in (self.outputs or {}).items()}
 
     @property
     def duration(self) -> float | None:

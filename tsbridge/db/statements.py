@@ -13,22 +13,11 @@ from typing import Any, Generic, TypeVar
 import peewee
 
 from tsbridge.db.fields import Row, db
-from tsbridge.errors import InvalidInput, Unavailable
 
 R = TypeVar("R", bound=Row)
 ROWS_AT_ONCE = 1000
 UPDATES_AT_ONCE = 100
 LONGEST_UPDATE = 1_000_000  # the characters of text in one statement
-
-
-class UnreadableRow(Unavailable):
-    """A column holds what tsbridge would never have written."""
-
-    def __init__(self, table: type[Row], row: int | None, field: str) -> None:
-        super().__init__(f"the {field} in row {row} of the table {table._meta.table_name} is damaged")
-        self.table = table
-        self.row = row
-        self.field = field
 
 
 def _dialect() -> str:
@@ -86,12 +75,9 @@ def _as_rows(table: type[R], cursor: Any) -> list[R]:
     rows = []
     for values in cursor.fetchall():
         data = dict(zip(names, values, strict=True))
-        try:
-            for name, convert in converters:
-                if data[name] is not None:
-                    data[name] = convert(data[name])
-        except (ValueError, TypeError, KeyError, AttributeError, InvalidInput) as error:
-            raise UnreadableRow(table, data.get("id"), name) from error
+        for name, convert in converters:
+            if data[name] is not None:
+                data[name] = convert(data[name])
         row = table(__no_default__=True)
         row.__data__ = data
         rows.append(row)

@@ -136,7 +136,7 @@ def _info(run: Run, rows: Mapping[str | None, Run] | None) -> RunInfo:
         position=run.position,
         retried_as=run.retried_as,
         params=run.params or {},
-        outputs=run.masked_outputs or {},
+        outputs=run.masked_outputs,
         skipped_by=run.skipped_by,
     )
 
@@ -145,7 +145,7 @@ def _step_info(name: str, row: Run | None) -> StepInfo:
     if row is None or row.cause is None:
         return StepInfo(name, NOT_STARTED)
     if row.cause.is_marked:
-        outputs = row.masked_outputs or {}
+        outputs = row.masked_outputs
         return StepInfo(name, row.state, row.exit_code, started_by=row.cause.started_by, outputs=outputs)
     return StepInfo(
         name=name,
@@ -158,7 +158,7 @@ def _step_info(name: str, row: Run | None) -> StepInfo:
         duration=row.duration,
         started_by=row.cause.started_by,
         reason=row.reason,
-        outputs=row.masked_outputs or {},
+        outputs=row.masked_outputs,
     )
 
 

@@ -248,7 +248,6 @@ class Execution:
             has_succeeded = not result.cause and result.code in (0, *self._command.ok_codes)
             outputs = step_outputs.read(self._outputs_file, self._secrets, has_succeeded)
             result.outputs = outputs.values
-            result.masked_outputs = outputs.masked
             result.secrets = outputs.secrets
             result.fault = result.fault or outputs.fault
         try:

@@ -19,16 +19,13 @@ class Outputs:
 
     def __init__(self, values: dict[str, str], secrets: frozenset[str], fault: str | None) -> None:
         self.values = values
-        self.masked = values
         self.fault = fault  # why some of the file was refused
         text = "\n".join(values.values())
         self.secrets = sorted(secret for secret in secrets if secret in text)
-        if secrets:
+        if fault and secrets:
             from tsbridge.runner.secrets import masker_of
 
-            mask = masker_of(secrets).mask
-            self.masked = {name: mask(value) for name, value in values.items()}
-            self.fault = fault and mask(fault)
+            self.fault = masker_of(secrets).mask(fault)
 
 
 def read(path: str, secrets: frozenset[str], has_succeeded: bool) -> Outputs:

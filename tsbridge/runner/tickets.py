@@ -86,7 +86,6 @@ class Result(Record):
     output: bytes = b""  # all of it, or its ends
     has_log: bool = False
     outputs: dict[str, str] | None = None  # a step's whole and valid lines, however it ended
-    masked_outputs: dict[str, str] | None = None
     secrets: list[str] | None = None  # those of the command's secrets that occur in its outputs
 
 

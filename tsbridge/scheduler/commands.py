@@ -3,6 +3,7 @@
 from datetime import UTC, datetime
 from functools import lru_cache
 
+from tsbridge.chains.progress import Inputs
 from tsbridge.db.models import Run
 from tsbridge.errors import InvalidInput
 from tsbridge.home import cron_environment
@@ -22,7 +23,7 @@ class CommandMaker:
         self._shared = {"TSBRIDGE_HOME": home, **spooler.variables}
         self._host_zone = host_zone()
 
-    def command_of(self, run: Run) -> Command:
+    def command_of(self, run: Run, inputs: Inputs) -> Command:
         definition = run.definition
         facts = {
             "TSBRIDGE_JOB": run.owner or "",
@@ -37,12 +38,14 @@ class CommandMaker:
             cwd=definition.cwd or self._base["HOME"],
             env={**self._base, "SHELL": definition.shell, **self._of_queue, **definition.env},
             env_file=definition.env_file,
-            variables={**(run.params or {}), **(run.variables or {}), **self._shared, **facts},
+            variables={**(run.params or {}), **(run.variables or {}), **inputs.values, **self._shared, **facts},
+            secrets=sorted(inputs.secrets),
             stdin=definition.stdin,
             timeout=definition.timeout,
             grace=definition.grace,
             deadline=run.expires_at,
             max_output=definition.max_output,
+            ok_codes=definition.ok_codes,
             is_step=run.parent is not None,
         )
 

@@ -10,10 +10,10 @@ import peewee
 from tsbridge.alerts.decide import Alerter
 from tsbridge.db import locks
 from tsbridge.db.access import ensure_queue
+from tsbridge.db.fields import Damaged
 from tsbridge.db.holds import Holds
 from tsbridge.db.models import Host, Queue, Run
 from tsbridge.db.reads import queues_of
-from tsbridge.db.statements import UnreadableRow
 from tsbridge.errors import Unavailable
 from tsbridge.home import Home
 from tsbridge.runner import records, wakeup
@@ -86,7 +86,7 @@ class Cycle:
         """One run's trouble must not stop the others. The scheduler rolls back, fails that run, and begins again."""
         try:
             yield
-        except (RunFault, UnreadableRow, *DATABASE_TROUBLES):
+        except (RunFault, Damaged, *DATABASE_TROUBLES):
             raise
         except Exception as error:
             raise RunFault(run.id) from error

@@ -15,8 +15,9 @@ from peewee import ModelSelect, fn
 from tsbridge.db import statements
 from tsbridge.db.access import open_home
 from tsbridge.db.dialects import is_deadlock
+from tsbridge.db.fields import Damaged
 from tsbridge.db.models import Host, Run
-from tsbridge.db.statements import Statement, UnreadableRow, given
+from tsbridge.db.statements import Statement, given
 from tsbridge.home import Home
 from tsbridge.scheduler import faults, line, polling, restore, results, stops, transitions, workers
 from tsbridge.scheduler.chains import deadlocks, driver
@@ -91,9 +92,9 @@ class Scheduler:
                 if seen[fault.run] > MOST_FAULTS:
                     raise
                 faults.fail_run(self._home, host, fault)
-            except UnreadableRow as error:
+            except Damaged as error:
                 self._forget()
-                faults.fail_unreadable(self._home, host, error)
+                faults.set_aside(self._home, host, error)
             except BaseException as error:
                 self._forget()
                 if not is_deadlock(error):

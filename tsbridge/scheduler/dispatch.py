@@ -5,7 +5,8 @@ from collections import Counter, defaultdict, deque
 
 from tsbridge.db.models import Queue, Run
 from tsbridge.runner import tickets
-from tsbridge.scheduler import handed, line, restore, stops, transitions
+from tsbridge.scheduler import handed, line, restore, stops, transitions, turns
+from tsbridge.scheduler.chains import driver
 from tsbridge.scheduler.commands import CommandMaker
 from tsbridge.scheduler.context import Cycle
 from tsbridge.scheduler.handed import Handed
@@ -93,6 +94,8 @@ class Dispatcher:
             return
         found = line.ready(cycle, queue, room * size + 1, has_command=True)
         groups = self._group(found, min(size, math.ceil(len(found) / spooler.slots)), spooler)
+        if turns.keeps_a_place(queue.host, queue.name):
+            room = max(0, min(room, spooler.slots - len(mine)))
         if len(groups) > room:
             self.backlogged.add(queue.name)
         for runs in groups[:room]:
@@ -171,7 +174,7 @@ class Dispatcher:
         commands = []
         for run in runs:
             with cycle.handling(run):
-                commands.append(maker.command_of(run))
+                commands.append(maker.command_of(run, driver.inputs_of(cycle, run)))
         transitions.mark_queued(runs, token)
         new_tokens.append(token)
         if runs[0].parent:

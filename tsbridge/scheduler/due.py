@@ -3,14 +3,18 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import groupby
+from typing import NamedTuple
 
 from peewee import fn
 
 from tsbridge.db.alert_models import Alert
+from tsbridge.db.fields import Damaged
 from tsbridge.db.holds import Holds
 from tsbridge.db.models import Job, Run
 from tsbridge.db.statements import Statement, change, given, insert, insert_all, save_all
 from tsbridge.jobs import schedules
+from tsbridge.jobs.definitions import CatchUp
 from tsbridge.jobs.schedules import MOST_WAITING
 from tsbridge.jobs.timetable import Timetable
 from tsbridge.localtime import host_zone
@@ -25,6 +29,8 @@ from tsbridge.text import counted, span, stamp
 CLOCK_SLACK = 90  # a smaller step back is not worth an alert
 CLOCK_CORRECTION = 3 * 3600  # as for cron, a larger step back means that the clock was wrong before
 MOST_DROPPED_AT_ONCE = 1000
+TICK_MISSED = 90  # a longer time since the last tick means that one was left out
+ALL_JOBS = 1 << 30
 
 _DUE = Statement(
     Job,
@@ -100,6 +106,8 @@ def _reporting_faults(cycle: Cycle, job: Job) -> Iterator[None]:
     """One job's schedule must not stop the others. Its time zone may have left the system, for example."""
     try:
         yield
+    except Damaged:
+        raise
     except Exception as error:
         title = f"the job {job.name} cannot be scheduled"
         cycle.alerts.system_alert(f"job {job.name}", title, f"{error}\nDefine it again.")
@@ -123,13 +131,16 @@ def _make_boot_runs(cycle: Cycle) -> None:
 
 def make_due_runs(cycle: Cycle, limit: int, broken: set[int]) -> bool:
     """Deal with up to `limit` due jobs, and say whether there may be more. Those that fail join `broken`."""
+    is_catching_up = cycle.now - (cycle.host.last_tick or cycle.now) > TICK_MISSED
+    if is_catching_up:
+        limit = ALL_JOBS  # their runs can be put in order only once all are known
     jobs = _DUE.rows(now=cycle.now, host=cycle.host.name, limit=limit + len(broken))
     jobs = [job for job in jobs if job.id not in broken]
     if not jobs:
         return False
     holds = Holds(cycle.host.name, since=jobs[0].next_due or 0)
     shared: dict[tuple[Timetable, float], Passed] = {}  # Many jobs have the same schedule.
-    runs = _NewRuns(cycle)
+    runs = _NewRuns(cycle, is_catching_up)
     moved_on = []
     for job in jobs:
         passed = None
@@ -158,24 +169,37 @@ def _passed(job: Job, now: float, holds: Holds, shared: dict[tuple[Timetable, fl
     return shared[timetable, first]
 
 
+class _NewRun(NamedTuple):
+    run: Run
+    is_reported: bool = False  # it has ended already, in a way that alerts should hear of
+
+
 class _NewRuns:
     """Collects rows, so that a thousand jobs that are due together cost one insert."""
 
-    def __init__(self, cycle: Cycle) -> None:
+    def __init__(self, cycle: Cycle, is_catching_up: bool = False) -> None:
         self.cycle = cycle
-        self.unsaved: list[Run] = []
+        self.is_catching_up = is_catching_up
+        self.unsaved: list[_NewRun] = []
 
     def store(self) -> None:
-        insert_all(self.unsaved)
-        self.unsaved = []
+        """In the order of their due times, whatever their jobs, since that is the order in which they will start."""
+        self.unsaved.sort(key=lambda new: new.run.due_at)
+        for is_reported, group in groupby(self.unsaved, key=lambda new: new.is_reported):
+            if is_reported:
+                for new in group:
+                    self.cycle.alerts.run_ended(insert(new.run))
+            else:
+                insert_all(new.run for new in group)
 
     def account_for(self, job: Job, passed: Passed) -> None:
         """Give each due time a run or a reason. The rows are in the order of their due times."""
         wanted = schedules.catch_up(job.definition.catch_up, passed.latest, self.cycle.now)
+        is_made_up = bool(wanted) and job.definition.catch_up != CatchUp.NONE
         excused = list(passed.excused)
         if passed.count > len(wanted):
             self._add_excused(job, excused, before=passed.first)
-            self._add_missed(job, passed.first, passed.count - len(wanted), is_made_up=bool(wanted))
+            self._add_missed(job, passed.first, passed.count - len(wanted), is_made_up)
         for number, due in enumerate(wanted):
             self._add_excused(job, excused, before=due)
             self._add_run(job, due, another_waits=number > 0)
@@ -186,18 +210,13 @@ class _NewRuns:
             return  # The clock was set back, and has come to this time again.
         start = due + schedules.jitter_of(job.host, job.name, job.definition)
         run = new_runs.of_job(job, Origin.SCHEDULE, due, self.cycle.now, start=start, another_waits=another_waits)
-        if run.state == State.SKIPPED:
-            self._store_and_report(run)
-        else:
-            self.unsaved.append(run)
+        run.is_catching_up = self.is_catching_up
+        self.unsaved.append(_NewRun(run, is_reported=run.state == State.SKIPPED))
 
     def _add_missed(self, job: Job, first: float, times: int, is_made_up: bool) -> None:
         reason = f"{counted(times, 'due time')} passed while no tick ran"
         run = self._never_ran(job, first, times, Outcome(State.MISSED, self.cycle.now, reason=reason))
-        if is_made_up:
-            self.unsaved.append(run)
-        else:
-            self._store_and_report(run)
+        self.unsaved.append(_NewRun(run, is_reported=not is_made_up))
 
     def _add_excused(self, job: Job, excused: list[Excused], before: float) -> None:
         """Take those that began before this time off the list."""
@@ -205,11 +224,11 @@ class _NewRuns:
             stretch = excused.pop(0)
             if not self._joins_latest_row(job, stretch):
                 outcome = Outcome(State.SKIPPED, self.cycle.now, reason=stretch.reason, skipped_by=stretch.skipped_by)
-                self.unsaved.append(self._never_ran(job, stretch.first, stretch.count, outcome))
+                self.unsaved.append(_NewRun(self._never_ran(job, stretch.first, stretch.count, outcome)))
 
     def _joins_latest_row(self, job: Job, stretch: Excused) -> bool:
         """One row counts the due times of a pause, or of one holiday, however many ticks see them."""
-        if self.unsaved and self.unsaved[-1].job == job.name:
+        if self.unsaved and self.unsaved[-1].run.job == job.name:
             return False
         latest = _LATEST_RUN.first(job=job.name, host=job.host)
         if latest is None or latest.skipped_by != stretch.skipped_by:
@@ -225,10 +244,6 @@ class _NewRuns:
             job.host, job.definition, Origin.SCHEDULE, first, self.cycle.now, job=job.name, times=times
         )
         return transitions.never_ran(run, outcome)
-
-    def _store_and_report(self, run: Run) -> None:
-        self.store()
-        self.cycle.alerts.run_ended(insert(run))
 
 
 def _drop_oldest_of_piles(cycle: Cycle) -> None:

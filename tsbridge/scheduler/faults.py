@@ -2,17 +2,27 @@
 
 import traceback
 
+from peewee import Value
+
 from tsbridge.db import statements
-from tsbridge.db.models import Host, Run
-from tsbridge.db.statements import UnreadableRow
+from tsbridge.db.fields import Damaged
+from tsbridge.db.models import Host, Job, Run
 from tsbridge.home import Home
 from tsbridge.jobs.definitions import Definition
 from tsbridge.scheduler import transitions
 from tsbridge.scheduler.chains import driver
 from tsbridge.scheduler.context import Cycle, RunFault
 from tsbridge.scheduler.transitions import Outcome
-from tsbridge.states import State
+from tsbridge.states import Origin, State
 from tsbridge.text import clip, printable
+
+SAYS_IT_IS_DAMAGED = "echo 'tsbridge: this definition was damaged in the database; define it again' >&2; exit 1"
+# What takes the place of a damaged value, in the columns that must have one.
+STAND_INS = {
+    "definition": Definition.load({"command": SAYS_IT_IS_DAMAGED}),
+    "origin": Origin.REQUEST,
+    "state": State.PENDING,
+}
 
 
 def fail_run(home: Home, host: Host, fault: RunFault) -> None:
@@ -30,17 +40,30 @@ def fail_run(home: Home, host: Host, fault: RunFault) -> None:
             _abandon(cycle, fault.run, reason)
 
 
-def fail_unreadable(home: Home, host: Host, error: UnreadableRow) -> None:
-    """The damaged value is cleared, since it would break every list of runs too. The error log keeps it."""
-    if error.table is not Run or error.row is None:
-        raise error
-    column = Run._meta.fields[error.field]
-    damaged = Run.select(column.coerce(False)).where(Run.id == error.row).scalar()
-    home.log_error(f"{error}: {damaged!r}")
+def set_aside(home: Home, host: Host, damage: Damaged) -> None:
+    """The value would break every list of runs or jobs, so it goes to the error log. Only its own run or job fails."""
+    if damage.table not in (Run, Job):
+        raise damage
+    column = getattr(damage.table, damage.name)
+    has_it = column == Value(damage.stored, converter=False)
     cycle = Cycle(home, host)
-    with cycle.transaction():
-        Run.update({column: Definition() if column is Run.definition else None}).where(Run.id == error.row).execute()
-        _abandon(cycle, error.row, str(error))
+    with cycle.transaction(locks_all_hosts=True):
+        rows = [number for (number,) in statements.tuples(damage.table.select(damage.table.id).where(has_it))]
+        if not rows:
+            raise damage
+        home.log_error(f"{damage}: {damage.stored!r}, in the rows {rows}")
+        damage.table.update({column: STAND_INS.get(damage.name)}).where(has_it).execute()
+        for row in rows:
+            if damage.table is Run:
+                _abandon(cycle, row, f"its {damage.name} was damaged in the database")
+            else:
+                _report_job(cycle, row, damage)
+
+
+def _report_job(cycle: Cycle, row: int, damage: Damaged) -> None:
+    name = Job.select(Job.name).where(Job.id == row).scalar()
+    body = f"Its {damage.name} could not be read. Define the job again; `tsbridge doctor` has what was stored."
+    cycle.alerts.system_alert(f"job {name}", f"the job {name} was damaged in the database", body)
 
 
 def _fail(cycle: Cycle, run: Run, reason: str) -> None:

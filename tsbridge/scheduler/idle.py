@@ -14,7 +14,7 @@ from tsbridge.home import Home
 from tsbridge.localtime import host_zone
 from tsbridge.runner import processes, wakeup
 
-FORMAT = 2  # of the tables that this knows
+FORMAT = 3  # of the tables that this knows
 HANDOVERS = "handovers"
 RETENTION_EVERY = 3600
 NEXT_TICK = 60

@@ -7,7 +7,7 @@ from functools import partial
 from tsbridge.db import statements
 from tsbridge.db.models import Attempt, Run
 from tsbridge.db.statements import Statement, given
-from tsbridge.runner import format1, output, passes, processes, tickets
+from tsbridge.runner import format1, output, passes, processes, records, step_outputs, tickets
 from tsbridge.runner.tickets import ClaimedTicket
 from tsbridge.scheduler import handed, outcomes, transitions
 from tsbridge.scheduler.context import Cycle
@@ -130,12 +130,10 @@ class Results:
     def _ending(self, token: str, run: Run, claimed: ClaimedTicket) -> tuple[Run, Outcome, Attempt]:
         result = claimed.results[run.id]
         with self._cycle.handling(run):
-            outcome = outcomes.outcome_of(run, result)
+            outcome = transitions.unless_it_has_failed(run, outcomes.outcome_of(run, result))
         run.ts_id = _ts_id(run, claimed)
         run.started_at = result.started
-        if outcome.state == State.SUCCEEDED and result.outputs:
-            run.outputs = result.outputs
-            run.masked_outputs = result.masked_outputs
+        transitions.take_outputs(run, outcome, result.outputs or {}, result.secrets or ())
         if run.origin == Origin.ONE_OFF:
             self._pace.note(run.queue, result.ended - result.started)
         return run, outcome, outcomes.attempt_of(result, tickets.log_name(token, run.id))
@@ -155,6 +153,9 @@ class Results:
         else:
             reason = "its worker or its machine died before the result was saved"
             outcome = Outcome(run.stop or State.LOST, now, reason=reason)
+        left = step_outputs.left_behind(self._home, token, claimed, run.id)
+        transitions.take_outputs(run, outcome, left.values, left.secrets)
+        self._cycle.afterwards(records.remove, tickets.outputs_path(self._home, token, run.id))
         log = tickets.log_name(token, run.id)
         kept = output.kept_of(f"{self._home}/logs/{log}")
         if not kept.has_log:
@@ -169,7 +170,7 @@ class Results:
     def _record_endings(self, endings: list[tuple[Run, Outcome, Attempt]]) -> None:
         if not endings:
             return
-        statements.save_all([run for run, _, _ in endings if run.outputs], "outputs", "masked_outputs")
+        statements.save_all([run for run, _, _ in endings if run.parent], "outputs", "secrets")
         for run, _, attempt in endings:
             if attempt.dropped:
                 self._cycle.alerts.output_cut(run, attempt.dropped)

@@ -3,10 +3,11 @@
 from tsbridge.alerts import send
 from tsbridge.db import statements
 from tsbridge.db.access import open_home
+from tsbridge.db.fields import Damaged
 from tsbridge.db.models import Host
 from tsbridge.home import Home
 from tsbridge.runner import wakeup
-from tsbridge.scheduler import due, restore
+from tsbridge.scheduler import due, faults, restore
 from tsbridge.scheduler.context import Cycle, MakeSpooler, changing, spooler_of
 from tsbridge.scheduler.cycle import Scheduler
 from tsbridge.scheduler.health import verdict
@@ -21,6 +22,15 @@ MOST_CYCLES = 10  # what is left after these is for the background process
 
 
 def tick(home: Home, make_spooler: MakeSpooler = spooler_of) -> TickResult:
+    while True:
+        try:
+            return _tick(home, make_spooler)
+        except Damaged as damage:
+            with open_home(home) as host, home.cycle_lock():
+                faults.set_aside(home, host, damage)
+
+
+def _tick(home: Home, make_spooler: MakeSpooler) -> TickResult:
     with open_home(home) as host:  # before a cycle starts the channels' processes anew
         stranded = send.stranded_channels(home, host)
     due_runs = _DueRuns()

@@ -1,6 +1,6 @@
 """The only module that writes a run's state: how a run moves on, goes back to waiting, and ends."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -10,7 +10,7 @@ from tsbridge.db import statements
 from tsbridge.db.models import Attempt, Run
 from tsbridge.db.statements import Statement, given, up_to_now
 from tsbridge.jobs.definitions import Definition
-from tsbridge.scheduler import turns
+from tsbridge.scheduler import earlier, turns
 from tsbridge.states import ACTIVE, RETRIED, Origin, Precedence, SkippedBy, State, Waits, exit_status
 
 if TYPE_CHECKING:  # a submit has no use for the alerts and spoolers that this would load
@@ -102,9 +102,15 @@ def release(host: str, job: str) -> None:
 
 
 def give_turn(run: Run, now: float) -> None:
-    """It goes to the back of the line, so that a job with a pile of runs starves no other work."""
+    """It goes to the back of the line, so that a job with a pile of runs starves no other work.
+
+    Runs that are catching up go there together, and so stay in the order of their due times.
+    """
     precedence = Precedence.ORDINARY.value if run.precedence == Precedence.SCHEDULED else run.precedence
     statements.change(run, waits=Waits.SLOT, ready_at=now, precedence=precedence)
+    if run.is_catching_up:
+        others = (Run.origin == Origin.SCHEDULE, Run.waits == Waits.SLOT, Run.is_catching_up, Run.host == run.host)
+        Run.update(ready_at=now, precedence=precedence).where(*others).execute()
 
 
 def lend_precedence(run: Run, earlier: Run) -> None:
@@ -170,6 +176,26 @@ def retry_delay(definition: Definition, attempt: int, state: State, exit_code: i
         return None
     doubled = definition.retry_delay * 2.0 ** min(attempt - 1, 30)
     return max(definition.retry_delay, min(doubled, LONGEST_RETRY_DELAY))
+
+
+def unless_it_has_failed(run: Run, outcome: Outcome) -> Outcome:
+    """A guard cannot skip work that was begun and has not succeeded: it may be saying no to what was left half done."""
+    failure = earlier.standing_failure(run) if outcome.state == State.SKIPPED else None
+    if failure is None:
+        return outcome
+    state = failure.state if failure.state in RETRIED else State.FAILED
+    code = exit_status(failure.state, failure.exit_code)
+    reason = f"the earlier failure stands, since {outcome.reason}"
+    return Outcome(state, outcome.ended_at, code, failure.signal, reason)
+
+
+def take_outputs(run: Run, outcome: Outcome, outputs: Mapping[str, str], secrets: Iterable[str]) -> None:
+    """A success replaces what the step's earlier attempts wrote. Otherwise that stays, for its clean-up."""
+    if outcome.state == State.SUCCEEDED:
+        run.outputs = None
+    if outputs:
+        run.outputs = {**(run.outputs or {}), **outputs}
+        run.secrets = sorted({*(run.secrets or ()), *secrets}) or None
 
 
 def end_attempt(cycle: "Cycle", run: Run, outcome: Outcome) -> None:

@@ -18,13 +18,27 @@ _WAITING = Statement(Run, lambda: Run.select().where(_OF_JOB, Run.waits << list(
 _FIRST = Statement(
     Run,
     lambda: (
-        Run.select(Run.id, Run.waits, Run.origin, Run.precedence)
+        Run.select(Run.id, Run.host, Run.waits, Run.origin, Run.precedence, Run.is_catching_up)
         .where(_OF_JOB, Run.waits == given("waits"), Run.origin != given("but"))
         .order_by(Run.id)
         .limit(1)
     ),
 )
+_CATCHING_UP = Statement(
+    Run,
+    lambda: (
+        Run.select(Run.id)
+        .where(Run.origin == Origin.SCHEDULE, Run.waits == Waits.TURN, Run.is_catching_up)
+        .where(Run.host == given("host"), Run.queue == given("queue"))
+        .limit(1)
+    ),
+)
 _RETRYING = Statement(Run, lambda: Run.select(Run.id).where(_OF_JOB, Run.waits == Waits.RETRY))
+
+
+def keeps_a_place(host: str, queue: str) -> bool:
+    """Whether a run that is catching up waits for its turn, and will then go before the queue's later due times."""
+    return bool(_CATCHING_UP.tuples(host=host, queue=queue))
 
 
 def active_counts(host: str) -> Counter[str]:

@@ -6,11 +6,11 @@ from contextlib import suppress
 from dataclasses import replace
 
 from tsbridge.chains.course import HastenStep, Move, SeeStep, SkipStep, StartStep
-from tsbridge.chains.progress import ChainPlan, Seen
+from tsbridge.chains.progress import CONDITION_STEP, ChainPlan, Inputs, Seen
 from tsbridge.chains.result import ChainResult, result_of
 from tsbridge.db.models import Job, Run
 from tsbridge.db.reads import steps_of
-from tsbridge.db.statements import Statement, change, given, insert, insert_all
+from tsbridge.db.statements import Statement, change, given, insert, insert_all, save_all
 from tsbridge.jobs.definitions import Definition
 from tsbridge.scheduler import transitions
 from tsbridge.scheduler.chains import cache
@@ -76,6 +76,16 @@ def cut_off(cycle: Cycle, run: Run) -> None:
     is_news = progress.chain.skips_clean_up != progress.has_stopped_clean_ups
     if is_news or not progress.has_stopped_steps:
         _carry_on(cycle, progress)
+
+
+def inputs_of(cycle: Cycle, run: Run) -> Inputs:
+    """What the chains around a step give it. Storing that with each step would take the square of their number."""
+    progress = cache.progress_of(cycle, run.parent) if run.parent else None
+    if progress is None or run.step is None:
+        return Inputs({}, set())
+    outer = inputs_of(cycle, progress.chain)
+    own = progress.course.inputs_of(run.step) if run.step != CONDITION_STEP else {}
+    return Inputs(outer.values | own, outer.secrets | progress.course.secrets)
 
 
 def forget_cache() -> None:
@@ -252,21 +262,31 @@ def _end(cycle: Cycle, progress: Progress) -> None:
     chain = cache.whole_row(progress.chain.id)
     cache.forget(cycle, chain.id)
     result = _result(chain, progress)
-    if result.state == State.SUCCEEDED:
-        outputs, masked_outputs = progress.course.outputs()
-        change(chain, outputs=outputs or None, masked_outputs=masked_outputs or None)
+    skipped_by = SkippedBy.ONLY_IF if result.state == State.SKIPPED else None
+    outcome = Outcome(result.state, cycle.now, result.exit_code, reason=result.reason, skipped_by=skipped_by)
+    outcome = transitions.unless_it_has_failed(chain, outcome)
+    _keep_outputs(chain, progress, outcome)
     if result.clean_up_failed:
         # A retry would hide the failure, and begin on top of what was left.
         change(chain, clean_up_failed=True, stop=State.FAILED)
     elif chain.stop == State.TIMEOUT:
         _allow_retry(chain)
     if chain.parent is None and chain.plan and chain.plan.scratch:
-        cycle.afterwards(_clear_scratch, chain.plan.scratch, result.state in (State.SUCCEEDED, State.SKIPPED))
-    skipped_by = SkippedBy.ONLY_IF if result.state == State.SKIPPED else None
-    outcome = Outcome(result.state, cycle.now, result.exit_code, reason=result.reason, skipped_by=skipped_by)
+        cycle.afterwards(_clear_scratch, chain.plan.scratch, outcome.state in (State.SUCCEEDED, State.SKIPPED))
     transitions.end_attempt(cycle, chain, outcome)
     if chain.ended_at is None:  # its retry may have no delay, and this cycle has ended the delays already
         cycle.has_more = True
+
+
+def _keep_outputs(chain: Run, progress: Progress, outcome: Outcome) -> None:
+    """A nested chain hands on what its steps wrote; after a failure all of it, for its clean-up."""
+    course = progress.course
+    outputs = course.outputs()
+    if outcome.state != State.SUCCEEDED:
+        for ending in course.endings.values():
+            outputs |= ending.outputs
+    transitions.take_outputs(chain, outcome, outputs, course.secrets)
+    save_all([chain], "outputs", "secrets")
 
 
 def _result(chain: Run, progress: Progress) -> ChainResult:

@@ -1,7 +1,5 @@
 """The rows of a chain's steps, which are all the progress that a chain has: how they are read, and how made."""
 
-from collections.abc import Mapping
-
 from tsbridge.chains.course import Ending, SkipStep, StartStep
 from tsbridge.chains.evaluate import STOPPED_STEP, completed
 from tsbridge.chains.progress import CONDITION_STEP, OPERATOR, Seen, StepCause
@@ -52,14 +50,9 @@ def ending_of(step: Run) -> Ending:
     if step.skipped_by == SkippedBy.DEPENDENCY:
         return Ending(STOPPED_STEP, is_blocked=True)
     if step.state == State.SKIPPED:
-        # Its `only_if` may have skipped a retry, after the first attempt had run.
-        return Ending(completed(0), step.ended_at if step.attempt > 1 else None)
-    if step.state == State.CANCELLED:
-        return Ending(STOPPED_STEP, _began_at(step))
-    code = exit_status(step.state, step.exit_code)
-    return Ending(
-        completed(code), _began_at(step), outputs=step.outputs or {}, masked_outputs=step.masked_outputs or {}
-    )
+        return Ending(completed(0))
+    seen_as = STOPPED_STEP if step.state == State.CANCELLED else completed(exit_status(step.state, step.exit_code))
+    return Ending(seen_as, _began_at(step), outputs=step.outputs or {}, secrets=step.secrets or ())
 
 
 def _began_at(step: Run) -> float | None:
@@ -81,7 +74,7 @@ def condition_row(chain: Run, now: float) -> Run:
 
 def started_row(chain: Run, move: StartStep, now: float, is_under_way: bool) -> Run:
     """It has ended already if the job that it names is gone."""
-    row = _row(chain, move.name, _definition(chain, move.name), move.cause, now, move.variables)
+    row = _row(chain, move.name, _definition(chain, move.name), move.cause, now)
     if is_under_way or row.definition.cleans_up:
         row.precedence = Precedence.UNDER_WAY.value
     if row.job is not None and row.job not in chain.definition.jobs:
@@ -101,7 +94,7 @@ def marked_row(chain: Run, name: str, code: int, now: float, earlier: Run | None
     row = _ended_row(chain, name, StepCause(OPERATOR, is_marked=True), outcome)
     if earlier:
         row.outputs = earlier.outputs
-        row.masked_outputs = earlier.masked_outputs
+        row.secrets = earlier.secrets
     return row
 
 
@@ -118,7 +111,7 @@ def kept_row(chain: Run, earlier: Run) -> Run:
     row.started_at = earlier.started_at
     row.ts_id = earlier.ts_id
     row.outputs = earlier.outputs
-    row.masked_outputs = earlier.masked_outputs
+    row.secrets = earlier.secrets
     return row
 
 
@@ -138,13 +131,10 @@ def _definition(chain: Run, name: str) -> Definition:
     return chain.definition.of_step(name)
 
 
-def _row(
-    chain: Run, name: str, definition: Definition, cause: StepCause, now: float, outputs: Mapping[str, str] = {}
-) -> Run:
+def _row(chain: Run, name: str, definition: Definition, cause: StepCause, now: float) -> Run:
     assert chain.plan and chain.plan.scratch
     variables = {
         **(chain.variables or {}),
-        **outputs,
         "TSBRIDGE_JOB": chain.owner or "",
         "TSBRIDGE_STEP": name,
         "TSBRIDGE_CHAIN_RUN": str(chain.id),

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from peewee import Expression, fn
 
-from tsbridge.alerts import channels, send
+from tsbridge.alerts import channels, send, survival
 from tsbridge.db.alert_models import ONE_OFFS, JobStats
 from tsbridge.db.models import Host, Job, Run
 from tsbridge.home import Home
@@ -171,8 +171,8 @@ def _holes(host: Host) -> list[Problem]:
 
 def _of_machines(home: Home, host: Host, now: float) -> list[Problem]:
     found = []
-    if renamed := home.check_machine():
-        found.append(_problem(f"{renamed[0].upper()}{renamed[1:]}."))
+    for fault in filter(None, [home.check_machine(), survival.fault(home)]):
+        found.append(_problem(f"{fault[0].upper()}{fault[1:]}."))
     for other in ticks.stopped_hosts(host, now):
         found.append(_problem(f"Host {other.name}: {tick_problem(other, now)}."))
     return found

@@ -53,7 +53,7 @@ def again(run: Run, latest: Run, now: float) -> int:
     holder = starts.holder_of_key(run)
     if holder and run.batch:  # that one has a position of its own, or is not in the batch at all
         return holder
-    number = holder or _again_as_one_off(run, now)
+    number = holder or _again_as_one_off(run, latest, now)
     change(latest, retried_as=number)
     return number
 
@@ -79,14 +79,16 @@ def _again_as_job(run: Run, latest: Run, job: Job, plan: ChainPlan | None, now: 
     origin = Origin.BACKFILL if run.origin == Origin.BACKFILL else Origin.REQUEST
     new = new_runs.of_job(job, origin, now, now, run.variables, params, plan, is_forced=run.is_forced)
     new.due_at = run.due_at
+    new.retry_of = latest.id
     insert(new)
     if new.state != State.SKIPPED:  # by the job's overlap policy, so that the work is still to be retried
         change(latest, retried_as=new.id)
     return new.id
 
 
-def _again_as_one_off(run: Run, now: float) -> int:
+def _again_as_one_off(run: Run, latest: Run, now: float) -> int:
     new = new_runs.new_run(run.host, run.definition, Origin.ONE_OFF, now, now)
+    new.retry_of = latest.id
     new.batch = run.batch
     new.position = run.position
     starts.give_key(new, run.key)

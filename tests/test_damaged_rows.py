@@ -1,0 +1,58 @@
+"""A value that is damaged in the database fails its own run or job, and nothing else."""
+
+import pytest
+from scheduling import HOUR, define, tick_at
+
+import tsbridge
+from tsbridge.db.fields import db
+
+
+def damage(rig, table, column, value, where):
+    with rig.session():
+        assert db.execute_sql(f"UPDATE tsbridge_{table} SET {column} = ? WHERE {where}", [value]).rowcount
+
+
+@pytest.mark.parametrize("column", ["origin", "spec", "state", "variables", "plan", "skipped_by"])
+@pytest.mark.parametrize("place", ["first in line", "behind its job"])
+def test_a_damaged_run(rig, column, place):
+    first = define(rig)
+    define(rig, "other")
+    if place == "behind its job":
+        rig.api.run("job")
+    run = rig.api.run("job")
+    if place == "behind its job":
+        rig.cycle()
+    damage(rig, "run", column, "{rubbish", f"id = {run}")
+    tick_at(rig, first)
+    rig.drain()
+    assert rig.state(run) == "failed"
+    assert {each.state for each in rig.runs() if each.id != run} == {"succeeded"}
+    assert [each.job for each in rig.runs()[-2:]] == ["job", "other"]
+    assert [alert["title"].partition(": ")[2] for alert in rig.alerts()] == [f"run {run} failed"]
+
+
+@pytest.mark.parametrize("value", ["{rubbish", "[]", '{"overlap": "maybe"}'])
+def test_a_damaged_job(rig, value):
+    first = define(rig)
+    define(rig, "other")
+    damage(rig, "job", "spec", value, "name = 'job'")
+    tick_at(rig, first)
+    (run,) = rig.running()
+    assert "was damaged" in rig.command(run).argv[-1]
+    rig.finish(run, code=1)
+    rig.drain()
+    assert "the job job was damaged in the database" in rig.alerts()[0]["title"]
+    assert (rig.runs("other")[0].state, rig.api.status().ok) == ("succeeded", False)
+    define(rig)
+    tick_at(rig, first + HOUR)
+    rig.drain()
+    assert rig.api.status().ok
+
+
+def test_a_command_that_meets_damage_sets_it_aside(rig):
+    run = rig.api.submit("true")
+    rig.drain()
+    damage(rig, "run", "origin", "rubbish", f"id = {run}")
+    with pytest.raises(tsbridge.Unavailable, match=r"damaged origin.*try again"):
+        rig.api.get(run)
+    assert [each.state for each in rig.runs()] == ["succeeded"]

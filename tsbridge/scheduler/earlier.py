@@ -1,0 +1,37 @@
+"""The earlier tries of a run's work: its own attempts, and those before a `retry`, a `resume` or its chain's retry."""
+
+from collections.abc import Iterator
+
+from tsbridge.db.models import Attempt, Run
+from tsbridge.db.reads import RUN_BY_ID
+from tsbridge.states import State
+
+
+def standing_failure(run: Run) -> Attempt | None:
+    """The latest attempt that began this run's work, unless the work has succeeded or had nothing to do."""
+    for each in _tries(run):
+        if each.state == State.SUCCEEDED:
+            return None
+        if latest := _latest_begun(each):
+            return None if latest.state == State.SKIPPED else latest
+    return None
+
+
+def _latest_begun(run: Run) -> Attempt | None:
+    if run.attempt == 1 and run.ended_at is None:
+        return None
+    has_begun = Attempt.started_at.is_null(False) & (Attempt.state != State.MISSED)
+    latest: Attempt | None = Attempt.select().where(Attempt.run == run.id, has_begun).order_by(-Attempt.number).first()
+    return latest
+
+
+def _tries(run: Run) -> Iterator[Run]:
+    """The run and the rows that stood for its work before it, the latest first."""
+    if run.parent is None:
+        earlier: Run | None = run
+        while earlier:
+            yield earlier
+            earlier = RUN_BY_ID.first(id=earlier.retry_of) if earlier.retry_of else None
+        return
+    for chain in _tries(Run.get_by_id(run.parent)):
+        yield from Run.select().where(Run.parent == chain.id, Run.step == run.step).order_by(Run.id.desc())
