@@ -5,23 +5,35 @@ starts as soon as a slot is free, and runs until the test calls `finish`.
 """
 
 import contextlib
+import fcntl
 import io
 import itertools
+import json
 import os
 from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
 
 import tsbridge
+from tsbridge.alerts import send
+from tsbridge.db import connection
 from tsbridge.db.access import open_home
 from tsbridge.db.alert_models import Alert
 from tsbridge.home import Home
 from tsbridge.runner import claims, passes, processes, tickets, wakeup
+from tsbridge.runner.command import Execution
 from tsbridge.scheduler import background, tick
 from tsbridge.scheduler.chains import driver
 from tsbridge.scheduler.cycle import Scheduler
 from tsbridge.spoolers.protocol import Entry, Spooler
 
 BEGINNING = datetime(2026, 3, 2, 12, 0, 30, tzinfo=UTC).timestamp()  # a Monday
+
+# How a command can end, other than by itself
+BY_GUARD = tickets.NOT_WANTED  # the code is that of its `only_if`
+TIMED_OUT = tickets.TIMED_OUT
+STOPPED = tickets.SIGNALLED
+KILLED = "killed"  # with its worker
 
 
 class FakeSpooler(Spooler):
@@ -77,6 +89,30 @@ class Work:
         self.ticket = ticket
         self.command = ticket.commands[0]
         self.started = started
+        self.run = self.command.run
+        self.printed = b""
+        self.ended = self.code = self.cause = None
+
+    @cached_property
+    def env(self):
+        """All the variables that the command has."""
+        return Pretence(self)._environment({})
+
+
+class Pretence(Execution):
+    """All that a worker does around a command, such as masking it and reading its outputs, but with no process."""
+
+    def __init__(self, work):
+        super().__init__(work.command, work.ticket, events=None, announce=None)
+        self.work = work
+
+    def _keep_output_safe(self, output):
+        pass
+
+    def _run_guard_and_command(self, env, output):
+        output.write(self.work.printed)
+        self._result.code = self.work.code
+        self._result.cause = self.work.cause
 
 
 class Rig:
@@ -90,6 +126,8 @@ class Rig:
         self.printed = ""  # by ticks
         self.started = []  # the id of each run whose command was started, in order
         self.work = {}  # by run
+        self.events = []  # ("start" or "end", the Work), in order
+        self.channels = {}  # the lock of each one that the rig serves
         self.enqueued = []
         self.stopping = []
         self.slots = {}
@@ -127,7 +165,24 @@ class Rig:
             tick.tick(self.home, self._spooler)
         self.printed += printed.getvalue()
         self.cycle()
+        for name in self.channels:
+            send.deliver(self.home, name)
         return printed.getvalue()
+
+    def channel(self, name):
+        """The keys of a channel that is served after each tick, in this process. It fails while `outage` exists."""
+        if name not in self.channels:
+            self.channels[name] = wakeup._open_pipe(f"{self.home.path}/wake/deliver.{name}")
+            fcntl.flock(self.channels[name], fcntl.LOCK_EX)  # so that no process is started for it
+        return {"command": f'test ! -e "{self.outage}" && cat >> "{self.dir}/{name}.jsonl"'}
+
+    @property
+    def outage(self):
+        return self.dir / "outage"
+
+    def received(self, channel):
+        path = self.dir / f"{channel}.jsonl"
+        return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
     def cycle(self):
         """Run cycles and start workers until nothing changes."""
@@ -138,9 +193,10 @@ class Rig:
                 return
 
     def _stop_commands(self):
-        runs, self.stopping = self.stopping, []
+        runs = [run for run in dict.fromkeys(self.stopping) if run in self.work]
+        self.stopping = []
         for run in runs if self.obeys_stops else ():
-            self._end(run, code=-15, cause=tickets.SIGNALLED)
+            self._end(run, code=-15, cause=STOPPED)
         return runs and self.obeys_stops
 
     def _start_workers(self):
@@ -168,6 +224,7 @@ class Rig:
         work.ticket.add(tickets.Closed())
         self.work[work.command.run] = work
         self.started.append(work.command.run)
+        self.events.append(("start", work))
 
     def running(self):
         """The ids of the runs whose commands are running, in the order in which they started."""
@@ -179,26 +236,51 @@ class Rig:
         self.cycle()
         return self.work[run].command
 
+    def write(self, run, output=b"", outputs=None):
+        """A running command prints something, and as a step appends to its file of outputs."""
+        work = self.work[run]
+        work.printed += output
+        if outputs:
+            with open(work.env["TSBRIDGE_OUTPUT"], "a") as file:
+                file.writelines(f"{name}={value}\n" for name, value in outputs.items())
+
     def finish(self, run, code=0, output=b"", outputs=None, **fields):
         """End a run's command. `fields` are those of a `tickets.Result`, such as `cause`."""
         if run not in self.work:
             self.cycle()
-        self._end(run, code=code, size=len(output), output=output, outputs=outputs, masked_outputs=outputs, **fields)
+        self.write(run, output, outputs)
+        self._end(run, code, **fields)
         self.cycle()
 
-    def _end(self, run, **fields):
-        work = self.work.pop(run)
-        work.ticket.add(tickets.Result(run=run, started=work.started, ended=self.now, **fields))
+    def _end(self, run, code, cause=None, **fields):
+        work = self._take(run, code, cause)
+        result = Pretence(work).run({})
+        for name, value in {"started": work.started, "ended": self.now, **fields}.items():
+            setattr(result, name, value)
+        work.ticket.add(result)
         work.ticket.finish(tickets.DONE if len(work.ticket.commands) == 1 else tickets.PARTIAL)
+        self._leave(work)
+
+    def _take(self, run, code, cause):
+        work = self.work.pop(run)
+        work.ended, work.code, work.cause = self.now, code, cause
+        self.events.append(("end", work))
+        return work
+
+    def _leave(self, work):
         work.ticket.close()
         passes.remove(self.home.path, work.worker)
 
     def kill(self, run):
         """The run's worker and its command die."""
-        work = self.work.pop(run)
-        work.ticket.close()
-        passes.remove(self.home.path, work.worker)
+        self._leave(self._take(run, None, KILLED))
         self.cycle()
+
+    def power_off(self):
+        """Every worker dies, the spooler forgets its line, and nothing notices until the next tick."""
+        for run in list(self.work):
+            self._take(run, None, KILLED).ticket.close()
+        self.enqueued = []
 
     def drain(self):
         """Have every command succeed, until none is left."""
@@ -219,3 +301,6 @@ class Rig:
     def close(self):
         for work in self.work.values():
             work.ticket.close()
+        for lock in self.channels.values():
+            os.close(lock)
+        connection.close()

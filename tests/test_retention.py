@@ -65,8 +65,8 @@ def test_what_the_first_release_stored_stays(rig):
 
 
 def test_sqlite_gives_the_space_back(rig):
-    for _ in range(3):
-        ran(rig, rig.api.submit("true"), output=bytes(2 << 20))
+    for _ in range(200):
+        ran(rig, rig.api.submit("true"), output=bytes(32 << 10))  # the most that the database keeps
     with rig.session():
         before = db.pragma("page_count")
     rig.tick(rig.now + 31 * DAY)

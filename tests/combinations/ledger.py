@@ -1,0 +1,256 @@
+"""What the operator asked for and what really ran, and beside it what tsbridge says of that."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+from rig import BY_GUARD, STOPPED
+
+FAILURES = ("failed", "timeout", "lost", "missed", "stalled")
+
+
+@dataclass(eq=False)
+class Ran:
+    """One start of a command."""
+
+    work: object  # the rig's: `run`, `command`, `env`, `printed`, `started`, `ended`, `code` and `cause`
+    keys: dict  # as they were written beside the command; a chain's guard has none
+    beside: list  # those that were running when it started
+    outputs: dict = field(default_factory=dict)
+
+    @property
+    def run(self):
+        return self.work.run
+
+    @property
+    def attempt(self):
+        return int(self.work.env["TSBRIDGE_ATTEMPT"])
+
+    @property
+    def succeeded(self):
+        return self.work.cause is None and self.work.code in self.keys.get("ok_codes", [0])
+
+    @property
+    def was_not_wanted(self):
+        if self.work.cause == BY_GUARD:
+            return self.work.code == 1
+        return self.work.cause is None and self.work.code in self.keys.get("skip_codes", [])
+
+    @property
+    def failed(self):
+        if self.work.ended is None or self.work.cause == STOPPED:
+            return False
+        return not self.succeeded and not self.was_not_wanted
+
+    def __repr__(self):
+        return f"<run {self.run}, attempt {self.attempt}: {self.work.cause or 'code'} {self.work.code}>"
+
+
+@dataclass
+class Request:
+    """Why a run exists, if no schedule made it."""
+
+    kind: str  # run, submit, backfill, retry or resume
+    keys: dict = field(default_factory=dict)  # what makes it other work than the job's usual run
+    options: dict = field(default_factory=dict)  # of a one-off
+    is_forced: bool = False
+    repeats: int | None = None  # the run that it retries or resumes
+
+
+class Ledger:
+    def __init__(self, rig):
+        self.rig = rig
+        self.api = rig.api
+
+        # What the operator did
+        self.commands = []  # the keys beside each command, by the number that it has as its argument
+        self.jobs = {}  # the keys of each job, as they are now
+        self.slots = {}
+        self.requests = {}  # by run
+        self.cancelled = set()
+        self.waived = set()  # the runs that were cancelled without their clean-ups
+        self.edited_at = 0  # the id of the latest run when a definition last changed
+        self.jobs_changed_at = 0  # the same for when a job last came or went
+
+        # What really happened
+        self.ran = []
+        self.running = {}  # by run
+        self.just_started = []  # in the latest move, as are the next two
+        self.just_ended = []
+        self.just_due = {}  # the number of each job's due times
+        self._events_seen = 0
+
+        # What tsbridge says
+        self.runs = {}  # by id, with the steps
+        self.earlier_runs = {}  # the same before the latest move
+        self.made_in = {}  # the number of the move in which each run appeared
+        self.ends = {}  # and that in which it ended
+        self.were_held_up = set()  # the runs that have waited for a pause, or for another run of their job
+        self.status = None
+        self.alerts = []
+        self.new_alerts = []
+        self.moves = 0
+
+    def numbered(self, keys):
+        """Give the command a number, by which it is known when it runs."""
+        if "steps" in keys:
+            return keys | {"steps": {name: self.numbered(step) for name, step in keys["steps"].items()}}
+        if "command" not in keys:
+            return keys
+        self.commands.append(keys)
+        number = str(len(self.commands) - 1)
+        return keys | {"command": f"work {number}" if keys["command"] == "work" else ["work", number]}
+
+    def note_due_times(self, until):
+        """Before the clock moves."""
+        for name, keys in self.jobs.items():
+            if keys.get("enabled", True) and ("cron" in keys or "every" in keys):
+                times = self.api.next_times(name, count=20, after=datetime.fromtimestamp(self.rig.now, UTC)).times
+                self.just_due[name] = sum(time.timestamp() <= until for time in times)
+
+    def update(self):
+        """After each move."""
+        self.moves += 1
+        self._read_events()
+        self._read_runs()
+        self.status = self.api.status()
+        self.ends |= {run.id: self.moves for run in self.just_finished()}
+        self._note_held_up()
+        known = len(self.alerts)
+        self.alerts = self.api.alerts(limit=None)[::-1]
+        self.new_alerts = self.alerts[known:]
+
+    def _read_events(self):
+        self.just_started, self.just_ended = [], []
+        for what, work in self.rig.events[self._events_seen :]:
+            if what == "start":
+                ran = Ran(work, self._keys_of(work.command.argv), list(self.running.values()))
+                self.running[ran.run] = ran
+                self.ran.append(ran)
+                self.just_started.append(ran)
+            else:
+                self.just_ended.append(self.running.pop(work.run))
+        self._events_seen = len(self.rig.events)
+
+    def _keys_of(self, argv):
+        number = argv[-1].split()[-1]
+        return self.commands[int(number)] if number.isdigit() else {}
+
+    def _read_runs(self):
+        self.earlier_runs = self.runs
+        self.runs = self.runs | {run.id: run for run in self.api.history(limit=0)}
+        unread = [ran.run for ran in self.just_started if ran.run not in self.runs]
+        unread += [run.id for run in self.runs.values() if run.parent and not run.ended_at]
+        unread += [step for run in self.runs.values() for step in self._new_steps(run)]
+        read = set()
+        while unread:
+            if (number := unread.pop()) not in read:
+                read.add(number)
+                run = self.runs[number] = self.api.get(number)
+                unread += self._new_steps(run)
+                unread += [run.parent] if run.parent and run.parent not in self.runs else []
+        for number in self.runs:
+            self.made_in.setdefault(number, self.moves)
+
+    def _note_held_up(self):
+        open_runs = [run for run in self.runs.values() if self.ends.get(run.id, self.moves) == self.moves]
+        open_runs = [run for run in open_runs if run.state not in ("missed", "skipped") or self.starts_of(run)]
+        has_nested_job = any(run.step == "dump" and run.parent for run in open_runs)
+        for run in open_runs:
+            others = [each for each in open_runs if each.job == run.job and each.id != run.id]
+            if has_nested_job or self.is_paused(run) or not all(self._are_in_one_line(run, each) for each in others):
+                self.were_held_up.add(run.id)
+
+    def _are_in_one_line(self, run, other):
+        """Then the one holds up the other no more than their slot does."""
+        return self.slots[run.queue] == 1 and self.made_in[run.id] == self.made_in[other.id] and other.attempt == 1
+
+    def _new_steps(self, chain):
+        return [step.run for step in chain.steps or [] if step.run and step.run not in self.runs]
+
+    def just_made(self):
+        return [run for run in self.runs.values() if run.id not in self.earlier_runs]
+
+    def just_finished(self):
+        """The runs that tsbridge has ended in the latest move."""
+        had_ended = {run.id for run in self.earlier_runs.values() if run.ended_at}
+        return [run for run in self.runs.values() if run.ended_at and run.id not in had_ended]
+
+    def counted_due_times(self, runs):
+        counts = Counter()
+        for run in runs.values():
+            if self.is_scheduled(run):
+                counts[run.job] += run.due_times
+        return counts
+
+    def is_scheduled(self, run):
+        return run.parent is None and run.id not in self.requests
+
+    def is_ordinary(self, run):
+        """It is a job's run with the job's own values, from the first step."""
+        if run.parent or not run.job:
+            return False
+        return all(request.kind != "backfill" and not request.keys for request in self.requests_behind(run))
+
+    def requests_behind(self, run):
+        """The request for the run, that for the run which it repeats, and so on."""
+        found = []
+        number = run.id
+        while request := self.requests.get(number):
+            found.append(request)
+            number = request.repeats
+        return found
+
+    def around(self, run):
+        """The run, its chain, and the chains around that."""
+        return [run, *self.around(self.runs[run.parent])] if run.parent else [run]
+
+    def starts_of(self, run):
+        return [ran for ran in self.ran if ran.run == run.id]
+
+    def starts_within(self, chain):
+        return [ran for ran in self.ran if chain.id in [run.id for run in self.around(self.runs[ran.run])]]
+
+    def starts_of_step(self, chain, step):
+        return [ran for ran in self.ran if (self.runs[ran.run].parent, self.runs[ran.run].step) == (chain, step)]
+
+    def work_of(self, ran):
+        """What is equal for two starts that try the same work: the first run that was to do it, and the step."""
+        *steps, outermost = self.around(self.runs[ran.run])
+        repeated = [request.repeats for request in self.requests_behind(outermost) if request.repeats]
+        return [outermost.id, *repeated], [step.step for step in steps]
+
+    def earlier_tries(self, ran):
+        runs, steps = self.work_of(ran)
+        before = [(each, *self.work_of(each)) for each in self.ran[: self.ran.index(ran)]]
+        return [each for each, its_runs, its_steps in before if its_runs[0] in runs and its_steps == steps]
+
+    def last_success(self, job):
+        """The number of the move in which the job last succeeded with its own values."""
+        runs = [run for run in self.runs.values() if run.job == job and not run.parent and run.state == "succeeded"]
+        return max((self.ends[run.id] for run in runs if not self._has_other_values(run)), default=0)
+
+    def _has_other_values(self, run):
+        return any(request.keys.keys() & {"env", "params"} for request in self.requests_behind(run))
+
+    def standing_failures(self, job):
+        """Of the job's ordinary runs. A missed due time is not among them, since a later one may make up for it."""
+        since = self.last_success(job)
+        runs = [run for run in self.runs.values() if run.job == job and run.state in FAILURES and run.state != "missed"]
+        return [
+            run for run in runs if self.is_ordinary(run) and self.ends[run.id] > since and run.id > self.jobs_changed_at
+        ]
+
+    def priority_of(self, run):
+        """None if the ledger cannot tell."""
+        *steps, outermost = self.around(run)
+        if not outermost.job:
+            return self.requests_behind(outermost)[-1].options.get("priority", 0)
+        if len(steps) > 1 or outermost.id <= self.edited_at or outermost.job not in self.jobs:
+            return None
+        job = self.jobs[outermost.job]
+        return job.get("steps", {}).get(run.step, {}).get("priority", job.get("priority", 0))
+
+    def is_paused(self, run):
+        pauses = {(hold.kind, hold.name) for hold in self.status.holds}
+        return bool(pauses & {("job", run.job), ("queue", run.queue), ("all", None)})

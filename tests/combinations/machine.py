@@ -1,0 +1,373 @@
+"""The moves: of an operator, of the commands, and of the clock. Every move ends with the checks."""
+
+import contextlib
+import random
+import tempfile
+from datetime import UTC, datetime, timedelta
+
+import tomli_w
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
+from rig import BY_GUARD, TIMED_OUT, Rig
+
+from combinations import files, promises
+from combinations.files import CHANNELS, HERE, JOBS, ORDER, QUEUES, SECRETS
+from combinations.ledger import FAILURES, Ledger, Request
+from tsbridge import InvalidInput
+
+MINUTE = 60
+HOUR = 3600
+MOST_LAST_MOVES = 200
+
+# How often each is drawn. A move that cannot be made now is not offered.
+MOVES = {
+    "end_a_command": 30,
+    "kill_a_worker": 2,
+    "run": 6,
+    "be_down": 5,
+    "pass_time": 5,
+    "submit": 2,
+    "submit_a_list": 1,
+    "cancel": 2,
+    "cancel_many": 1,
+    "retry": 4,
+    "retry_many": 1,
+    "resume": 4,
+    "backfill": 1,
+    "pause": 1,
+    "unpause": 3,
+    "silence": 1,
+    "set": 1,
+    "set_slots": 1,
+    "apply": 1,
+    "rename": 1,
+    "remove": 1,
+    "break_or_mend_channels": 1,
+}
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self, kind_of_file):
+        super().__init__()
+        self.kind_of_file = kind_of_file
+        self.folder = tempfile.TemporaryDirectory(prefix="combinations-")
+        self.rig = Rig(self.folder.name)
+        self.api = self.rig.api
+        self.ledger = Ledger(self.rig)
+        self.story = []
+        self.is_sound = False  # the latest move was made and checked to its end
+        for name, secret in SECRETS.items():
+            (self.rig.dir / name).write_text(f"TOKEN={secret}\n")
+
+    @initialize(data=st.data(), salt=st.integers())
+    def begin(self, data, salt):
+        self.data = data
+        file = data.draw(self.kind_of_file())
+        # Hypothesis likes to repeat a choice, and would spend most of a story on asking for the same thing.
+        self.dice = random.Random(repr((file, salt)))
+        self.has_channels = self._pick([False, False, True])
+        self._load(file)
+        self.rig.tick()
+        self._check()
+
+    @rule()
+    def move(self):
+        """One rule for all moves, since Hypothesis would give each the same weight."""
+        self.is_sound = False
+        name = self._pick([name for name, weight in MOVES.items() if self._is_possible(name) for _ in range(weight)])
+        with contextlib.suppress(InvalidInput):  # a refusal must change nothing, which the checks see to
+            getattr(self, name)()
+        self._check()
+
+    def teardown(self):
+        try:
+            if self.is_sound:
+                self._wind_down()
+        finally:
+            self.rig.close()
+            self.folder.cleanup()
+
+    def _is_possible(self, move):
+        needs = {
+            "end_a_command": self.ledger.running,
+            "kill_a_worker": self.ledger.running,
+            "cancel": self._unfinished(),
+            "retry": self._ended_badly(),
+            "resume": [run for run in self._ended_badly() if run.steps],
+            "unpause": self._pauses(),
+        }
+        return move == "apply" or bool(needs.get(move, self.ledger.jobs))
+
+    def _check(self, checks=promises.AFTER_EACH_MOVE):
+        self.rig.cycle()
+        self.ledger.update()
+        for check in checks:
+            try:
+                check(self.ledger)
+            except AssertionError as error:
+                error.add_note("\n".join([*self.story, f"This breaks: {check.__name__}"]))
+                raise
+        self.story += [f"    {ran.run} starts: {self._title(ran.run)}" for ran in self.ledger.just_started]
+        self.ledger.just_due = {}
+        self.is_sound = True
+
+    def _title(self, number):
+        return " in ".join(f"{run.step or run.job}#{run.id}" for run in self.ledger.around(self.ledger.runs[number]))
+
+    def _wind_down(self):
+        self.rig.outage.unlink(missing_ok=True)
+        for pause in self._pauses():
+            self._call("unpause", **pause)
+        for job in self.ledger.jobs:
+            self._set(job, {"enabled": False})
+        self._check()
+        for _ in range(MOST_LAST_MOVES):
+            if self.ledger.running:
+                self.story.append("all commands succeed")
+                self.rig.drain()
+            elif self._unfinished():
+                self._tick_after(HOUR)
+            else:
+                break
+            self._check()
+        self._tick_after(HOUR)
+        self._tick_after(HOUR)
+        self._check(promises.AFTER_EACH_MOVE + promises.AT_THE_END)
+
+    # Drawing and asking
+
+    def _pick(self, choices):
+        return self.dice.choice(list(choices))
+
+    def _job(self):
+        return self._pick(self.ledger.jobs)
+
+    def _unfinished(self):
+        return [run for run in self.ledger.runs.values() if not run.ended_at]
+
+    def _ended_badly(self):
+        """The latest few."""
+        runs = sorted(self.ledger.runs.values(), key=lambda run: -run.id)
+        return [run for run in runs if not run.parent and run.state in (*FAILURES, "cancelled")][:3]
+
+    def _pauses(self):
+        holds = [hold for hold in self.ledger.status.holds if hold.kind != "silence"]
+        return [{str(hold.kind): hold.name or True} for hold in holds]
+
+    def _call(self, method, *arguments, **keys):
+        self.story.append(f"{method} {arguments} {keys}")
+        result = getattr(self.api, method)(*arguments, **keys)
+        self.story[-1] += f" -> {result}" if isinstance(result, int | list) else " -> done"
+        return result
+
+    def _note(self, number, request):
+        if number not in self.ledger.runs:  # or else a key or an unfinished retry gave an old run
+            self.ledger.requests.setdefault(number, request)
+
+    def _for_this_home(self, keys):
+        keys = dict(keys)
+        if "steps" in keys:
+            keys["steps"] = {name: self._for_this_home(step) for name, step in keys["steps"].items()}
+        if "env_file" in keys:
+            keys["env_file"] = str(self.rig.dir / keys["env_file"])
+        if keys.get("host") == HERE:
+            keys["host"] = self.api.host_name()
+        if not self.has_channels:
+            keys.pop("channels", None)
+        return keys
+
+    # The commands
+
+    def end_a_command(self):
+        ran = self._pick(self.ledger.running.values())
+        endings = [(0, None), (0, None), (3, None), (3, None), (24, None)] if ran.keys else [(0, None)] * 4
+        if ran.work.command.only_if and not ran.work.printed:
+            has_failed = any(each.failed for each in self.ledger.earlier_tries(ran))
+            endings += [(1, BY_GUARD)] * (6 if has_failed else 1) + [(2, BY_GUARD)]
+        if "TSBRIDGE_STEP" not in ran.work.env:
+            endings += [(code, None) for code in ran.keys.get("skip_codes", [])] * 2
+        code, cause = self._pick(endings)
+        if cause is None:
+            self._write(ran)
+        self._finish(ran, code, cause)
+
+    def kill_a_worker(self):
+        ran = self._pick(self.ledger.running.values())
+        self._write(ran)
+        self.story.append(f"the worker of {ran.run} is killed")
+        self.rig.kill(ran.run)
+
+    def _write(self, ran):
+        """It prints all the secrets that it knows, and as a step it passes one on."""
+        env = ran.work.env
+        if ran.work.printed or not ran.keys:
+            return
+        text = f"run {ran.run}, attempt {ran.attempt}\n{env.get('TOKEN')} {env.get('PASSED')}\n"
+        text += "filler\n" * self._pick([0, 0, 0, 6000])
+        if "TSBRIDGE_OUTPUT" in env:
+            ran.outputs = {env["TSBRIDGE_STEP"].upper(): f"of-{ran.run}-{ran.attempt}"}
+            if "TOKEN" in env:
+                ran.outputs["PASSED"] = f"user:{env['TOKEN']}"
+        self.story.append(f"{ran.run} prints, and has the outputs {ran.outputs}")
+        self.rig.write(ran.run, text.encode(), ran.outputs)
+
+    def _finish(self, ran, code, cause=None):
+        self.story.append(f"{ran.run} ends: {cause or 'code'} {code}")
+        self.rig.finish(ran.run, code, cause=cause)
+
+    # The clock. A command that is not ended meanwhile hangs.
+
+    def pass_time(self):
+        for ran in self.ledger.running.values():
+            self._write(ran)
+        self._tick_after(self._pick([MINUTE, 11 * MINUTE, 3 * HOUR, 10 * HOUR]))
+        self._check()
+        for ran in list(self.ledger.running.values()):
+            timeout = ran.work.command.timeout
+            if timeout and ran.work.started + timeout <= self.rig.now and ran.work.ended is None:
+                self._finish(ran, -15, TIMED_OUT)
+
+    def be_down(self):
+        self.story.append("the power goes")
+        self.rig.power_off()
+        self._tick_after(self._pick([35 * HOUR, 45 * HOUR, 52 * HOUR, 5 * MINUTE]))
+
+    def _tick_after(self, seconds):
+        self.ledger.note_due_times(until=self.rig.now + seconds)
+        self.rig.advance(seconds)
+        self.story.append(f"a tick at {datetime.fromtimestamp(self.rig.now, UTC):%d %H:%M}")
+        self.rig.tick()
+
+    def break_or_mend_channels(self):
+        if self.rig.outage.exists():
+            self.rig.outage.unlink()
+        else:
+            self.rig.outage.touch()
+
+    # The operator asks for runs
+
+    def run(self):
+        job = self._job()
+        choices = [{}] * 4 + [{"env": {"ASKED": "yes"}}]
+        if "params" in self.ledger.jobs[job]:
+            choices += [{"params": {"REGION": "south"}}]
+        if "steps" in self.ledger.jobs[job]:
+            choices += [{"start": ["ship"]}]
+        keys = self._pick(choices)
+        force = self._pick([False, False, False, True])
+        self._note(self._call("run", job, force=force, **keys), Request("run", keys, is_forced=force))
+
+    def _one_off(self):
+        options = self.ledger.numbered(self._for_this_home(self.data.draw(files.one_offs())))
+        return options.pop("command"), options
+
+    def submit(self):
+        command, options = self._one_off()
+        extra = self._pick([{}, {"key": "a"}, {"at": "1h"}, {"batch": "list"}])
+        self._note(self._call("submit", command, **extra, **options), Request("submit", options=options))
+
+    def submit_a_list(self):
+        command, options = self._one_off()
+        for number in self._call("submit_many", [command] * 3, keys=["a", None, None], batch="list", **options):
+            self._note(number, Request("submit", options=options))
+
+    def backfill(self):
+        day = datetime.fromtimestamp(self.rig.now, UTC).date() - timedelta(days=1)
+        for time in self._call("backfill", self._job(), day, day, again=self._pick([False, True])):
+            self._note(time.run, Request("backfill"))
+
+    def retry(self):
+        old = self._pick(self._ended_badly()).id
+        self._note(self._call("retry", old), Request("retry", repeats=old))
+
+    def retry_many(self):
+        made = self._call("retry_many", **self._filter())
+        for old in self.api.history(limit=0):
+            if old.retried_as in made:
+                self._note(old.retried_as, Request("retry", repeats=old.id))
+        for run in self.api.history(limit=0):  # one that its job's `overlap` has skipped
+            self._note(run.id, Request("retry"))
+
+    def resume(self):
+        old = self._pick(run for run in self._ended_badly() if run.steps).id
+        step = self._pick(ORDER)
+        keys = self._pick([{}, {}, {}, {"start": [step]}, {"mark": {step: 0}}])
+        self._note(self._call("resume", old, **keys), Request("resume", keys, repeats=old))
+
+    def _filter(self):
+        return self._pick([{"batch": "list"}, {"queue": "default"}, {"job": self._job()}])
+
+    # The operator steers
+
+    def cancel(self):
+        run = self._pick(self._unfinished())
+        cleanup = self._pick([True, True, True, False])
+        self._call("cancel", run.id, cleanup=cleanup)
+        self.ledger.cancelled.add(run.id)
+        if not cleanup:
+            self.ledger.waived.add(run.id)
+
+    def cancel_many(self):
+        self.ledger.cancelled.update(self._call("cancel_many", **self._filter()))
+
+    def pause(self):
+        target = self._pick([{"job": self._job()}, {"queue": self._pick(QUEUES)}, {"all": True}])
+        self._call("pause", **target, duration=self._pick([None, "2h"]))
+
+    def unpause(self):
+        self._call("unpause", **self._pick(self._pauses()))
+
+    def silence(self):
+        job = self._pick([None, self._job()])
+        if any(hold.kind == "silence" for hold in self.ledger.status.holds):
+            self._call("end_silence", job)
+        else:
+            self._call("silence", job, duration=self._pick(["2h", "3d"]))
+
+    # The operator edits
+
+    def set(self):
+        self._set(self._job(), self.data.draw(files.changes()))
+
+    def _set(self, job, keys):
+        self._call("set", job, **keys)
+        self.ledger.jobs[job] = self.ledger.jobs[job] | keys
+        self._note_edit()
+
+    def set_slots(self):
+        queue, slots = self._pick(QUEUES), self._pick([1, 2, 3])
+        self._call("set_slots", queue, slots)
+        self.ledger.slots[queue] = slots
+
+    def apply(self):
+        self._load(self.data.draw(self.kind_of_file()))
+
+    def _load(self, file):
+        jobs = {name: self.ledger.numbered(self._for_this_home(keys)) for name, keys in file["jobs"].items()}
+        channels = {name: self.rig.channel(name) for name in CHANNELS if self.has_channels}
+        text = tomli_w.dumps({"queues": file["queues"], "channels": channels, "jobs": jobs})
+        self.story.append(f"apply --prune\n{text}")
+        self.api.apply_text(text, prune=True)
+        self._note_edit()
+        if self.ledger.jobs.keys() != jobs.keys():
+            self.ledger.jobs_changed_at = self.ledger.edited_at
+        self.ledger.jobs = jobs
+        self.ledger.slots = {name: keys.get("slots", 1) for name, keys in file["queues"].items()}
+
+    def rename(self):
+        old, new = self._job(), self._pick([*JOBS, "renamed"])
+        self._call("rename", old, new)
+        self.ledger.jobs[new] = self.ledger.jobs.pop(old)
+        self._note_edit()
+        if any(run.job == new for run in self.ledger.runs.values()):  # those were a job's that has been removed
+            self.ledger.jobs_changed_at = self.ledger.edited_at
+
+    def remove(self):
+        job = self._job()
+        self._call("remove", job)
+        del self.ledger.jobs[job]
+        self._note_edit()
+        self.ledger.jobs_changed_at = self.ledger.edited_at
+
+    def _note_edit(self):
+        self.ledger.edited_at = max(self.ledger.runs, default=0)

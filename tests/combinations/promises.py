@@ -1,0 +1,352 @@
+"""The checks of docs/promises.md. To add one, write a function that takes the ledger, and mark it with its moment."""
+
+from rig import BY_GUARD, KILLED, STOPPED, TIMED_OUT
+
+from combinations.files import CLEAN_UPS, ORDER, SECRETS
+from combinations.ledger import FAILURES
+
+DAY = 24 * 3600
+AFTER_EACH_MOVE = []
+AT_THE_END = []  # once every pause has ended, the channels work, and all commands have been let finish
+
+
+def after_each_move(check):
+    AFTER_EACH_MOVE.append(check)
+    return check
+
+
+def at_the_end(check):
+    AT_THE_END.append(check)
+    return check
+
+
+# 1. Every due time is accounted for.
+
+
+@after_each_move
+def each_due_time_has_a_run_or_a_reason(ledger):
+    before = ledger.counted_due_times(ledger.earlier_runs)
+    now = ledger.counted_due_times(ledger.runs)
+    if not ledger.just_due:
+        assert now.total() == before.total()
+    for job, due in ledger.just_due.items():
+        if "not_on" in ledger.jobs[job]:  # holidays have rows too
+            assert now[job] - before[job] >= due
+        else:
+            assert now[job] - before[job] == due
+
+
+@after_each_move
+def a_run_that_never_started_says_why(ledger):
+    for run in ledger.just_finished():
+        if run.state in ("skipped", "missed"):
+            assert run.reason
+
+
+@after_each_move
+def runs_catch_up_in_the_order_of_their_due_times(ledger):
+    def catches_up(run):
+        """And only a slot is in its way."""
+        if not ledger.is_scheduled(run) or run.steps or run.id <= ledger.edited_at or run.id in ledger.were_held_up:
+            return False
+        return "jitter" not in ledger.jobs[run.job]
+
+    def line_of(run):
+        return ledger.made_in[run.id], run.queue, ledger.priority_of(run)
+
+    firsts = [ledger.runs[ran.run] for ran in ledger.ran if ran.attempt == 1]
+    latest_due = {}
+    for run in filter(catches_up, firsts):
+        assert latest_due.get(line_of(run), run.due_at) <= run.due_at, f"run {run.id} was overtaken"
+        latest_due[line_of(run)] = run.due_at
+
+
+# 2. No attempt starts twice. One that had not started is handed over again by itself.
+
+
+@after_each_move
+def attempts_start_once_and_in_order(ledger):
+    for ran in ledger.just_started:
+        attempts = [each.attempt for each in ledger.starts_of(ledger.runs[ran.run])]
+        assert attempts == list(range(1, len(attempts) + 1))
+
+
+@after_each_move
+def only_clean_ups_start_after_a_cancel(ledger):
+    for ran in ledger.just_started:
+        if any(run.id in ledger.cancelled for run in ledger.around(ledger.runs[ran.run])[1:]):
+            assert "cleans_up" in ran.keys
+        assert ran.run not in ledger.cancelled
+
+
+@at_the_end
+def every_run_ends(ledger):
+    assert [run for run in ledger.runs.values() if not run.ended_at] == []
+
+
+# 3. A result is never put on the wrong run, and one that the worker saw is never lost.
+
+
+@after_each_move
+def each_result_is_on_its_attempt(ledger):
+    for ran in ledger.just_ended:
+        (attempt,) = [each for each in ledger.api.attempts(ran.run) if each.number == ran.attempt]
+        if ran.was_not_wanted:
+            assert attempt.state != "succeeded"
+        elif ran.work.cause is None:
+            assert attempt.state == ("succeeded" if ran.succeeded else "failed")
+            assert attempt.exit_code == ran.work.code
+        else:
+            states = {BY_GUARD: ["failed"], TIMED_OUT: ["timeout"], STOPPED: ["cancelled", "timeout"]}
+            assert attempt.state in states.get(ran.work.cause, ["lost", "cancelled"])
+        if ran.work.printed and ran.work.cause != KILLED:
+            first_line = ran.work.printed.splitlines()[0]
+            assert first_line in ledger.api.output(ran.run, attempt=ran.attempt)
+
+
+@after_each_move
+def a_result_never_changes(ledger):
+    for run in ledger.earlier_runs.values():
+        if run.ended_at:
+            assert (run.state, run.exit_code) == (ledger.runs[run.id].state, ledger.runs[run.id].exit_code)
+
+
+# 4. Nothing stays running once it is dead, and nothing is called lost while its command lives.
+
+
+@after_each_move
+def just_what_runs_is_called_running(ledger):
+    called_running = {run.id for run in ledger.runs.values() if run.state == "running" and run.steps is None}
+    assert called_running == set(ledger.running)
+
+
+@after_each_move
+def no_chain_ends_before_its_commands(ledger):
+    for number in ledger.running:
+        assert [run.id for run in ledger.around(ledger.runs[number]) if run.ended_at] == []
+
+
+# 5. A queue never runs more than its slots.
+
+
+@after_each_move
+def a_command_starts_only_in_a_free_slot(ledger):
+    for ran in ledger.just_started:
+        queue = ledger.runs[ran.run].queue
+        taken = [each for each in ran.beside if ledger.runs[each.run].queue == queue]
+        assert len(taken) < ledger.slots[queue]
+
+
+@after_each_move
+def a_job_does_not_overlap_itself(ledger):
+    for ran in ledger.just_started:
+        run = ledger.around(ledger.runs[ran.run])[-1]
+        for other in [ledger.around(ledger.runs[each.run])[-1] for each in ran.beside]:
+            if run.job and other.job == run.job and min(run.id, other.id) > ledger.edited_at:
+                assert other.id == run.id or ledger.jobs.get(run.job, {"overlap": "allow"}).get("overlap") == "allow"
+
+
+@after_each_move
+def nothing_begins_in_a_pause(ledger):
+    for ran in ledger.just_started:
+        run = ledger.runs[ran.run]
+        is_forced = any(request.is_forced for request in ledger.requests_behind(run))
+        if not run.parent and not is_forced:
+            assert not ledger.is_paused(run)
+
+
+# 6. Every alert is delivered at least once.
+
+
+@at_the_end
+def every_alert_arrives(ledger):
+    for alert in ledger.alerts:
+        if alert.channel:
+            assert vars(alert.payload)["body"] in [each["body"] for each in ledger.rig.received(alert.channel)]
+        else:
+            assert alert.payload.title in ledger.rig.printed
+
+
+# 7. A job behaves the same whoever asked for it.
+
+
+@after_each_move
+def a_command_gets_what_is_written_beside_it(ledger):
+    for ran in ledger.just_started:
+        given, keys = ran.work.command, ran.keys
+        assert ran.work.env["TSBRIDGE_RUN"] == str(ran.run)
+        assert ran.work.env.items() >= keys.get("env", {}).items()
+        assert given.cwd == keys.get("cwd", given.cwd)
+        assert given.stdin == keys.get("stdin")
+        if "env_file" in keys:
+            assert ran.work.env["TOKEN"] == SECRETS[keys["env_file"].rpartition("/")[2]]
+
+
+@after_each_move
+def only_the_run_that_was_given_a_variable_has_it(ledger):
+    for ran in ledger.just_started:
+        requests = ledger.requests_behind(ledger.around(ledger.runs[ran.run])[-1])
+        assert ("ASKED" in ran.work.env) == any("env" in request.keys for request in requests)
+
+
+# 8. Work that is not getting done is reported.
+
+
+@after_each_move
+def a_command_that_hangs_is_reported(ledger):
+    for ran in ledger.running.values():
+        if ran.keys.get("warn_after") == "10m" and ledger.rig.now - ran.work.started > 600:
+            assert not ledger.status.ok
+
+
+@after_each_move
+def a_job_that_is_failing_has_alerted(ledger):
+    if any(hold.kind == "silence" for hold in ledger.status.holds):
+        return
+    told = [ledger.runs[alert.payload.run] for alert in ledger.alerts if alert.payload.state in FAILURES]
+    for job, keys in ledger.jobs.items():
+        failures = [run for run in ledger.standing_failures(job) if run.id > ledger.edited_at]
+        if len(failures) >= keys.get("alert_after", 1) and keys.get("alert") != "never":
+            since = ledger.last_success(job)
+            assert any(run.job == job and ledger.ends[run.id] >= since for run in told), f"run {failures[-1].id}"
+
+
+# 9. Once a step has started, its clean-up runs, however the chain ends.
+
+
+@after_each_move
+def a_step_that_started_is_cleaned_up(ledger):
+    for chain in ledger.just_finished():
+        if any(run.id in ledger.waived for run in ledger.around(chain)):
+            continue
+        waived = {run.step for run in ledger.runs.values() if run.parent == chain.id and run.id in ledger.waived}
+        for step, clean_up in CLEAN_UPS.items():
+            starts = [ran for ran in ledger.starts_of_step(chain.id, step) if ran.work.cause != BY_GUARD]
+            if starts and clean_up not in waived:
+                later = ledger.ran[ledger.ran.index(starts[-1]) :]
+                assert set(later) & set(ledger.starts_of_step(chain.id, clean_up)), f"{step} of run {chain.id}"
+
+
+@after_each_move
+def a_clean_up_follows_its_step_and_gets_its_outputs(ledger):
+    for ran in ledger.just_started:
+        if step := ran.keys.get("cleans_up"):
+            starts = ledger.starts_of_step(ledger.runs[ran.run].parent, step)
+            assert not set(starts) & set(ran.beside)
+            written = {}
+            for start in [each for each in starts if each.run == starts[-1].run]:
+                written = start.outputs if start.succeeded else written | start.outputs
+            assert written.keys() <= ran.work.env.keys(), f"outputs of {starts[-1]} are missing"
+            if own := written.get(step.upper()):  # no other step sets this one
+                assert ran.work.env[step.upper()] == own
+
+
+@after_each_move
+def a_clean_up_goes_before_new_work_of_its_priority(ledger):
+    waiting = [run for run in ledger.earlier_runs.values() if run.step in CLEAN_UPS.values()]
+    waiting = [run for run in waiting if not ledger.runs[run.id].ended_at and not ledger.starts_of(run)]
+    for clean_up in waiting:
+        for run in [ledger.runs[ran.run] for ran in ledger.just_started]:
+            priorities = ledger.priority_of(run), ledger.priority_of(clean_up)
+            if not run.parent and run.queue == clean_up.queue and None not in priorities:
+                assert priorities[0] > priorities[1], f"run {run.id} went before run {clean_up.id}"
+
+
+# 10. No run can stop the others.
+
+
+@after_each_move
+def no_one_off_waits_beside_a_free_slot(ledger):
+    for run in ledger.runs.values():
+        is_new_one_off = not run.job and not run.parent and not run.ended_at and not ledger.starts_of(run)
+        if is_new_one_off and run.due_at.timestamp() <= ledger.rig.now and not ledger.is_paused(run):
+            taken = [number for number in ledger.running if ledger.runs[number].queue == run.queue]
+            assert len(taken) >= ledger.slots[run.queue]
+
+
+@after_each_move
+def no_run_fails_by_a_fault_of_tsbridge(ledger):
+    for run in ledger.just_finished():
+        if run.state == "failed":
+            cancelled = [number for number in ledger.cancelled if run in ledger.around(ledger.runs[number])]
+            assert ledger.starts_within(run) or cancelled or ledger.requests_behind(ledger.around(run)[-1])
+            assert "Error" not in (run.reason or "")
+
+
+# 11. A failure stays a failure until the same work succeeds or a person acknowledges it.
+
+
+@after_each_move
+def a_guard_does_not_undo_a_failure(ledger):
+    for ran in ledger.just_ended:
+        tries = [each for each in ledger.earlier_tries(ran) if each.failed or each.succeeded]
+        tries = [each for each in tries if each.work.cause != BY_GUARD]
+        if ran.was_not_wanted and tries and tries[-1].failed and ran.keys:
+            run = ledger.runs[ran.run]
+            assert not run.ended_at or run.exit_status != 0, f"{ran} has undone {tries[-1]}"
+
+
+@after_each_move
+def a_run_succeeds_only_if_its_commands_did(ledger):
+    for run in ledger.just_finished():
+        if run.state == "succeeded" and run.steps is None and (starts := ledger.starts_of(run)):
+            assert starts[-1].succeeded
+        if run.state == "succeeded":
+            assert [step for step in run.steps or [] if step.state in FAILURES] == []
+
+
+@after_each_move
+def no_step_builds_on_a_failed_one(ledger):
+    for ran in ledger.just_started:
+        run = ledger.runs[ran.run]
+        if run.step in ORDER[1:]:
+            before = ledger.starts_of_step(run.parent, ORDER[ORDER.index(run.step) - 1])
+            assert not before or not before[-1].failed
+
+
+@after_each_move
+def a_job_is_failing_until_it_succeeds(ledger):
+    for job in ledger.jobs:
+        if failures := ledger.standing_failures(job):
+            assert job in ledger.status.failing, f"run {failures[-1].id} is forgotten"
+
+
+@after_each_move
+def a_one_off_is_reported_for_a_day_or_until_a_retry_succeeds(ledger):
+    for run in ledger.runs.values():
+        if run.job or run.parent or run.state not in FAILURES or ledger.rig.now - run.ended_at.timestamp() >= DAY:
+            continue
+        tries = [run]
+        while tries[-1].retried_as:
+            tries.append(ledger.runs[tries[-1].retried_as])
+        is_settled = not tries[-1].ended_at or tries[-1].state in ("succeeded", "cancelled")
+        is_quiet = any(ledger.requests_behind(each)[-1].options.get("alert") == "never" for each in tries)
+        if not is_settled and not is_quiet:
+            assert not ledger.status.ok, f"run {run.id} is forgotten"
+
+
+@after_each_move
+def only_a_success_is_called_a_recovery(ledger):
+    for alert in ledger.new_alerts:
+        if alert.payload.kind == "recovery" and alert.payload.state:
+            assert alert.payload.state == "succeeded", alert.payload.title
+
+
+# 12. A secret of an env_file that a command prints reaches no log, alert or page.
+
+
+def _has_no_secret(shown):
+    assert [secret for secret in SECRETS.values() if secret in str(shown)] == []
+
+
+@after_each_move
+def no_log_or_alert_has_a_secret(ledger):
+    for ran in ledger.just_ended:
+        _has_no_secret(ledger.api.output(ran.run, attempt=ran.attempt))
+    _has_no_secret(ledger.just_finished())
+    _has_no_secret(ledger.new_alerts)
+
+
+@at_the_end
+def the_page_has_no_secret(ledger):
+    _has_no_secret(ledger.api.page(since="30d"))

@@ -1,0 +1,99 @@
+"""Runs the machine in `combinations/`. The long form is `python tests/test_combinations.py STORIES SEED`."""
+
+import sys
+
+import hypothesis
+import pytest
+from combinations.files import plain_files, rich_files
+from combinations.machine import Machine
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis.stateful import run_state_machine_as_test
+
+from tsbridge.jobs.definitions import Definition
+from tsbridge.jobs.queues import QueueDefinition
+from tsbridge.scheduler import due, transitions
+
+QUICK = {rich_files: 14, plain_files: 4}  # the number of stories
+SEED = 1
+
+
+def play(kind_of_file, stories, seed, moves=40):
+    limits = settings(
+        max_examples=stories,
+        stateful_step_count=moves,
+        phases=[Phase.generate],  # each try at shrinking would take a second
+        deadline=None,
+        database=None,
+        report_multiple_bugs=False,
+        suppress_health_check=list(HealthCheck),
+        verbosity=hypothesis.Verbosity.quiet,  # a failure has its story as a note
+    )
+    run_state_machine_as_test(hypothesis.seed(seed)(lambda: Machine(kind_of_file)), settings=limits)
+
+
+@pytest.mark.parametrize("kind_of_file", QUICK)
+def test_no_promise_is_broken(kind_of_file):
+    play(kind_of_file, QUICK[kind_of_file], SEED)
+
+
+def test_every_key_is_drawn():
+    """A new key needs some values in `combinations/files.py`."""
+    of_jobs, of_queues = set(), set()
+
+    @settings(max_examples=100, suppress_health_check=list(HealthCheck))
+    @given(rich_files())
+    def note_keys(file):
+        of_queues.update(*file["queues"].values())
+        for job in file["jobs"].values():
+            of_jobs.update(job, *job.get("steps", {}).values())
+
+    note_keys()
+    assert of_jobs == {name for name, key in Definition.declared().items() if key.on}
+    assert of_queues == set(QueueDefinition.declared())
+
+
+def let_a_guard_skip_failed_work(monkeypatch):
+    monkeypatch.setattr(transitions, "unless_it_has_failed", lambda run, outcome: outcome)
+
+
+def drop_the_outputs_of_a_failed_step(monkeypatch):
+    take_outputs = transitions.take_outputs
+
+    def after_success(run, outcome, *outputs):
+        if outcome.state == "succeeded":
+            take_outputs(run, outcome, *outputs)
+
+    monkeypatch.setattr(transitions, "take_outputs", after_success)
+
+
+def catch_up_job_by_job(monkeypatch):
+    account_for = due._NewRuns.account_for
+
+    def and_store(runs, *job):
+        account_for(runs, *job)
+        runs.store()
+        runs.unsaved.clear()
+
+    monkeypatch.setattr(due._NewRuns, "account_for", and_store)
+
+
+@pytest.mark.parametrize(
+    ("put_in_fault", "kind_of_file", "check"),
+    [
+        (let_a_guard_skip_failed_work, rich_files, "a_guard_does_not_undo_a_failure"),
+        (drop_the_outputs_of_a_failed_step, rich_files, "a_clean_up_follows_its_step_and_gets_its_outputs"),
+        (catch_up_job_by_job, plain_files, "runs_catch_up_in_the_order_of_their_due_times"),
+    ],
+)
+def test_it_finds_a_fault_that_is_put_in(monkeypatch, put_in_fault, kind_of_file, check):
+    """It stops at the find. The spare stories are for when a change to the machine has moved that."""
+    put_in_fault(monkeypatch)
+    with pytest.raises(AssertionError, match=f"This breaks: {check}"):
+        play(kind_of_file, 10 * QUICK[kind_of_file], SEED)
+
+
+if __name__ == "__main__":
+    stories, seed = map(int, sys.argv[1:])
+    play(rich_files, stories - stories // 5, seed)
+    play(plain_files, stories // 5, seed)
+    print(f"No promise was broken in {stories} stories.")
