@@ -15,11 +15,11 @@ from functools import cached_property
 from pathlib import Path
 
 import tsbridge
-from tsbridge.alerts import send
 from tsbridge.db import connection
 from tsbridge.db.access import open_home
 from tsbridge.db.alert_models import Alert
 from tsbridge.home import Home
+from tsbridge.monitor.alerts import send
 from tsbridge.runner import claims, passes, processes, tickets, wakeup
 from tsbridge.runner.command import Execution
 from tsbridge.scheduler import background, tick

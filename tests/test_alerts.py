@@ -3,10 +3,10 @@
 import pytest
 from harness import until
 
-from tsbridge.alerts import folding
-from tsbridge.alerts.folding import DAY, HOUR
 from tsbridge.db.alert_models import Failure, Streak
 from tsbridge.errors import InvalidInput, NotFound
+from tsbridge.monitor.alerts import folding
+from tsbridge.monitor.alerts.folding import DAY, HOUR
 from tsbridge.runner import tickets
 
 BACKUP = """

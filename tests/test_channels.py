@@ -14,11 +14,11 @@ from aiosmtpd.controller import Controller
 from harness import PATIENCE, until
 from servers import free_port
 
-from tsbridge.alerts import channels, heartbeat, messages, outbox, push, send
-from tsbridge.alerts import web as requests
 from tsbridge.db.alert_models import AlertKind
 from tsbridge.errors import InvalidInput, Unavailable
 from tsbridge.jobs.channels import parse_channel, parse_settings
+from tsbridge.monitor.alerts import channels, heartbeat, messages, outbox, push, send
+from tsbridge.monitor.alerts import web as requests
 
 
 @pytest.fixture

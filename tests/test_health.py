@@ -4,13 +4,13 @@ from datetime import UTC, datetime
 
 import pytest
 
-from tsbridge.alerts.folding import DAY, HOUR
 from tsbridge.db.access import host_named
 from tsbridge.db.alert_models import Alert
 from tsbridge.db.models import Hold, HoldKind, Host, Job, Queue, Run
+from tsbridge.monitor.alerts.folding import DAY, HOUR
+from tsbridge.monitor.health import backlog
+from tsbridge.monitor.health import verdict as health
 from tsbridge.scheduler import due
-from tsbridge.scheduler.health import backlog
-from tsbridge.scheduler.health import verdict as health
 from tsbridge.spoolers.protocol import BEHIND_PLAIN_TS, Entry
 
 MINUTE = 60

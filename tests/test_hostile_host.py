@@ -14,10 +14,10 @@ import pytest
 from harness import kill, until
 
 from tsbridge import programs, unattended
-from tsbridge.alerts import channels, send
 from tsbridge.db import connection
 from tsbridge.errors import Unavailable
 from tsbridge.home import Home
+from tsbridge.monitor.alerts import channels, send
 from tsbridge.scheduler.cycle import Scheduler
 from tsbridge.spoolers import ts
 

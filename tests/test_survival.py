@@ -11,9 +11,9 @@ from harness import COMMAND, until
 from test_channels import web  # noqa: F401
 from test_setup import findings, systemd_site  # noqa: F401
 
-from tsbridge.alerts import messages, outbox
 from tsbridge.db.alert_models import AlertKind
 from tsbridge.home import account
+from tsbridge.monitor.alerts import messages, outbox
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from harness import until
 from rich.cells import cell_len
 
 from tsbridge.cli import dashboard, screen
-from tsbridge.scheduler.health import verdict
+from tsbridge.monitor.health import verdict
 
 
 def on_terminal(site, *arguments):
@@ -147,7 +147,7 @@ def test_a_hung_job_spoils_the_first_line_and_the_metrics(rig):
 
 
 def test_status_says_when_alerts_reach_nobody(rig, monkeypatch):
-    monkeypatch.setattr("tsbridge.alerts.channels.has_sendmail", lambda home: False)
+    monkeypatch.setattr("tsbridge.monitor.alerts.channels.has_sendmail", lambda home: False)
     rig.tick()
     assert re.match(r"All is well.*\nAlerts reach nobody", shown(rig))
     rig.api.apply_text("channels.ops.command = 'true'")

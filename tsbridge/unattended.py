@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from tsbridge import drivers
-from tsbridge.alerts import survival
 from tsbridge.errors import Error, InvalidInput, Unavailable
 from tsbridge.home import Busy, Home
+from tsbridge.monitor.alerts import survival
 from tsbridge.runner import wakeup
 from tsbridge.scheduler import idle
 
@@ -53,7 +53,7 @@ def _stand_in(home: Home, stranded: Sequence[str]) -> list[str]:
     fault = survival.fault(home)
     if not fault and not stranded:
         return []
-    from tsbridge.alerts import send
+    from tsbridge.monitor.alerts import send
 
     for name in stranded:
         with suppress(Busy):
@@ -85,7 +85,7 @@ def _full_tick(home: Home) -> idle.TickResult:
 def _beat(home: Home, settings: Mapping[str, object]) -> None:
     if not settings:
         return
-    from tsbridge.alerts import heartbeat
+    from tsbridge.monitor.alerts import heartbeat
 
     try:
         heartbeat.beat(settings)
@@ -113,7 +113,7 @@ def background(name: str, leave_at: float | None) -> None:
 
 def _serve(home: Home, name: str, listener: wakeup.Listener, leave_at: float | None) -> None:
     if name.startswith(DELIVER):
-        from tsbridge.alerts import send
+        from tsbridge.monitor.alerts import send
 
         send.serve(home, name.removeprefix(DELIVER), listener)
         return
@@ -145,8 +145,8 @@ def _reporting(home: Home) -> Iterator[None]:
     except Exception as error:
         import traceback
 
-        from tsbridge.alerts import send
         from tsbridge.db.access import file_errors
+        from tsbridge.monitor.alerts import send
 
         if not _has_switched_database(home):
             home.log_error(str(error) if isinstance(error, Error) else traceback.format_exc())

@@ -7,7 +7,6 @@ from enum import StrEnum
 
 from peewee import Expression
 
-from tsbridge.alerts import channels, messages, outbox
 from tsbridge.api.base import Base
 from tsbridge.db import locks
 from tsbridge.db.alert_models import Alert, Payload
@@ -16,6 +15,7 @@ from tsbridge.db.holds import Holds
 from tsbridge.db.models import Hold, HoldKind, Host
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs import values
+from tsbridge.monitor.alerts import channels, messages, outbox
 from tsbridge.scheduler.requests.lookup import find_job
 from tsbridge.text import local, seconds
 

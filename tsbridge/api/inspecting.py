@@ -6,17 +6,17 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Unpack
 
-from tsbridge.alerts.durations import stats_of, usual_duration
 from tsbridge.api.base import Base, Which
 from tsbridge.api.filters import BesideJob, Filters, select
 from tsbridge.db.models import Host, Run
 from tsbridge.errors import InvalidInput, NotFound
 from tsbridge.jobs import values
+from tsbridge.monitor.alerts.durations import stats_of, usual_duration
+from tsbridge.monitor.health.waiting import Snapshot
 from tsbridge.reports import endless, history, output, summary, watching
 from tsbridge.reports.history import AttemptInfo, RunInfo
 from tsbridge.reports.summary import Summary
 from tsbridge.reports.watching import Progress, Watch
-from tsbridge.scheduler.health.waiting import Snapshot
 from tsbridge.scheduler.requests import batches, lookup
 from tsbridge.scheduler.requests.batches import BatchProgress
 from tsbridge.scheduler.requests.selection import Selection, ids_of

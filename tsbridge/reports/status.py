@@ -9,8 +9,8 @@ from tsbridge.db.models import Hold, HoldKind, Host, Job, Run
 from tsbridge.db.statements import Statement, given
 from tsbridge.home import Home
 from tsbridge.jobs import schedules
-from tsbridge.scheduler.health import verdict as health
-from tsbridge.scheduler.health.waiting import Snapshot
+from tsbridge.monitor.health import verdict as health
+from tsbridge.monitor.health.waiting import Snapshot
 from tsbridge.scheduler.requests.batches import BatchProgress, open_batches
 from tsbridge.states import State, Waits
 from tsbridge.text import local

@@ -2,9 +2,9 @@
 
 import time
 
-from tsbridge.alerts import send
 from tsbridge.db.access import open_home
 from tsbridge.home import Home
+from tsbridge.monitor.alerts import send
 from tsbridge.runner import wakeup
 from tsbridge.scheduler.cycle import CycleResult, Scheduler
 

@@ -7,7 +7,6 @@ from functools import partial
 
 import peewee
 
-from tsbridge.alerts.decide import Alerter
 from tsbridge.db import locks
 from tsbridge.db.access import ensure_queue
 from tsbridge.db.fields import Damaged
@@ -16,6 +15,7 @@ from tsbridge.db.models import Host, Queue, Run
 from tsbridge.db.reads import queues_of
 from tsbridge.errors import Unavailable
 from tsbridge.home import Home
+from tsbridge.monitor.alerts.decide import Alerter
 from tsbridge.runner import records, wakeup
 from tsbridge.spoolers import engines
 from tsbridge.spoolers.protocol import Spooler

@@ -1,16 +1,16 @@
 """What a tick does when there may be work: it makes due runs, recovers from what has died, and looks at health."""
 
-from tsbridge.alerts import send
 from tsbridge.db import statements
 from tsbridge.db.access import open_home
 from tsbridge.db.fields import Damaged
 from tsbridge.db.models import Host
 from tsbridge.home import Home
+from tsbridge.monitor.alerts import send
+from tsbridge.monitor.health import verdict
 from tsbridge.runner import wakeup
 from tsbridge.scheduler import due, faults, restore
 from tsbridge.scheduler.context import Cycle, MakeSpooler, changing, spooler_of
 from tsbridge.scheduler.cycle import Scheduler
-from tsbridge.scheduler.health import verdict
 from tsbridge.scheduler.idle import RETENTION_EVERY, TickResult
 from tsbridge.scheduler.requests import lists
 from tsbridge.scheduler.retention import pruning

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from peewee import chunked
 
-from tsbridge.alerts import send
 from tsbridge.db import reads
 from tsbridge.db.access import ensure_queue, host_named
 from tsbridge.db.alert_models import JobStats, step_subject
@@ -15,6 +14,7 @@ from tsbridge.jobs import schedules
 from tsbridge.jobs.channels import Channel
 from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.jobs_file import Document, Section, refuse
+from tsbridge.monitor.alerts import send
 from tsbridge.scheduler import context, new_runs, stops, transitions
 from tsbridge.setup.plan import Change, plan
 from tsbridge.setup.stored import NAMES_AT_ONCE, rows_named

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from tsbridge.alerts import channels, send, survival
 from tsbridge.db.access import file_errors, open_home
 from tsbridge.db.holds import PROBE_QUEUE
 from tsbridge.db.models import Host, Queue
@@ -14,10 +13,11 @@ from tsbridge.errors import Error, Unavailable
 from tsbridge.home import ERROR_LOG, FOLDERS, Home, quote
 from tsbridge.jobs.channels import Channel
 from tsbridge.jobs.jobs_file import Document
+from tsbridge.monitor.alerts import channels, send, survival
+from tsbridge.monitor.health import verdict as health
 from tsbridge.runner import wakeup
 from tsbridge.runner.output import DISK_FLOOR
 from tsbridge.scheduler.context import spooler_of
-from tsbridge.scheduler.health import verdict as health
 from tsbridge.setup import preflight, round_trip, systemd
 from tsbridge.setup.crontab import storage
 from tsbridge.setup.stored import stored

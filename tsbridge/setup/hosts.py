@@ -12,8 +12,8 @@ from tsbridge.errors import InvalidInput, NotFound
 from tsbridge.home import Home, remembered, this_machine
 from tsbridge.jobs import values
 from tsbridge.jobs.definitions import Definition
+from tsbridge.monitor.health import verdict
 from tsbridge.scheduler import restore, transitions
-from tsbridge.scheduler.health import verdict
 from tsbridge.scheduler.requests import lookup
 from tsbridge.setup.plan import Change
 from tsbridge.states import UNFINISHED

@@ -3,12 +3,12 @@
 import shutil
 from dataclasses import dataclass
 
-from tsbridge.alerts import channels, survival
 from tsbridge.db.access import file_errors, open_home
 from tsbridge.errors import Error
 from tsbridge.home import Home
+from tsbridge.monitor.alerts import channels, survival
+from tsbridge.monitor.health import verdict
 from tsbridge.runner import wakeup
-from tsbridge.scheduler.health import verdict
 from tsbridge.setup import hosts, systemd
 from tsbridge.setup.crontab import storage
 from tsbridge.setup.stored import stored

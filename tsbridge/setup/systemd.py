@@ -10,9 +10,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tsbridge import programs
-from tsbridge.alerts.channels import TIMER_MARK
 from tsbridge.errors import InvalidInput, Unavailable
 from tsbridge.home import Home, account
+from tsbridge.monitor.alerts.channels import TIMER_MARK
 from tsbridge.runner import records
 from tsbridge.setup.crontab.storage import tick_command
 

@@ -5,17 +5,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from tsbridge.alerts.durations import stats_of, usual_duration
 from tsbridge.chains.graph import layout
 from tsbridge.db.models import Attempt, Run
 from tsbridge.db.reads import steps_of
 from tsbridge.db.statements import Statement, given
 from tsbridge.errors import InvalidInput, NotFound
 from tsbridge.home import Home
+from tsbridge.monitor.alerts.durations import stats_of, usual_duration
+from tsbridge.monitor.health.waiting import Snapshot
 from tsbridge.reports import output
 from tsbridge.reports.history import AttemptInfo, StepInfo, assignments, attempt_info, infos
 from tsbridge.reports.page.drawing import Drawing, draw
-from tsbridge.scheduler.health.waiting import Snapshot
 from tsbridge.scheduler.requests.lookup import run_by_id
 from tsbridge.states import ACTIVE, FAILURES, State, result_in_words
 from tsbridge.text import clip, counted, size_in_words, span, stamp

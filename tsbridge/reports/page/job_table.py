@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tsbridge.alerts.durations import usual_duration
 from tsbridge.db.alert_models import JobStats
 from tsbridge.db.models import Job
 from tsbridge.jobs import schedules
+from tsbridge.monitor.alerts.durations import usual_duration
 from tsbridge.reports.status import JobStatus, Status
 from tsbridge.states import FAILURES
 from tsbridge.text import span

@@ -13,6 +13,8 @@ from markupsafe import Markup, escape
 
 from tsbridge.db.models import Host
 from tsbridge.home import Home
+from tsbridge.monitor.health import verdict as health
+from tsbridge.monitor.health.waiting import Snapshot
 from tsbridge.reports.forecast import forecast
 from tsbridge.reports.page import past
 from tsbridge.reports.page.axis import Axis
@@ -21,8 +23,6 @@ from tsbridge.reports.page.job_table import job_rows
 from tsbridge.reports.page.timeline import QueueLanes, Timeline
 from tsbridge.reports.page.tones import SIGNS, Tone, tone_of
 from tsbridge.reports.status import RunStatus, Status, status_of
-from tsbridge.scheduler.health import verdict as health
-from tsbridge.scheduler.health.waiting import Snapshot
 from tsbridge.states import result_in_words
 from tsbridge.text import clip, counted, printable, size_in_words, span
 

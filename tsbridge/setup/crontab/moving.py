@@ -11,7 +11,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 
-from tsbridge.alerts import channels
 from tsbridge.db.models import Host, Job
 from tsbridge.errors import InvalidInput, Unavailable
 from tsbridge.home import Busy, Home, account
@@ -19,7 +18,8 @@ from tsbridge.jobs import schedules
 from tsbridge.jobs.definitions import CRON_QUEUE, Definition
 from tsbridge.jobs.jobs_file import Document
 from tsbridge.jobs.queues import QueueDefinition
-from tsbridge.scheduler.health import verdict
+from tsbridge.monitor.alerts import channels
+from tsbridge.monitor.health import verdict
 from tsbridge.setup import apply, review, systemd
 from tsbridge.setup.crontab import flock, installed, storage, syntax
 from tsbridge.setup.crontab.entry import ENTRY

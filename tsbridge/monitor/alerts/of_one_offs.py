@@ -1,11 +1,11 @@
 """When one-offs alert: a few singly, and the rest in summaries."""
 
-from tsbridge.alerts import folding
-from tsbridge.alerts.ledger import Ledger, note_failure, note_latest
 from tsbridge.db.alert_models import ONE_OFFS, AlertKind, JobStats, Streak
 from tsbridge.db.models import Run
 from tsbridge.db.statements import Statement, given
 from tsbridge.jobs.definitions import AlertOn
+from tsbridge.monitor.alerts import folding
+from tsbridge.monitor.alerts.ledger import Ledger, note_failure, note_latest
 from tsbridge.states import ACTIVE, FAILURES, Origin, Waits
 
 _WAITING = Statement(

@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING
 
 from peewee import Expression, fn
 
-from tsbridge.alerts import channels, send, survival
 from tsbridge.db.alert_models import ONE_OFFS, JobStats
 from tsbridge.db.models import Host, Job, Run
 from tsbridge.home import Home
 from tsbridge.jobs.definitions import AlertOn
-from tsbridge.scheduler.health import backlog, incidents, overdue, ticks
-from tsbridge.scheduler.health.overdue import Overdue
-from tsbridge.scheduler.health.ticks import TICK_LATE
-from tsbridge.scheduler.health.ticks import tick_problem as tick_problem
-from tsbridge.scheduler.health.waiting import OF_JOBS, Snapshot
+from tsbridge.monitor.alerts import channels, send, survival
+from tsbridge.monitor.health import backlog, incidents, overdue, ticks
+from tsbridge.monitor.health.overdue import Overdue
+from tsbridge.monitor.health.ticks import TICK_LATE
+from tsbridge.monitor.health.ticks import tick_problem as tick_problem
+from tsbridge.monitor.health.waiting import OF_JOBS, Snapshot
 from tsbridge.scheduler.requests import backfill, batches
 from tsbridge.scheduler.requests.batches import BatchProgress
 from tsbridge.states import FAILURES, Origin, State

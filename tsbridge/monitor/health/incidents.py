@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tsbridge.alerts import messages
-from tsbridge.alerts.decide import Alerter
-from tsbridge.alerts.folding import has_come
 from tsbridge.db.alert_models import AlertKind, Incident, Payload
 from tsbridge.db.statements import Statement, given
-from tsbridge.scheduler.health.overdue import CROWDED, Overdue, audience_of
-from tsbridge.scheduler.health.waiting import Snapshot
+from tsbridge.monitor.alerts import messages
+from tsbridge.monitor.alerts.decide import Alerter
+from tsbridge.monitor.alerts.folding import has_come
+from tsbridge.monitor.health.overdue import CROWDED, Overdue, audience_of
+from tsbridge.monitor.health.waiting import Snapshot
 from tsbridge.text import DAY, counted, stamp
 
 NAMED = 10  # of the runs that wait

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from tsbridge.alerts import folding, messages, outbox
 from tsbridge.db.alert_models import LONGEST_SUBJECT, AlertKind, JobStats, LastRun, Payload, find_stats, new_stats
 from tsbridge.db.holds import Holds
 from tsbridge.db.models import Host, Run
 from tsbridge.db.reads import RUN_BY_ID
 from tsbridge.db.statements import Statement, given, insert_all, save_all
 from tsbridge.jobs.definitions import AlertOn
+from tsbridge.monitor.alerts import folding, messages, outbox
 from tsbridge.states import FAILURES, State
 
 RECENT = 10

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable
 
-from tsbridge.alerts import durations, folding, messages, of_jobs, of_one_offs
-from tsbridge.alerts.ledger import Ledger
 from tsbridge.db.alert_models import ONE_OFFS, AlertKind, Payload, Streak
 from tsbridge.db.holds import Holds
 from tsbridge.db.models import Host, Run
 from tsbridge.db.reads import chains_around
 from tsbridge.home import Home
 from tsbridge.jobs.definitions import AlertOn
+from tsbridge.monitor.alerts import durations, folding, messages, of_jobs, of_one_offs
+from tsbridge.monitor.alerts.ledger import Ledger
 from tsbridge.states import State
 from tsbridge.text import DAY, HOUR, printable
 

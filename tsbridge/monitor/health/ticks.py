@@ -1,11 +1,11 @@
 """Whether a host's tick still comes. A host that has stopped cannot say so, so one that shares its database does."""
 
-from tsbridge.alerts.decide import Alerter
 from tsbridge.db.models import Host, Job, Run
 from tsbridge.db.statements import Statement
+from tsbridge.monitor.alerts.decide import Alerter
+from tsbridge.monitor.health import overdue
+from tsbridge.monitor.health.waiting import Snapshot
 from tsbridge.runner import wakeup
-from tsbridge.scheduler.health import overdue
-from tsbridge.scheduler.health.waiting import Snapshot
 from tsbridge.states import UNFINISHED
 from tsbridge.text import DAY, clip, span
 

@@ -11,8 +11,8 @@ def beat(settings_table: Mapping[str, object]) -> None:
     """Does nothing unless the settings name a heartbeat."""
     if "heartbeat" not in settings_table and "heartbeat_file" not in settings_table:
         return
-    from tsbridge.alerts import web
     from tsbridge.jobs.channels import secret_url
+    from tsbridge.monitor.alerts import web
 
     try:
         web.get(secret_url(settings_table, "heartbeat"), SECONDS)

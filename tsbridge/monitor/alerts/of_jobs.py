@@ -4,12 +4,12 @@ import hashlib
 import json
 from dataclasses import replace
 
-from tsbridge.alerts import durations, folding, messages
-from tsbridge.alerts.ledger import Ledger, note_failure, note_latest
-from tsbridge.alerts.messages import StepReport
 from tsbridge.db.alert_models import AlertKind, Failure, JobStats, Streak
 from tsbridge.db.models import Run
 from tsbridge.jobs.definitions import AlertOn
+from tsbridge.monitor.alerts import durations, folding, messages
+from tsbridge.monitor.alerts.ledger import Ledger, note_failure, note_latest
+from tsbridge.monitor.alerts.messages import StepReport
 from tsbridge.states import FAILURES, UNFINISHED, Origin, State
 from tsbridge.text import DAY
 

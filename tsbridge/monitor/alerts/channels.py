@@ -21,7 +21,7 @@ def send(home: Home, channel: Channel, payload: Payload) -> None:
     """Raises Unavailable unless the channel took the alert."""
     as_json = json.dumps(vars(payload)).encode() + b"\n"
     if channel.url or channel.url_file:
-        from tsbridge.alerts import push
+        from tsbridge.monitor.alerts import push
 
         push.notify(secret_url(channel.written, "url"), payload, SECONDS)
     elif channel.webhook or channel.webhook_file:
@@ -34,7 +34,7 @@ def send(home: Home, channel: Channel, payload: Payload) -> None:
 
 
 def _post(url: str, body: bytes) -> None:
-    from tsbridge.alerts import web
+    from tsbridge.monitor.alerts import web
 
     try:
         web.post_json(url, body, SECONDS)
@@ -57,7 +57,7 @@ def _send_mail(home: Home, to: str, payload: Payload) -> None:
 def check(home: Home, channel: Channel) -> None:
     """Raises Unavailable if it is plain, without sending anything, that the channel cannot work."""
     if channel.url or channel.url_file:
-        from tsbridge.alerts import push
+        from tsbridge.monitor.alerts import push
 
         push.services_of(secret_url(channel.written, "url"))
     elif channel.webhook_file:

@@ -10,8 +10,6 @@ from dataclasses import dataclass, replace
 
 from peewee import fn
 
-from tsbridge.alerts import channels, messages, survival
-from tsbridge.alerts.folding import has_come
 from tsbridge.db.access import open_home
 from tsbridge.db.alert_models import Alert, AlertKind, Payload
 from tsbridge.db.models import Host
@@ -19,6 +17,8 @@ from tsbridge.db.statements import Statement, change, given, save_all, tuples
 from tsbridge.errors import Error, InvalidInput, Unavailable
 from tsbridge.home import Home
 from tsbridge.jobs.channels import Channel
+from tsbridge.monitor.alerts import channels, messages, survival
+from tsbridge.monitor.alerts.folding import has_come
 from tsbridge.runner import records, wakeup
 from tsbridge.text import HOUR
 

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
 
-from tsbridge.alerts.decide import Alerter
 from tsbridge.db.models import Run
 from tsbridge.db.statements import Statement, change
-from tsbridge.scheduler.health.waiting import IN_LINE, Snapshot
+from tsbridge.monitor.alerts.decide import Alerter
+from tsbridge.monitor.health.waiting import IN_LINE, Snapshot
 from tsbridge.states import Origin, State
 from tsbridge.text import DAY, counted
 

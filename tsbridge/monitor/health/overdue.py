@@ -4,14 +4,14 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tsbridge.alerts import durations
 from tsbridge.db.holds import time_held
 from tsbridge.db.models import Job, Run
 from tsbridge.db.reads import chains_around
 from tsbridge.db.statements import Statement, given
 from tsbridge.jobs import schedules
 from tsbridge.jobs.definitions import AlertOn, Definition
-from tsbridge.scheduler.health.waiting import Snapshot
+from tsbridge.monitor.alerts import durations
+from tsbridge.monitor.health.waiting import Snapshot
 from tsbridge.spoolers.protocol import BEHIND_PLAIN_TS
 from tsbridge.states import Origin, State, Waits
 from tsbridge.text import DAY, clip, counted, span, stamp
