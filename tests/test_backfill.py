@@ -3,8 +3,8 @@ from datetime import UTC, date, datetime
 import pytest
 from scheduling import define, states, tick_at
 
+from tsbridge.db.holes import open_holes
 from tsbridge.errors import InvalidInput
-from tsbridge.scheduler.requests import backfill
 
 WEEK = "2020-03-01", "2020-03-07"
 
@@ -15,7 +15,7 @@ def days(times):
 
 def holes(rig):
     with rig.session() as host:
-        return [datetime.fromtimestamp(hole.due_at, UTC).day for hole in backfill.holes(host.name)]
+        return [datetime.fromtimestamp(hole.due_at, UTC).day for hole in open_holes(host.name)]
 
 
 @pytest.mark.parametrize("overlap", ["queue", "merge", "skip"])

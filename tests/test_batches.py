@@ -7,10 +7,11 @@ import pytest
 from harness import COMMAND
 
 from tsbridge import InvalidInput, NotFound, Unavailable, WaitTimeout
+from tsbridge.api import lists
+from tsbridge.db import batches
 from tsbridge.db.access import open_home
 from tsbridge.db.models import LongList
-from tsbridge.scheduler import transitions
-from tsbridge.scheduler.requests import batches, lists
+from tsbridge.scheduler import long_lists, transitions
 from tsbridge.text import tell_apart
 
 
@@ -270,6 +271,7 @@ def test_an_open_batch_says_how_far_it_is(rig):
 @pytest.fixture
 def small_parts(monkeypatch):
     monkeypatch.setattr(lists, "PART", 3)
+    monkeypatch.setattr(long_lists, "PART", 3)
 
 
 def test_a_long_list_starts_only_when_it_is_whole(rig, small_parts):
@@ -318,11 +320,11 @@ def test_an_interrupted_list_is_cancelled(rig, small_parts):
 
 
 def test_a_tick_cancels_the_part_of_a_list_whose_caller_died(rig, small_parts):
-    with mock.patch.object(lists, "_settle"), pytest.raises(KeyboardInterrupt):
+    with mock.patch.object(long_lists, "settle"), pytest.raises(KeyboardInterrupt):
         rig.api.submit_many(["true"] * 8, progress=interrupt)
     rig.tick()
     assert [run.state for run in rig.api.history()] == ["pending"] * 3
-    rig.advance(lists.ABANDONED_AFTER + 1)
+    rig.advance(long_lists.ABANDONED_AFTER + 1)
     rig.tick()
     rig.cycle()
     assert [run.state for run in rig.api.history()] == ["cancelled"] * 3
@@ -334,7 +336,7 @@ def test_a_tick_lets_go_a_whole_list_whose_caller_died(rig, small_parts):
     dies = mock.patch.object(transitions, "release_list", side_effect=KeyboardInterrupt)
     with dies, pytest.raises(KeyboardInterrupt):
         rig.api.submit_many(["true"] * 8, batch="b")
-    rig.advance(lists.ABANDONED_AFTER + 1)
+    rig.advance(long_lists.ABANDONED_AFTER + 1)
     rig.tick()
     work_off(rig, rig.api.ids(batch="b"), [0] * 8)
     assert rig.api.batch("b").done == 8
@@ -342,7 +344,7 @@ def test_a_tick_lets_go_a_whole_list_whose_caller_died(rig, small_parts):
 
 def test_a_caller_that_was_suspended_adds_nothing_to_its_cancelled_list(rig, small_parts):
     def suspend(count):
-        rig.advance(count * lists.ABANDONED_AFTER)
+        rig.advance(count * long_lists.ABANDONED_AFTER)
         rig.tick()
 
     with pytest.raises(Unavailable, match="submit it again"):

@@ -4,9 +4,9 @@ import os
 
 import pytest
 
+from tsbridge.db import retention
 from tsbridge.db.fields import db
 from tsbridge.db.models import Attempt, Batch, Hold
-from tsbridge.scheduler.retention import pruning
 
 DAY = 86400
 CHAIN = {"steps": {"a": "true", "b": {"command": "true", "after": ["a"]}}}
@@ -14,8 +14,8 @@ CHAIN = {"steps": {"a": "true", "b": {"command": "true", "after": ["a"]}}}
 
 @pytest.fixture(autouse=True)
 def small_numbers(monkeypatch):
-    monkeypatch.setattr(pruning, "SUCCESSES_KEPT", 3)
-    monkeypatch.setattr(pruning, "ROWS_AT_ONCE", 2)
+    monkeypatch.setattr(retention, "SUCCESSES_KEPT", 3)
+    monkeypatch.setattr(retention, "ROWS_AT_ONCE", 2)
 
 
 def ran(rig, run, code=0, output=b"said"):
@@ -42,7 +42,7 @@ def test_the_output_of_old_successes_goes_apart_from_each_jobs_latest(rig):
     rig.tick(rig.now + 29 * DAY)
     assert {rig.api.output(run) for run in [*often, one_off]} == {b"said"}
     rig.tick(rig.now + 2 * DAY)
-    assert {rig.api.output(run) for run in [*often[:3], one_off]} == {pruning.REMOVED}
+    assert {rig.api.output(run) for run in [*often[:3], one_off]} == {retention.REMOVED}
     assert {rig.api.output(run) for run in [*often[3:], seldom, failed]} == {b"said"}
     assert (rig.api.output(silent), len(rig.runs())) == (b"", 10)
 
@@ -53,7 +53,7 @@ def test_steps_keep_their_output_as_their_chain_does(rig):
     chains = [ran(rig, rig.api.run("chain")) for _ in range(4)]
     rig.tick(rig.now + 31 * DAY)
     outputs = [rig.api.output(run, step="a") for run in (failed, *chains)]
-    assert outputs == [b"said", pruning.REMOVED, b"said", b"said", b"said"]
+    assert outputs == [b"said", retention.REMOVED, b"said", b"said", b"said"]
 
 
 def test_what_the_first_release_stored_stays(rig):
@@ -76,12 +76,12 @@ def test_sqlite_gives_the_space_back(rig):
 
 def test_a_tick_that_runs_out_of_time_leaves_the_rest_to_the_next(rig, monkeypatch):
     runs = [ran(rig, rig.api.submit("true")) for _ in range(5)]
-    monkeypatch.setattr(pruning, "TICK_SHARE", 0)
+    monkeypatch.setattr(retention, "TICK_SHARE", 0)
     rig.advance(31 * DAY)
     removed = []
     for _ in range(3):
         rig.tick(rig.now + 60)
-        removed.append([rig.api.output(run) for run in runs].count(pruning.REMOVED))
+        removed.append([rig.api.output(run) for run in runs].count(retention.REMOVED))
     assert removed == [2, 4, 5]
 
 
@@ -131,6 +131,6 @@ def test_log_files_output_and_history_go_on_each_database(any_site):
     site = any_site
     runs = [site.wait(site.submit(command, alert="never")).id for command in ("seq 20000; false", "seq 20000", "true")]
     assert site.api.prune(logs="0s").logs == 2
-    assert (list((site.home / "logs").iterdir()), site.api.output(runs[1])) == ([], pruning.REMOVED)
+    assert (list((site.home / "logs").iterdir()), site.api.output(runs[1])) == ([], retention.REMOVED)
     assert b"bytes cut" in site.api.output(runs[0])
     assert site.api.prune(older_than="0s").runs == 2

@@ -12,11 +12,11 @@ from tsbridge.db import locks
 from tsbridge.db.alert_models import Alert, Payload
 from tsbridge.db.fields import db
 from tsbridge.db.holds import Holds
+from tsbridge.db.lookup import find_job
 from tsbridge.db.models import Hold, HoldKind, Host
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs import values
 from tsbridge.monitor.alerts import channels, messages, outbox
-from tsbridge.scheduler.requests.lookup import find_job
 from tsbridge.text import local, seconds
 
 TEST_WAIT = 2 * channels.SECONDS + 10  # the channel may be busy with another alert first

@@ -2,8 +2,8 @@
 
 from tsbridge.api.base import Base
 from tsbridge.chains import graph
+from tsbridge.db.lookup import find_job
 from tsbridge.errors import InvalidInput
-from tsbridge.scheduler.requests.lookup import find_job
 from tsbridge.text import quoted
 
 

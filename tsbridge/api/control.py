@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Unpack
 
+from tsbridge.api import cancels, pauses
 from tsbridge.api.base import Base, Which
 from tsbridge.api.filters import Filters, select_some
+from tsbridge.api.pauses import Target
+from tsbridge.db import lookup
 from tsbridge.db.models import Hold, HoldKind, Host
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs import values
-from tsbridge.scheduler.requests import cancels, lookup, pauses
-from tsbridge.scheduler.requests.pauses import Target
 from tsbridge.states import UNFINISHED
 from tsbridge.text import local, seconds
 

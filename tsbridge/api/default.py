@@ -5,6 +5,7 @@ from tsbridge.api.bridge import Bridge as Bridge
 from tsbridge.api.control import Pause as Pause
 from tsbridge.api.control import Unpaused as Unpaused
 from tsbridge.api.inspecting import RunDetails as RunDetails
+from tsbridge.db.batches import BatchProgress as BatchProgress
 from tsbridge.errors import Error as Error
 from tsbridge.errors import InvalidInput as InvalidInput
 from tsbridge.errors import NotFound as NotFound
@@ -16,7 +17,6 @@ from tsbridge.reports.history import StepInfo as StepInfo
 from tsbridge.reports.status import Status as Status
 from tsbridge.reports.summary import Summary as Summary
 from tsbridge.reports.watching import Progress as Progress
-from tsbridge.scheduler.requests.batches import BatchProgress as BatchProgress
 from tsbridge.setup.review import Review as Review
 from tsbridge.states import State as State
 

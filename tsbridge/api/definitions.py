@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 
 from tsbridge.api.base import Base, Command, Path, as_here
+from tsbridge.db.lookup import find_job
 from tsbridge.db.models import Host, Job
 from tsbridge.errors import InvalidInput
 from tsbridge.home import Home, first_name
@@ -16,7 +17,6 @@ from tsbridge.jobs.jobs_file import Document, Problem, Section, refuse
 from tsbridge.jobs.keys import On
 from tsbridge.jobs.queues import QueueDefinition, parse_queue
 from tsbridge.jobs.toml import LARGEST_FILE
-from tsbridge.scheduler.requests.lookup import find_job
 from tsbridge.setup import edits, hosts, review, stored, twins
 from tsbridge.setup.apply import load
 from tsbridge.setup.plan import Change, plan, plan_for_new_home

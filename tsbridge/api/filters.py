@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from typing import TypedDict
 
 from tsbridge.api.base import When, Which
+from tsbridge.db import batches, lookup
 from tsbridge.db.models import Host
+from tsbridge.db.selection import Selection, check_queue, ids_of, states_named
 from tsbridge.errors import InvalidInput
-from tsbridge.scheduler.requests import batches, lookup
-from tsbridge.scheduler.requests.selection import Selection, check_queue, ids_of, states_named
 from tsbridge.text import moment, unknown
 
 

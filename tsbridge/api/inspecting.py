@@ -8,7 +8,10 @@ from typing import Unpack
 
 from tsbridge.api.base import Base, Which
 from tsbridge.api.filters import BesideJob, Filters, select
+from tsbridge.db import batches, lookup
+from tsbridge.db.batches import BatchProgress
 from tsbridge.db.models import Host, Run
+from tsbridge.db.selection import Selection, ids_of
 from tsbridge.errors import InvalidInput, NotFound
 from tsbridge.jobs import values
 from tsbridge.monitor.alerts.durations import stats_of, usual_duration
@@ -17,9 +20,6 @@ from tsbridge.reports import endless, history, output, summary, watching
 from tsbridge.reports.history import AttemptInfo, RunInfo
 from tsbridge.reports.summary import Summary
 from tsbridge.reports.watching import Progress, Watch
-from tsbridge.scheduler.requests import batches, lookup
-from tsbridge.scheduler.requests.batches import BatchProgress
-from tsbridge.scheduler.requests.selection import Selection, ids_of
 from tsbridge.states import FAILURES, UNFINISHED, State, Waits
 from tsbridge.text import seconds
 

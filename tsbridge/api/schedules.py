@@ -7,14 +7,15 @@ from datetime import date, datetime
 from itertools import islice
 from typing import TYPE_CHECKING
 
+from tsbridge.api import backfill
 from tsbridge.api.base import Base, Path, When
+from tsbridge.db import lookup
 from tsbridge.db.holds import Holds
 from tsbridge.errors import InvalidInput
 from tsbridge.home import account
 from tsbridge.jobs import schedules, timing, values
 from tsbridge.jobs.definitions import Definition
 from tsbridge.scheduler.context import changing
-from tsbridge.scheduler.requests import backfill, lookup
 from tsbridge.states import State
 from tsbridge.text import moment, read_text, zone
 

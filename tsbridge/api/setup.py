@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from tsbridge import unattended
 from tsbridge.api.base import Base
+from tsbridge.db import retention
+from tsbridge.db.lookup import find_queue
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs import values
 from tsbridge.scheduler import context
-from tsbridge.scheduler.requests.lookup import find_queue
-from tsbridge.scheduler.retention import pruning
 from tsbridge.setup import doctor, hosts, install
 from tsbridge.setup.doctor import Finding
 from tsbridge.setup.install import Installed, Uninstalled
@@ -62,5 +62,5 @@ class Setup(Base):
             if duration is not None:
                 given[key] = values.delay(duration)  # Unlike the settings, these may be 0s.
         with self._opened() as (home, host):
-            files, runs = pruning.prune(home, host, host.settings.with_keys(**given), home.now())
+            files, runs = retention.prune(home, host, host.settings.with_keys(**given), home.now())
         return Pruned(runs, files)

@@ -4,15 +4,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Unpack
 
+from tsbridge.api import bulk_retries, lists, pauses, retries, starts
 from tsbridge.api.base import Base, Command, When, Which, as_here
 from tsbridge.api.filters import Filters, select_some
+from tsbridge.api.lists import Entry
 from tsbridge.chains.progress import ChainPlan
+from tsbridge.db import batches, lookup
 from tsbridge.db.models import Host, Job, Run
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs import values
 from tsbridge.jobs.definitions import Definition, parse_one_off
-from tsbridge.scheduler.requests import batches, bulk_retries, lists, lookup, pauses, retries, starts
-from tsbridge.scheduler.requests.lists import Entry
 from tsbridge.text import counted, moment
 
 MOST_COMMANDS = 1_000_000
@@ -134,8 +135,8 @@ class Submitting(Base):
 
     def resume(self, run: Which, *, start: Sequence[str] = (), mark: Mapping[str, int] | None = None) -> int:
         """Make a new run of a chain, which keeps the steps that succeeded."""
+        from tsbridge.api.chain_plans import resume_plan
         from tsbridge.chains.check import refuse_stalling
-        from tsbridge.scheduler.requests.chain_plans import resume_plan
 
         with self._changing() as (home, host):
             if not lookup.is_id(run):
@@ -152,8 +153,8 @@ def _plan(job: Job, start: Sequence[str], marks: Mapping[str, int]) -> ChainPlan
     if not start and not marks:
         return None
     # The prover is slow to load, and an ordinary run does not need it.
+    from tsbridge.api.chain_plans import plan_for
     from tsbridge.chains.check import refuse_stalling
-    from tsbridge.scheduler.requests.chain_plans import plan_for
 
     plan = plan_for(job, start, marks)
     refuse_stalling(job.definition, plan)

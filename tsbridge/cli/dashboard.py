@@ -7,12 +7,15 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from typing import TYPE_CHECKING
 
 from tsbridge.cli import screen
 from tsbridge.reports.status import JobStatus, LastResult, QueueStatus, RunStatus, Status
-from tsbridge.scheduler.requests.batches import BatchProgress
 from tsbridge.states import FAILURES, State
 from tsbridge.text import printable, span, tell_apart
+
+if TYPE_CHECKING:
+    from tsbridge.db.batches import BatchProgress
 
 FEW_ROWS = 3
 OF_A_BATCH = 2  # waiting runs of a batch, which has its own line
@@ -139,7 +142,7 @@ def _queue(queue: QueueStatus) -> list[object]:
     return [name, f"{queue.running} of {queue.slots}", f"{queue.waiting:,}"]
 
 
-def _batch(batch: BatchProgress) -> list[object]:
+def _batch(batch: "BatchProgress") -> list[object]:
     failed = screen.paint((f"{batch.failed:,}", "red" if batch.failed else None))
     left = "not known yet" if batch.time_left is None else f"about {span(batch.time_left)}"
     return [batch.name, f"{batch.done:,} of {batch.total:,}", failed, batch.running, f"{batch.waiting:,}", left]

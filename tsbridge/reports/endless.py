@@ -16,17 +16,16 @@ from typing import NamedTuple
 
 from peewee import chunked, fn
 
-from tsbridge.db import locks
+from tsbridge.db import locks, lookup
 from tsbridge.db.fields import db
 from tsbridge.db.models import Run
 from tsbridge.db.reads import RUN_BY_ID, chains_around, queues_of, steps_of
+from tsbridge.db.selection import IDS_AT_ONCE, with_ids
 from tsbridge.db.statements import tuples
 from tsbridge.errors import InvalidInput
 from tsbridge.home import Home
 from tsbridge.jobs.definitions import Definition, Overlap
 from tsbridge.runner import records, tickets
-from tsbridge.scheduler.requests import lookup
-from tsbridge.scheduler.requests.selection import IDS_AT_ONCE, with_ids
 from tsbridge.states import ACTIVE, UNFINISHED, State
 
 END = "it needs the end of run {}, whose own command is waiting"

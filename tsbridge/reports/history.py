@@ -8,9 +8,9 @@ from peewee import chunked
 
 from tsbridge.db.access import open_home
 from tsbridge.db.models import Attempt, Run
+from tsbridge.db.selection import IDS_AT_ONCE, Selection
 from tsbridge.home import Home
 from tsbridge.jobs.definitions import command_line
-from tsbridge.scheduler.requests.selection import IDS_AT_ONCE, Selection
 from tsbridge.states import SkippedBy, State, exit_status, result_in_words
 from tsbridge.text import clip, local, tell_apart
 

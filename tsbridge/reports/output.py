@@ -4,13 +4,13 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 
+from tsbridge.db import lookup
 from tsbridge.db.models import Attempt, Run
 from tsbridge.db.statements import Statement, given
 from tsbridge.errors import NotFound
 from tsbridge.home import Home
 from tsbridge.reports.watching import Watch
 from tsbridge.runner import tickets
-from tsbridge.scheduler.requests import lookup
 from tsbridge.states import SkippedBy
 
 CHUNK = 1 << 20

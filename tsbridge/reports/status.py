@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 
 from tsbridge.db.alert_models import JobStats, LastRun, new_stats
+from tsbridge.db.batches import BatchProgress, open_batches
 from tsbridge.db.holds import in_force
 from tsbridge.db.models import Hold, HoldKind, Host, Job, Run
 from tsbridge.db.statements import Statement, given
@@ -11,7 +12,6 @@ from tsbridge.home import Home
 from tsbridge.jobs import schedules
 from tsbridge.monitor.health import verdict as health
 from tsbridge.monitor.health.waiting import Snapshot
-from tsbridge.scheduler.requests.batches import BatchProgress, open_batches
 from tsbridge.states import State, Waits
 from tsbridge.text import local
 

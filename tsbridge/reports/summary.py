@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 from peewee import fn
 
+from tsbridge.db import lookup
 from tsbridge.db.alert_models import find_stats
 from tsbridge.db.models import Run
+from tsbridge.db.selection import Selection
 from tsbridge.db.statements import tuples
 from tsbridge.monitor.alerts.durations import usual_duration
 from tsbridge.reports.history import RunInfo, infos
-from tsbridge.scheduler.requests import lookup
-from tsbridge.scheduler.requests.selection import Selection
 from tsbridge.states import FAILURES, State
 
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from tsbridge.db.alert_models import JobStats, step_subject
+from tsbridge.db.batches import usual_in_batch
 from tsbridge.db.models import Run
 from tsbridge.db.reads import steps_of
 from tsbridge.jobs.definitions import Definition
 from tsbridge.monitor.alerts.durations import usual_duration
 from tsbridge.reports.playback import Task
-from tsbridge.scheduler.requests.batches import usual_in_batch
 from tsbridge.states import State
 
 UNKNOWN = 1.0  # the seconds that work with no history is played with, so that it still takes its turn

@@ -11,13 +11,13 @@ from peewee import chunked
 from tsbridge.db.access import open_home
 from tsbridge.db.fields import db
 from tsbridge.db.models import Run
+from tsbridge.db.selection import IDS_AT_ONCE, with_ids
 from tsbridge.db.statements import Statement, given
 from tsbridge.errors import Unavailable, WaitTimeout
 from tsbridge.home import Home
 from tsbridge.reports import endless
 from tsbridge.reports.history import is_done
 from tsbridge.runner import wakeup
-from tsbridge.scheduler.requests.selection import IDS_AT_ONCE, with_ids
 from tsbridge.states import UNFINISHED, State
 from tsbridge.text import counted
 

@@ -1,6 +1,6 @@
 """What a tick does when there may be work: it makes due runs, recovers from what has died, and looks at health."""
 
-from tsbridge.db import statements
+from tsbridge.db import retention, statements
 from tsbridge.db.access import open_home
 from tsbridge.db.fields import Damaged
 from tsbridge.db.models import Host
@@ -8,12 +8,10 @@ from tsbridge.home import Home
 from tsbridge.monitor.alerts import send
 from tsbridge.monitor.health import verdict
 from tsbridge.runner import wakeup
-from tsbridge.scheduler import due, faults, restore
+from tsbridge.scheduler import due, faults, long_lists, restore
 from tsbridge.scheduler.context import Cycle, MakeSpooler, changing, spooler_of
 from tsbridge.scheduler.cycle import Scheduler
 from tsbridge.scheduler.idle import RETENTION_EVERY, TickResult
-from tsbridge.scheduler.requests import lists
-from tsbridge.scheduler.retention import pruning
 from tsbridge.text import WEEK
 
 FIRST_BATCH = 50  # due jobs in the first cycle, which is small so that work starts at once
@@ -43,7 +41,7 @@ def _tick(home: Home, make_spooler: MakeSpooler) -> TickResult:
             result = scheduler.run_cycle()
     if result.needs_wakeup:
         wakeup.ring(home.path)
-    lists.recover(home)
+    long_lists.recover(home)
     with open_home(home) as host:
         with home.cycle_lock():
             _watch(home, host, make_spooler)
@@ -51,7 +49,7 @@ def _tick(home: Home, make_spooler: MakeSpooler) -> TickResult:
         mail_error = send.retry(home, host, now)
         send.copy_channels(home, host)
         if abs(now - host.tidied_at) > RETENTION_EVERY:
-            pruning.apply_retention(home, host, now)
+            retention.apply_retention(home, host, now)
     return TickResult(host.settings.written, result.errors, stranded, mail_error)
 
 

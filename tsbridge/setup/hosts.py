@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 
-from tsbridge.db import connection, locks
+from tsbridge.db import connection, locks, lookup
 from tsbridge.db.access import file_errors
 from tsbridge.db.alert_models import Alert, Incident, JobStats
 from tsbridge.db.models import Batch, Hold, Host, Job, LongList, Queue, Run
@@ -14,7 +14,6 @@ from tsbridge.jobs import values
 from tsbridge.jobs.definitions import Definition
 from tsbridge.monitor.health import verdict
 from tsbridge.scheduler import restore, transitions
-from tsbridge.scheduler.requests import lookup
 from tsbridge.setup.plan import Change
 from tsbridge.states import UNFINISHED
 from tsbridge.text import unknown

@@ -6,7 +6,10 @@ from typing import TYPE_CHECKING
 
 from peewee import Expression, fn
 
+from tsbridge.db import batches
 from tsbridge.db.alert_models import ONE_OFFS, JobStats
+from tsbridge.db.batches import BatchProgress
+from tsbridge.db.holes import Hole, open_holes
 from tsbridge.db.models import Host, Job, Run
 from tsbridge.home import Home
 from tsbridge.jobs.definitions import AlertOn
@@ -16,8 +19,6 @@ from tsbridge.monitor.health.overdue import Overdue
 from tsbridge.monitor.health.ticks import TICK_LATE
 from tsbridge.monitor.health.ticks import tick_problem as tick_problem
 from tsbridge.monitor.health.waiting import OF_JOBS, Snapshot
-from tsbridge.scheduler.requests import backfill, batches
-from tsbridge.scheduler.requests.batches import BatchProgress
 from tsbridge.states import FAILURES, Origin, State
 from tsbridge.text import DAY, clip, counted, stamp
 
@@ -157,8 +158,8 @@ def _of_queues_and_channels(host: Host, work: Snapshot) -> list[Problem]:
 
 
 def _holes(host: Host) -> list[Problem]:
-    by_job: dict[str, list[backfill.Hole]] = {}
-    for hole in backfill.holes(host.name):
+    by_job: dict[str, list[Hole]] = {}
+    for hole in open_holes(host.name):
         by_job.setdefault(hole.job, []).append(hole)
     found = []
     for job, holes in by_job.items():

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from tsbridge.chains.graph import layout
+from tsbridge.db.lookup import run_by_id
 from tsbridge.db.models import Attempt, Run
 from tsbridge.db.reads import steps_of
 from tsbridge.db.statements import Statement, given
@@ -16,7 +17,6 @@ from tsbridge.monitor.health.waiting import Snapshot
 from tsbridge.reports import output
 from tsbridge.reports.history import AttemptInfo, StepInfo, assignments, attempt_info, infos
 from tsbridge.reports.page.drawing import Drawing, draw
-from tsbridge.scheduler.requests.lookup import run_by_id
 from tsbridge.states import ACTIVE, FAILURES, State, result_in_words
 from tsbridge.text import clip, counted, size_in_words, span, stamp
 

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from itertools import islice, takewhile
 
-from peewee import chunked, fn
+from peewee import chunked
 
 from tsbridge.db.fields import db
+from tsbridge.db.holes import open_holes
 from tsbridge.db.models import Job, Run
-from tsbridge.db.statements import ROWS_AT_ONCE, Statement, given, insert, tuples
+from tsbridge.db.statements import ROWS_AT_ONCE, insert, tuples
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs import schedules, timing
 from tsbridge.scheduler import new_runs, transitions
@@ -17,16 +18,6 @@ from tsbridge.states import FAILURES, UNFINISHED, Origin, State
 from tsbridge.text import zone
 
 MOST_DUE_TIMES = 100_000
-
-
-@dataclass(frozen=True)
-class Hole:
-    """A due time whose back-fill ended badly, and which nothing has filled since."""
-
-    job: str
-    due_at: float
-    run: int
-    state: State
 
 
 @dataclass(frozen=True)
@@ -109,36 +100,6 @@ def give_up(cycle: Cycle, job: Job, times: list[float]) -> None:
         cycle.alerts.run_ended(insert(run))  # That ends the reminders of its failure.
 
 
-def _open_holes() -> object:
-    later = Run.alias()
-    is_being_filled = later.state << (State.SUCCEEDED, *UNFINISHED)
-    # A back-fill that failed again is the hole now. One that was cancelled has filled nothing.
-    is_replaced = (later.origin == Origin.BACKFILL) & (later.state != State.CANCELLED)
-    closing = later.select(later.id).where(
-        later.job == Run.job,
-        later.due_at == Run.due_at,
-        later.host == Run.host,
-        later.id > Run.id,
-        later.origin != Origin.STEP,
-        is_being_filled | is_replaced,
-    )
-    job = Job.select(Job.id).where(Job.name == Run.job, Job.host == Run.host)
-    return (
-        Run.select(Run.job, Run.due_at, Run.id, Run.state)
-        .where(Run.origin == Origin.BACKFILL, Run.waits.is_null(), Run.state << FAILURES, Run.host == given("host"))
-        .where(fn.EXISTS(job), ~fn.EXISTS(closing))
-        .order_by(Run.job, Run.due_at)
-    )
-
-
-_HOLES = Statement(Run, _open_holes)
-
-
-def holes(host: str) -> list[Hole]:
-    """By job, and the oldest first. A success for another due time does not close one."""
-    return [Hole(job, due, run, State(state)) for job, due, run, state in _HOLES.tuples(host=host)]
-
-
 def holes_between(job: Job, first_day: str, last_day: str) -> list[float]:
     first, last = _bounds(job, first_day, last_day)
-    return [hole.due_at for hole in holes(job.host) if hole.job == job.name and first <= hole.due_at <= last]
+    return [hole.due_at for hole in open_holes(job.host) if hole.job == job.name and first <= hole.due_at <= last]

@@ -1,13 +1,13 @@
 """Makes a new run in place of one that has ended. The old one names the new in `retried_as`."""
 
+from tsbridge.api import starts
 from tsbridge.chains.progress import ChainPlan
-from tsbridge.db import locks
+from tsbridge.db import locks, lookup
 from tsbridge.db.models import Job, Run
 from tsbridge.db.reads import RUN_BY_ID
 from tsbridge.db.statements import change, insert
 from tsbridge.errors import InvalidInput
 from tsbridge.scheduler import new_runs
-from tsbridge.scheduler.requests import lookup, starts
 from tsbridge.states import Origin, State
 
 

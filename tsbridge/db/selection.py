@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 from peewee import Case, Expression, Field, Select, chunked, fn
 
+from tsbridge.db import lookup
 from tsbridge.db.dialects import MariaDb, Sqlite
 from tsbridge.db.fields import db
 from tsbridge.db.models import Queue, Run
 from tsbridge.db.reads import chains_around
 from tsbridge.errors import InvalidInput, NotFound
 from tsbridge.jobs.values import short_name
-from tsbridge.scheduler.requests import lookup
 from tsbridge.states import UNFINISHED, Origin, SkippedBy, State
 from tsbridge.text import unknown
 

@@ -9,28 +9,23 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from peewee import Expression, IntegrityError, chunked
+from peewee import IntegrityError, chunked
 
-from tsbridge.db import locks
+from tsbridge.api import starts
+from tsbridge.db import batches, locks, lookup
 from tsbridge.db.access import open_home
 from tsbridge.db.fields import db
 from tsbridge.db.models import LongList, Run
+from tsbridge.db.selection import IDS_AT_ONCE
 from tsbridge.db.statements import Statement, given, insert, insert_all, tuples
 from tsbridge.errors import Unavailable
 from tsbridge.home import Home
 from tsbridge.jobs.keys import Written
-from tsbridge.scheduler import transitions
-from tsbridge.scheduler.requests import batches, lookup, starts
-from tsbridge.scheduler.requests.selection import IDS_AT_ONCE
-from tsbridge.states import State, Waits
+from tsbridge.scheduler import long_lists, transitions
 
 PART = 10_000
-ABANDONED_AFTER = 300  # seconds without a sign of life from the process that stores a list
 
 _AFTER = Statement(Run, lambda: Run.select(Run.id, Run.host, Run.batch, Run.position).where(Run.id > given("id")))
-_ABANDONED = Statement(
-    LongList, lambda: LongList.select().where(LongList.host == given("host"), LongList.touched_at < given("before"))
-)
 
 
 class Entry(NamedTuple):
@@ -138,7 +133,7 @@ def _store_in_parts(home: Home, like: Run, entries: Sequence[Entry], progress: C
             progress(len(part))
     finally:
         with suppress(Unavailable):  # then a tick does it
-            _settle(home, record.id)
+            long_lists.settle(home, record.id)
     return ids
 
 
@@ -147,41 +142,3 @@ def _touch(record: LongList, now: float, is_whole: bool) -> None:
     if not LongList.update(touched_at=now, is_whole=is_whole).where(*still_wanted).execute():
         raise Unavailable("storing the list was interrupted for too long, so it was cancelled; submit it again")
     record.touched_at = now
-
-
-def _settle(home: Home, number: int) -> None:
-    """Let the runs of a whole list go, or else cancel them. It may be repeated."""
-    with open_home(home):
-        # With its time changed, a caller that had only been suspended can add nothing more.
-        LongList.update(touched_at=LongList.touched_at - 1).where(LongList.id == number).execute()
-        record = LongList.get_or_none(LongList.id == number)
-        if record is None:
-            return
-        held = _held(record)
-        ids = sorted(run for (run,) in db.execute(Run.select(Run.id).where(*held)))
-    for part in chunked(ids, PART):
-        these = (Run.id.between(part[0], part[-1]), *held)
-        with open_home(home), locks.all_hosts():
-            if record.is_whole:
-                transitions.release_list(*these)
-            else:
-                transitions.ask_to_stop(State.CANCELLED, *these)
-    with open_home(home):
-        record.delete_instance()
-
-
-def _held(record: LongList) -> list[Expression]:
-    return [
-        Run.waits == Waits.LIST,
-        Run.batch == record.batch,
-        Run.host == record.host,
-        Run.position.between(record.first_position, record.last_position),
-    ]
-
-
-def recover(home: Home) -> None:
-    """Finish with the lists whose callers have died."""
-    with open_home(home) as host:
-        abandoned = _ABANDONED.rows(host=host.name, before=home.now() - ABANDONED_AFTER)
-    for record in abandoned:
-        _settle(home, record.id)

@@ -7,9 +7,9 @@ from peewee import chunked
 from tsbridge.db import locks
 from tsbridge.db.access import open_home
 from tsbridge.db.models import Run
+from tsbridge.db.selection import with_ids
 from tsbridge.home import Home
 from tsbridge.scheduler import stops, transitions
-from tsbridge.scheduler.requests.selection import with_ids
 from tsbridge.states import State
 
 PART = 10_000  # in one transaction, for which other writers must wait

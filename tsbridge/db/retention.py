@@ -8,7 +8,7 @@ from typing import Any
 
 from peewee import Case, chunked, fn
 
-from tsbridge.db import locks
+from tsbridge.db import batches, leftovers, locks
 from tsbridge.db.alert_models import Alert, JobStats
 from tsbridge.db.dialects import Sqlite
 from tsbridge.db.fields import db
@@ -17,8 +17,6 @@ from tsbridge.db.statements import change, tuples
 from tsbridge.home import Home
 from tsbridge.jobs.channels import Settings
 from tsbridge.runner import records
-from tsbridge.scheduler.requests import batches
-from tsbridge.scheduler.retention import leftovers
 from tsbridge.states import UNFINISHED, State
 
 ROWS_AT_ONCE = 200

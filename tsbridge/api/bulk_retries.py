@@ -5,13 +5,13 @@ from functools import cache
 
 from peewee import chunked
 
+from tsbridge.api import retries, starts
 from tsbridge.db import locks
 from tsbridge.db.access import open_home
 from tsbridge.db.models import Job, Run
 from tsbridge.db.reads import RUN_BY_ID, queues_of
+from tsbridge.db.selection import IDS_AT_ONCE, Selection, with_ids
 from tsbridge.home import Home
-from tsbridge.scheduler.requests import retries, starts
-from tsbridge.scheduler.requests.selection import IDS_AT_ONCE, Selection, with_ids
 from tsbridge.states import FAILURES, Origin, State
 
 PART = 250  # in one transaction, for which other writers must wait

@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 
 from tsbridge.chains.progress import ChainPlan
-from tsbridge.db import locks
+from tsbridge.db import batches, locks, lookup
 from tsbridge.db.models import Host, Job, Run
 from tsbridge.db.statements import Statement, given, insert
 from tsbridge.errors import InvalidInput, NotFound
 from tsbridge.jobs.definitions import Definition
 from tsbridge.scheduler import new_runs
-from tsbridge.scheduler.requests import batches, lookup
 from tsbridge.states import Origin
 from tsbridge.text import unknown
 

@@ -1,0 +1,57 @@
+"""Lets go, or cancels, the runs of a list that was stored in parts."""
+
+from peewee import Expression, chunked
+
+from tsbridge.db import locks
+from tsbridge.db.access import open_home
+from tsbridge.db.fields import db
+from tsbridge.db.models import LongList, Run
+from tsbridge.db.statements import Statement, given
+from tsbridge.home import Home
+from tsbridge.scheduler import transitions
+from tsbridge.states import State, Waits
+
+PART = 10_000  # runs in one transaction
+ABANDONED_AFTER = 300  # seconds without a sign of life from the process that stores a list
+
+_ABANDONED = Statement(
+    LongList, lambda: LongList.select().where(LongList.host == given("host"), LongList.touched_at < given("before"))
+)
+
+
+def settle(home: Home, number: int) -> None:
+    """Let the runs of a whole list go, or else cancel them. It may be repeated."""
+    with open_home(home):
+        # With its time changed, a caller that had only been suspended can add nothing more.
+        LongList.update(touched_at=LongList.touched_at - 1).where(LongList.id == number).execute()
+        record = LongList.get_or_none(LongList.id == number)
+        if record is None:
+            return
+        held = _held(record)
+        ids = sorted(run for (run,) in db.execute(Run.select(Run.id).where(*held)))
+    for part in chunked(ids, PART):
+        these = (Run.id.between(part[0], part[-1]), *held)
+        with open_home(home), locks.all_hosts():
+            if record.is_whole:
+                transitions.release_list(*these)
+            else:
+                transitions.ask_to_stop(State.CANCELLED, *these)
+    with open_home(home):
+        record.delete_instance()
+
+
+def _held(record: LongList) -> list[Expression]:
+    return [
+        Run.waits == Waits.LIST,
+        Run.batch == record.batch,
+        Run.host == record.host,
+        Run.position.between(record.first_position, record.last_position),
+    ]
+
+
+def recover(home: Home) -> None:
+    """Finish with the lists whose callers have died."""
+    with open_home(home) as host:
+        abandoned = _ABANDONED.rows(host=host.name, before=home.now() - ABANDONED_AFTER)
+    for record in abandoned:
+        settle(home, record.id)

@@ -1,1 +1,0 @@
-"""What the tick clears away once an hour."""
