@@ -142,9 +142,9 @@ def _say_existing(number: int) -> None:
 def _background_warning(command: str) -> str | None:
     if "&" not in command:  # the crontab's modules are slow to load
         return None
-    from tsbridge.setup.crontab.entry import SUSPECT
+    from tsbridge.setup.crontab.entry import background_warning
 
-    return next((words for pattern, words in SUSPECT.items() if "&" in words and re.search(pattern, command)), None)
+    return background_warning(command)
 
 
 def _warn_of_lines(source: str, commands: Mapping[int, str]) -> None:

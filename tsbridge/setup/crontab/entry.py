@@ -20,12 +20,10 @@ LONGEST_RANDOM_DELAY = 1440  # cronie's limit, in minutes
 ENTRY = re.compile(r"-?(?P<cron>@\S++|(?=[*0-9~])(?:\S++[ \t]++){4}\S++)[ \t]*+(?P<rest>.*)")
 FIELD_LIKE = re.compile(r"(?:[-*?,/0-9]|sun|mon|tue|wed|thu|fri|sat)++(?:\s|$)", re.IGNORECASE)
 USER_LIKE = re.compile(r"[a-z][\w-]*+\s++(?:\S*/s?bin/|(?:cd|test|bash|sh|php|python3?) )")
-SUSPECT = {
-    r"(?:> ?/dev/null 2> ?(?:&1|/dev/null)|2> ?/dev/null 1?> ?/dev/null|&>>? ?/dev/null)(?: #|$)": (
-        "all output goes to /dev/null, which leaves only the exit code to record"
-    ),
-    r"(?<![&>])&(?: ?[0-9]> ?\S+)?(?: #|$)": "the & ends the run at once, so the command's result will be unknown",
-}
+DISCARDS_OUTPUT = re.compile(
+    r"(?:> ?/dev/null 2> ?(?:&1|/dev/null)|2> ?/dev/null 1?> ?/dev/null|&>>? ?/dev/null)(?: #|$)"
+)
+FINAL_AMPERSAND = re.compile(r"(?<![&>])&(?: ?[0-9]> ?\S+)?(?: #|$)")
 BASH_ONLY = re.compile(r"&>|\[\[ |<<<|<\(|\bRANDOM\b|(?:^|[;&|] ?)source ")
 
 
@@ -191,8 +189,19 @@ def _split_input(text: str, flavour: Flavour) -> tuple[str, str | None]:
     return command, stdin.removesuffix("\n") + "\n"
 
 
+def background_warning(command: str) -> str | None:
+    """For a command that ends with an &."""
+    if FINAL_AMPERSAND.search(command):
+        return "the & ends the run at once, so the command's result will be unknown"
+    return None
+
+
 def _command_remarks(command: str, stdin: str | None, shell: str) -> Iterator[str]:
-    yield from (remark for pattern, remark in SUSPECT.items() if re.search(pattern, " ".join(command.split())))
+    spaced = " ".join(command.split())
+    if DISCARDS_OUTPUT.search(spaced):
+        yield "all output goes to /dev/null, which leaves only the exit code to record"
+    if warning := background_warning(spaced):
+        yield warning
     if stdin is not None:
         yield "a bare % ends the command, even in quotes, and the rest is its input; \\% would keep it"
     if shell == "/bin/sh" and BASH_ONLY.search(command):
