@@ -15,7 +15,7 @@ from tsbridge.chains import check as chains
 from tsbridge.chains import rules
 from tsbridge.db import urls
 from tsbridge.errors import InvalidInput
-from tsbridge.jobs import jobs_file, schedules
+from tsbridge.jobs import jobs_file, schedules, triggers
 from tsbridge.jobs.channels import parse_channel
 from tsbridge.jobs.definitions import parse_job
 from tsbridge.jobs.queues import parse_queue
@@ -45,7 +45,7 @@ def job_key(name, **others):
 
     def read(source):
         job = parse_job({"command": "x", "tz": "Europe/Amsterdam", **others, name: source})
-        schedules.next_due(job, NOW, NOW)
+        triggers.of(job, NOW).next_look(NOW)
         schedules.describe(job)
         schedules.warnings(job, NOW)
 

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tsbridge.errors import InvalidInput
-from tsbridge.jobs import cron, schedules
+from tsbridge.jobs import cron, schedules, triggers
 from tsbridge.jobs.definitions import parse_job
 from tsbridge.jobs.jobs_file import parse
-from tsbridge.scheduler.passed import sort_out
+from tsbridge.scheduler.elapsed import sort_out
 from tsbridge.text import zone
 
 CASES = json.loads((Path(__file__).parent / "cases/cron.json").read_text())
@@ -27,18 +27,19 @@ def job(**keys):
 
 
 def due(expression, after, count, tz="UTC"):
-    times = schedules.due_times(job(cron=expression, tz=tz), at(after), 0)
+    times = triggers.of(job(cron=expression, tz=tz), 0).due_times(at(after))
     return [datetime.fromtimestamp(time, zone(tz)).isoformat() for time in islice(times, count)]
 
 
 def first_four(definition, after="2025-01-01T00:00+01:00", scheduled_at=0):
-    times = islice(schedules.due_times(definition, at(after), scheduled_at), 4)
+    times = islice(triggers.of(definition, scheduled_at).due_times(at(after)), 4)
     return ", ".join(f"{datetime.fromtimestamp(time, AMSTERDAM):%m-%d %H:%M}" for time in times)
 
 
 def counted(expression, first, now):
-    passed = sort_out(schedules.timetable(job(cron=expression)), first, now, [])
-    return passed.count, passed.latest[-3:], passed.following
+    trigger = triggers.of(job(cron=expression))
+    elapsed = sort_out(trigger, trigger.look(first), now, [])
+    return elapsed.count, elapsed.latest[-3:], elapsed.next_look
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["why"][:50])
@@ -115,13 +116,13 @@ def test_zones_ignore_case_and_are_suggested():
     st.integers(0, 5000),
 )
 def test_counting_agrees_with_listing(expression, day, minutes):
-    timetable = schedules.timetable(job(cron=expression))
-    first = timetable.next_due(at("2025-01-01T00:00Z") + day * 86400)
-    listed = [first, *takewhile(lambda time: time <= first + minutes * 60, timetable.due_times(first))]
+    trigger = triggers.of(job(cron=expression))
+    first = trigger.next_look(at("2025-01-01T00:00Z") + day * 86400)
+    listed = [first, *takewhile(lambda time: time <= first + minutes * 60, trigger.due_times(first))]
     assert counted(expression, first, first + minutes * 60) == (
         len(listed),
         listed[-3:],
-        timetable.next_due(listed[-1]),
+        trigger.next_look(listed[-1]),
     )
 
 

@@ -13,7 +13,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from tsbridge.jobs import schedules
+from tsbridge.jobs import triggers
 from tsbridge.jobs.definitions import parse_job
 
 START = int(datetime(2009, 1, 1, tzinfo=UTC).timestamp())
@@ -149,7 +149,7 @@ def test_ten_years_agree_with_the_reference(zone):
     for _ in range(14):
         keys, expected = random_schedule(dice, clock)
         job = parse_job({"command": "true", "tz": zone} | keys)
-        assert list(takewhile(lambda due: due < END, schedules.due_times(job, START, 0))) == expected, keys
+        assert list(takewhile(lambda due: due < END, triggers.of(job).due_times(START))) == expected, keys
         # The tick starts afresh from each due time, so that must give the same.
         for index in dice.sample(range(len(expected) - 1), min(40, len(expected) - 1)):
-            assert next(schedules.due_times(job, expected[index], 0)) == expected[index + 1], keys
+            assert next(triggers.of(job).due_times(expected[index])) == expected[index + 1], keys

@@ -10,7 +10,7 @@ from tsbridge.db.holes import open_holes
 from tsbridge.db.models import Job, Run
 from tsbridge.db.statements import ROWS_AT_ONCE, insert, tuples
 from tsbridge.errors import InvalidInput
-from tsbridge.jobs import schedules, timing
+from tsbridge.jobs import timing, triggers
 from tsbridge.scheduler import new_runs, transitions
 from tsbridge.scheduler.context import Cycle
 from tsbridge.scheduler.transitions import Outcome
@@ -39,8 +39,8 @@ def _bounds(job: Job, first_day: str, last_day: str) -> tuple[float, float]:
 def due_times_between(job: Job, first_day: str, last_day: str, now: float) -> list[float]:
     """Both ends are included. What the schedule has yet to come to is left to it."""
     definition = job.definition
-    timetable = schedules.timetable(definition, job.scheduled_at)
-    if not timetable.expressions and not timetable.interval:
+    trigger = triggers.of(definition, job.scheduled_at)
+    if not trigger.has_times:
         raise InvalidInput(f"the job {job.name} has no schedule to back-fill")
     if not definition.enabled:
         raise InvalidInput(f"the job {job.name} is disabled; run: tsbridge set {job.name} --enabled")
@@ -50,7 +50,7 @@ def due_times_between(job: Job, first_day: str, last_day: str, now: float) -> li
     last = min(last, now)
     if job.next_due is not None:
         last = min(last, job.next_due - 1)
-    wanted = takewhile(lambda time: time <= last, timetable.due_times(first - 1))
+    wanted = takewhile(lambda time: time <= last, trigger.due_times(first - 1))
     times = list(islice(wanted, MOST_DUE_TIMES + 1))
     if len(times) > MOST_DUE_TIMES:
         raise InvalidInput(f"those days have more than the limit of {MOST_DUE_TIMES:,} due times; take fewer at once")

@@ -11,7 +11,7 @@ from tsbridge.db.lookup import find_job
 from tsbridge.db.models import Host, Job
 from tsbridge.errors import InvalidInput
 from tsbridge.home import Home, first_name
-from tsbridge.jobs import jobs_file, schedules, values
+from tsbridge.jobs import jobs_file, schedules, triggers, values
 from tsbridge.jobs.definitions import CRON_QUEUE, Definition, parse_job
 from tsbridge.jobs.jobs_file import Document, Problem, Section, refuse
 from tsbridge.jobs.keys import On
@@ -190,7 +190,7 @@ def _define(home: Home, host: Host, name: str, job: Definition, problems: list[P
     found = _reviewed(home, host, document, load(home, host, document), problems)
     schedule = schedules.describe(job) if job.has_schedule else None
     row = find_job(job.host or host.name, name)
-    next_due = local(schedules.next_run(job, row.next_due, row.scheduled_at))
+    next_due = local(triggers.of(job, row.scheduled_at).next_run(row.next_due))
     return Defined(found.problems, found.changes, found.notes, schedule, next_due)
 
 

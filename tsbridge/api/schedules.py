@@ -13,7 +13,7 @@ from tsbridge.db import lookup
 from tsbridge.db.holds import Holds
 from tsbridge.errors import InvalidInput
 from tsbridge.home import account
-from tsbridge.jobs import schedules, timing, values
+from tsbridge.jobs import schedules, timing, triggers, values
 from tsbridge.jobs.definitions import Definition
 from tsbridge.scheduler.context import changing
 from tsbridge.states import State
@@ -68,7 +68,7 @@ class Schedules(Base):
         if tz is not None:
             definition = definition.with_keys(tz=values.zone(tz))
         place = zone(definition.tz)
-        due = schedules.due_times(definition, moment(after or "now", now, zone=place), scheduled_at)
+        due = triggers.of(definition, scheduled_at).due_times(moment(after or "now", now, zone=place))
         times = [datetime.fromtimestamp(time, place) for time in islice(due, count)]
         return NextTimes(schedules.describe(definition), times, jitter, schedules.warnings(definition, now))
 

@@ -223,6 +223,15 @@ def parse(expression: str) -> Expression:
     return parsed
 
 
+def for_crontab(expression: str) -> str:
+    if expression.strip().startswith("@"):
+        return expression.strip().lower()
+    portable = parse(expression).portable
+    if portable is None:
+        raise InvalidInput(f"cron has no L, W or # ({quoted(expression)})")
+    return portable
+
+
 def _is_ever_due(expression: Expression) -> bool:
     if any(day <= 28 for day in expression.day.values) and expression.weekday.values:
         return True

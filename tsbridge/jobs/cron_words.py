@@ -14,8 +14,6 @@ SHORTEST_MONTHS = (31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31)
 
 def describe(expression: str) -> str:
     """In lower case, to be part of a sentence."""
-    if cron.is_reboot(expression):
-        return "at start-up"
     return _in_words(cron.parse(expression))
 
 
@@ -54,8 +52,6 @@ def _is_nearest_weekday(item: str) -> bool:
 
 def warnings(text: str) -> list[str]:
     """Each says what the expression really means, and what to write for the likely intent."""
-    if cron.is_reboot(text):
-        return []
     expression = cron.parse(text)
     slips = [*_uneven_steps(expression), *_either_day(expression), *_stray_stars(expression), *_late_days(expression)]
     return [f"{quoted(text)} {slip}" for slip in slips]

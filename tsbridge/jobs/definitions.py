@@ -96,7 +96,7 @@ class Definition(Written):
     )
     stdin: str | None = key(None, values.string, option=Option("TEXT", "The command's input."))
 
-    # When it is due. `schedules` gives these their meaning.
+    # When it is due. `triggers` and `schedules` give these their meaning.
     cron: tuple[str, ...] = key(
         (),
         values.one_or_list_of(timing.check_cron),

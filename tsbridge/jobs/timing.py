@@ -1,4 +1,4 @@
-"""Reads and checks the keys that make up a schedule. `schedules` gives them their meaning."""
+"""Reads and checks the keys that make up a schedule. `triggers` gives them their meaning."""
 
 import re
 from collections.abc import Mapping

@@ -12,7 +12,7 @@ from tsbridge.db.alert_models import ONE_OFFS
 from tsbridge.db.holds import Holds
 from tsbridge.db.models import Hold, Job, Queue, Run
 from tsbridge.db.statements import tuples
-from tsbridge.jobs import schedules
+from tsbridge.jobs import schedules, triggers
 from tsbridge.jobs.definitions import Definition
 from tsbridge.reports.playback import Fate, Slots, Work, play
 from tsbridge.reports.tasks import Durations
@@ -108,10 +108,10 @@ class _Reader:
 
     def _times_of(self, job: Job) -> Iterator[float]:
         """A due time that has passed without a tick is taken to run at once."""
-        first = schedules.next_run(job.definition, job.next_due, job.scheduled_at)
+        first = triggers.of(job.definition, job.scheduled_at).next_run(job.next_due)
         if first is None:
             return iter(())
-        later = schedules.due_times(job.definition, max(first, self.now), job.scheduled_at)
+        later = triggers.of(job.definition, job.scheduled_at).due_times(max(first, self.now))
         return takewhile(lambda time: time <= self.until, chain([first], later))
 
     def of_schedule(self, job: Job, times: list[float]) -> Iterator[Entry]:

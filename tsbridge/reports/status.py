@@ -9,7 +9,7 @@ from tsbridge.db.holds import in_force
 from tsbridge.db.models import Hold, HoldKind, Host, Job, Run
 from tsbridge.db.statements import Statement, given
 from tsbridge.home import Home
-from tsbridge.jobs import schedules
+from tsbridge.jobs import triggers
 from tsbridge.monitor.health import verdict as health
 from tsbridge.monitor.health.waiting import Snapshot
 from tsbridge.states import State, Waits
@@ -217,7 +217,7 @@ def _jobs(work: Snapshot) -> list[JobStatus]:
 
 def _job(job: Job, stats: JobStats, work: Snapshot, is_running: bool) -> JobStatus:
     is_paused = work.holds.job_pause(job.name, work.now) is not None
-    next_due = schedules.next_run(job.definition, job.next_due, job.scheduled_at)
+    next_due = triggers.of(job.definition, job.scheduled_at).next_run(job.next_due)
     return JobStatus(
         name=job.name,
         cron=job.definition.written.get("cron"),
@@ -246,8 +246,8 @@ def _instead_of_next(job: Job, is_paused: bool, next_due: float | None) -> str |
         return "cron still runs it"
     if next_due is not None:
         return None
-    if schedules.runs_at_boot(job.definition):
-        return "at the next boot"
+    if awaited := triggers.of(job.definition).awaits:
+        return awaited
     return "schedule has ended" if job.definition.has_schedule else "when asked"
 
 

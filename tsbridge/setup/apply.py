@@ -10,7 +10,7 @@ from tsbridge.db.alert_models import JobStats, step_subject
 from tsbridge.db.models import Hold, HoldKind, Host, Job, Run
 from tsbridge.db.statements import change, insert_all, save_all, tuples
 from tsbridge.home import Home, remembered
-from tsbridge.jobs import schedules
+from tsbridge.jobs import schedules, triggers
 from tsbridge.jobs.channels import Channel
 from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.jobs_file import Document, Section, refuse
@@ -154,7 +154,7 @@ class _JobLoader:
     def _schedule(self, new: Definition, job: Job | None) -> tuple[float, float | None]:
         """Since when the job has had its schedule, and when it is next due."""
         if job is None:
-            return self.now, schedules.next_due(new, self.now, self.now)
+            return self.now, triggers.of(new, self.now).next_look(self.now)
         scheduled_at = job.scheduled_at if schedules.same_interval(job.definition, new) else self.now
         if job.standby:
             return scheduled_at, None
@@ -164,7 +164,7 @@ class _JobLoader:
         has_come = job.next_due is not None and job.next_due <= self.now
         if has_come and new.has_schedule and new.enabled:
             return scheduled_at, job.next_due
-        return scheduled_at, schedules.next_due(new, self.now, scheduled_at)
+        return scheduled_at, triggers.of(new, scheduled_at).next_look(self.now)
 
     def _remove(self, host: str, jobs: list[Job]) -> None:
         if not jobs:

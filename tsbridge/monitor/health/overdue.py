@@ -8,7 +8,7 @@ from tsbridge.db.holds import time_held
 from tsbridge.db.models import Job, Run
 from tsbridge.db.reads import chains_around
 from tsbridge.db.statements import Statement, given
-from tsbridge.jobs import schedules
+from tsbridge.jobs import triggers
 from tsbridge.jobs.definitions import AlertOn, Definition
 from tsbridge.monitor.alerts import durations
 from tsbridge.monitor.health.waiting import Snapshot
@@ -223,7 +223,7 @@ def _unserved_jobs(work: Snapshot) -> list[Unserved]:
     for job in _UNSERVED_JOBS.rows(host=work.host, before=before):
         due = job.next_due
         if job.standby:
-            due = schedules.next_due(job.definition, max(job.standby, job.last_due), job.scheduled_at)
+            due = triggers.of(job.definition, job.scheduled_at).next_look(max(job.standby, job.last_due))
         if due is not None and due <= before and not work.holds.job_pause(job.name, work.now):
             found.append(Unserved(due, job))
     return sorted(found, key=lambda each: each.due)

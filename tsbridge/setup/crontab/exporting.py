@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from shlex import join, quote
 
 from tsbridge.errors import InvalidInput
-from tsbridge.jobs import cron, schedules
+from tsbridge.jobs import triggers
 from tsbridge.jobs.channels import Channel
 from tsbridge.jobs.definitions import CRON_QUEUE, AlertOn, CatchUp, Definition, Overlap
 from tsbridge.jobs.values import require
 from tsbridge.setup.crontab import shell
 from tsbridge.setup.crontab.installed import Flavour, InstalledCron
 from tsbridge.setup.crontab.storage import LONGEST_LINE
-from tsbridge.text import printable, quoted
+from tsbridge.text import printable
 
 # Any other key is reported, so a new one cannot be lost silently.
 EXPRESSED = ("command", "description", "only_if", "cwd", "env", "params", "shell", "stdin", "cron", "enabled", "host")
@@ -68,11 +68,9 @@ class Exporter:
             return "cron has no chains"
         if not job.has_schedule:
             return "it has no schedule"
-        if job.every:
-            return f"cron has no true intervals ({schedules.describe(job)})"
         if not job.enabled:
             return "it is disabled"
-        if schedules.timetable(job).last < self.now:
+        if triggers.of(job).last < self.now:
             return "its schedule has ended"
         return "it is paused" if name in self.paused else None
 
@@ -80,7 +78,7 @@ class Exporter:
         if reason := self._why_no_line(name, job):
             raise InvalidInput(reason)
         command = self._escaped(_shell_line(job, shared), job.stdin)
-        entries = [f"{_portable(expression)} {command}\n" for expression in job.cron]
+        entries = [f"{schedule} {command}\n" for schedule in triggers.of(job).crontab_schedules()]
         require(all(len(entry.encode()) <= LONGEST_LINE for entry in entries), "its line is too long for cron")
         return entries
 
@@ -160,15 +158,6 @@ def _shared_variables(jobs: list[Definition]) -> dict[str, str]:
         and _can_be_set(value)
         and all(variables.get(name) == value for variables in each)
     }
-
-
-def _portable(expression: str) -> str:
-    if expression.strip().startswith("@"):
-        return expression.strip().lower()
-    portable = cron.parse(expression).portable
-    if portable is None:
-        raise InvalidInput(f"cron has no L, W or # ({quoted(expression)})")
-    return portable
 
 
 def _as_text(command: str | list[str] | None) -> str:

@@ -14,7 +14,7 @@ from datetime import datetime
 from tsbridge.db.models import Host, Job
 from tsbridge.errors import InvalidInput, Unavailable
 from tsbridge.home import Busy, Home, account
-from tsbridge.jobs import schedules
+from tsbridge.jobs import triggers
 from tsbridge.jobs.definitions import CRON_QUEUE, Definition
 from tsbridge.jobs.jobs_file import Document
 from tsbridge.jobs.queues import QueueDefinition
@@ -264,5 +264,5 @@ def _has_line(active: str, job: Definition, remembered: str) -> bool:
 
 
 def _begin(job: Job, after: float) -> None:
-    next_due = schedules.next_due(job.definition, after, job.scheduled_at)
+    next_due = triggers.of(job.definition, job.scheduled_at).next_look(after)
     Job.update(standby=None, next_due=next_due).where(Job.id == job.id, Job.standby.is_null(False)).execute()
