@@ -195,7 +195,7 @@ def test_an_idle_tick_is_silent_and_loads_no_heavy_library(site):
     )
     loaded = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert (done.returncode, done.stdout, "tsbridge.home" in loaded) == (0, "", True)
-    assert not loaded & {"typer", "sh", "croniter", "cronsim"}
+    assert not loaded & {"typer", "sh", "croniter"}
 
 
 def test_next_prints_only_times_and_says_the_rest_apart(site):

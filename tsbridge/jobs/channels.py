@@ -1,6 +1,5 @@
 """What a channel is, and what a host's settings are. Both may hold a secret URL, or name a file that does."""
 
-import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -58,8 +57,7 @@ class _WithUrls(Written):
     def anchored(self, folder: str) -> Self:
         """Make the paths of its files absolute, so that they mean the same to every process."""
         paths = {name: str(path) for name, path in self.written.items() if name.endswith("_file")}
-        absolute = {name: os.path.join(folder, os.path.expanduser(path)) for name, path in paths.items()}
-        return self.with_keys(**{name: os.path.abspath(path) for name, path in absolute.items()})
+        return self.with_keys(**{name: values.absolute(path, folder) for name, path in paths.items()})
 
 
 @dataclass(frozen=True)

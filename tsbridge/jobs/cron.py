@@ -1,11 +1,12 @@
 """Cron expressions: the fields as Debian's cron means them, and `L`, `W` and `#` besides.
 
-croniter picks the days. It is never shown a time zone, because it differs from cron when the clocks change: cron runs a
-fixed-time job once on those nights, and lets a wildcard job follow the clock.
+croniter expands each item and walks the days. It is shown one item at a time, because it misreads some lists, and
+never a time zone, because it differs from cron when the clocks change: cron runs a fixed-time job once on those nights,
+and lets a wildcard job follow the clock. It is imported only when an expression is read.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta, tzinfo
 from functools import cached_property, lru_cache
@@ -27,7 +28,7 @@ ALIASES = {
     "@hourly": "0 * * * *",
 }
 NUMBER_OR_NAME = "[0-9]{1,2}|[a-z]{3}"
-ITEM = re.compile(rf"(?:\*|(?P<low>{NUMBER_OR_NAME})(?:-(?P<high>{NUMBER_OR_NAME}))?)(?:/(?P<step>[0-9]{{1,4}}))?")
+ITEM = re.compile(rf"(?:\*|(?P<low>{NUMBER_OR_NAME})(?:-(?P<high>{NUMBER_OR_NAME}))?)(?P<step>/[0-9]{{1,4}})?")
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,10 @@ class Unit:
     highest: int
     names: tuple[str, ...] = ()
     other_forms: str = ""
+
+    @property
+    def all_values(self) -> range:
+        return range(7) if self is WEEKDAY else range(self.lowest, self.highest + 1)
 
     def number(self, word: str, item: str) -> int:
         if word in self.names:
@@ -65,7 +70,7 @@ class Field:
     unit: Unit
     text: str
     values: tuple[int, ...]  # of its ordinary items
-    special: tuple[str, ...]  # its other items, each in one spelling: L, LW, 15W, 5L or 2#2
+    special: tuple[str, ...]  # its other items, each in one spelling: L, LW, 15W, L5 or 2#2
     portable: str  # its ordinary items, spelt so that every cron reads them alike
 
     @property
@@ -74,13 +79,11 @@ class Field:
 
     @property
     def is_complete(self) -> bool:
-        if self.unit is WEEKDAY:
-            return len(self.values) == len(WEEKDAY.names)
-        return len(self.values) == self.unit.highest - self.unit.lowest + 1
+        return len(self.values) == len(self.unit.all_values)
 
     @property
     def alternatives(self) -> list[str]:
-        """Spelt out for croniter, which takes `9-9` for a star, and cannot mix the special items with others."""
+        """For croniter, which cannot mix the special items with others."""
         if self.is_complete:
             return ["*"]
         if self.values:
@@ -88,6 +91,7 @@ class Field:
         return list(self.special)
 
 
+@lru_cache(maxsize=1024)
 def _read_field(text: str, unit: Unit) -> Field:
     values: set[int] = set()
     special = []
@@ -96,11 +100,9 @@ def _read_field(text: str, unit: Unit) -> Field:
         if form := _special_form(item, unit):
             special.append(form)
             continue
-        numbers, spelling = _read_range(item, unit)
-        values.update(numbers)
+        plain, spelling = _spellings(item, unit)
+        values.update(_expanded(plain, unit))
         portable.append(spelling)
-    if unit is WEEKDAY:
-        values = {value % 7 for value in values}
     return Field(unit, text, tuple(sorted(values)), tuple(special), ",".join(portable))
 
 
@@ -112,32 +114,41 @@ def _special_form(item: str, unit: Unit) -> str | None:
             return f"{unit.number(match[1], item)}W"
     if unit is WEEKDAY:
         if match := re.fullmatch(f"({NUMBER_OR_NAME})l|l({NUMBER_OR_NAME})", item):
-            return f"{unit.number(match[1] or match[2], item) % 7}L"
+            return f"L{unit.number(match[1] or match[2], item) % 7}"
         if match := re.fullmatch(f"({NUMBER_OR_NAME})#([1-5])", item):
             return f"{unit.number(match[1], item) % 7}#{match[2]}"
     return None
 
 
-def _read_range(item: str, unit: Unit) -> tuple[range, str]:
-    """The item's values, and its portable spelling."""
+def _spellings(item: str, unit: Unit) -> tuple[str, str]:
+    """How croniter must be told the item, and how every cron reads it alike. What cron lacks is refused."""
     match = ITEM.fullmatch(item)
     if not match:
         raise unit.error(item)
-    step = int(match["step"] or 1)
-    if step == 0:
+    step = match["step"] or ""
+    if step and int(step[1:]) == 0:
         raise InvalidInput(f"the {unit.name} {quoted(item)} has a step of 0")
     if not match["low"]:
-        return range(unit.lowest, unit.highest + 1, step), item
+        return item, item
     low = unit.number(match["low"], item)
-    if not match["high"] and not match["step"]:
-        return range(low, low + 1), item
-    if not match["high"] or (unit is WEEKDAY and match["high"] == "sun" and low > 0):
-        steps = f"/{step}" if match["step"] else ""
-        return range(low, unit.highest + 1, step), f"{low}-{unit.highest}{steps}"
-    high = unit.number(match["high"], item)
+    high = unit.number(match["high"] or match["low"], item)
+    portable = item
+    if (step and not match["high"]) or (match["high"] == "sun" and low > 0):
+        high = unit.highest
+        portable = f"{low}-{high}{step}"
     if low > high:
         raise InvalidInput(f"the {unit.name} range {quoted(item)} runs backwards; write it as two ranges")
-    return range(low, high + 1, step), item
+    if low == high:  # croniter would take `9-9` for a star
+        return str(low), portable
+    return f"{low}-{high}{step}", portable
+
+
+def _expanded(item: str, unit: Unit) -> Sequence[int]:
+    from croniter import croniter
+
+    fields, _ = croniter.expand(" ".join(item if each is unit else "*" for each in UNITS))
+    values = [value for value in fields[UNITS.index(unit)] if isinstance(value, int)]
+    return values or unit.all_values  # croniter gives those as a star
 
 
 @dataclass(frozen=True)
@@ -169,9 +180,9 @@ class Expression:
 
     def days(self, after: datetime) -> Iterator[datetime]:
         """The midnights of its days, without a zone."""
-        while found := self._next_day(after):
-            yield found
-            after = found
+        while found := [day for pattern in self._day_patterns if (day := _next_match(*pattern, after))]:
+            after = min(found)
+            yield after
 
     def times_on(self, day: datetime, zone: tzinfo) -> list[float]:
         midnight = day.replace(tzinfo=zone)
@@ -189,19 +200,12 @@ class Expression:
         return [hour * 3600 + minute * 60 for hour in self.hour.values for minute in self.minute.values]
 
     @cached_property
-    def _day_patterns(self) -> list[tuple[str, str]]:
-        """Pairs of day and weekday. A date that fits both halves of any pair is due."""
-        days, weekdays = self.day.alternatives, self.weekday.alternatives
+    def _day_patterns(self) -> list[tuple[str, str, str]]:
+        """Each is a day, a month and a weekday. A date that fits all three of any one is due."""
+        days, months, weekdays = self.day.alternatives, self.month.alternatives, self.weekday.alternatives
         if self.needs_both_day_fields:
-            return list(product(days, weekdays))
-        return [*product(days, ["*"]), *product(["*"], weekdays)]
-
-    def _next_day(self, after: datetime) -> datetime | None:
-        if self.month.is_complete and ("*", "*") in self._day_patterns:
-            return after + DAY  # The commonest schedules need not wait 36 ms for croniter's import.
-        month = self.month.alternatives[0]
-        found = [_next_match(day, month, weekday, after) for day, weekday in self._day_patterns]
-        return min(filter(None, found), default=None)
+            return list(product(days, months, weekdays))
+        return [*product(days, months, ["*"]), *product(["*"], months, weekdays)]
 
 
 def is_reboot(expression: str) -> bool:
@@ -218,7 +222,7 @@ def parse(expression: str) -> Expression:
     if len(words) != len(UNITS) or len(text) > LONGEST:
         raise InvalidInput(f"{quoted(expression)} must have five fields (minute hour day month weekday)")
     parsed = Expression(*map(_read_field, words, UNITS))
-    if not _is_ever_due(parsed):
+    if not any(parsed.days(datetime(2000, 1, 1))):
         raise InvalidInput(f"{quoted(expression)} can never be due: those months have no such day")
     return parsed
 
@@ -232,13 +236,7 @@ def for_crontab(expression: str) -> str:
     return portable
 
 
-def _is_ever_due(expression: Expression) -> bool:
-    if any(day <= 28 for day in expression.day.values) and expression.weekday.values:
-        return True
-    return any(expression.days(datetime(2000, 1, 1)))
-
-
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=20_000)  # Schedules that differ only in their times walk the same days.
 def _next_match(day: str, month: str, weekday: str, after: datetime) -> datetime | None:
     from calendar import monthrange
 
@@ -248,8 +246,6 @@ def _next_match(day: str, month: str, weekday: str, after: datetime) -> datetime
     # 31W itself must pass over the short months, as 31 does.
     days_needed = int(day[:-1]) if day.endswith("W") and day != "LW" else 0
     day = day.replace("LW", "31W")
-    if weekday.endswith("L"):
-        weekday = f"L{weekday[:-1]}"
     matches = croniter(f"0 0 {day} {month} {weekday}", after, day_or=False)
     try:
         found: datetime = matches.get_next(datetime)

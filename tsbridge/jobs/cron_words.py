@@ -1,53 +1,90 @@
 """Says what a cron expression means, and where that is unlikely to be what its author meant."""
 
 import re
-from collections.abc import Iterator
-from datetime import datetime
+from calendar import day_name, month_name
+from collections.abc import Callable, Iterator
+from itertools import pairwise
 
 from tsbridge.jobs import cron
 from tsbridge.jobs.cron import Expression, Field
 from tsbridge.text import quoted
 
-ORDINAL_ENDINGS = {"1": "st", "2": "nd", "3": "rd"}
+ORDINAL_ENDINGS = {1: "st", 2: "nd", 3: "rd", 21: "st", 22: "nd", 23: "rd", 31: "st"}
+WHICH = {"L": "last", "1": "first", "2": "second", "3": "third", "4": "fourth", "5": "fifth"}
+MOST_SPELT_OUT = 4
 SHORTEST_MONTHS = (31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31)
 
 
-def describe(expression: str) -> str:
+def describe(expression: Expression) -> str:
     """In lower case, to be part of a sentence."""
-    return _in_words(cron.parse(expression))
+    minute, hour = expression.minute, expression.hour
+    days = _days(expression)
+    if len(minute.values) * len(hour.values) <= MOST_SPELT_OUT:
+        times = _joined([f"{h:02}:{m:02}" for h in hour.values for m in minute.values])
+        return f"at {times} {days or 'every day'}"
+    hours = "every hour" if hour.is_complete else _listed(hour)
+    if minute.values == (0,):
+        times = f"at the start of {hours}"
+    elif 60 % (step := _step(minute)) or minute.values != tuple(range(0, 60, step)):
+        times = f"at {_listed(minute)} of {hours}"
+    else:
+        times = "every minute" if step == 1 else f"every {step} minutes"
+        times += "" if hour.is_complete else f" of {hours}"
+    return f"{times} {days}".rstrip()
 
 
-def _in_words(expression: Expression) -> str:
-    # cronsim knows when cron wants one day field to match and when both, which other describers get wrong.
-    from cronsim import CronSim, CronSimError
-
-    minute, hour, day, month, weekday = map(_for_cronsim, expression.fields)
-    if not expression.needs_both_day_fields and "*" in (day, weekday):
-        day = weekday = "*"  # Either may match, and one always does.
-    fields = f"{minute} {hour} {day} {month} {weekday}"
-    try:
-        words = CronSim(fields, datetime(2000, 1, 1)).explain()
-    except CronSimError:  # It refuses 30 February, even beside a weekday that does come.
-        return f"on the schedule {fields}"
-    words = re.sub(r"(?<=[2-9])([123])th", lambda match: match[1] + ORDINAL_ENDINGS[match[1]], words)  # It says 31th.
-    moved = [item[:-1] for item in expression.day.special if _is_nearest_weekday(item)]
-    if moved and day != "*":
-        words += f", with day {' and '.join(moved)} moved to the nearest weekday"
-    return words[0].lower() + words[1:]
-
-
-def _for_cronsim(field: Field) -> str:
-    """cronsim lacks 15W, and would call `*/90` every 90th minute."""
-    if field.is_complete:
-        return "*"
-    if field.unit in (cron.MINUTE, cron.HOUR, cron.MONTH) and len(field.values) == 1:
-        return str(field.values[0])
-    special = [item[:-1] if _is_nearest_weekday(item) else item for item in field.special]
-    return ",".join(filter(None, [field.portable, *special]))
+def _days(expression: Expression) -> str:
+    """Empty if it is due on all days."""
+    day, month, weekday = expression.day, expression.month, expression.weekday
+    months = "every month" if month.is_complete else _joined(_spelt(month, month_name.__getitem__))
+    in_months = "" if month.is_complete else f" in {months}"
+    days = [f"the {_joined(_spelt(day, _ordinal))} day"] if day.values else []
+    on_days = f"on {_joined([*days, *map(_special_day, day.special)])} of {months}"
+    on_weekdays = f"on {_joined([*_spelt(weekday, _weekday), *map(_special_weekday, weekday.special)])}"
+    combine = all if expression.needs_both_day_fields else any
+    if combine([day.is_complete, weekday.is_complete]):
+        return in_months and f"every day{in_months}"
+    if weekday.is_complete:
+        return on_days
+    if day.is_complete:
+        return on_weekdays + in_months
+    if expression.needs_both_day_fields:
+        return f"{on_days} if it's {on_weekdays}"
+    return f"{on_days} and {on_weekdays}{in_months}"
 
 
-def _is_nearest_weekday(item: str) -> bool:
-    return item.endswith("W") and item != "LW"
+def _ordinal(number: int) -> str:
+    return f"{number}{ORDINAL_ENDINGS.get(number, 'th')}"
+
+
+def _weekday(number: int) -> str:
+    return day_name[number - 1]
+
+
+def _special_day(item: str) -> str:
+    if item in ("L", "LW"):
+        return "the last day" if item == "L" else "the last weekday"
+    return f"the weekday nearest the {_ordinal(int(item[:-1]))}"
+
+
+def _special_weekday(item: str) -> str:
+    number, which = reversed(item) if item.startswith("L") else item.split("#")
+    return f"the {WHICH[which]} {_weekday(int(number))} of the month"
+
+
+def _spelt(field: Field, name: Callable[[int], str] = str) -> list[str]:
+    """Its ordinary values. Many that are evenly apart are shortened."""
+    names = list(map(name, field.values))
+    gaps = {later - earlier for earlier, later in pairwise(field.values)}
+    if gaps == {1} and len(names) > 2:
+        return [f"{names[0]} to {names[-1]}"]
+    if len(gaps) == 1 and len(names) > 5:
+        return [", ".join([*names[:3], "...", names[-1]])]
+    return names
+
+
+def _joined(words: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
 def warnings(text: str) -> list[str]:
@@ -64,10 +101,7 @@ def _step(field: Field) -> int:
 
 
 def _listed(field: Field) -> str:
-    numbers = [str(value) for value in field.values]
-    if len(numbers) > 5:
-        numbers = [*numbers[:3], "...", numbers[-1]]
-    return f"{field.unit.name}{'s' if len(numbers) > 1 else ''} {', '.join(numbers)}"
+    return f"{field.unit.name}{'s' if len(field.values) > 1 else ''} {', '.join(_spelt(field))}"
 
 
 def _with(expression: Expression, **texts: str) -> str:
@@ -107,7 +141,7 @@ def _either_day(expression: Expression) -> Iterator[str]:
     day, weekday = expression.day, expression.weekday
     if expression.needs_both_day_fields or (day.is_complete and weekday.is_complete):
         return
-    meaning = f"means every one of those days of the month as well as every such weekday ({_in_words(expression)})"
+    meaning = f"means every one of those days of the month as well as every such weekday ({describe(expression)})"
     if day.is_complete:
         yield f"{meaning}; for the weekdays alone, write {_with(expression, day='*')}"
     elif weekday.is_complete:

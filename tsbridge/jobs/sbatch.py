@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 
+from tsbridge.errors import InvalidInput
 from tsbridge.jobs import values
 
 _OURS = "tsbridge sets that itself"
@@ -65,7 +66,7 @@ def check_option(value: object) -> str:
     option = str(_SHAPE(value))
     name, given = split(option)
     if name in REFUSED:
-        values.require(False, f"sbatch's --{name} cannot be used: {REFUSED[name]}")
+        raise InvalidInput(f"sbatch's --{name} cannot be used: {REFUSED[name]}")
     if name == "export":
         values.variables(_assignments(given))
     if name == "signal":

@@ -19,7 +19,6 @@ MOST_ENTRIES = 1_000_000
 MOST_DOTS = 20
 TOO_DEEP = "not valid TOML: nested too deeply"
 
-_LINE_OF_MANY_DOTS = re.compile(rf"(?:\.[^.\n]*+){{{MOST_DOTS + 1}}}")
 _TOKEN = re.compile(
     r'''
       """(?:[^"\\]++|\\.|"(?!""))*+"{0,5}
@@ -39,8 +38,7 @@ def read_toml(text: str) -> Table:
     import tomllib
 
     require(len(text) <= LARGEST_FILE, f"it is larger than the limit of {size_in_words(LARGEST_FILE)}")
-    if not _is_plainly_small(text):
-        _check_shape(text)
+    _check_shape(text)
     try:
         return tomllib.loads(text)
     except RecursionError:
@@ -63,13 +61,6 @@ def _odd_character(text: str, place: str) -> str | None:
     if character.isascii():
         return None
     return f"U+{ord(character):04X} {unicodedata.name(character, '')}".rstrip()
-
-
-def _is_plainly_small(text: str) -> bool:
-    """It is within the limits even with the punctuation in its strings and comments, which is far quicker to count."""
-    if text.count(",") > MOST_ENTRIES or sum(map(text.count, ".=[{")) > MOST_KEYS:
-        return False
-    return not _LINE_OF_MANY_DOTS.search(text)
 
 
 def _check_shape(text: str) -> None:

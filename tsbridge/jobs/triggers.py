@@ -54,7 +54,7 @@ class Cron(Kind):
     expressions: tuple[str, ...]
 
     def words(self) -> str:
-        return "; ".join(map(cron_words.describe, self.expressions))
+        return "; ".join(cron_words.describe(cron.parse(expression)) for expression in self.expressions)
 
     def warnings(self) -> list[str]:
         return [warning for expression in self.expressions for warning in cron_words.warnings(expression)]
