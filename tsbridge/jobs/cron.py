@@ -243,7 +243,7 @@ def _next_match(day: str, month: str, weekday: str, after: datetime) -> datetime
     from croniter import CroniterBadDateError, croniter
 
     # croniter reads 31W as the weekday nearest to the end of any month, however short. That is what LW means, but
-    # 31W itself must pass over the short months, as 31 does.
+    # 31W itself must omit the short months, as 31 does.
     days_needed = int(day[:-1]) if day.endswith("W") and day != "LW" else 0
     day = day.replace("LW", "31W")
     matches = croniter(f"0 0 {day} {month} {weekday}", after, day_or=False)

@@ -183,4 +183,4 @@ def _late_days(expression: Expression) -> Iterator[str]:
         return
     if short := [cron.MONTH.names[month - 1] for month in months if SHORTEST_MONTHS[month - 1] < day.values[0]]:
         advice = f"for the last day of each month, write {_with(expression, day='L')}"
-        yield f"passes over the months that are too short ({', '.join(short)}); {advice}"
+        yield f"omits the months that are too short ({', '.join(short)}); {advice}"

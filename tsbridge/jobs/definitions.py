@@ -285,7 +285,8 @@ class Definition(Written):
             merged = dict(base.written)
         else:
             base = self
-            merged = {key: value for key, value in self.written.items() if self._passes_on(key)}
+            inherited = [name for name, key in self.declared().items() if key.inherited]
+            merged = {name: value for name, value in self.written.items() if name in inherited}
         merged |= step.written
         merged["env"] = {**base.env, **step.env}
         merged.pop("deadline", None)
@@ -293,10 +294,6 @@ class Definition(Written):
         if "steps" in merged:
             merged["jobs"] = self.written["jobs"]
         return Definition.load(merged)
-
-    def _passes_on(self, name: str) -> bool:
-        key = self.declared().get(name)
-        return key is not None and key.inherited
 
 
 def command_line(command: str | list[str] | None) -> str:

@@ -44,13 +44,7 @@ class Document:
 
     def entries(self, section: Section) -> Mapping[str, Written]:
         """By name. The settings are one entry, with an empty name."""
-        by_section: dict[Section, Mapping[str, Written]] = {
-            Section.SETTINGS: {"": self.settings},
-            Section.QUEUES: self.queues,
-            Section.CHANNELS: self.channels,
-            Section.JOBS: self.jobs,
-        }
-        return by_section[section]
+        return {"": self.settings} if section == Section.SETTINGS else getattr(self, section)
 
     @property
     def is_empty(self) -> bool:

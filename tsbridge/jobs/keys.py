@@ -69,15 +69,19 @@ class Written:
     written: Mapping[str, object] = field(default_factory=dict, repr=False)
 
     @classmethod
+    @cache
     def declared(cls) -> Mapping[str, Key]:
-        kind: type = cls  # mypy takes a dataclass's class for unhashable
-        return _declared(kind)
+        return {each.name: each.metadata["key"] for each in fields(cls) if each.metadata}
+
+    @classmethod
+    @cache
+    def _checks(cls, on: On) -> Mapping[str, Check]:
+        return {name: key.check for name, key in cls.declared().items() if key.on & on}
 
     @classmethod
     def check(cls, value: object, on: On = On.ALL) -> Table:
         """Check each key of what a user wrote."""
-        kind: type = cls
-        return values.table(value, _checks(kind, on))
+        return values.table(value, cls._checks(on))
 
     @classmethod
     def load(cls, written: Mapping[str, object]) -> Self:
@@ -93,13 +97,3 @@ class Written:
         """A copy with other written values, which are not checked. None removes a key."""
         merged = {**self.written, **changes}
         return self.load({name: value for name, value in merged.items() if value is not None})
-
-
-@cache
-def _declared(cls: type) -> Mapping[str, Key]:
-    return {each.name: each.metadata["key"] for each in fields(cls) if each.metadata}
-
-
-@cache
-def _checks(cls: type, on: On) -> Mapping[str, Check]:
-    return {name: key.check for name, key in _declared(cls).items() if key.on & on}

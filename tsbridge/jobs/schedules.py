@@ -10,11 +10,6 @@ MOST_WAITING = 100  # due times of one job, which is also the most that catch up
 ON_TIME = 120  # how late a tick may be before `catch_up = "none"` takes it for downtime
 
 
-def same_schedule(a: Definition, b: Definition) -> bool:
-    """Whether the next due time of one is that of the other."""
-    return all(getattr(a, key) == getattr(b, key) for key in ("cron", "every", "starts", "ends", "tz", "enabled"))
-
-
 def same_interval(a: Definition, b: Definition) -> bool:
     """Whether `every` goes on counting from where it began."""
     return a.every == b.every

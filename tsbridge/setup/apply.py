@@ -158,7 +158,7 @@ class _JobLoader:
         scheduled_at = job.scheduled_at if schedules.same_interval(job.definition, new) else self.now
         if job.standby:
             return scheduled_at, None
-        if job.next_due is not None and schedules.same_schedule(job.definition, new):
+        if job.next_due is not None and triggers.of(job.definition) == triggers.of(new):
             return scheduled_at, job.next_due
         # A due time that has come, and has not had its tick yet, is kept whatever the new schedule says.
         has_come = job.next_due is not None and job.next_due <= self.now
