@@ -9,7 +9,7 @@ from tsbridge.runner import step_outputs, tickets
 
 def read(folder, content, secrets=(), has_succeeded=True):
     (folder / "outputs").write_bytes(content)
-    return step_outputs.read(str(folder / "outputs"), frozenset(secrets), has_succeeded)
+    return step_outputs.gather(str(folder / "outputs"), frozenset(secrets), has_succeeded)
 
 
 @pytest.mark.parametrize(
@@ -66,14 +66,14 @@ def test_the_secrets_in_the_values_are_named(tmp_path):
 
 
 def test_a_file_that_is_gone_has_no_values(tmp_path):
-    outputs = step_outputs.read(str(tmp_path / "gone"), frozenset(), True)
+    outputs = step_outputs.gather(str(tmp_path / "gone"), frozenset(), True)
     assert (outputs.values, outputs.fault) == ({}, None)
 
 
 @pytest.mark.parametrize("make", [os.mkfifo, os.mkdir])
 def test_something_else_in_its_place_is_refused(tmp_path, make):
     make(tmp_path / "outputs")
-    assert "TSBRIDGE_OUTPUT" in step_outputs.read(str(tmp_path / "outputs"), frozenset(), True).fault
+    assert "TSBRIDGE_OUTPUT" in step_outputs.gather(str(tmp_path / "outputs"), frozenset(), True).fault
 
 
 def test_what_a_dead_worker_left_is_read_with_its_secrets(tmp_path):

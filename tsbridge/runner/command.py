@@ -246,7 +246,7 @@ class Execution:
             from tsbridge.runner import step_outputs
 
             has_succeeded = not result.cause and result.code in (0, *self._command.ok_codes)
-            outputs = step_outputs.read(self._outputs_file, self._secrets, has_succeeded)
+            outputs = step_outputs.gather(self._outputs_file, self._secrets, has_succeeded)
             result.outputs = outputs.values
             result.secrets = outputs.secrets
             result.fault = result.fault or outputs.fault

@@ -1,7 +1,8 @@
 """Hides secrets in a stream of bytes. Each byte of a secret becomes an asterisk, so the stream keeps its length."""
 
+import re
 from bisect import bisect_right
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, lru_cache, partial
 
 Spans = list[tuple[int, int]]
@@ -53,6 +54,16 @@ class Masker:
 def masker_of(secrets: frozenset[str]) -> Masker:
     """The runs of a batch share one."""
     return Masker(secret.encode(errors="surrogateescape") for secret in secrets)
+
+
+def behind_stars(outputs: Mapping[str, str], masked: Mapping[str, str]) -> list[str]:
+    """The secrets in a step's outputs. Release 0.2.0 kept a masked copy of the outputs in place of this list."""
+    parts = [
+        outputs[name].encode()[stars.start() : stars.end()]
+        for name, shown in masked.items()
+        for stars in re.finditer(rb"\*+", shown.encode())
+    ]
+    return [part.decode() for part in parts if part.strip(b"*")]
 
 
 class Stream:

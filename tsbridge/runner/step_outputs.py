@@ -28,7 +28,7 @@ class Outputs:
             self.fault = masker_of(secrets).mask(fault)
 
 
-def read(path: str, secrets: frozenset[str], has_succeeded: bool) -> Outputs:
+def gather(path: str, secrets: frozenset[str], has_succeeded: bool) -> Outputs:
     """Every whole and valid line counts, and the last for a name wins. A value is all that follows the first `=`.
 
     A last line without its newline is whole only if the step has succeeded. Past the limit, the longest are left out.
@@ -52,6 +52,14 @@ def read(path: str, secrets: frozenset[str], has_succeeded: bool) -> Outputs:
     return Outputs(_within_limit(values), secrets, fault)
 
 
+def read(path: str) -> dict[str, str]:
+    """A worker of release 0.2.0 calls this, since it imports this file only at its step's end, after an upgrade too."""
+    outputs = gather(path, frozenset(), has_succeeded=True)
+    if outputs.fault:
+        raise ValueError(outputs.fault)
+    return outputs.values
+
+
 def left_behind(home: str, token: str, claimed: tickets.ClaimedTicket, run: int) -> Outputs:
     """For the scheduler: the outputs of a run whose worker died. A run that is no step has none.
 
@@ -60,7 +68,7 @@ def left_behind(home: str, token: str, claimed: tickets.ClaimedTicket, run: int)
     """
     from tsbridge.runner import env_file
 
-    values = read(tickets.outputs_path(home, token, run), frozenset(), has_succeeded=False).values
+    values = gather(tickets.outputs_path(home, token, run), frozenset(), has_succeeded=False).values
     command = claimed.commands.get(run)
     if not values or command is None:
         return Outputs({}, frozenset(), None)
