@@ -26,11 +26,10 @@ def timeout(request, monkeypatch, tmp_path, need):
 
 def test_a_program_that_hangs_is_ended_with_its_children(timeout, tmp_path):
     (noted := tmp_path / "child").touch()  # it stays empty on a machine that needs a second to start a shell
-    script = f"sleep 999 >/dev/null 2>&1 & echo $!; echo $! > {noted}; wait"
-    with pytest.raises(programs.Hung, match="within 1 seconds") as caught:
+    script = f"sleep 999 >/dev/null 2>&1 & echo $! > {noted}; wait"
+    with pytest.raises(programs.Hung, match="within 1 seconds"):
         programs.call(["sh", "-c", script], ENV, seconds=1)
-    assert noted.read_text() in caught.value.printed
-    until(lambda: not any(alive(int(child)) for child in caught.value.printed.split()))
+    until(lambda: not any(alive(int(child)) for child in noted.read_text().split()))
 
 
 @pytest.mark.parametrize(

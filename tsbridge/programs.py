@@ -14,10 +14,6 @@ ANY_CODE = tuple(range(-signal.NSIG, 256))  # so that sh raises for none
 class Failed(Unavailable):
     """The program failed. The message never holds its arguments."""
 
-    def __init__(self, message: str, printed: str = "") -> None:
-        super().__init__(message)
-        self.printed = printed
-
 
 class Hung(Failed):
     """The program was killed at its time limit."""
@@ -55,15 +51,14 @@ def call(
     except sh.ForkException as error:
         cause = str(error).strip().splitlines()[-1].strip()
         raise Failed(f"{name} could not be started: {cause}") from None
-    printed = os.fsdecode(ended.stdout)
     if ended.exit_code == 0:
-        return printed
+        return os.fsdecode(ended.stdout)
     # The code cannot tell: GNU's timeout gives 124, and busybox's gives whatever the program made of the signal.
     if time.monotonic() - started >= seconds:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(ended.pid, signal.SIGKILL)  # busybox's timeout spares the program's children
-        raise Hung(f"{name} did not finish within {seconds} seconds", printed)
-    raise Failed(_failure(name, ended.exit_code, ended.stderr or ended.stdout), printed)
+        raise Hung(f"{name} did not finish within {seconds} seconds")
+    raise Failed(_failure(name, ended.exit_code, ended.stderr or ended.stdout))
 
 
 def _failure(name: str, code: int, output: bytes) -> str:

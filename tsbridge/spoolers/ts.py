@@ -106,9 +106,9 @@ class Ts(Spooler):
         env["PATH"] = f"/usr/bin:{env['PATH']}"  # where xargs almost always is
         try:
             return programs.call([*through, binary, *arguments], env, cwd=self.home.path, stdin=stdin, name="ts")
-        except programs.Hung as error:
+        except programs.Hung:
             if self._kill_server(binary, env["TS_SOCKET"]):
-                raise programs.Hung("the ts server did not answer, and was replaced", error.printed) from None
+                raise programs.Hung("the ts server did not answer, and was replaced") from None
             raise
 
     def _kill_server(self, binary: str, socket: str) -> bool:
