@@ -11,8 +11,6 @@ from typing import Any, NamedTuple
 
 from tsbridge import launchers
 from tsbridge.errors import Unavailable
-from tsbridge.launchers import python as python
-from tsbridge.launchers import quote as quote
 from tsbridge.runner import processes, records, wakeup
 
 FOLDERS = ("bin", "locks", "logs", "output", "receipts", "scratch", "slots", "sockets", "tickets", "wake", "workers")
@@ -109,7 +107,7 @@ class Home:
         if status.st_mode & 0o077 and not os.listdir(self.path):
             os.chmod(self.path, 0o700)
         elif status.st_mode & 0o022:
-            raise Unavailable(f"other users can write to {self.path}; run: chmod 700 {quote(self.path)}")
+            raise Unavailable(f"other users can write to {self.path}; run: chmod 700 {launchers.quote(self.path)}")
 
     def _read_settings(self) -> HomeSettings | None:
         stored = self.read("settings.json")
@@ -128,12 +126,9 @@ class Home:
             if settings := self._read_settings():
                 return settings
             ts = os.environ.get("TSBRIDGE_TS", "")
-            machine = this_machine()
             settings = HomeSettings(
-                os.urandom(8).hex(), first_name(), remembered(), machine["hostname"], machine["machine"]
+                os.urandom(8).hex(), first_name(), remembered(), ts=ts if os.path.isabs(ts) else "", **this_machine()
             )
-            if os.path.isabs(ts):
-                settings = settings._replace(ts=ts)
             self.write("settings.json", json.dumps(settings._asdict()))
             return settings
 

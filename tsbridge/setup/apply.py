@@ -8,7 +8,7 @@ from tsbridge.db import reads
 from tsbridge.db.access import ensure_queue, host_named
 from tsbridge.db.alert_models import JobStats, step_subject
 from tsbridge.db.models import Hold, HoldKind, Host, Job, Run
-from tsbridge.db.statements import change, insert_all, save_all, tuples
+from tsbridge.db.statements import change, insert_all, save_all
 from tsbridge.home import Home, remembered
 from tsbridge.jobs import schedules, triggers
 from tsbridge.jobs.channels import Channel
@@ -47,11 +47,11 @@ def load(
     with context.changing(home, host) as cycle:
         planned = plan(host.name, document, prune)
         refuse(planned.problems)
-        _recall_altered(home, planned.changes)
+        _revoke_altered(home, planned.changes)
         hosts = {name: host_named(name) for name in {host.name, *(each.host for each in planned.changes)}}
         for each in planned.changes:
             _load_other(hosts[each.host], each, cycle.now)
-        _JobLoader(host.name, cycle.now, standby, keep_runs).load(planned.changes)
+        _load_jobs(host.name, planned.changes, cycle.now, standby, keep_runs)
         cycle.afterwards(_limit_slots, home, planned.changes)
         cycle.afterwards(send.copy_channels, home, hosts[host.name])
     if any(each.section in (Section.QUEUES, Section.CHANNELS) for each in planned.changes):
@@ -61,12 +61,12 @@ def load(
     return planned.changes
 
 
-def _recall_altered(home: Home, changes: list[Change]) -> None:
-    """Take back from the spooler the runs that have not started, and whose jobs are about to change or go."""
+def _revoke_altered(home: Home, changes: list[Change]) -> None:
+    """Revoke the tickets of runs that have not started, and whose jobs are about to change or go."""
     altered = {each.name for each in changes if each.section == Section.JOBS and each.host == home.host and each.old}
     if not altered:
         return
-    if runs := [run.id for run in _named_runs(home.host, State.QUEUED) if run.job in altered]:
+    if runs := [run.id for run in _runs_of(home.host, altered, State.QUEUED)]:
         stops.recall_locked(home, Run.id << runs)
 
 
@@ -78,10 +78,10 @@ def _limit_slots(home: Home, changes: list[Change]) -> None:
             context.spooler_of(home, queue).limit_slots()
 
 
-def _named_runs(host: str, *states: State) -> list[Run]:
-    """Those of jobs, without steps. The job is compared here, so that the database goes by the state."""
+def _runs_of(host: str, jobs: set[str], *states: State) -> list[Run]:
+    """Without steps. The job is compared here, or the database would read its whole history."""
     runs = Run.select().where(Run.state << states, Run.host == host, Run.step.is_null())
-    return [run for run in runs if run.job]
+    return [run for run in runs if run.job in jobs]
 
 
 def _load_other(host: Host, each: Change, now: float) -> None:
@@ -101,92 +101,80 @@ def _load_other(host: Host, each: Change, now: float) -> None:
         change(ensure_queue(host.name, each.name), definition=each.new, retry_at=0, progressed_at=now)
 
 
-class _JobLoader:
-    def __init__(self, me: str, now: float, standby: Standby | None, keep_runs: bool) -> None:
-        self.me = me
-        self.now = now
-        self.standby = standby
-        self.keep_runs = keep_runs
+def _load_jobs(me: str, changes: list[Change], now: float, standby: Standby | None, keep_runs: bool) -> None:
+    changes = [each for each in changes if each.section == Section.JOBS]
+    rows = {(job.host, job.name): job for job in rows_named({each.name for each in changes if each.old})}
+    leaving = {each.name: rows[each.host, each.name] for each in changes if each.new is None}
+    altered, fresh = [], []
+    for each in changes:
+        if not isinstance(each.new, Definition):
+            continue
+        old = rows[each.host, each.name] if each.old else leaving.get(each.name)
+        job = Job(host=each.host, name=each.name, definition=each.new, defined_by=me)
+        job.scheduled_at, job.next_due = _schedule(each.new, old, now)
+        if old and old.host == job.host:
+            job.id = old.id
+            altered.append(job)
+            continue
+        if old:
+            _bring_along(old, job)
+        if standby:
+            job.standby, job.source, job.next_due = standby.since, standby.source, None
+        fresh.append(job)
+    save_all(altered, "definition", "defined_by", "scheduled_at", "next_due")
+    for job in _with_waiting_runs(altered):
+        new_runs.redefine(job.host, job.name, job.definition, now)
+    hosts = {each.host for each in changes}
+    for host in hosts:
+        removed = [job for job in leaving.values() if job.host == host]
+        if removed and not keep_runs:
+            _wind_down(host, {job.name for job in removed})
+        _remove(host, removed)
+        # A new job does not inherit the failures of a namesake, whose last run may have ended after its removal.
+        _forget_stats(host, removed + [job for job in fresh if job.host == host])
+    insert_all(fresh)
+    for host in hosts - {me}:
+        # Its due times depend on that host's zone, so its next tick must work them out again.
+        Host.update(zone="unknown").where(Host.name == host).execute()
 
-    def load(self, changes: list[Change]) -> None:
-        changes = [each for each in changes if each.section == Section.JOBS]
-        rows = {(job.host, job.name): job for job in rows_named({each.name for each in changes if each.old})}
-        leaving = {each.name: rows[each.host, each.name] for each in changes if each.new is None}
-        altered, fresh = [], []
-        for each in changes:
-            if not isinstance(each.new, Definition):
-                continue
-            if each.old is not None:
-                altered.append(self._altered(rows[each.host, each.name], each.new))
-            else:
-                fresh.append(self._new_job(each.host, each.name, each.new, leaving.get(each.name)))
-        save_all(altered, "definition", "defined_by", "scheduled_at", "next_due")
-        for job in _with_waiting_runs(altered):
-            new_runs.redefine(job.host, job.name, job.definition, self.now)
-        for host in {each.host for each in changes}:
-            self._remove(host, [job for job in leaving.values() if job.host == host])
-            # A new job does not inherit the failures of a namesake, whose last run may have ended after its removal.
-            _forget_stats(host, [job for job in fresh if job.host == host])
-            if host != self.me:
-                # Its due times depend on that host's zone, so its next tick must work them out again.
-                Host.update(zone="unknown").where(Host.name == host).execute()
-        insert_all(fresh)
 
-    def _altered(self, job: Job, new: Definition) -> Job:
-        job.scheduled_at, job.next_due = self._schedule(new, job)
-        job.definition = new
-        job.defined_by = self.me
-        return job
+def _bring_along(old: Job, job: Job) -> None:
+    """What a job keeps when it moves to another host."""
+    job.last_due = old.last_due
+    Hold.update(host=job.host).where(Hold.kind << JOB_HOLDS, Hold.name == job.name, Hold.host == old.host).execute()
 
-    def _new_job(self, host: str, name: str, new: Definition, moved: Job | None) -> Job:
-        """`moved` is the row that the job had on the host that it leaves."""
-        job = Job(host=host, name=name, definition=new, defined_by=self.me)
-        job.scheduled_at, job.next_due = self._schedule(new, moved)
-        if self.standby:
-            job.standby = self.standby.since
-            job.source = self.standby.source
-            job.next_due = None
-        if moved:
-            job.last_due = moved.last_due
-            Hold.update(host=host).where(Hold.kind << JOB_HOLDS, Hold.name == name, Hold.host == moved.host).execute()
-        return job
 
-    def _schedule(self, new: Definition, job: Job | None) -> tuple[float, float | None]:
-        """Since when the job has had its schedule, and when it is next due."""
-        if job is None:
-            return self.now, triggers.of(new, self.now).next_look(self.now)
-        scheduled_at = job.scheduled_at if schedules.same_interval(job.definition, new) else self.now
-        if job.standby:
-            return scheduled_at, None
-        if job.next_due is not None and triggers.of(job.definition) == triggers.of(new):
-            return scheduled_at, job.next_due
-        # A due time that has come, and has not had its tick yet, is kept whatever the new schedule says.
-        has_come = job.next_due is not None and job.next_due <= self.now
-        if has_come and new.has_schedule and new.enabled:
-            return scheduled_at, job.next_due
-        return scheduled_at, triggers.of(new, scheduled_at).next_look(self.now)
+def _schedule(new: Definition, job: Job | None, now: float) -> tuple[float, float | None]:
+    """Since when the job has had its schedule, and when it is next due."""
+    if job is None:
+        return now, triggers.of(new, now).next_look(now)
+    scheduled_at = job.scheduled_at if schedules.same_interval(job.definition, new) else now
+    if job.standby:
+        return scheduled_at, None
+    if job.next_due is not None and triggers.of(job.definition) == triggers.of(new):
+        return scheduled_at, job.next_due
+    # A due time that has come, and has not had its tick yet, is kept whatever the new schedule says.
+    has_come = job.next_due is not None and job.next_due <= now
+    if has_come and new.has_schedule and new.enabled:
+        return scheduled_at, job.next_due
+    return scheduled_at, triggers.of(new, scheduled_at).next_look(now)
 
-    def _remove(self, host: str, jobs: list[Job]) -> None:
-        if not jobs:
-            return
-        names = {job.name for job in jobs}
-        if not self.keep_runs:
-            _wind_down(host, names)
-        for part in chunked(names, NAMES_AT_ONCE):
-            Hold.delete().where(Hold.kind << JOB_HOLDS, Hold.name << part, Hold.host == host).execute()
-            Job.delete().where(Job.name << part, Job.host == host).execute()
-        for job in _with_waiting_runs(jobs):
-            # A step of a chain that is under way may be waiting for the job's pause to end.
-            transitions.release(host, job.name)
-        _forget_stats(host, jobs)
+
+def _remove(host: str, jobs: list[Job]) -> None:
+    for part in chunked((job.name for job in jobs), NAMES_AT_ONCE):
+        Hold.delete().where(Hold.kind << JOB_HOLDS, Hold.name << part, Hold.host == host).execute()
+        Job.delete().where(Job.name << part, Job.host == host).execute()
+    for job in _with_waiting_runs(jobs):
+        # A step of a chain that is under way may be waiting for the job's pause to end.
+        transitions.release(host, job.name)
 
 
 def _with_waiting_runs(jobs: list[Job]) -> list[Job]:
     """Few have any, and a query for each would hold the database for seconds."""
-    found = set()
+    found: set[tuple[str, str | None]] = set()
     for part in chunked((job.name for job in jobs), NAMES_AT_ONCE):
         waiting = Run.select(Run.host, Run.job).where(Run.job << part, Run.waits << list(Waits))
-        found.update(tuples(waiting.distinct()))
+        found.update((run.host, run.job) for run in waiting.distinct())
     return [job for job in jobs if (job.host, job.name) in found]
 
 
@@ -195,9 +183,8 @@ def _wind_down(host: str, jobs: set[str]) -> None:
     for part in chunked(jobs, NAMES_AT_ONCE):
         waiting = Run.job << part, Run.waits << list(Waits), Run.host == host, Run.step.is_null()
         transitions.ask_to_stop(State.CANCELLED, *waiting)
-    for run in _named_runs(host, *ACTIVE):
-        if run.job in jobs:
-            change(run, definition=run.definition.with_keys(retries=0))
+    for run in _runs_of(host, jobs, *ACTIVE):
+        change(run, definition=run.definition.with_keys(retries=0))
 
 
 def _forget_stats(host: str, jobs: list[Job]) -> None:

@@ -10,9 +10,10 @@ from tsbridge.db.access import file_errors, open_home
 from tsbridge.db.holds import PROBE_QUEUE
 from tsbridge.db.models import Host, Queue
 from tsbridge.errors import Error, Unavailable
-from tsbridge.home import ERROR_LOG, FOLDERS, Home, quote
+from tsbridge.home import ERROR_LOG, FOLDERS, Home
 from tsbridge.jobs.channels import Channel
 from tsbridge.jobs.jobs_file import Document
+from tsbridge.launchers import quote
 from tsbridge.monitor.alerts import channels, send, survival
 from tsbridge.monitor.health import verdict as health
 from tsbridge.runner import wakeup

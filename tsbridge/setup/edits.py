@@ -6,19 +6,14 @@ from tsbridge.errors import InvalidInput
 from tsbridge.jobs.definitions import MERGED_KEYS, Definition, overlaid, parse_job
 from tsbridge.jobs.keys import On
 from tsbridge.jobs.values import Table, require
+from tsbridge.setup.review import key_changes
 from tsbridge.text import unknown
 
 
 def lost_keys(old: Definition, new: Definition) -> list[str]:
     """The keys and variables that the old definition has and the new one lacks."""
-    lost = []
-    for name, value in old.written.items():
-        kept = new.written.get(name)
-        if kept is None:
-            lost.append(name)
-        elif isinstance(value, Mapping) and isinstance(kept, Mapping):
-            lost += [f"{name}.{inner}" for inner in value if inner not in kept]
-    return lost
+    lost = [change.path for change in key_changes(old, new) if change.new is None]
+    return [".".join(path) for path in lost if len(path) <= 2]  # A step is replaced whole.
 
 
 def edited(old: Definition, keys: Definition, unset: Iterable[str]) -> Definition:

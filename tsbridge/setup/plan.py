@@ -149,8 +149,8 @@ def _in_use(change: Change) -> Iterator[Problem]:
     place = f"queues.{change.name}"
     runs = Run.select().where(Run.queue == change.name, Run.host == change.host)
     if isinstance(change.new, QueueDefinition):
-        handed_over = runs.where(Run.state << ACTIVE, Run.token.is_null(False))
-        if change.old.engine != change.new.engine and handed_over.exists():
+        dispatched = runs.where(Run.state << ACTIVE, Run.token.is_null(False))
+        if change.old.engine != change.new.engine and dispatched.exists():
             advice = f"run `tsbridge pause --queue {change.name}` and let the running ones end"
             yield Problem(f"{place}: its engine cannot change while it holds runs; {advice}")
     elif runs.where(Run.state << UNFINISHED).exists():

@@ -5,7 +5,7 @@ from peewee import chunked
 from tsbridge.db import locks
 from tsbridge.db.alert_models import Incident, JobStats, is_step_of, step_subject
 from tsbridge.db.models import Hold, Host, Job, Run
-from tsbridge.db.statements import change, save_all, tuples
+from tsbridge.db.statements import change, save_all
 from tsbridge.errors import InvalidInput
 from tsbridge.home import Home
 from tsbridge.jobs.definitions import Definition
@@ -21,7 +21,7 @@ def rename(home: Home, me: Host, job: Job, new: str) -> list[str]:
     """Return the names of the chains that were changed with it."""
     _refuse_if_impossible(me, job, new)
     old = job.name
-    # A long history goes first, in short transactions that hold nobody up. The job still has its old name
+    # A long history goes first, in short transactions that delay nobody. The job still has its old name
     # meanwhile, so a rename that is interrupted can be repeated.
     while len(ids := _oldest_runs(job.host, old)) == RUNS_AT_ONCE and _have_ended(ids):
         with locks.all_hosts():
@@ -53,7 +53,7 @@ def _refuse_if_impossible(me: Host, job: Job, new: str) -> None:
 
 def _oldest_runs(host: str, name: str) -> list[int]:
     runs = Run.select(Run.id).where(Run.job == name, Run.host == host).order_by(Run.id).limit(RUNS_AT_ONCE)
-    return [number for (number,) in tuples(runs)]
+    return list(runs.scalars())
 
 
 def _have_ended(ids: list[int]) -> bool:
@@ -63,17 +63,12 @@ def _have_ended(ids: list[int]) -> bool:
 def _rename_runs(ids: list[int], old: str, new: str) -> None:
     Run.update(job=new).where(Run.id << ids).execute()
     # No index has a step's chain, so the steps are found from their parents, a level at a time.
-    while chains := _chains_among(ids):
+    while parents := ids:
         ids = []
-        for part in chunked(chains, NAMES_AT_ONCE):
+        for part in chunked(parents, NAMES_AT_ONCE):
             steps = Run.parent << part, Run.chain_job == old
-            ids += [number for (number,) in tuples(Run.select(Run.id).where(*steps, ~Run.has_command))]
+            ids += Run.select(Run.id).where(*steps, ~Run.has_command).scalars()
             Run.update(chain_job=new).where(*steps).execute()
-
-
-def _chains_among(ids: list[int]) -> list[int]:
-    parts = (Run.select(Run.id).where(Run.id << part, ~Run.has_command) for part in chunked(ids, RUNS_AT_ONCE))
-    return [number for part in parts for (number,) in tuples(part)]
 
 
 def _rename_in_unfinished_chains(host: str, old: str, new: str) -> None:

@@ -6,7 +6,6 @@ from peewee import Value, chunked
 
 from tsbridge.db.holds import PROBE_QUEUE
 from tsbridge.db.models import Host, Job, Queue
-from tsbridge.db.statements import Statement, given
 from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.jobs_file import Document, Section, needs
 from tsbridge.jobs.queues import QueueDefinition
@@ -14,12 +13,11 @@ from tsbridge.jobs.queues import QueueDefinition
 NAMES_AT_ONCE = 500
 FEW_JOBS = 50  # for more, one reading of all jobs is quicker than a search for each
 
-_JOBS = Statement(Job, lambda: Job.select().where(Job.host == given("host")).order_by(Job.id))
-
 
 def stored(host_name: str) -> Document:
     """All of one host's definitions."""
-    return _document(host_name, {job.name: job.definition for job in _JOBS.rows(host=host_name)})
+    rows = Job.select(Job.name, Job.definition).where(Job.host == host_name).order_by(Job.id)
+    return _document(host_name, {job.name: job.definition for job in rows.iterator()})
 
 
 def exported(host_name: str) -> Document:
@@ -57,7 +55,7 @@ def rows_named(names: Iterable[str]) -> list[Job]:
 
 
 def chains_naming(host_name: str, name: str) -> list[Job]:
-    """The database passes over the rows whose text cannot name it, so that those are never parsed."""
+    """The database omits the rows whose text cannot name it, so that those are never parsed."""
     pattern = Value(f'%"job":%"{name}"%', converter=False)
     candidates = Job.select().where(Job.definition**pattern, Job.host == host_name)
     return [job for job in candidates if (Section.JOBS, name) in needs(job.definition)]

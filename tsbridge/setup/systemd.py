@@ -4,9 +4,7 @@ import hashlib
 import json
 import os
 import re
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from tsbridge import programs
@@ -14,7 +12,7 @@ from tsbridge.errors import InvalidInput, Unavailable
 from tsbridge.home import Home, account
 from tsbridge.monitor.alerts.channels import TIMER_MARK
 from tsbridge.runner import records
-from tsbridge.setup.crontab.storage import tick_command
+from tsbridge.setup import callers
 
 SERVICE = """\
 [Unit]
@@ -60,29 +58,23 @@ def has_timer(home: Home) -> bool:
 def install(home: Home) -> bool:
     """Write the units and start the timer. Say whether the units had to change."""
     timer = timer_path(home)
-    service = SERVICE.format(home=_word(f"TSBRIDGE_HOME={home.path}"), program=" ".join(map(_word, tick_command())))
+    program = " ".join(map(_word, callers.tick_command()))
+    service = SERVICE.format(home=_word(f"TSBRIDGE_HOME={home.path}"), program=program)
     units = {timer.with_suffix(".service"): service, timer: TIMER}
     changed = any(not path.exists() or path.read_text("utf-8") != text for path, text in units.items())
-    with _undone_on_failure(home):
+    was_installed = has_timer(home)
+    try:
         timer.parent.mkdir(parents=True, exist_ok=True)
         for path, text in units.items():
             path.write_text(text, "utf-8")
         _systemctl("daemon-reload")
         _systemctl("enable", "--now", timer.name)
-    home.write(TIMER_MARK, json.dumps({"timer": str(timer)}))
-    return changed
-
-
-@contextmanager
-def _undone_on_failure(home: Home) -> Iterator[None]:
-    """Units that systemd never took would pass for a timer that works."""
-    was_installed = has_timer(home)
-    try:
-        yield
     except (Unavailable, OSError):
-        if not was_installed:
+        if not was_installed:  # Units that systemd never took would pass for a timer that works.
             _delete_units(home)
         raise
+    home.write(TIMER_MARK, json.dumps({"timer": str(timer)}))
+    return changed
 
 
 def remove(home: Home) -> bool:
@@ -141,12 +133,8 @@ def _systemctl(*arguments: str) -> str:
     return _call("systemctl", "--user", *arguments)
 
 
-def _call(program: str, *arguments: str) -> str:
-    """In the caller's environment, which says where the user's systemd is."""
-    env = {"PATH": os.defpath, **os.environ, "LC_ALL": "C"}
-    if not shutil.which(program, path=env["PATH"]):
-        raise Unavailable(f"there is no {program} command, so this machine has no systemd; use plain `tsbridge init`")
-    return programs.call([program, *arguments], env)
+def _call(*argv: str) -> str:
+    return callers.call(argv, "this machine has no systemd, so use plain `tsbridge init`")
 
 
 def _word(text: str) -> str:

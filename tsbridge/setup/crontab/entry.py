@@ -67,7 +67,7 @@ def read_line(line: str, variables: Mapping[str, str], reading: Reading) -> Line
     jitter = random_minutes + random_delay(variables.get("RANDOM_DELAY", ""))
     keys: Table = {
         "cron": expression,
-        "tz": zone_of(variables.get("CRON_TZ", ""), reading.cron),
+        "tz": zone_of(variables.get("CRON_TZ", ""), reading.cron.flavour),
         "jitter": f"{jitter}m" if jitter else None,
         "only_if": guarded.only_if,
         "command": guarded.command,
@@ -123,7 +123,7 @@ def _without_random_minute(written: str) -> tuple[str, int]:
     if not match:
         raise InvalidInput("only a single ~ in the minute can become `jitter`; write fixed times for the others")
     low, high = int(match[1] or cron.MINUTE.lowest), int(match[2] or cron.MINUTE.highest)
-    values.require(low <= high and high <= cron.MINUTE.highest, "the minutes around its ~ are not a range")
+    values.require(low <= high <= cron.MINUTE.highest, "the minutes around its ~ are not a range")
     return f"{low}{match[3]}", high - low + 1
 
 
@@ -135,14 +135,14 @@ def random_delay(written: str) -> int:
     return 0
 
 
-def zone_of(written: str, installed: InstalledCron) -> str | None:
+def zone_of(written: str, flavour: Flavour) -> str | None:
     """The `tz` for a value of CRON_TZ. One that names no zone does no harm where cron ignores it."""
     if not written:
         return None
     try:
         return values.zone(written)
     except InvalidInput:
-        if installed.ignores_cron_tz:
+        if flavour.ignores_cron_tz:
             return None
         raise InvalidInput(f"CRON_TZ is {quoted(written)}, which is not a time zone; write the zone's name") from None
 

@@ -14,6 +14,7 @@ from tsbridge.jobs.values import require
 from tsbridge.setup.crontab import shell
 from tsbridge.setup.crontab.installed import Flavour, InstalledCron
 from tsbridge.setup.crontab.storage import LONGEST_LINE
+from tsbridge.setup.crontab.syntax import in_common
 from tsbridge.text import printable
 
 # Any other key is reported, so a new one cannot be lost silently.
@@ -87,15 +88,15 @@ class Exporter:
         if self.cron.flavour == Flavour.CRONIE:
             require(not re.search(r"(?<!\\)\\(?:\\\\)*%", command), "cronie cannot pass on a backslash before a %")
         if not stdin:
-            return self.cron.escaped(command)
+            return self.cron.flavour.escaped(command)
         is_expressible = self.cron.flavour != Flavour.BUSYBOX and not re.search(r"\\[%\n]|\r", stdin)
         require(is_expressible and not command.endswith("\\"), "cron cannot give it that input")
         escaped_input = stdin.replace("%", "\\%").replace("\n", "%")
-        return f"{self.cron.escaped(command)}%{escaped_input}"
+        return f"{self.cron.flavour.escaped(command)}%{escaped_input}"
 
     def _settings(self, job: Definition) -> dict[str, str]:
         settings = {"SHELL": job.shell, "MAILTO": self._recipient(job)}
-        if not self.cron.ignores_cron_tz:
+        if not self.cron.flavour.ignores_cron_tz:
             settings["CRON_TZ"] = job.tz or ""
         require(all(map(_can_be_set, settings.values())), "cron cannot take its shell's name")
         return settings
@@ -111,7 +112,7 @@ class Exporter:
 
     def _losses(self, job: Definition) -> Iterator[str]:
         kept = {*EXPRESSED, "alert", "channels"}
-        if not self.cron.ignores_cron_tz:
+        if not self.cron.flavour.ignores_cron_tz:
             kept.add("tz")
         if job.queue == CRON_QUEUE:
             kept.add("queue")
@@ -149,14 +150,9 @@ def _variables(job: Definition) -> dict[str, str]:
 
 def _shared_variables(jobs: list[Definition]) -> dict[str, str]:
     """A crontab cannot unset a variable, so only those that all jobs have get lines of their own."""
-    each = [_variables(job) for job in jobs]
+    shared = in_common([_variables(job) for job in jobs]).items()
     return {
-        name: value
-        for name, value in (each[0] if each else {}).items()
-        if name not in CRONS_OWN
-        and name.isidentifier()
-        and _can_be_set(value)
-        and all(variables.get(name) == value for variables in each)
+        name: value for name, value in shared if name not in CRONS_OWN and name.isidentifier() and _can_be_set(value)
     }
 
 

@@ -24,6 +24,19 @@ class Flavour(Enum):
     BUSYBOX = "BusyBox's cron"
     UNKNOWN = "an unknown cron"
 
+    @property
+    def ignores_cron_tz(self) -> bool:
+        return self in (Flavour.VIXIE, Flavour.BUSYBOX)
+
+    def escaped(self, command: str) -> str:
+        """What to write in a crontab for the shell to get this command."""
+        if self == Flavour.BUSYBOX:
+            return command
+        if self != Flavour.CRONIE:
+            # A backslash before any other character arrives as it is.
+            command = re.sub(r"\\+(?=%|$)|\\{2,}", lambda match: match[0] * 2, command)
+        return command.replace("%", "\\%")
+
 
 @dataclass(frozen=True)
 class InstalledCron:
@@ -40,19 +53,6 @@ class InstalledCron:
         first = self.variables.get("PATH", JOB_PATH) if self.passes_on_path else CRON_PATH
         folders = ":".join([first, CRON_PATH, self.variables.get("PATH", ""), JOB_PATH]).split(":")
         return ":".join(dict.fromkeys(filter(None, folders)))
-
-    @property
-    def ignores_cron_tz(self) -> bool:
-        return self.flavour in (Flavour.VIXIE, Flavour.BUSYBOX)
-
-    def escaped(self, command: str) -> str:
-        """What to write in a crontab for the shell to get this command."""
-        if self.flavour == Flavour.BUSYBOX:
-            return command
-        if self.flavour != Flavour.CRONIE:
-            # A backslash before any other character arrives as it is.
-            command = re.sub(r"\\+(?=%|$)|\\{2,}", lambda match: match[0] * 2, command)
-        return command.replace("%", "\\%")
 
 
 def installed(root: str = "/") -> InstalledCron:

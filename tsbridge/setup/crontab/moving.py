@@ -6,7 +6,8 @@ who runs it, and wherever a move or its undoing is interrupted, the next tick ca
 
 import json
 import time
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -62,9 +63,9 @@ def move(home: Home, host: Host, source: str | None, system: bool) -> Moved:
     with home.lock(LOCK):
         _take_over(home, host)
         text = storage.read(source)
-        left_over = [job for job in standing_by(host) if job.source == source]  # by a move that was interrupted
+        left_over = left_over_from(host, source)
         current = stored(host.name)
-        others = {name: job for name, job in current.jobs.items() if name not in {job.name for job in left_over}}
+        others = {name: job for name, job in current.jobs.items() if name not in left_over}
         converted = convert(text, system, others)
         if not converted.entries:
             return Moved([], converted.notes, None)
@@ -76,12 +77,13 @@ def move(home: Home, host: Host, source: str | None, system: bool) -> Moved:
             storage.set_tick(home, True)
         moved = [MovedLine(entry.line, entry.name) for entry in converted.entries]
         remember_lines(home, host, text, moved)
-        Job.delete().where(Job.id << [job.id for job in left_over]).execute()
+        Job.delete().where(Job.name << left_over, Job.host == host.name).execute()
         apply.load(home, host, document, standby=apply.Standby(home.now() // 1, source))
         try:
             _comment_out(home, source, text, moved)
         except (Unavailable, OSError):
-            if _is_unmarked(source, moved):
+            # A write that reported an error may have happened all the same.
+            if _marks(storage.read(source)).keys().isdisjoint(each.job for each in moved):
                 apply.load(home, host, Document(removed_jobs=tuple(document.jobs)))
             raise
         _take_over(home, host)
@@ -102,7 +104,7 @@ def _warnings(home: Home, host: Host, document: Document, converted: Converted) 
 def warnings_of_doubles(jobs: Mapping[str, Definition]) -> list[str]:
     """For new jobs whose commands are in the user's crontab."""
     try:
-        active = _comparable("\n".join(active_lines(storage.read())))
+        active = _active_text(storage.read())
     except Unavailable:
         return []
     doubled = [name for name, job in jobs.items() if _has_line(active, job, remembered="")]
@@ -121,15 +123,17 @@ def essence(job: Definition) -> str:
 
 def _with_names_of_twins(entries: list[Entry], jobs: Mapping[str, Definition]) -> list[Entry]:
     """A line that is a job already, say from the printed file, is only commented out."""
-    twins: dict[tuple[str, str], list[str]] = {}
-    for name, job in jobs.items():
-        if job.enabled:
-            twins.setdefault(_with_variables(job), []).append(name)
-    renamed = []
-    for entry in entries:
-        names = twins.get(_with_variables(entry.job))
-        renamed.append(replace(entry, name=names.pop(0)) if names else entry)
-    return renamed
+    enabled = {name: _with_variables(job) for name, job in jobs.items() if job.enabled}
+    twins = pair_up({entry.line: _with_variables(entry.job) for entry in entries}, enabled)
+    return [replace(entry, name=twins.get(entry.line, entry.name)) for entry in entries]
+
+
+def pair_up(of_lines: Mapping[int, Hashable], of_jobs: Mapping[str, Hashable]) -> dict[int, str]:
+    """Give each line a job of its own that has the same value, if there is one."""
+    names = defaultdict(list)
+    for name, value in of_jobs.items():
+        names[value].append(name)
+    return {line: names[value].pop(0) for line, value in of_lines.items() if names[value]}
 
 
 def _with_variables(job: Definition) -> tuple[str, str]:
@@ -202,13 +206,13 @@ def _comment_out(home: Home, source: str | None, text: str, moved: list[MovedLin
     replace_text(source, text, marked)
 
 
-def _is_unmarked(source: str | None, moved: list[MovedLine]) -> bool:
-    """A write that reported an error may have happened all the same."""
-    return _marks(storage.read(source)).keys().isdisjoint(each.job for each in moved)
-
-
 def standing_by(host: Host) -> list[Job]:
     return list(Job.select().where(Job.host == host.name, Job.standby > 0))
+
+
+def left_over_from(host: Host, source: str | None) -> set[str]:
+    """The jobs whose lines cron has, after a move or an undo that was interrupted."""
+    return {job.name for job in standing_by(host) if job.source == source}
 
 
 def take_over(home: Home, host: Host) -> None:
@@ -232,7 +236,7 @@ def _take_over(home: Home, host: Host) -> None:
         except (OSError, Unavailable):
             continue  # Cron may still read it. `status` shows that they stand by.
         marks = _marks(text)
-        active = _comparable("\n".join(active_lines(text)))
+        active = _active_text(text)
         for job in jobs:
             if job.source != source or job.standby is None:
                 continue
@@ -250,6 +254,10 @@ def _marks(text: str) -> dict[str, float]:
         with suppress(ValueError):
             marks[mark["name"]] = datetime.fromisoformat(mark["at"]).timestamp()
     return marks
+
+
+def _active_text(text: str) -> str:
+    return _comparable("\n".join(active_lines(text)))
 
 
 def _comparable(text: str) -> str:

@@ -1,17 +1,19 @@
 """Reads and writes a crontab, and keeps the tick's line in it. A `source` is a file's path, or None for the user's."""
 
+import io
 import os
 import re
 import shutil
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from tsbridge import programs
-from tsbridge.errors import InvalidInput, Unavailable
-from tsbridge.home import Home, account, python, quote
+from tsbridge.errors import InvalidInput
+from tsbridge.home import Home, account
+from tsbridge.launchers import quote
 from tsbridge.runner import records
+from tsbridge.setup import callers
 from tsbridge.setup.crontab import installed
 
 LONGEST_LINE = 990
@@ -21,7 +23,7 @@ VARIABLE = re.compile(r"""(?P<name>[^\s='"]++|'[^'=]++'|"[^"=]++")[ \t]*+=[ \t]*
 
 def lines(text: str) -> list[str]:
     """With their ends, so that they join up to the same text."""
-    return re.findall(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+", text)
+    return io.StringIO(text, newline="").readlines()
 
 
 def clean(line: str) -> str:
@@ -46,10 +48,8 @@ def _unquoted(text: str) -> str:
 
 
 def _crontab(*arguments: str, stdin: bytes = b"") -> str:
-    env = {**os.environ, "PATH": os.environ.get("PATH", installed.CRON_PATH), "LC_ALL": "C"}
-    if not shutil.which("crontab", path=env["PATH"]):
-        raise Unavailable("there is no crontab command; install cron (sudo apt install cron), or use init --systemd")
-    return programs.call(["crontab", *arguments], env, stdin=stdin)
+    advice = "install cron (sudo apt install cron), or use init --systemd"
+    return callers.call(["crontab", *arguments], advice, stdin)
 
 
 def read(source: str | None = None) -> str:
@@ -78,7 +78,7 @@ def write(source: str | None, text: str) -> None:
 @contextmanager
 def _draft_of(source: str) -> Iterator[Path]:
     """A copy beside the file, with its owner and mode, since cron refuses a file in which those have changed."""
-    draft = Path(source).with_name(f".{Path(source).name}.new")  # Cron passes over names with a dot.
+    draft = Path(source).with_name(f".{Path(source).name}.new")  # Cron ignores names with a dot.
     draft.unlink(missing_ok=True)
     draft.touch(0o600, exist_ok=False)
     try:
@@ -104,25 +104,13 @@ def check_writable(source: str) -> None:
         ) from None
 
 
-def tick_command() -> list[str]:
-    """The program that the tick is an argument of."""
-    script = os.path.abspath(sys.argv[0])
-    return [script] if os.path.basename(script) == "tsbridge" else [python(), "-P", "-m", "tsbridge"]
-
-
 def tick_line(home: Home) -> str:
-    program, *arguments = tick_command()
+    program, *arguments = callers.tick_command()
     words = [f"TSBRIDGE_HOME={quote(home.path)}", quote(program), *arguments, "tick"]
-    line = f"* * * * * {_escaped(' '.join(words))}"
+    line = "* * * * * " + installed.flavour().escaped(" ".join(words))
     if "\n" in line or len(line) > LONGEST_LINE:
         raise InvalidInput("cron cannot take a path that is this long, or that has a line break")
     return line
-
-
-def _escaped(command: str) -> str:
-    if "\\" not in command and "%" not in command:
-        return command
-    return installed.InstalledCron(installed.flavour()).escaped(command)
 
 
 def is_tick(home: Home, line: str) -> bool:

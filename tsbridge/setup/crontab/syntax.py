@@ -1,10 +1,11 @@
 """Reads a crontab as the installed cron does, and says the same in a jobs file."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 from string import Template
+from typing import TypeVar
 
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs.channels import Channel, parse_channel
@@ -18,6 +19,7 @@ from tsbridge.setup.crontab.naming import names_for, slug
 from tsbridge.setup.crontab.storage import clean, lines, variable_in
 from tsbridge.text import printable, quoted
 
+T = TypeVar("T")
 MOST_LINES = 10_000  # cron's own limit
 LONGEST_DESCRIPTION = 200
 MOVED = re.compile(r"# \[tsbridge (?P<name>\S+), moved (?P<at>\S+)\] ")
@@ -73,13 +75,14 @@ def _as_lines(comments: list[str]) -> str:
 def _shared_keys(jobs: list[Definition]) -> Definition:
     if len(jobs) < 2:
         return Definition()
-    first = jobs[0]
-    shared: Table = {}
-    for key in MAY_BE_DEFAULTS:
-        if key in first.written and all(job.written.get(key) == first.written[key] for job in jobs):
-            shared[key] = first.written[key]
-    env = {name: value for name, value in first.env.items() if all(job.env.get(name) == value for job in jobs)}
-    return Definition.load(shared).with_keys(env=env or None)
+    keys = in_common([job.written for job in jobs])
+    defaults = Definition.load({key: keys[key] for key in MAY_BE_DEFAULTS if key in keys})
+    return defaults.with_keys(env=in_common([job.env for job in jobs]) or None)
+
+
+def in_common(tables: Sequence[Mapping[str, T]]) -> dict[str, T]:
+    first = tables[0] if tables else {}
+    return {name: value for name, value in first.items() if all(table.get(name) == value for table in tables)}
 
 
 def _own_keys(job: Definition, defaults: Definition) -> Table:
@@ -216,7 +219,7 @@ def _is_address(text: str) -> bool:
 
 def _variable_remarks(name: str, value: str, cron: InstalledCron) -> Iterator[str]:
     if name == "CRON_TZ":
-        yield from _zone_remarks(value, cron)
+        yield from _zone_remarks(value, cron.flavour)
         return
     if "$" in value or value.startswith("~"):
         yield f"cron does not expand $ or ~ in {printable(name)}, and neither will tsbridge"
@@ -233,15 +236,15 @@ def _variable_remarks(name: str, value: str, cron: InstalledCron) -> Iterator[st
         yield "there is no sendmail here, so that mail cannot be sent; install one, or give its channel a `webhook`"
 
 
-def _zone_remarks(value: str, cron: InstalledCron) -> Iterator[str]:
-    if not value or cron.flavour == Flavour.CRONIE:
+def _zone_remarks(value: str, flavour: Flavour) -> Iterator[str]:
+    if not value or flavour == Flavour.CRONIE:
         return
-    if not cron.ignores_cron_tz:
+    if not flavour.ignores_cron_tz:
         yield "the jobs below follow CRON_TZ, as under cronie; if your cron ignores it, their times will move"
-    elif zone_of(value, cron):
+    elif zone_of(value, flavour):
         yield (
-            f"the jobs below follow CRON_TZ, which {cron.flavour.value} ignores, so their times will move; "
+            f"the jobs below follow CRON_TZ, which {flavour.value} ignores, so their times will move; "
             "to keep those, delete this line first"
         )
     else:
-        yield f"{quoted(value)} is not a time zone, and {cron.flavour.value} ignores it: the jobs keep the host's zone"
+        yield f"{quoted(value)} is not a time zone, and {flavour.value} ignores it: the jobs keep the host's zone"

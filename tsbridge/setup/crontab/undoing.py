@@ -1,6 +1,6 @@
 """Gives the lines that were moved back to cron."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Mapping
 
 from tsbridge.db.holds import Holds
 from tsbridge.db.models import Host, Job
@@ -19,13 +19,12 @@ from tsbridge.setup.stored import stored
 
 SECONDS_TO_PREPARE = 3
 JOBS_AT_ONCE = 1000
-
-
-@dataclass(frozen=True)
-class _Mark:
-    line: int
-    name: str  # that the job had when it was moved
-    job: Definition | None  # what the line says, if it can still be read
+# How a line finds its job. The name alone comes last, since it may have passed to another job.
+MATCHES: list[Callable[[str, str | None], Hashable]] = [
+    lambda name, work: (name, work),
+    lambda name, work: work,
+    lambda name, work: name,
+]
 
 
 def undo(home: Home, host: Host, source: str | None, system: bool) -> Moved:
@@ -34,68 +33,57 @@ def undo(home: Home, host: Host, source: str | None, system: bool) -> Moved:
     with home.lock(moving.LOCK):
         text = storage.read(source)
         jobs = stored(host.name).jobs
-        returned, notes = _pair_up(_marks(text, system), dict(jobs))
+        marks = {number: mark["name"] for number, line in enumerate(lines(text), 1) if (mark := MOVED.match(line))}
+        unmarked = moving.convert(_without_marks(text, marks), system, {})
+        said = {entry.line: essence(entry.job) for entry in unmarked.entries}
+        names = _jobs_of_lines(marks, said, {name: essence(job) for name, job in jobs.items()})
+        returned = [MovedLine(line, name) for line, name in sorted(names.items())]
+        notes = [
+            f"line {line}: {note}"
+            for line, marked in marks.items()
+            if (note := _note(marked, said.get(line), names.get(line), jobs))
+        ]
         notes += _of_paused(host, returned, home.now())
-        # Cron has these already, from a move or an undo that was interrupted.
-        left_over = [job.name for job in moving.standing_by(host) if job.source == source]
-        removal = Document(removed_jobs=tuple({*left_over, *(line.job for line in returned)}))
+        left_over = moving.left_over_from(host, source)
+        removal = Document(removed_jobs=tuple({*left_over, *names.values()}))
         refuse(plan(host.name, removal).problems)
         backup = None
         if returned:
             backup = moving.back_up(home, text)
-            restored = _without_marks(text, {line.line for line in returned})
+            restored = _without_marks(text, names)
             moving.remember_lines(home, host, restored, returned)
             moving.wait_for_safe_second(home, SECONDS_TO_PREPARE)
-            _stand_by(home, host, source, [line.job for line in returned])
+            _stand_by(home, host, source, list(names.values()))
             moving.replace_text(source, text, restored)
         apply.load(home, host, removal, keep_runs=True)
-    notes += [f"the job {name} stood by for a line that cron has, and was removed" for name in left_over]
+    notes += [f"the job {name} stood by for a line that cron has, and was removed" for name in sorted(left_over)]
     return Moved(returned, notes, backup)
 
 
-def _without_marks(text: str, numbers: set[int] | None = None) -> str:
-    """On the lines with these numbers, or else on all."""
+def _without_marks(text: str, numbers: Iterable[int]) -> str:
     edited = lines(text)
-    for index, line in enumerate(edited):
-        mark = MOVED.match(line)
-        if mark and (numbers is None or index + 1 in numbers):
-            edited[index] = line[mark.end() :]
+    for number in numbers:
+        edited[number - 1] = MOVED.sub("", edited[number - 1], count=1)
     return "".join(edited)
 
 
-def _marks(text: str, system: bool) -> list[_Mark]:
-    said = {entry.line: entry.job for entry in moving.convert(_without_marks(text), system, {}).entries}
-    marks = ((number, MOVED.match(line)) for number, line in enumerate(lines(text), 1))
-    return [_Mark(number, mark["name"], said.get(number)) for number, mark in marks if mark]
-
-
-def _pair_up(marks: list[_Mark], jobs: dict[str, Definition]) -> tuple[list[MovedLine], list[str]]:
-    """Find each line's job. Those that are unchanged come first, since a name may have passed to another job."""
+def _jobs_of_lines(marks: dict[int, str], said: dict[int, str], essences: dict[str, str]) -> dict[int, str]:
     names: dict[int, str] = {}
-    unclaimed = {name: essence(job) for name, job in jobs.items()}
-    for must_be_named, must_be_unchanged in ((True, True), (False, True), (True, False)):
-        for mark in marks:
-            if mark.line not in names and (name := _job_of(mark, unclaimed, must_be_named, must_be_unchanged)):
-                names[mark.line] = name
-                del unclaimed[name]
-    notes = [f"line {mark.line}: {note}" for mark in marks if (note := _note(mark, names.get(mark.line), jobs))]
-    return [MovedLine(line, name) for line, name in sorted(names.items())], notes
+    for by in MATCHES:
+        taken = set(names.values())
+        of_lines = {line: by(name, said.get(line)) for line, name in marks.items() if line not in names}
+        of_jobs = {name: by(name, work) for name, work in essences.items() if name not in taken}
+        names |= moving.pair_up(of_lines, of_jobs)
+    return names
 
 
-def _job_of(mark: _Mark, essences: dict[str, str], must_be_named: bool, must_be_unchanged: bool) -> str | None:
-    wanted = essence(mark.job) if mark.job else None
-    for name in [mark.name] if must_be_named else essences:
-        if name in essences and (essences[name] == wanted or not must_be_unchanged):
-            return name
-    return None
-
-
-def _note(mark: _Mark, name: str | None, jobs: dict[str, Definition]) -> str | None:
+def _note(marked: str, said: str | None, name: str | None, jobs: Mapping[str, Definition]) -> str | None:
+    """`marked` is the name in a line's mark, `said` the essence of the line, and `name` its job."""
     if name is None:
-        return f"there is no job {mark.name} any more, so the line stays a comment; delete its mark to have it back"
+        return f"there is no job {marked} any more, so the line stays a comment; delete its mark to have it back"
     if not jobs[name].enabled:
         return f"the job {name} was disabled, but cron will run its line"
-    if mark.job is None or essence(mark.job) != essence(jobs[name]):
+    if said != essence(jobs[name]):
         now = f"{' and '.join(jobs[name].cron)} {jobs[name].command_line}".strip()
         return f"cron has the line as it was, though the job {name} had changed to: {now}"
     return None
