@@ -84,7 +84,7 @@ def test_a_fork_in_the_middle_of_another_threads_import_does_not_hang_the_child(
             path = getattr(arguments[0], "co_filename", "") if event == "exec" else ""
             if path.endswith("/{slow_module.replace(".", "/")}.py") and os.getpid() == parent:
                 importing.set()
-                forked.wait()
+                forked.wait(2)  # a fork that waits for the import cannot come sooner
 
         def call():
             try:
@@ -164,6 +164,11 @@ def test_the_mailing_example_sends_each_of_two_mailings_to_one_address_once(site
         site.cli("tick", shift=hours * 3600 + 1)
         assert site.wait(run).state == "succeeded"
     assert site.lines("sent").count("To: a@example.org") == 2
+
+
+def test_importing_the_package_or_one_of_its_modules_does_not_load_the_api(site):
+    script = "import sys; from tsbridge import errors, runner; print('tsbridge.api' in sys.modules)"
+    assert python(site, "-c", script).stdout == "False\n"
 
 
 def test_help_and_completion_find_the_functions():

@@ -7,7 +7,6 @@ import pytest
 from harness import COMMAND
 
 from tsbridge import InvalidInput, NotFound, Unavailable, WaitTimeout
-from tsbridge.api import lists
 from tsbridge.db import batches
 from tsbridge.db.access import open_home
 from tsbridge.db.models import LongList
@@ -58,11 +57,10 @@ def test_a_list_takes_keys(rig):
         rig.api.get(key="c")
 
 
-def test_a_key_that_is_taken_while_the_list_is_stored_gives_that_run(any_site):
+def test_a_key_that_is_taken_gives_that_run_on_every_database(any_site):
     any_site.api.pause(queue="default")
     first = any_site.api.submit("true", key="a")
-    with mock.patch.object(lists, "_unfinished_by_key", return_value={}):
-        ids = any_site.api.submit_many(["1", "2", "3"], keys=["x", "a", "y"])
+    ids = any_site.api.submit_many(["1", "2", "3"], keys=["x", "a", "y"])
     assert [any_site.api.get(number).command for number in ids] == ["1", "true", "3"]
     assert ids[1] == first
 
@@ -270,7 +268,6 @@ def test_an_open_batch_says_how_far_it_is(rig):
 
 @pytest.fixture
 def small_parts(monkeypatch):
-    monkeypatch.setattr(lists, "PART", 3)
     monkeypatch.setattr(long_lists, "PART", 3)
 
 
@@ -292,10 +289,18 @@ def test_a_long_list_starts_only_when_it_is_whole(rig, small_parts):
 
 def test_the_part_of_a_list_that_was_never_stored_does_not_count_as_done(rig, small_parts):
     with pytest.raises(KeyboardInterrupt):
-        rig.api.submit_many(["true"] * 8, batch="b", progress=mock.Mock(side_effect=[None, KeyboardInterrupt]))
+        rig.api.submit_many(["true"] * 8, batch="b", progress=mock.Mock(side_effect=KeyboardInterrupt))
     rig.cycle()
     progress = rig.api.batch("b")
     assert (progress.total, progress.done, progress.cancelled) == (3, 0, 3)
+
+
+def test_a_long_list_takes_keys(rig, small_parts):
+    first = rig.api.submit("true", key="b", at="+1h")
+    ids = rig.api.submit_many(["true"] * 7, keys=["a", "b", None, "c", "a", None, "c"], batch="k")
+    assert (ids[1], ids[4], ids[6], len(set(ids))) == (first, ids[0], ids[3], 5)
+    progress = rig.api.batch("k")
+    assert (progress.total, progress.done, progress.waiting) == (4, 0, 4)
 
 
 def test_a_long_list_keeps_its_start_time(rig, small_parts):

@@ -56,3 +56,18 @@ def test_a_command_that_meets_damage_sets_it_aside(rig):
     with pytest.raises(tsbridge.Unavailable, match=r"damaged origin.*try again"):
         rig.api.get(run)
     assert [each.state for each in rig.runs()] == ["succeeded"]
+
+
+def test_a_later_page_of_the_history_sets_damage_aside(rig):
+    ids = rig.api.submit_many(["true"] * 30, at="+1h")
+    damage(rig, "run", "origin", "rubbish", f"id = {ids[0]}")
+    with pytest.raises(tsbridge.Unavailable, match=r"damaged origin.*try again"):
+        list(rig.api.history(limit=0))
+    assert [run.id for run in rig.api.history(limit=0)] == ids[::-1]
+
+
+def test_a_wait_sets_damage_aside_and_goes_on(rig):
+    run = rig.api.submit("true")
+    rig.drain()
+    damage(rig, "run", "origin", "rubbish", f"id = {run}")
+    assert rig.api.wait(run, timeout=30).state == "succeeded"

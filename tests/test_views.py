@@ -1,6 +1,7 @@
 """status, history and metrics."""
 
 import fcntl
+import json
 import os
 import pty
 import re
@@ -118,7 +119,7 @@ def test_the_json_keeps_its_released_fields(rig):
     rig.finish(rig.api.run("job"))
     rig.api.submit_many(["a", "b"])
     rig.tick()
-    status = screen.plain(rig.api.status())
+    status = json.loads(screen.as_json(rig.api.status()))
     run = "id name queue state ts_id since why"
     for found, names in [
         (status, "host ok last_tick ticking problems failing failed_one_off waiting_count one_offs"),

@@ -1,103 +1,29 @@
-"""A cron scheduler on task-spooler. docs/python.md describes these names."""
+"""A cron scheduler on task-spooler. docs/python.md describes these names, and `api/bridge.py` has them."""
 
-import _thread
 import os
-import sys
+
+from tsbridge import forks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from tsbridge.api.default import *  # noqa: F403
+    from tsbridge.api.bridge import *  # noqa: F403
 else:
 
     def __getattr__(name: str) -> object:
-        """Loaded on first use, because every worker and hook imports this package."""
-        if name not in __all__:
+        """The API is loaded on first use, because every worker and hook imports this package."""
+        if name == "__all__":
+            return __dir__()
+        # `from tsbridge import home` asks here before it looks for a module.
+        modules = [file.removesuffix(".py") for file in os.listdir(os.path.dirname(__file__))]
+        if name.startswith("_") or name in modules or name not in _api():
             raise AttributeError(f"module 'tsbridge' has no attribute {name!r}")
-        from tsbridge.api import default
-
-        return getattr(default, name)
+        return _api()[name]
 
     def __dir__() -> list[str]:
-        """For `help(tsbridge)`, and for completion at Python's prompt."""
-        return __all__
+        return sorted(name for name in _api() if not name.startswith("_"))
 
+    def _api() -> dict[str, object]:
+        with forks.lock:
+            from tsbridge.api import bridge
 
-def _forget_interrupted_imports() -> None:
-    """In a forked child, undo the imports that other threads were in the middle of, so that they can be made again.
-
-    Much is imported on first use. Those threads do not exist in the child, which would wait for their locks for ever.
-    Python has no public way to these locks; should they move, this does nothing.
-    """
-    locks = getattr(sys.modules.get("_frozen_importlib"), "_module_locks", {})
-    this_thread = _thread.get_ident()
-    for name, reference in list(locks.items()):
-        if getattr(reference(), "owner", None) == this_thread:
-            continue
-        locks.pop(name, None)
-        if getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False):
-            # A package that is imported afresh would lack the attributes for submodules that are loaded already.
-            for loaded in [each for each in sys.modules if each == name or each.startswith(f"{name}.")]:
-                del sys.modules[loaded]
-
-
-os.register_at_fork(after_in_child=_forget_interrupted_imports)
-
-# ruff: noqa: F405
-__all__ = [
-    "AlertInfo",
-    "AttemptInfo",
-    "BatchProgress",
-    "Bridge",
-    "Error",
-    "InvalidInput",
-    "NotFound",
-    "Pause",
-    "Progress",
-    "Review",
-    "RunDetails",
-    "RunInfo",
-    "State",
-    "Status",
-    "StepInfo",
-    "Summary",
-    "Unavailable",
-    "Unpaused",
-    "WaitTimeout",
-    "add",
-    "apply",
-    "attempts",
-    "backfill",
-    "batch",
-    "cancel",
-    "cancel_many",
-    "check",
-    "define",
-    "end_silence",
-    "export",
-    "forecast",
-    "get",
-    "graph",
-    "history",
-    "metrics",
-    "next_times",
-    "output",
-    "pause",
-    "remove",
-    "rename",
-    "report",
-    "resume",
-    "retry",
-    "retry_many",
-    "run",
-    "set_slots",
-    "show",
-    "silence",
-    "status",
-    "stream",
-    "submit",
-    "submit_many",
-    "summary",
-    "unpause",
-    "wait",
-    "wait_all",
-]
+        return vars(bridge)

@@ -1,23 +1,17 @@
-"""Lists alerts, tests the channels, and holds alerts back."""
+"""Lists alerts, and tests the channels."""
 
 import time
 from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
 
-from peewee import Expression
-
 from tsbridge.api.base import Base
-from tsbridge.db import locks
 from tsbridge.db.alert_models import Alert, Payload
 from tsbridge.db.fields import db
-from tsbridge.db.holds import Holds
-from tsbridge.db.lookup import find_job
-from tsbridge.db.models import Hold, HoldKind, Host
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs import values
 from tsbridge.monitor.alerts import channels, messages, outbox
-from tsbridge.text import local, seconds
+from tsbridge.text import local
 
 TEST_WAIT = 2 * channels.SECONDS + 10  # the channel may be busy with another alert first
 POLL = 0.05
@@ -75,39 +69,6 @@ class Alerts(Base):
                 if not Alert.select().where(is_open).exists():
                     return [_info(alert) for alert in Alert.select().where(Alert.id << ids).order_by(Alert.id)]
             time.sleep(POLL)
-
-    def silence(self, job: str | None = None, *, duration: str, reason: str | None = None) -> datetime | None:
-        """Hold back the alerts of a job, or of all work, and return until when. It replaces an earlier silence."""
-        with values.at("duration"):
-            length = seconds(values.limit(duration))
-        with values.at("reason"):
-            reason = None if reason is None else values.words(reason)
-        with self._changing() as (home, host), locks.all_hosts():
-            now = home.now()
-            its_host = _host_of(host, job)
-            _end_silences(its_host, now, Hold.name == job)
-            Hold.create(host=its_host, kind=HoldKind.SILENCE, name=job, since=now, until=now + length, reason=reason)
-        return local(now + length)
-
-    def end_silence(self, job: str | None = None) -> bool:
-        """End a job's silence, or every silence. Returns whether there was one. What is still wrong then alerts."""
-        with self._changing() as (home, host), locks.all_hosts():
-            now = home.now()
-            if job is None:
-                return _end_silences(host.name, now) > 0
-            its_host = _host_of(host, job)
-            if Holds(its_host, now).silence(None, now):
-                raise InvalidInput("all alerts are silenced; `tsbridge silence --off` with no name ends that")
-            return _end_silences(its_host, now, Hold.name == job) > 0
-
-
-def _host_of(host: Host, job: str | None) -> str:
-    return host.name if job is None else find_job(host.name, job).host
-
-
-def _end_silences(host: str, now: float, *where: Expression) -> int:
-    is_open = (Hold.host == host) & (Hold.kind == HoldKind.SILENCE) & (Hold.until > now)
-    return int(Hold.update(until=now).where(is_open, *where).execute())
 
 
 def _info(alert: Alert) -> AlertInfo:

@@ -1,18 +1,21 @@
 """Runs for due times in the past, and the holes that they leave when they fail."""
 
 from dataclasses import dataclass
+from datetime import date, datetime
 from itertools import islice, takewhile
 
 from peewee import chunked
 
+from tsbridge.api.base import Base
+from tsbridge.db import lookup
 from tsbridge.db.fields import db
 from tsbridge.db.holes import open_holes
 from tsbridge.db.models import Job, Run
 from tsbridge.db.statements import ROWS_AT_ONCE, insert, tuples
 from tsbridge.errors import InvalidInput
-from tsbridge.jobs import timing, triggers
+from tsbridge.jobs import timing, triggers, values
 from tsbridge.scheduler import new_runs, transitions
-from tsbridge.scheduler.context import Cycle
+from tsbridge.scheduler.context import changing
 from tsbridge.scheduler.transitions import Outcome
 from tsbridge.states import FAILURES, UNFINISHED, Origin, State
 from tsbridge.text import zone
@@ -21,22 +24,64 @@ MOST_DUE_TIMES = 100_000
 
 
 @dataclass(frozen=True)
-class Cover:
-    """A run that has filled a due time, or still may."""
+class BackfilledTime:
+    due_at: datetime
+    run: int | None  # a dry run makes none
+    passed_over: State | None = None  # if it had that run already, its state
 
-    run: int
-    state: State
+
+class Backfills(Base):
+    def backfill(
+        self, name: str, first: date | str, last: date | str, *, again: bool = False, dry_run: bool = False
+    ) -> list[BackfilledTime]:
+        """Make a run for each due time from the first day to the last, oldest first.
+
+        Those that succeeded or are unfinished are passed over, unless `again` is given.
+        """
+        with self._changing() as (home, host), home.lock("backfill"):
+            job = lookup.find_job(host.name, name)
+            times = _due_times(job, first, last, home.now())
+            covered = {} if again else _covered(job, times)
+            made = {}
+            wanted = [] if dry_run else [time for time in times if time not in covered]
+            for part in chunked(wanted, ROWS_AT_ONCE):
+                with db.atomic():  # Short transactions keep nobody else waiting.
+                    for due in part:
+                        made[due] = insert(_new_run(job, due, home.now())).id
+            place = zone(job.definition.tz)
+        return [covered.get(due) or BackfilledTime(datetime.fromtimestamp(due, place), made.get(due)) for due in times]
+
+    def give_up_backfill(
+        self, name: str, first: date | str, last: date | str, *, dry_run: bool = False
+    ) -> list[datetime]:
+        """Stop reporting the holes that a back-fill left in these days, and return their due times."""
+        with self._changing() as (home, host), home.lock("backfill"):
+            job = lookup.find_job(host.name, name)
+            if job.host != host.name:
+                raise InvalidInput(f"the job {name} runs on {job.host}, which keeps its alerts; give it up there")
+            start, end = _bounds(job, first, last)
+            times = [hole.due_at for hole in open_holes(job.host) if hole.job == name and start <= hole.due_at <= end]
+            if not dry_run:
+                with changing(home, host) as cycle:
+                    outcome = Outcome(State.SKIPPED, cycle.now, reason="its back-fill was given up")
+                    for due in times:
+                        run = transitions.never_ran(_new_run(job, due, cycle.now), outcome)
+                        cycle.alerts.run_ended(insert(run))  # That ends the reminders of its failure.
+            return [datetime.fromtimestamp(due, zone(job.definition.tz)) for due in times]
 
 
-def _bounds(job: Job, first_day: str, last_day: str) -> tuple[float, float]:
+def _bounds(job: Job, first_day: date | str, last_day: date | str) -> tuple[float, float]:
     place = zone(job.definition.tz)
-    first, last = timing.beginning(first_day, place), timing.end(last_day, place)
+    with values.at("from"):
+        first = timing.beginning(timing.check_moment(first_day), place)
+    with values.at("to"):
+        last = timing.end(timing.check_moment(last_day), place)
     if last < first:
         raise InvalidInput(f"the back-fill ends on {last_day}, before it begins")
     return first, last
 
 
-def due_times_between(job: Job, first_day: str, last_day: str, now: float) -> list[float]:
+def _due_times(job: Job, first_day: date | str, last_day: date | str, now: float) -> list[float]:
     """Both ends are included. What the schedule has yet to come to is left to it."""
     definition = job.definition
     trigger = triggers.of(definition, job.scheduled_at)
@@ -57,7 +102,7 @@ def due_times_between(job: Job, first_day: str, last_day: str, now: float) -> li
     return times
 
 
-def covered(job: Job, times: list[float]) -> dict[float, Cover]:
+def _covered(job: Job, times: list[float]) -> dict[float, BackfilledTime]:
     """Those of the due times that need no run."""
     if not times:
         return {}
@@ -67,39 +112,17 @@ def covered(job: Job, times: list[float]) -> dict[float, Cover]:
         Run.host == job.host,
         Run.origin != Origin.STEP,
     )
-    found: dict[float, Cover] = {}
+    found: dict[float, BackfilledTime] = {}
     for due, run, state, origin in tuples(runs.order_by(Run.due_at, Run.id)):
         if state == State.SUCCEEDED or state in UNFINISHED:
-            found[due] = Cover(run, state)
+            found[due] = BackfilledTime(datetime.fromtimestamp(due, zone(job.definition.tz)), run, state)
             continue
-        had_succeeded = due in found and found[due].state == State.SUCCEEDED
+        had_succeeded = due in found and found[due].passed_over == State.SUCCEEDED
         if had_succeeded and origin == Origin.BACKFILL and state in FAILURES:
             del found[due]  # It was done again, and that may have undone the earlier work.
     return found
 
 
-def make_runs(job: Job, times: list[float], now: float) -> dict[float, int]:
-    """Return each due time's run. No overlap policy skips them, and the old due time sets no deadline."""
-    ids = {}
-    for part in chunked(times, ROWS_AT_ONCE):
-        with db.atomic():  # Short transactions keep nobody else waiting.
-            for due in part:
-                ids[due] = insert(_new_run(job, due, now)).id
-    return ids
-
-
 def _new_run(job: Job, due: float, now: float) -> Run:
+    """No overlap policy skips it, and the old due time sets no deadline."""
     return new_runs.new_run(job.host, job.definition, Origin.BACKFILL, due, now, job=job.name)
-
-
-def give_up(cycle: Cycle, job: Job, times: list[float]) -> None:
-    """Close the holes at these due times without filling them."""
-    outcome = Outcome(State.SKIPPED, cycle.now, reason="its back-fill was given up")
-    for due in times:
-        run = transitions.never_ran(_new_run(job, due, cycle.now), outcome)
-        cycle.alerts.run_ended(insert(run))  # That ends the reminders of its failure.
-
-
-def holes_between(job: Job, first_day: str, last_day: str) -> list[float]:
-    first, last = _bounds(job, first_day, last_day)
-    return [hole.due_at for hole in open_holes(job.host) if hole.job == job.name and first <= hole.due_at <= last]

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
 
+from tsbridge import forks
 from tsbridge.db.access import open_home
-from tsbridge.db.fields import Damaged
+from tsbridge.db.fields import Damaged, db
 from tsbridge.db.models import Host
 from tsbridge.errors import InvalidInput, Unavailable
 from tsbridge.home import JOB_PATH, Home
@@ -17,6 +18,13 @@ Path = str | os.PathLike[str]
 Command = str | Sequence[Path]
 Which = int | str  # a run's id, or a job's name
 When = datetime | str  # as text: an ISO 8601 time, a time of day, or a duration from now
+
+
+@contextmanager
+def before_any_fork() -> Iterator[None]:
+    """For a call that may import something while it does not have the database open. A fork waits for its end."""
+    with forks.lock:
+        yield
 
 
 class Base:
@@ -31,11 +39,14 @@ class Base:
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[Home, Host]]:
+        """The one way into the database. A damaged value is set aside, so that it fails only this call."""
         home = self.home
         with open_home(home) as host:
             try:
                 yield home, host
             except Damaged as damage:
+                if db.in_transaction():  # that of an outer call, which sets it aside after the rollback
+                    raise
                 from tsbridge.scheduler import faults
 
                 with home.cycle_lock():
@@ -46,12 +57,12 @@ class Base:
     def _changing(self) -> Iterator[tuple[Home, Host]]:
         with self._opened() as (home, host):
             yield home, host
-        self._ring(home)
+        self._wake()
 
-    def _ring(self, home: Home) -> None:
+    def _wake(self) -> None:
         """Have the scheduler look at the database, without waiting for it. Should this fail, the next tick does."""
         with suppress(OSError):
-            wakeup.ring(home.path)
+            wakeup.ring(self.home.path)
 
 
 def as_here(definition: Definition, host: Host) -> Definition:

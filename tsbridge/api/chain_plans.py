@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tsbridge.chains import resume
+from tsbridge.chains.check import refuse_stalling
 from tsbridge.chains.outline import outline_of
 from tsbridge.chains.progress import CONDITION_STEP, ChainPlan, Seen
 from tsbridge.db.models import Job, Run
@@ -14,13 +15,12 @@ from tsbridge.scheduler.chains.rows import ending_of
 from tsbridge.states import Origin, State
 
 
-def plan_for(job: Job, start: Sequence[str], marks: Mapping[str, int]) -> ChainPlan | None:
-    """None for an ordinary run. `chains.check.refuse_stalling` says whether the rules can carry the plan out."""
-    if not start and not marks:
-        return None
+def start_plan(job: Job, start: Sequence[str], marks: Mapping[str, int]) -> ChainPlan:
     first, marked = _checked(job, start, marks)
     with at(job.name):
-        return resume.plan_start(outline_of(job.definition), first, marked)
+        plan = resume.plan_start(outline_of(job.definition), first, marked)
+    refuse_stalling(job.definition, plan)
+    return plan
 
 
 def resume_plan(run: Run, job: Job, start: Sequence[str], marks: Mapping[str, int]) -> ChainPlan:
@@ -36,7 +36,9 @@ def resume_plan(run: Run, job: Job, start: Sequence[str], marks: Mapping[str, in
     past = {step.step: _past_step(step) for step in steps_of(run) if step.step and step.step != CONDITION_STEP}
     with at(f"run {run.id}"):
         plan = resume.plan_resume(outline_of(job.definition), run.plan, past, first, marked)
-    return replace(plan, resumes=run.id, scratch=run.plan.scratch)
+    plan = replace(plan, resumes=run.id, scratch=run.plan.scratch)
+    refuse_stalling(job.definition, plan)
+    return plan
 
 
 def _checked(job: Job, start: Sequence[str], marks: Mapping[str, int]) -> tuple[list[str], dict[str, int]]:

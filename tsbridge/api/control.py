@@ -1,20 +1,26 @@
-"""The calls that stop runs or hold them back."""
+"""The calls that cancel runs, pause work and silence alerts. A `Hold` row stays after its end, as a record."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Unpack
 
-from tsbridge.api import cancels, pauses
+from peewee import Expression, chunked
+
 from tsbridge.api.base import Base, Which
 from tsbridge.api.filters import Filters, select_some
-from tsbridge.api.pauses import Target
-from tsbridge.db import lookup
-from tsbridge.db.models import Hold, HoldKind, Host
+from tsbridge.db import locks, lookup
+from tsbridge.db.holds import Holds
+from tsbridge.db.models import Hold, HoldKind, Host, Job, Run
+from tsbridge.db.selection import with_ids
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs import values
-from tsbridge.states import UNFINISHED
+from tsbridge.scheduler import stops, transitions
+from tsbridge.states import UNFINISHED, State, Waits
 from tsbridge.text import local, seconds
+
+PART = 10_000  # cancels in one transaction, for which other writers must wait
+PAUSES = (HoldKind.JOB, HoldKind.QUEUE, HoldKind.ALL)
 
 
 @dataclass(frozen=True)
@@ -36,12 +42,12 @@ class Unpaused:
 class Control(Base):
     def cancel(self, run: Which, *, cleanup: bool = True) -> int:
         """Ask a run to stop, and return its id. It ends once its processes have gone and a chain has cleaned up."""
-        with self._changing() as (home, host):
+        with self._opened() as (_, host):
             found = lookup.find_run(host.name, run, prefers_unfinished=True)
-            if found.ended_at is not None:
-                raise InvalidInput(f"run {found.id} has ended already: {found.state}")
-            cancels.cancel_all(home, [found.id], cleanup)
-            return found.id
+        if found.ended_at is not None:
+            raise InvalidInput(f"run {found.id} has ended already: {found.state}")
+        self._cancel([found.id], cleanup)
+        return found.id
 
     def cancel_many(
         self,
@@ -55,11 +61,21 @@ class Control(Base):
         with self._opened() as (home, host):
             ids = select_some(host, home.now(), runs, filters, prefers_unfinished=True).among(UNFINISHED).matching()
         if ids and not dry_run:
-            try:
-                cancels.cancel_all(home, ids, cleanup)
-            finally:
-                self._ring(home)
+            self._cancel(ids, cleanup)
         return ids
+
+    def _cancel(self, ids: Sequence[int], cleanup: bool) -> None:
+        """Once this has returned, none of this host's runs among them will start. The cycle of its host ends each."""
+        try:
+            for part in chunked(ids, PART):
+                with self._opened(), locks.all_hosts():
+                    if not cleanup:
+                        Run.update(skips_clean_up=True).where(with_ids(part)).execute()
+                    transitions.ask_to_stop(State.CANCELLED, with_ids(part))
+            with self._opened() as (home, _):
+                stops.recall(home, Run.stop == State.CANCELLED)
+        finally:
+            self._wake()
 
     def pause(
         self,
@@ -78,29 +94,95 @@ class Control(Base):
         if not paused:
             self.unpause(job, queue=queue, all=all)
             return Pause(job, queue, local(self.home.now()), reason)
-        values.table({"duration": duration, "reason": reason}, {"duration": values.limit, "reason": values.words})
-        length = None if duration is None else seconds(duration)
         with self._changing() as (home, host):
-            return _described(pauses.pause(home, _target(host, job, queue, all), length, reason))
+            pause = _target(host, job, queue, all)
+            _begin(pause, home.now(), duration, reason)
+            affected = [Run.host == pause.host]
+            if job is not None:
+                affected.append(Run.job == job)
+            if queue is not None:
+                affected.append(Run.queue == queue)
+            stops.recall(home, *affected)
+        return _described(pause)
 
     def unpause(
         self, job: str | None = None, *, queue: str | None = None, all: bool = False, restored: bool = False
     ) -> Unpaused:
         """End one pause. `restored` lets go the runs that were held because the database had gone back in time."""
         with self._changing() as (home, host):
-            target = _target(host, job, queue, all, restored)
-            was_paused = pauses.unpause(target, home.now())
-            return Unpaused(was_paused, [_described(hold) for hold in pauses.remaining(target, home.now())])
+            pause = _target(host, job, queue, all, restored)
+            with locks.all_hosts():
+                was_paused = _end(pause, home.now(), Hold.name == pause.name)
+                if restored and not was_paused:
+                    raise InvalidInput("nothing is held because of a restored database")
+                # The next cycle blocks again those that another pause concerns.
+                transitions.bring_back(Waits.HOLD, None, Run.host == pause.host)
+            return Unpaused(was_paused, [_described(other) for other in _remaining(pause, home.now())])
+
+    def silence(self, job: str | None = None, *, duration: str, reason: str | None = None) -> datetime | None:
+        """Hold back the alerts of a job, or of all work, and return until when. It replaces an earlier silence."""
+        with values.at("duration"):
+            values.limit(duration)  # a silence must end
+        with self._changing() as (home, host):
+            silence = _silence_of(host, job)
+            _begin(silence, home.now(), duration, reason)
+        return local(silence.until)
+
+    def end_silence(self, job: str | None = None) -> bool:
+        """End a job's silence, or every silence. Returns whether there was one. What is still wrong then alerts."""
+        with self._changing() as (home, host), locks.all_hosts():
+            silence = _silence_of(host, job)
+            now = home.now()
+            if job is None:
+                return _end(silence, now)
+            if Holds(silence.host, now).silence(None, now):
+                raise InvalidInput("all alerts are silenced; `tsbridge silence --off` with no name ends that")
+            return _end(silence, now, Hold.name == job)
 
 
-def _target(host: Host, job: str | None, queue: str | None, everything: bool, restored: bool = False) -> Target:
+def _target(host: Host, job: str | None, queue: str | None, everything: bool, restored: bool = False) -> Hold:
+    """An unsaved pause."""
     if [job is not None, queue is not None, everything, restored].count(True) != 1:
         raise InvalidInput("name either a job, a queue or all")
     if job is not None:
-        return Target(lookup.find_job(host.name, job).host, HoldKind.JOB, job)
+        return Hold(host=lookup.find_job(host.name, job).host, kind=HoldKind.JOB, name=job)
     if queue is not None:
-        return Target(host.name, HoldKind.QUEUE, lookup.find_queue(host.name, queue).name)
-    return Target(host.name, HoldKind.ALL if everything else HoldKind.RESTORED)
+        return Hold(host=host.name, kind=HoldKind.QUEUE, name=lookup.find_queue(host.name, queue).name)
+    return Hold(host=host.name, kind=HoldKind.ALL if everything else HoldKind.RESTORED)
+
+
+def _silence_of(host: Host, job: str | None) -> Hold:
+    its_host = host.name if job is None else lookup.find_job(host.name, job).host
+    return Hold(host=its_host, kind=HoldKind.SILENCE, name=job)
+
+
+def _begin(hold: Hold, now: float, duration: str | None, reason: str | None) -> None:
+    """It takes the place of an earlier one of the same."""
+    values.table({"duration": duration, "reason": reason}, {"duration": values.limit, "reason": values.words})
+    hold.since = now
+    hold.until = None if duration is None else now + seconds(duration)
+    hold.reason = reason
+    with locks.all_hosts():
+        _end(hold, now, Hold.name == hold.name)
+        hold.save()
+
+
+def _end(like: Hold, now: float, *which: Expression) -> bool:
+    """End those of its host and kind, and return whether there were any."""
+    is_open = Hold.until.is_null() | (Hold.until > now)
+    return bool(Hold.update(until=now).where(Hold.host == like.host, Hold.kind == like.kind, is_open, *which).execute())
+
+
+def _remaining(target: Hold, now: float) -> list[Hold]:
+    """The other pauses that still hold back some of its work."""
+    holds = Holds(target.host, now)
+    if target.kind == HoldKind.QUEUE:
+        return holds.of_queue(str(target.name))
+    if target.kind == HoldKind.JOB:
+        job = Job.get(Job.name == target.name, Job.host == target.host)
+        queue_pauses = [hold for hold in holds.of_queue(job.definition.queue) if hold.kind == HoldKind.QUEUE]
+        return holds.of_job(target.name) + queue_pauses
+    return [hold for hold in holds.all if hold.kind in PAUSES]
 
 
 def _described(hold: Hold) -> Pause:

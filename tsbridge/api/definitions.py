@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import datetime
 
-from tsbridge.api.base import Base, Command, Path, as_here
+from tsbridge.api.base import Base, Command, Path, as_here, before_any_fork
+from tsbridge.chains import graph
 from tsbridge.db.lookup import find_job
 from tsbridge.db.models import Host, Job
 from tsbridge.errors import InvalidInput
@@ -22,7 +23,7 @@ from tsbridge.setup.apply import load
 from tsbridge.setup.plan import Change, plan, plan_for_new_home
 from tsbridge.setup.rename import rename
 from tsbridge.setup.review import Action, Review
-from tsbridge.text import local, read_text
+from tsbridge.text import local, quoted, read_text
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Definitions(Base):
         defined = self.add(name, command, replace=True, **keys)
         return [str(problem) for problem in defined.problems]
 
+    @before_any_fork()
     def add(self, name: str, command: Command | None = None, *, replace: bool = False, **keys: object) -> Defined:
         """Like `define`, but unless `replace` is true it refuses to drop a key that the job has."""
         job = parse_job({"command": command, **keys})
@@ -49,6 +51,7 @@ class Definitions(Base):
                 _refuse_loss(host, name, job)
             return _define(home, host, name, job, problems)
 
+    @before_any_fork()
     def set(self, name: str, command: Command | None = None, *, unset: Sequence[str] = (), **keys: object) -> Defined:
         """Change only these keys of a job. `env` and `params` change by variable, and `unset` may name `env.NAME`."""
         given = Definition.load(Definition.check({"command": command, **keys}, On.JOB)).anchored(os.curdir)
@@ -104,6 +107,18 @@ class Definitions(Base):
                 return jobs_file.render(Document(jobs={name: find_job(host.name, name).definition}))
             return jobs_file.render(jobs_file.hidden(stored.exported(host.name)))
 
+    def graph(self, name: str, format: str = "mermaid") -> str:
+        """Draw a chain, in the language "mermaid" or "dot"."""
+        language = str(format).lower()
+        if language not in ("mermaid", "dot"):
+            raise InvalidInput(f"--format must be mermaid or dot, not {quoted(format)}")
+        with self._opened() as (_, host):
+            definition = find_job(host.name, name).definition
+        if not definition.is_chain:
+            raise InvalidInput(f"the job {name} is not a chain")
+        drawing = graph.layout(definition)
+        return graph.dot(drawing, name) if language == "dot" else graph.mermaid(drawing)
+
     @contextmanager
     def _editing(self) -> Iterator[tuple[Home, Host]]:
         """Of two edits of one definition at the same time, neither may undo the other."""
@@ -119,6 +134,7 @@ class Definitions(Base):
         problems = [replace(problem, message=f"{file}: {problem.message}") for problem in found.problems]
         return replace(found, problems=problems)
 
+    @before_any_fork()
     def _review(self, text: str, folder: str, prune: bool, dry_run: bool) -> Review:
         document, faults = jobs_file.parse(text.removeprefix("\ufeff"), folder)
         proofs = Review(faults + review.proofs(document.jobs))

@@ -6,8 +6,12 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Unpack
 
+from peewee import Expression
+
+from tsbridge.api import streams, watching
 from tsbridge.api.base import Base, Which
 from tsbridge.api.filters import BesideJob, Filters, select
+from tsbridge.api.watching import Progress, Watch
 from tsbridge.db import batches, lookup
 from tsbridge.db.batches import BatchProgress
 from tsbridge.db.models import Host, Run
@@ -16,15 +20,15 @@ from tsbridge.errors import InvalidInput, NotFound
 from tsbridge.jobs import values
 from tsbridge.monitor.alerts.durations import stats_of, usual_duration
 from tsbridge.monitor.health.waiting import Snapshot
-from tsbridge.reports import endless, history, output, summary, watching
+from tsbridge.reports import endless, history, output, summary
 from tsbridge.reports.history import AttemptInfo, RunInfo
 from tsbridge.reports.summary import Summary
-from tsbridge.reports.watching import Progress, Watch
 from tsbridge.states import FAILURES, UNFINISHED, State, Waits
 from tsbridge.text import seconds
 
 Timeout = float | str | None  # seconds, or a duration
 SUMMARY_SINCE = "7d"
+PAGE = 1000
 
 
 @dataclass(frozen=True)
@@ -86,8 +90,24 @@ class Inspecting(Base):
         """Runs, newest first, without those that are steps. A `limit` of 0 gives all."""
         with self._opened() as (home, host):
             selection = _in_history(host, home.now(), runs, Filters(job=job, **filters), problems, all_hosts)
-        found = history.newest_first(home, selection)
+            parts = list(selection.parts())
+        found = self._newest_first(parts)
         return islice(found, limit) if limit and limit > 0 else found
+
+    def _newest_first(self, parts: list[list[Expression]]) -> Iterator[RunInfo]:
+        """The database is free between the pages, which begin small since most callers want only the first few runs."""
+        size = 25
+        for conditions in parts:
+            query = Run.select().where(*conditions).order_by(Run.id.desc())
+            rest = query
+            while True:
+                with self._opened():
+                    page = history.infos(list(rest.limit(size)))
+                yield from page
+                if len(page) < size:
+                    break
+                rest = query.where(Run.id < page[-1].id)
+                size = min(4 * size, PAGE)
 
     def summary(
         self,
@@ -172,19 +192,14 @@ class Inspecting(Base):
         with self._opened() as (_, host):
             found = lookup.find_run(host.name, run)
             if step:
-                found = output.step_of(found, step)
-        watch = self._watch(is_patient=follow)
-        watch.awaited = [found.id]
-        return _within(watch, output.read(watch, found, attempt, follow))
+                found = streams.step_of(found, step)
+        if attempt is not None and attempt not in range(1, found.attempt + 1):
+            raise NotFound(f"run {found.id} has no attempt {attempt!r} with output")
+        return streams.read(self._watch(is_patient=follow), found, attempt, follow)
 
     def output(self, run: Which, *, step: str | None = None, attempt: int | None = None) -> bytes:
         """A run's output so far, with the values of its `env_file` masked."""
         return b"".join(self.stream(run, step=step, attempt=attempt))
-
-
-def _within(watch: Watch, chunks: Iterator[bytes]) -> Iterator[bytes]:
-    with watch:
-        yield from chunks
 
 
 def _info(run: Run, now: float) -> RunInfo:

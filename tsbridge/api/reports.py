@@ -3,7 +3,7 @@
 import os
 from typing import TYPE_CHECKING
 
-from tsbridge.api.base import Base, Path, When
+from tsbridge.api.base import Base, Path, When, before_any_fork
 from tsbridge.errors import InvalidInput
 from tsbridge.reports.metrics import metrics_of
 from tsbridge.reports.status import Status, gather
@@ -25,6 +25,7 @@ class Reports(Base):
         """The status in the Prometheus text format."""
         return metrics_of(self.status())
 
+    @before_any_fork()
     def forecast(self, *, until: When = "24h") -> "Forecast":
         """What runs until then, and behind whom, if everything takes its usual time."""
         from tsbridge.reports.forecast import forecast
@@ -33,6 +34,7 @@ class Reports(Base):
             now = home.now()
             return forecast(host.name, now, _future(until, now))
 
+    @before_any_fork()
     def page(self, *, since: When = "24h", until: When = "12h", no_output: bool = False) -> str:
         """One self-contained HTML page. `no_output` leaves out commands, parameters, reasons and output."""
         from tsbridge.reports.page.axis import Axis
@@ -42,6 +44,7 @@ class Reports(Base):
             now = home.now()
             return render(home, host, Axis(_past(since, now), now, _future(until, now)), no_output)
 
+    @before_any_fork()
     def report(self, path: Path, *, since: When = "24h", until: When = "12h", no_output: bool = False) -> None:
         """Write the page in one step. A new file is private; one that exists keeps its permissions."""
         from tsbridge.reports.page.publish import publish

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tsbridge import unattended
-from tsbridge.api.base import Base
+from tsbridge.api.base import Base, before_any_fork
 from tsbridge.db import retention
 from tsbridge.db.lookup import find_queue
 from tsbridge.errors import InvalidInput
@@ -23,12 +23,14 @@ class Pruned:
 
 
 class Setup(Base):
+    @before_any_fork()
     def init(
         self, *, db: str | None = None, host: str | None = None, crontab: bool = True, systemd: bool = False
     ) -> Installed:
         """Save the settings that the tick needs, and have cron, or else a systemd timer, call it each minute."""
         return install.install(self.home, db, host, crontab, systemd)
 
+    @before_any_fork()
     def uninstall(self) -> Uninstalled:
         """Stop the ticks. The home, the definitions and the history stay."""
         return install.uninstall(self.home)

@@ -1,22 +1,35 @@
-"""The calls that make runs."""
+"""The calls that queue one-offs. Of a list, all run or none.
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+A short list takes one transaction. A long one would keep other writers out for seconds, so its runs are stored in
+parts and blocked. Once its `LongList` row says that it is whole, they are let go in parts. If the caller dies on the
+way, a tick carries on from that row: it lets a whole list go, and cancels any other.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext, suppress
 from itertools import islice
-from typing import Unpack
+from typing import NamedTuple
 
-from tsbridge.api import bulk_retries, lists, pauses, retries, starts
-from tsbridge.api.base import Base, Command, When, Which, as_here
-from tsbridge.api.filters import Filters, select_some
-from tsbridge.api.lists import Entry
-from tsbridge.chains.progress import ChainPlan
-from tsbridge.db import batches, lookup
-from tsbridge.db.models import Host, Job, Run
-from tsbridge.errors import InvalidInput
+from peewee import chunked
+
+from tsbridge.api import one_offs
+from tsbridge.api.base import Base, Command, When, as_here, before_any_fork
+from tsbridge.db import batches, locks, lookup
+from tsbridge.db.models import Host, LongList, Run
+from tsbridge.errors import InvalidInput, NotFound, Unavailable
 from tsbridge.jobs import values
 from tsbridge.jobs.definitions import Definition, parse_one_off
-from tsbridge.text import counted, moment
+from tsbridge.jobs.keys import Written
+from tsbridge.scheduler import long_lists, new_runs, transitions
+from tsbridge.states import Origin
+from tsbridge.text import counted, moment, unknown
 
 MOST_COMMANDS = 1_000_000
+
+
+class Entry(NamedTuple):
+    command: str | list[str]
+    key: str | None
 
 
 class Submitting(Base):
@@ -34,12 +47,14 @@ class Submitting(Base):
 
         If an unfinished run has this `key`, nothing is queued: that run's id is returned, and given to `on_existing`.
         """
-        definition = parse_one_off({"command": command or "", **options})
+        with before_any_fork():
+            definition = parse_one_off({"command": command or "", **options})
         key = _key(key)
         with self._changing() as (home, host):
             run = _one_off(host, definition, at, batch, home.now())
-            starts.give_key(run, key)
-            number = starts.store(run, home.now())
+            one_offs.give_key(run, key)
+            with nullcontext() if key is None and batch is None else locks.one_host(run.host):
+                (number,) = one_offs.store([run], home.now())
         if on_existing and number != run.id:
             on_existing(number)
         return number
@@ -60,114 +75,93 @@ class Submitting(Base):
         """
         if isinstance(commands, str) or "command" in options:
             raise InvalidInput("submit_many takes a list of commands")
-        shared = parse_one_off(options)
+        with before_any_fork():
+            shared = parse_one_off(options)
         entries = _entries(commands, keys)
         with self._opened() as (home, host):
             like = _one_off(host, shared, at, batch, home.now())
+        if len(entries) > long_lists.PART:
+            return self._store_in_parts(like, entries, progress or (lambda count: None))
+        with self._changing() as (home, _), locks.one_host(like.host):
+            if entries:
+                like.batch = batch or batches.new_batch(like.host, home.now())
+            elif batch:
+                batches.begin(like.host, batch, home.now())
+            return one_offs.store(_runs(like, entries), home.now())
+
+    def _store_in_parts(self, like: Run, entries: Sequence[Entry], progress: Callable[[int], object]) -> list[int]:
+        with self._opened() as (home, _), locks.one_host(like.host):
+            like.batch = like.batch or batches.new_batch(like.host, home.now())
+            first = batches.reserve(like.host, like.batch, len(entries), home.now())
+            positions = {"first_position": first, "last_position": first + len(entries) - 1}
+            record = LongList.create(host=like.host, batch=like.batch, touched_at=home.now(), **positions)
+            batches.add_absent(like.host, like.batch, len(entries))
+        transitions.hold_for_list(like)
+        ids: list[int] = []
         try:
-            return lists.store(home, like, entries, progress or (lambda count: None))
+            for part in chunked(entries, long_lists.PART):
+                runs = _runs(like, part)
+                for position, run in enumerate(runs, first + len(ids)):
+                    run.position = position
+                with self._opened(), locks.one_host(like.host):
+                    _touch(record, home.now(), is_whole=len(ids) + len(part) == len(entries))
+                    ids += one_offs.store(runs, home.now())
+                    batches.add_absent(like.host, like.batch, -sum(run.id is not None for run in runs))
+                progress(len(part))
         finally:
-            self._ring(home)
+            with suppress(Unavailable):  # then a tick does it
+                long_lists.settle(home, record.id)
+            self._wake()
+        return ids
 
     def check_spooler(self, queue: str = "default", host: str | None = None) -> None:
         """Raise Unavailable if the programs that serve a queue of this host are not installed."""
-        from tsbridge.spoolers import engines
-
         with self._opened() as (home, me):
+            from tsbridge.spoolers import engines
+
             if host in (None, me.name):
                 engines.make(home, queue, lookup.find_queue(me.name, queue).definition).find()
 
-    def run(
-        self,
-        name: str,
-        *,
-        env: Mapping[str, str] | None = None,
-        params: Mapping[str, str] | None = None,
-        start: Sequence[str] = (),
-        mark: Mapping[str, int] | None = None,
-        force: bool = False,
-    ) -> int:
-        """Run a job now; with `force`, also if it is paused or disabled.
 
-        A chain may `start` at some steps, and have others `mark`ed with an exit code.
-        """
-        given = Definition.load(Definition.check({"env": env, "params": params}))
-        with self._changing() as (home, host):
-            job = lookup.find_job(host.name, name)
-            plan = _plan(job, start, mark or {})
-            return starts.start(job, home.now(), dict(given.env), given.params, plan, force)
-
-    def retry(self, run: Which, *, dry_run: bool = False) -> int:
-        """Make a new run like one that has ended, and return its id; or that of an unfinished retry of it.
-
-        With `dry_run`, return the id of the run that would be retried.
-        """
-        with self._changing() as (home, host):
-            found = lookup.find_run(host.name, run)
-            retries.check_ended(found, "retry")
-            if dry_run:
-                retries.check_queue(found)
-                return found.id
-            return retries.retry(found, home.now())
-
-    def retry_many(
-        self,
-        runs: Iterable[Which] | None = None,
-        *,
-        dry_run: bool = False,
-        passed_over: Callable[[int, str], object] | None = None,
-        **filters: Unpack[Filters],
-    ) -> list[int]:
-        """Retry those that have ended, unless they succeeded or were retried, and return the ids of the new runs.
-
-        With `dry_run`, return the ids of the runs that would be retried. `passed_over` is called with the id and the
-        reason for each run that is left as it is, such as one of a disabled job.
-        """
-        pass_over = passed_over or (lambda run, reason: None)
-        with self._opened() as (home, host):
-            ids = bulk_retries.candidates(select_some(host, home.now(), runs, filters), pass_over)
-        if dry_run:
-            return ids
-        try:
-            return bulk_retries.retry_all(home, ids, pass_over)
-        finally:
-            self._ring(home)
-
-    def resume(self, run: Which, *, start: Sequence[str] = (), mark: Mapping[str, int] | None = None) -> int:
-        """Make a new run of a chain, which keeps the steps that succeeded."""
-        from tsbridge.api.chain_plans import resume_plan
-        from tsbridge.chains.check import refuse_stalling
-
-        with self._changing() as (home, host):
-            if not lookup.is_id(run):
-                pauses.refuse_resuming(lookup.host_of(host.name, str(run)), str(run), home.now())
-            found = lookup.find_run(host.name, run)
-            retries.check_ended(found, "resume")
-            job = retries.job_of(found)
-            plan = resume_plan(found, job, start, mark or {})
-            refuse_stalling(job.definition, plan)
-            return retries.resume(found, job, plan, home.now())
-
-
-def _plan(job: Job, start: Sequence[str], marks: Mapping[str, int]) -> ChainPlan | None:
-    if not start and not marks:
-        return None
-    # The prover is slow to load, and an ordinary run does not need it.
-    from tsbridge.api.chain_plans import plan_for
-    from tsbridge.chains.check import refuse_stalling
-
-    plan = plan_for(job, start, marks)
-    refuse_stalling(job.definition, plan)
-    return plan
-
-
-def _one_off(host: Host, definition: Definition, at: When | None, batch: str | None, now: float) -> Run:
+def _one_off(me: Host, definition: Definition, at: When | None, batch: str | None, now: float) -> Run:
+    """An unsaved run. Its host must have the queue and the channels that it names."""
     due = now if at is None else moment(at, now)
-    run = starts.one_off(host, as_here(definition, host), due, now)
+    host = me if definition.host in (None, me.name) else _other_host(str(definition.host))
+    lookup.find_queue(host.name, definition.queue)
+    for name in definition.channels or ():
+        if name not in host.channels:
+            raise NotFound(unknown("channel", name, host.channels))
+    run = new_runs.new_run(host.name, as_here(definition, me), Origin.ONE_OFF, due, now)
     if batch is not None:
         with values.at("batch"):
             run.batch = batches.batch_name(batch)
     return run
+
+
+def _other_host(name: str) -> Host:
+    served = {host.name: host for host in Host.select() if host.home}
+    if name not in served:
+        raise NotFound(unknown("host", name, served))
+    return served[name]
+
+
+def _runs(like: Run, entries: Sequence[Entry]) -> list[Run]:
+    """The rows are copied and their definitions left unparsed, since making each afresh takes three times as long."""
+    shared = like.definition.written
+    runs = []
+    for entry in entries:
+        run = Run(__no_default__=True)
+        run.__data__ = {**like.__data__, "definition": Written({**shared, "command": entry.command})}
+        one_offs.give_key(run, entry.key)
+        runs.append(run)
+    return runs
+
+
+def _touch(record: LongList, now: float, is_whole: bool) -> None:
+    still_wanted = (LongList.id == record.id, LongList.touched_at == record.touched_at)
+    if not LongList.update(touched_at=now, is_whole=is_whole).where(*still_wanted).execute():
+        raise Unavailable("storing the list was interrupted for too long, so it was cancelled; submit it again")
+    record.touched_at = now
 
 
 def _key(key: object) -> str | None:

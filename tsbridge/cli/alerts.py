@@ -1,4 +1,4 @@
-"""The commands `alerts` and `silence`."""
+"""The command `alerts`."""
 
 from typing import Annotated
 
@@ -6,8 +6,7 @@ import typer
 
 from tsbridge.api.alerts import AlertInfo, Alerts, Delivery
 from tsbridge.cli import screen
-from tsbridge.cli.common import Json, Limit, named, option, say, switch
-from tsbridge.errors import InvalidInput
+from tsbridge.cli.common import Json, Limit, switch
 from tsbridge.text import printable
 
 bridge = Alerts()
@@ -52,25 +51,3 @@ def _print_table(found: list[AlertInfo]) -> None:
     ]
     errors = {f"{alert.channel}: {printable(alert.error)}" for alert in found if alert.error}
     print("\n".join([*screen.table(["WHEN", "CHANNEL", "DELIVERY", "ALERT"], rows), *sorted(errors)]) or "No alerts.")
-
-
-def silence(
-    job: Annotated[str | None, named("JOB", "A job's name. Default: all jobs and one-offs.")] = None,
-    duration: Annotated[str | None, option("For how long.", "DURATION", "--for")] = None,
-    reason: Annotated[str | None, option("Why, for `status` to show.", "TEXT")] = None,
-    off: Annotated[bool, switch("--off", "End the job's silence, or with no name every silence.")] = False,
-) -> None:
-    """Let jobs run, and hold back their alerts. What is still wrong at the end alerts then.
-
-    Example: tsbridge silence backup --for 2h
-    """
-    if off and (duration is not None or reason is not None):
-        raise InvalidInput("--off takes neither --for nor --reason")
-    whose = f"The alerts of {job}" if job else "Alerts"
-    if off:
-        say(f"{whose} are on again." if bridge.end_silence(job) else f"{whose} were not silenced.")
-    elif duration is None:
-        raise InvalidInput("say for how long, like --for 2h; or end a silence with --off")
-    else:
-        until = bridge.silence(job, duration=duration, reason=reason)
-        say(f"{whose} are held back until {screen.when(until)}.")

@@ -1,15 +1,14 @@
-"""Commands that stop runs or hold them back."""
+"""Commands that cancel runs, pause work and silence alerts."""
 
 import sys
 from contextlib import suppress
 from typing import Annotated
 
-from tsbridge.api.control import Pause
+from tsbridge.api.control import Control, Pause
 from tsbridge.api.filters import Filters
-from tsbridge.api.runs import Runs
 from tsbridge.cli import filters, waiting
 from tsbridge.cli.common import named, option, say, switch
-from tsbridge.errors import WaitTimeout
+from tsbridge.errors import InvalidInput, WaitTimeout
 from tsbridge.states import State
 from tsbridge.text import counted
 
@@ -18,16 +17,14 @@ PATIENCE = 30  # the seconds for which `cancel` waits to see the runs end
 Paused = Annotated[str | None, named("[NAME]", "A job's name.")]
 PausedQueue = Annotated[str | None, option("The queue.", "QUEUE", "--queue")]
 
-bridge = Runs()
+bridge = Control()
 
 
+@filters.with_filters
 def cancel(
     runs: filters.Runs = None,
-    job: filters.Job = None,
-    batch: filters.Batch = None,
-    queue: filters.Queue = None,
-    since: filters.Since = None,
-    state: filters.States = None,
+    *,
+    chosen: Filters,
     dry_run: filters.DryRun = False,
     no_cleanup: Annotated[bool, switch("--no-cleanup", "Do not run a chain's clean-up steps.")] = False,
 ) -> None:
@@ -35,7 +32,6 @@ def cancel(
 
     Example: tsbridge cancel --batch photos
     """
-    chosen = Filters(job=job, batch=batch, queue=queue, since=since, state=state)
     one = filters.only_one(runs, chosen)
     if one and not dry_run:
         _cancel_one(one, cleanup=not no_cleanup)
@@ -53,7 +49,7 @@ def cancel(
 def _cancel_one(run: str, cleanup: bool) -> None:
     number = bridge.cancel(run, cleanup=cleanup)
     if _have_ended([number]):
-        ended = bridge.get(number)
+        ended = waiting.bridge.get(number)
         say(f"Run {number}: {ended.result}")
         if ended.steps:
             for line in waiting.tails(ended, [State.CANCELLED]):
@@ -68,9 +64,9 @@ def _have_ended(ids: list[int]) -> bool:
     """Another host acts only at its next tick, which is not waited for."""
     if not ids:
         return True
-    is_here = bridge.get(ids[0]).host == bridge.host_name()
+    is_here = waiting.bridge.get(ids[0]).host == waiting.bridge.host_name()
     with suppress(WaitTimeout):
-        bridge.wait_all(ids, PATIENCE if is_here else 0)
+        waiting.bridge.wait_all(ids, PATIENCE if is_here else 0)
         return True
     return False
 
@@ -129,3 +125,25 @@ def _described(pause: Pause) -> str:
     if pause.reason:
         words += f" ({pause.reason})"
     return words
+
+
+def silence(
+    job: Annotated[str | None, named("JOB", "A job's name. Default: all jobs and one-offs.")] = None,
+    duration: Annotated[str | None, option("For how long.", "DURATION", "--for")] = None,
+    reason: Annotated[str | None, option("Why, for `status` to show.", "TEXT")] = None,
+    off: Annotated[bool, switch("--off", "End the job's silence, or with no name every silence.")] = False,
+) -> None:
+    """Let jobs run, and hold back their alerts. What is still wrong at the end alerts then.
+
+    Example: tsbridge silence backup --for 2h
+    """
+    if off and (duration is not None or reason is not None):
+        raise InvalidInput("--off takes neither --for nor --reason")
+    whose = f"The alerts of {job}" if job else "Alerts"
+    if off:
+        say(f"{whose} are on again." if bridge.end_silence(job) else f"{whose} were not silenced.")
+    elif duration is None:
+        raise InvalidInput("say for how long, like --for 2h; or end a silence with --off")
+    else:
+        until = bridge.silence(job, duration=duration, reason=reason)
+        say(f"{whose} are held back until {until:%Y-%m-%d %H:%M:%S}.")

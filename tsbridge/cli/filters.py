@@ -5,19 +5,29 @@ from typing import Annotated
 
 from tsbridge.api.filters import Filters
 from tsbridge.cli.common import named, option, switch
+from tsbridge.cli.options import expanded, parameter
 
 Runs = Annotated[list[str] | None, named("[RUN]...", "Runs' ids, or a job's name for its running or latest run.")]
-Job = Annotated[str | None, option("Only this job's runs.", "NAME", "--job")]
-Batch = Annotated[str | None, option("Only this batch's runs.", "NAME", "--batch")]
-Queue = Annotated[str | None, option("Only this queue's runs.", "QUEUE", "--queue")]
-Since = Annotated[str | None, option("Only runs not yet ended then: a time, or 24h for that long ago.", "TIME")]
-States = Annotated[list[str] | None, option("Only runs in this state. May be repeated.", "STATE", "--state")]
 DryRun = Annotated[bool, switch("--dry-run", "Print the ids of the runs that it would touch, and change nothing.")]
+
+_OPTIONS = [
+    parameter("job", Annotated[str | None, option("Only this job's runs.", "NAME", "--job")]),
+    parameter("batch", Annotated[str | None, option("Only this batch's runs.", "NAME", "--batch")]),
+    parameter("queue", Annotated[str | None, option("Only this queue's runs.", "QUEUE", "--queue")]),
+    parameter(
+        "since",
+        Annotated[str | None, option("Only runs not yet ended then: a time, or 24h for that long ago.", "TIME")],
+    ),
+    parameter(
+        "state", Annotated[list[str] | None, option("Only runs in this state. May be repeated.", "STATE", "--state")]
+    ),
+]
+with_filters = expanded("chosen", _OPTIONS, dict)
 
 
 def only_one(runs: Sequence[str] | None, filters: Filters) -> str | None:
     """The run, if the command line names just one and has no filter."""
-    if runs and len(runs) == 1 and all(value is None for value in filters.values()):
+    if runs and len(runs) == 1 and not filters:
         return runs[0]
     return None
 

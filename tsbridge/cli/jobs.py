@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from typer import Argument, Context, Exit
+from typer import Argument, Context, Exit, Option
 
 from tsbridge.api.definitions import Defined, Definitions
 from tsbridge.cli import screen
@@ -11,7 +11,7 @@ from tsbridge.cli.options import with_keys
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs.keys import On
 from tsbridge.setup.review import Action, ChangeInfo, Review
-from tsbridge.text import counted, printable
+from tsbridge.text import counted, local, printable
 
 File = Annotated[str, Argument(metavar="FILE", help="A jobs file, or - for standard input.", show_default=False)]
 SIGNS = {Action.ADDED: "+", Action.CHANGED: "~", Action.REMOVED: "-"}
@@ -69,7 +69,7 @@ def _tell(verdict: str, defined: Defined) -> None:
     if defined.schedule:
         say(f"{defined.schedule}.")
     if defined.next_due:
-        say(f"It is next due {screen.ahead(defined.next_due.timestamp())}.")
+        say(f"It is next due {screen.ahead(defined.next_due, local(bridge.home.now()))}.")
     _warn(defined)
 
 
@@ -192,3 +192,11 @@ def export(
     print(exported.text, end="")
     for note in exported.notes:
         say(note)
+
+
+def graph(name: Name, format: Annotated[str, Option(metavar="mermaid|dot", help="The language.")] = "mermaid") -> None:
+    """Print a chain as a Mermaid or DOT graph.
+
+    Example: tsbridge graph backup --format dot
+    """
+    print(bridge.graph(name, format), end="")

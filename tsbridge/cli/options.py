@@ -1,4 +1,4 @@
-"""Gives a command an option for each key that `Definition` declares."""
+"""Gives commands whole sets of options, such as one for each key that `Definition` declares."""
 
 import functools
 import inspect
@@ -13,30 +13,40 @@ from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.keys import Key, On, Option, Takes
 
 Command = Callable[..., None]
+Decorator = Callable[[Command], Command]
 REPEATABLE = Takes.SEVERAL | Takes.PAIRS
 
 
-def with_keys(on: On) -> Callable[[Command], Command]:
-    """The command's parameter `keys` gets the options that were given, as the jobs file would have them."""
-    offered = {name: (key, key.option) for name, key in Definition.declared().items() if key.option and key.on & on}
+def expanded(name: str, options: list[inspect.Parameter], gather: Callable[[dict[str, object]], object]) -> Decorator:
+    """Put options in the place of a command's parameter, which gets what `gather` makes of those that were given."""
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def with_options(**arguments: object) -> None:
-            keys = {}
-            for name, (key, option) in offered.items():
-                given = arguments.pop(name)
-                if given is not None:
-                    keys[name] = _written(name, key, option, given)
-            command(**arguments, keys=keys)
+            given = {each.name: value for each in options if (value := arguments.pop(each.name)) is not None}
+            command(**arguments, **{name: gather(given)})
 
-        own = [each for each in inspect.signature(command).parameters.values() if each.name != "keys"]
-        parameters = own + [_parameter(name, option) for name, (_, option) in offered.items()]
+        parameters = []
+        for own in inspect.signature(command).parameters.values():
+            parameters += options if own.name == name else [own.replace(kind=own.KEYWORD_ONLY)]
         with_options.__dict__["__signature__"] = inspect.Signature(parameters)
         with_options.__annotations__ = {each.name: each.annotation for each in parameters}
         return with_options
 
     return decorate
+
+
+def parameter(name: str, annotation: object) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def with_keys(on: On) -> Decorator:
+    """The command's parameter `keys` gets the options that were given, as the jobs file would have them."""
+    offered = {name: (key, key.option) for name, key in Definition.declared().items() if key.option and key.on & on}
+    options = [_parameter(name, option) for name, (_, option) in offered.items()]
+    return expanded(
+        "keys", options, lambda given: {name: _written(name, *offered[name], given[name]) for name in given}
+    )
 
 
 def _flags(name: str, option: Option) -> tuple[str, ...]:
@@ -59,8 +69,7 @@ def _parameter(name: str, option: Option) -> inspect.Parameter:
         kind = list[kind]
         help += " May be repeated."
     declared = typer.Option(*_flags(name, option), help=help, metavar=option.metavar or None, show_default=False)
-    annotation = Annotated[kind | None, declared]
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+    return parameter(name, Annotated[kind | None, declared])
 
 
 def _written(name: str, key: Key, option: Option, given: Any) -> object:

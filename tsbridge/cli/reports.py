@@ -64,7 +64,7 @@ def _below(lines: list[str], height: int) -> str:
 
 def _lines(found: Status, json: bool, all_hosts: bool, room: int) -> list[str]:
     if json:
-        return [screen.indented_json(found)]
+        return [screen.as_json(found, indent=2)]
     if not all_hosts:
         return dashboard.lines(found, max(1, room))
     hosts = [found, *found.other_hosts]

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Context
 
 from tsbridge.api.filters import Filters
+from tsbridge.api.starting import Starting
 from tsbridge.api.submitting import Submitting
 from tsbridge.cli import common, filters, waiting
 from tsbridge.cli.common import Name, Wait, Which, option, pairs, say, switch
@@ -73,7 +74,9 @@ def run(
     """
     variables = dict(pairs(env, "--env"))
     params = dict(pairs(param, "--param"))
-    make = partial(bridge.run, name, env=variables, params=params, start=start or (), mark=_marks(mark), force=force)
+    make = partial(
+        Starting().run, name, env=variables, params=params, start=start or (), mark=_marks(mark), force=force
+    )
     _start(make, wait, follow)
 
 
@@ -168,13 +171,11 @@ def _listed(source: str) -> dict[int, str]:
     return commands
 
 
+@filters.with_filters
 def wait(
     runs: filters.Runs = None,
-    job: filters.Job = None,
-    batch: filters.Batch = None,
-    queue: filters.Queue = None,
-    since: filters.Since = None,
-    state: filters.States = None,
+    *,
+    chosen: Filters,
     timeout: Annotated[str | None, option("Give up after this long. The runs go on.", "DURATION")] = None,
 ) -> None:
     """Wait for runs to end. By default, for all that are due. Exit with 0 if all succeeded.
@@ -183,17 +184,14 @@ def wait(
 
     Example: tsbridge wait --batch photos --timeout 1h
     """
-    chosen = Filters(job=job, batch=batch, queue=queue, since=since, state=state)
     waiting.wait_for_chosen(runs or None, timeout, chosen)
 
 
+@filters.with_filters
 def retry(
     runs: filters.Runs = None,
-    job: filters.Job = None,
-    batch: filters.Batch = None,
-    queue: filters.Queue = None,
-    since: filters.Since = None,
-    state: filters.States = None,
+    *,
+    chosen: Filters,
     dry_run: filters.DryRun = False,
     wait: Wait = False,
     follow: Follow = False,
@@ -202,19 +200,18 @@ def retry(
 
     Example: tsbridge retry --batch photos
     """
-    chosen = Filters(job=job, batch=batch, queue=queue, since=since, state=state)
     left: dict[str, list[int]] = defaultdict(list)  # by the reason
     one = filters.only_one(runs, chosen)
     if one and not dry_run:
-        _start(partial(bridge.retry, one), wait, follow)
+        _start(partial(Starting().retry, one), wait, follow)
         return
     if follow and not one:
         raise InvalidInput("--follow is for one run")
 
     def make() -> list[int]:
         if one:
-            return [bridge.retry(one, dry_run=True)]
-        return bridge.retry_many(
+            return [Starting().retry(one, dry_run=True)]
+        return Starting().retry_many(
             runs or None, dry_run=dry_run, passed_over=lambda run, why: left[why].append(run), **chosen
         )
 
@@ -235,4 +232,4 @@ def resume(run: Which, start: Start = None, mark: Mark = None, wait: Wait = Fals
 
     Example: tsbridge resume 42 --mark upload=succeeded
     """
-    _start(partial(bridge.resume, run, start=start or (), mark=_marks(mark)), wait, follow)
+    _start(partial(Starting().resume, run, start=start or (), mark=_marks(mark)), wait, follow)

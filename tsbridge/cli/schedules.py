@@ -4,7 +4,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from tsbridge.api.schedules import MOST_TIMES, BackfilledTime, Schedules
+from tsbridge.api.backfill import BackfilledTime, Backfills
+from tsbridge.api.schedules import MOST_TIMES, Schedules
 from tsbridge.cli.common import Json, Name, named, option, say, switch
 from tsbridge.errors import InvalidInput
 from tsbridge.states import State
@@ -66,7 +67,7 @@ def backfill(
     if give_up:
         if again or wait:
             raise InvalidInput("--give-up runs nothing, so it cannot go with --again or --wait")
-        holes = bridge.give_up_backfill(name, first, last, dry_run=dry_run)
+        holes = Backfills().give_up_backfill(name, first, last, dry_run=dry_run)
         for due in holes:
             print(due.isoformat())
         say(f"{'Would give' if dry_run else 'Gave'} up {counted(len(holes), 'due time')}.")
@@ -77,7 +78,7 @@ def backfill(
 
     def make() -> list[int]:
         """The ids include those of an earlier back-fill, whose wait may have been interrupted."""
-        times.extend(bridge.backfill(name, first, last, again=again, dry_run=dry_run))
+        times.extend(Backfills().backfill(name, first, last, again=again, dry_run=dry_run))
         return [time.run for time in times if time.run and time.passed_over != State.SUCCEEDED]
 
     will_wait = wait and not dry_run

@@ -4,15 +4,18 @@ import dataclasses
 import json
 import os
 import sys
-import time
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
+from typing import TYPE_CHECKING
 
 import typer
 from rich.cells import cell_len, set_cell_size
 
 from tsbridge.states import FAILURES, State
 from tsbridge.text import printable, span
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
 
 COLOURS: dict[str, str] = {State.SUCCEEDED: "green", State.RUNNING: "cyan"} | dict.fromkeys(FAILURES, "red")
 UNLIMITED = 1 << 20
@@ -99,16 +102,12 @@ def when(moment: datetime | None) -> str:
     return f"{moment:%Y-%m-%d %H:%M:%S}" if moment else ""
 
 
-def ago(moment: datetime, now: datetime | None = None) -> str:
-    """Pass the time of the report that `moment` is from, if it has one."""
-    reference = now.timestamp() if now else time.time()
-    return span(round(reference - moment.timestamp()))
+def ago(moment: datetime, now: datetime) -> str:
+    return span(round(now.timestamp() - moment.timestamp()))
 
 
-def ahead(moment: datetime | float, now: datetime | None = None) -> str:
-    if not isinstance(moment, datetime):
-        moment = datetime.fromtimestamp(moment)
-    days = (moment.date() - (now or datetime.fromtimestamp(time.time())).date()).days
+def ahead(moment: datetime, now: datetime) -> str:
+    days = (moment.date() - now.date()).days
     if days == 0:
         return f"today {moment:%H:%M}"
     if days == 1:
@@ -122,35 +121,19 @@ def length(duration: float | None) -> str:
     return "" if duration is None else span(duration)
 
 
-def plain(value: object) -> object:
-    """The value as JSON holds it. Dataclasses and named tuples become objects."""
-    if value is None or isinstance(value, str | int | float):
-        return value
+def fields_of(value: "DataclassInstance") -> dict[str, object]:
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+
+
+def _for_json(value: "datetime | Mapping[str, object] | DataclassInstance") -> object:
     if isinstance(value, datetime):
         return value.isoformat()
-    if isinstance(value, Mapping):
-        return {key: plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple) and not hasattr(value, "_asdict"):
-        return [plain(item) for item in value]
-    return plain(fields_of(value))
+    return dict(value) if isinstance(value, Mapping) else fields_of(value)
 
 
-def fields_of(value: object) -> dict[str, object]:
-    """The fields of a dataclass or a named tuple, for a caller that adds to them."""
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if hasattr(value, "_asdict"):
-        return dict(value._asdict())
-    raise TypeError(f"a {type(value).__name__} has no form in JSON")
-
-
-def as_json(value: object) -> str:
-    return json.dumps(plain(value))
-
-
-def indented_json(value: object) -> str:
-    return json.dumps(plain(value), indent=2)
+def as_json(value: object, indent: int | None = None) -> str:
+    return json.dumps(value, default=_for_json, indent=indent)
 
 
 def print_json(value: object) -> None:
-    print(indented_json(value))
+    print(as_json(value, indent=2))

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from tsbridge.api.filters import BesideJob
+from tsbridge.api.filters import Filters
 from tsbridge.api.inspecting import RunDetails
 from tsbridge.cli import filters, screen, waiting
 from tsbridge.cli.common import AllHosts, Json, Limit, Which, named, option, say, switch
@@ -23,13 +23,11 @@ FIXED_COLUMNS = 39  # what the code, the two times and the gaps take of a line o
 WIDEST_LABEL = 80
 
 
+@filters.with_filters
 def history(
     words: Annotated[list[str] | None, named("[NAME | RUN...]", "Only this job's runs, or these ids.")] = None,
-    job: filters.Job = None,
-    batch: filters.Batch = None,
-    queue: filters.Queue = None,
-    since: filters.Since = None,
-    state: filters.States = None,
+    *,
+    chosen: Filters,
     problems: Annotated[bool, switch("--problems", "Only failed, timeout, lost, missed and stalled runs.")] = False,
     summary: Annotated[bool, switch("--summary", "A line for each job and batch. Default: the last 7d.")] = False,
     limit: Limit = 20,
@@ -41,18 +39,18 @@ def history(
     Example: tsbridge history --problems --since 24h
     """
     ids = [word for word in words or () if word.isdecimal()] or None
-    names = {word for word in [*(words or ()), job] if word is not None and not word.isdecimal()}
+    names = {word for word in [*(words or ()), chosen.get("job")] if word is not None and not word.isdecimal()}
     if len(names) > 1:
         raise InvalidInput("name one job at most")
     if ids and len(ids) < len(words or ()):
         raise InvalidInput("give either a job's name or ids")
-    name = names.pop() if names else job
-    chosen = BesideJob(batch=batch, queue=queue, since=since, state=state)
+    if names:
+        chosen["job"] = names.pop()
     if summary:
-        lines = bridge.summary(name, runs=ids, problems=problems, all_hosts=all_hosts, **chosen)
+        lines = bridge.summary(runs=ids, problems=problems, all_hosts=all_hosts, **chosen)
         _print_summary(lines, json, all_hosts)
         return
-    runs = bridge.history(name, runs=ids, problems=problems, limit=limit, all_hosts=all_hosts, **chosen)
+    runs = bridge.history(runs=ids, problems=problems, limit=limit, all_hosts=all_hosts, **chosen)
     if json:
         _print_json_list(runs)
     else:

@@ -11,10 +11,10 @@ from typer import Exit
 
 from tsbridge.api.filters import Filters
 from tsbridge.api.inspecting import Inspecting
+from tsbridge.api.watching import Progress
 from tsbridge.cli.common import say
 from tsbridge.errors import Unavailable
 from tsbridge.reports.history import RunInfo
-from tsbridge.reports.watching import Progress
 from tsbridge.states import FAILURES, State
 from tsbridge.text import counted, printable, some_ids, span
 

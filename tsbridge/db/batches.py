@@ -19,9 +19,7 @@ batch_name = values.matching(r"\w[\w.-]{0,63}", "is not a batch's name: use up t
 _NAMED = (Batch.name == given("name"), Batch.host == given("host"))
 _FIND = Statement(Batch, lambda: Batch.select().where(*_NAMED))
 _GROW = Statement(Batch, lambda: Batch.update(size=Batch.size + given("count"), touched_at=given("now")).where(*_NAMED))
-_ADD_ABSENT = Statement(Batch, lambda: Batch.update(absent=Batch.absent + given("count")).where(*_NAMED))
 _IS_NOT_DONE = (Run.state << (*UNFINISHED, *FAILURES, State.CANCELLED), Run.retried_as.is_null())
-_LAST_RUN = Statement(Run, lambda: Run.select(fn.MAX(Run.id)))
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,7 @@ class BatchProgress:
 
 
 def last_run_id() -> int:
-    return int(_LAST_RUN.tuples()[0][0] or 0)
+    return int(Run.select(fn.MAX(Run.id)).scalar() or 0)
 
 
 def new_batch(host: str, now: float) -> str:
@@ -66,7 +64,7 @@ def reserve(host: str, name: str, count: int, now: float) -> int:
 
 def add_absent(host: str, name: str, count: int) -> None:
     """In a transaction. A position without a run would otherwise be taken for one that is done."""
-    _ADD_ABSENT.execute(host=host, name=name, count=count)
+    Batch.update(absent=Batch.absent + count).where(Batch.name == name, Batch.host == host).execute()
 
 
 def note_pruned(ids: list[int]) -> None:

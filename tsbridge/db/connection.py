@@ -3,13 +3,13 @@
 import os
 import sqlite3
 import sys
-import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import peewee
 
+from tsbridge import forks
 from tsbridge.db import migrations
 from tsbridge.db.dialects import Database, Sqlite
 from tsbridge.db.fields import db
@@ -35,7 +35,6 @@ class _Target(NamedTuple):
     pid: int
 
 
-_turn = threading.RLock()
 _connected_to: _Target | None = None
 _borrowers = 0
 
@@ -48,7 +47,7 @@ def connected(url: str, home: Home, variables: Mapping[str, str] | None = None) 
     dropped it, or another tsbridge has upgraded the tables.
     """
     global _borrowers
-    with _turn:
+    with forks.lock:
         _borrowers += 1
         try:
             target = _Target(url, variables or home.settings.env, home.path, os.getpid())
@@ -103,9 +102,8 @@ def close() -> None:
 
 
 def _before_fork() -> None:
-    _turn.acquire()
     if not _borrowers:  # if it is lent, this is tsbridge's own fork, which execs at once
         close()
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_turn.release, after_in_child=_turn.release)
+forks.closers.append(_before_fork)

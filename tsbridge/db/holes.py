@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from peewee import fn
 
 from tsbridge.db.models import Job, Run
-from tsbridge.db.statements import Statement, given
+from tsbridge.db.statements import tuples
 from tsbridge.states import FAILURES, UNFINISHED, Origin, State
 
 
@@ -19,7 +19,8 @@ class Hole:
     state: State
 
 
-def _query() -> object:
+def open_holes(host: str) -> list[Hole]:
+    """By job, and the oldest first. A success for another due time does not close one."""
     later = Run.alias()
     is_being_filled = later.state << (State.SUCCEEDED, *UNFINISHED)
     # A back-fill that failed again is the hole now. One that was cancelled has filled nothing.
@@ -33,17 +34,10 @@ def _query() -> object:
         is_being_filled | is_replaced,
     )
     job = Job.select(Job.id).where(Job.name == Run.job, Job.host == Run.host)
-    return (
+    holes = (
         Run.select(Run.job, Run.due_at, Run.id, Run.state)
-        .where(Run.origin == Origin.BACKFILL, Run.waits.is_null(), Run.state << FAILURES, Run.host == given("host"))
+        .where(Run.origin == Origin.BACKFILL, Run.waits.is_null(), Run.state << FAILURES, Run.host == host)
         .where(fn.EXISTS(job), ~fn.EXISTS(closing))
         .order_by(Run.job, Run.due_at)
     )
-
-
-_HOLES = Statement(Run, _query)
-
-
-def open_holes(host: str) -> list[Hole]:
-    """By job, and the oldest first. A success for another due time does not close one."""
-    return [Hole(job, due, run, State(state)) for job, due, run, state in _HOLES.tuples(host=host)]
+    return [Hole(*row) for row in tuples(holes)]

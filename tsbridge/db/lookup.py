@@ -12,14 +12,12 @@ from tsbridge.text import quoted, unknown
 
 LONGEST_ID = 18  # digits that fit every database's integers
 
-_JOBS = Statement(Job, lambda: Job.select().where(Job.name == given("name")))
 _QUEUE = Statement(Queue, lambda: Queue.select().where(Queue.host == given("host"), Queue.name == given("name")))
-_KEYED = Statement(Run, lambda: Run.select().where(Run.key_hash == given("hash")).order_by(Run.id.desc()).limit(1))
 
 
 def find_job(host: str, name: str) -> Job:
     """This host's job of that name, or else another host's, if only one has it."""
-    jobs = {job.host: job for job in _JOBS.rows(name=values.job_name(name))}
+    jobs = {job.host: job for job in Job.select().where(Job.name == values.job_name(name))}
     if host in jobs:
         return jobs[host]
     if len(jobs) == 1:
@@ -83,7 +81,7 @@ def run_by_key(host: str, key: str) -> Run:
     """The latest run with this key: on this host, or else on another."""
     others = [other.name for other in Host.select(Host.name).where(Host.name != host)]
     for name in (host, *others):
-        if run := _KEYED.first(hash=hash_of_key(name, key)):
+        for run in Run.select().where(Run.key_hash == hash_of_key(name, key)).order_by(Run.id.desc()).limit(1):
             return run
     raise NotFound(f"there is no run with the key {quoted(key)}")
 

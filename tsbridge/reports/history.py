@@ -1,21 +1,18 @@
 """Runs as the API and `--json` show them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
 from peewee import chunked
 
-from tsbridge.db.access import open_home
 from tsbridge.db.models import Attempt, Run
-from tsbridge.db.selection import IDS_AT_ONCE, Selection
-from tsbridge.home import Home
+from tsbridge.db.selection import IDS_AT_ONCE
 from tsbridge.jobs.definitions import command_line
 from tsbridge.states import SkippedBy, State, exit_status, result_in_words
 from tsbridge.text import clip, local, tell_apart
 
 NOT_STARTED = "not_started"
-PAGE = 1000
 NARROWEST_COMMAND = 12
 LONGEST_NAME = 64
 
@@ -183,24 +180,6 @@ def attempts_of(run: int) -> list[AttemptInfo]:
     """Those that have ended, oldest first."""
     facts = [column for column in Attempt._meta.sorted_fields if column is not Attempt.output]
     return [attempt_info(row) for row in Attempt.select(*facts).where(Attempt.run == run).order_by(Attempt.id)]
-
-
-def newest_first(home: Home, selection: Selection) -> Iterator[RunInfo]:
-    """The database is free between the pages, which begin small since most callers want only the first few runs."""
-    with open_home(home):
-        parts = list(selection.parts())
-    size = 25
-    for conditions in parts:
-        query = Run.select().where(*conditions).order_by(Run.id.desc())
-        rest = query
-        while True:
-            with open_home(home):
-                page = infos(list(rest.limit(size)))
-            yield from page
-            if len(page) < size:
-                break
-            rest = query.where(Run.id < page[-1].id)
-            size = min(4 * size, PAGE)
 
 
 def labels(runs: Sequence[RunInfo], width: int) -> list[str]:

@@ -6,17 +6,12 @@ from tsbridge.db import locks
 from tsbridge.db.access import open_home
 from tsbridge.db.fields import db
 from tsbridge.db.models import LongList, Run
-from tsbridge.db.statements import Statement, given
 from tsbridge.home import Home
 from tsbridge.scheduler import transitions
 from tsbridge.states import State, Waits
 
 PART = 10_000  # runs in one transaction
 ABANDONED_AFTER = 300  # seconds without a sign of life from the process that stores a list
-
-_ABANDONED = Statement(
-    LongList, lambda: LongList.select().where(LongList.host == given("host"), LongList.touched_at < given("before"))
-)
 
 
 def settle(home: Home, number: int) -> None:
@@ -52,6 +47,8 @@ def _held(record: LongList) -> list[Expression]:
 def recover(home: Home) -> None:
     """Finish with the lists whose callers have died."""
     with open_home(home) as host:
-        abandoned = _ABANDONED.rows(host=host.name, before=home.now() - ABANDONED_AFTER)
+        abandoned = list(
+            LongList.select().where(LongList.host == host.name, LongList.touched_at < home.now() - ABANDONED_AFTER)
+        )
     for record in abandoned:
         settle(home, record.id)

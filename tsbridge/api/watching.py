@@ -2,38 +2,32 @@
 
 import time
 from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple, Self, TypeVar, TypeVarTuple
+from typing import Self, TypeVar, TypeVarTuple
 
 from peewee import chunked
 
-from tsbridge.db.access import open_home
+from tsbridge.api.base import Base
 from tsbridge.db.fields import db
 from tsbridge.db.models import Run
 from tsbridge.db.selection import IDS_AT_ONCE, with_ids
-from tsbridge.db.statements import Statement, given
 from tsbridge.errors import Unavailable, WaitTimeout
 from tsbridge.home import Home
 from tsbridge.reports import endless
 from tsbridge.reports.history import is_done
-from tsbridge.runner import wakeup
 from tsbridge.states import UNFINISHED, State
 from tsbridge.text import counted
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
-SHORTEST_PAUSE = 0.005
-LONGEST_PAUSE = 0.25
+SHORTEST_SLEEP = 0.005
+LONGEST_SLEEP = 0.25
 COUNT_EVERY = 0.5
 COUNTING_SHARE = 0.02  # of the time, at most
 
-_IN_RANGE = Run.id.between(given("first"), given("last"))
-_UNFINISHED = Statement(Run, lambda: Run.select(Run.id, Run.state).where(Run.state << UNFINISHED, _IN_RANGE))
 
-
-class Watch:
+class Watch(Base):
     """Paces the looks at the database, outlasts a restart of it, and refuses a wait that cannot end."""
 
     def __init__(
@@ -43,16 +37,16 @@ class Watch:
         is_patient: bool = True,
         on_trouble: Callable[[str], object] | None = None,
     ) -> None:
-        self.home = home
+        super().__init__(home)
         self._timeout = timeout
         self._is_patient = is_patient
         self._on_trouble = on_trouble
         self._began = time.monotonic()
-        self._rang_after = 0.0
+        self._woke_after = 0.0
         self._errors_since: float | None = home.now()  # until one has been told
         self.awaited: Collection[int] = ()
         self._caller = endless.caller_in(home)
-        self._has_paused = False
+        self._has_slept = False
 
     def __enter__(self) -> Self:
         return self
@@ -74,7 +68,7 @@ class Watch:
         has_failed = False
         while True:
             try:
-                with open_home(self.home):
+                with self._opened():
                     return look(*arguments)
             except Unavailable as error:
                 if not self._is_patient:
@@ -84,21 +78,20 @@ class Watch:
                 if self._on_trouble and not has_failed:
                     self._on_trouble(str(error))
                 has_failed = True
-            time.sleep(LONGEST_PAUSE)
+            time.sleep(LONGEST_SLEEP)
 
-    def pause(self) -> None:
-        """Longer as time goes by. It rings too, so that no tick is needed to notice a death or a distant result."""
+    def sleep(self) -> None:
+        """Longer as time goes by. It wakes the scheduler too, to notice a death or a distant result without a tick."""
         elapsed = self.elapsed
-        is_time_to_ring = elapsed - self._rang_after > min(1 + elapsed / 20, 15)
-        if is_time_to_ring or not self._has_paused:
+        is_time_to_wake = elapsed - self._woke_after > min(1 + elapsed / 20, 15)
+        if is_time_to_wake or not self._has_slept:
             self._refuse_if_endless()
-        self._has_paused = True
-        if is_time_to_ring:
-            self._rang_after = elapsed
-            with suppress(OSError):
-                wakeup.ring(self.home.path)
+        self._has_slept = True
+        if is_time_to_wake:
+            self._woke_after = elapsed
+            self._wake()
             self._tell_of_error()
-        time.sleep(min(SHORTEST_PAUSE + elapsed / 100, LONGEST_PAUSE))
+        time.sleep(min(SHORTEST_SLEEP + elapsed / 100, LONGEST_SLEEP))
 
     def _refuse_if_endless(self) -> None:
         """It is asked again and again, since a queue may lose slots, and a run that had one may wait for a retry."""
@@ -127,11 +120,6 @@ class Progress:
     time_left: float | None  # in seconds, at the pace seen so far
 
 
-class _Ending(NamedTuple):
-    is_done: bool
-    retried_as: int | None = None
-
-
 class _Awaited:
     """With `follows_retries`, a run that failed and was retried gives its place to the retry."""
 
@@ -145,38 +133,29 @@ class _Awaited:
 
     def has_last_ended(self) -> bool:
         """Runs mostly end in order, so this one cheap look tells when to count them all."""
-        return not _UNFINISHED.tuples(first=self._last, last=self._last)
+        return not Run.select().where(Run.id == self._last, Run.state << UNFINISHED).exists()
 
     def count(self) -> None:
-        states = dict(_UNFINISHED.tuples(first=min(self.open), last=max(self.open)))
+        in_range = Run.id.between(min(self.open), max(self.open))
+        states = dict(db.execute(Run.select(Run.id, Run.state).where(Run.state << UNFINISHED, in_range)))
         ended = self.open.difference(states)
         if self._follows_retries:
             ended |= self.failed
-        for number, ending in _endings(ended).items():
-            self._take_in(number, ending)
-        self.open = self.open - self.done - self.failed
+        columns = Run.select(Run.id, Run.state, Run.skipped_by, Run.retried_as)
+        parts = chunked(sorted(ended), IDS_AT_ONCE)
+        rows = [row for part in parts for row in db.execute(columns.where(with_ids(part)))]
+        self.failed |= ended  # also one that has been pruned, since nothing is known of it
+        replaced = set()
+        for number, state, skipped_by, retried_as in rows:
+            if is_done(state, skipped_by):
+                self.done.add(number)
+            elif self._follows_retries and retried_as is not None:
+                replaced.add(number)
+                self.open.add(retried_as)
+        self.failed = self.failed - self.done - replaced
+        self.open = self.open - self.done - ended
         self.running = sum(states.get(number) == State.RUNNING for number in self.open)
         self._last = max(self.open, default=0)
-
-    def _take_in(self, number: int, ending: _Ending) -> None:
-        self.open.discard(number)
-        if ending.is_done:
-            self.done.add(number)
-        elif self._follows_retries and ending.retried_as is not None:
-            self.failed.discard(number)
-            self.open.add(ending.retried_as)
-        else:
-            self.failed.add(number)
-
-
-def _endings(ids: set[int]) -> dict[int, _Ending]:
-    """A run that has been pruned counts as failed, since nothing is known of it. The oldest come first."""
-    endings = dict.fromkeys(sorted(ids), _Ending(is_done=False))
-    for part in chunked(list(endings), IDS_AT_ONCE):
-        query = Run.select(Run.id, Run.state, Run.skipped_by, Run.retried_as).where(with_ids(part))
-        for number, state, skipped_by, retried_as in db.execute(query):
-            endings[number] = _Ending(is_done(state, skipped_by), retried_as)
-    return endings
 
 
 def wait_for(
@@ -198,7 +177,7 @@ def wait_for(
                 raise WaitTimeout(f"{counted(len(runs.open), 'run')} had not ended in time")
         if runs.open:
             watch.awaited = runs.open
-            watch.pause()
+            watch.sleep()
     return sorted(runs.failed)
 
 

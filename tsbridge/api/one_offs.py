@@ -1,0 +1,56 @@
+"""Stores one-offs, however many. While a run has not ended, no other gets its key."""
+
+from collections.abc import Iterable, Sequence
+
+from peewee import chunked
+
+from tsbridge.db import batches, lookup
+from tsbridge.db.fields import db
+from tsbridge.db.models import Run
+from tsbridge.db.selection import IDS_AT_ONCE
+from tsbridge.db.statements import insert, insert_all
+
+
+def give_key(run: Run, key: str | None) -> None:
+    if key is not None:
+        run.key = key
+        run.key_hash = run.open_key = lookup.hash_of_key(run.host, key)
+
+
+def holders_of_keys(runs: Iterable[Run]) -> dict[str, Run]:
+    """The unfinished runs that have the keys of these, by hash."""
+    holders = {}
+    for hashes in chunked((run.key_hash for run in runs if run.key_hash), IDS_AT_ONCE):
+        for holder in Run.select(Run.id, Run.open_key).where(Run.open_key << hashes):
+            holders[str(holder.open_key)] = holder
+    return holders
+
+
+def store(runs: Sequence[Run], now: float) -> list[int]:
+    """Return each one's id, or else that of the unfinished run that has its key. Only those stored get an `id`.
+
+    They share a host and a batch. The caller has locked the host, unless they have neither keys nor a batch.
+    """
+    holders = holders_of_keys(runs)
+    answers = [holders.setdefault(run.key_hash, run) if run.key_hash else run for run in runs]
+    new = [run for run, answer in zip(runs, answers, strict=True) if answer is run]
+    if new and new[0].batch is not None and new[0].position is None:
+        first = batches.reserve(new[0].host, new[0].batch, len(new), now)
+        for position, run in enumerate(new, first):
+            run.position = position
+    if len(new) == 1:
+        insert(new[0])
+    elif new:
+        _insert_together(new)
+    return [answer.id for answer in answers]
+
+
+def _insert_together(runs: list[Run]) -> None:
+    """Not every database returns the ids of a bulk insert, so they are looked up by position."""
+    before = batches.last_run_id()
+    insert_all(runs)
+    later = Run.select(Run.id, Run.host, Run.batch, Run.position).where(Run.id > before)
+    place = (runs[0].host, runs[0].batch)
+    ids = {position: number for number, host, batch, position in db.execute(later) if (host, batch) == place}
+    for run in runs:
+        run.id = ids[run.position]

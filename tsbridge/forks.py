@@ -1,0 +1,25 @@
+"""Makes an application's forks safe. A child would wait for ever for what another thread was in the middle of.
+
+So a thread holds `lock` while it uses the database or may import something, and a fork waits for the lock.
+"""
+
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from threading import RLock
+else:
+    from _thread import RLock  # every worker and hook loads this, and `threading` is slow to load
+
+lock = RLock()
+closers: "list[Callable[[], None]]" = []  # of what must not cross a fork
+
+
+def _before_fork() -> None:
+    lock.acquire()
+    for close in closers:
+        close()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=lock.release, after_in_child=lock.release)
