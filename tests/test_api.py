@@ -74,7 +74,7 @@ def test_forks_each_have_their_own_connection_and_get_no_zombies(site):
     assert [run.state for run in site.runs()] == ["succeeded"] * 17
 
 
-@pytest.mark.parametrize("slow_module", ["tsbridge.db.models", "difflib"])
+@pytest.mark.parametrize("slow_module", ["peewee", "tsbridge.db.models", "difflib"])
 def test_a_fork_in_the_middle_of_another_threads_import_does_not_hang_the_child(site, slow_module):
     script = f"""if True:
         import os, signal, sys, threading, tsbridge

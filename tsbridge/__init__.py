@@ -23,6 +23,7 @@ else:
         return sorted(name for name in _api() if not name.startswith("_"))
 
     def _api() -> dict[str, object]:
+        forks.guard()
         with forks.lock:
             from tsbridge.api import bridge
 

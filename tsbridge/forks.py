@@ -14,12 +14,21 @@ else:
 
 lock = RLock()
 closers: "list[Callable[[], None]]" = []  # of what must not cross a fork
+_is_guarding = False
+
+
+def guard() -> None:
+    """From now on forks wait. The latest handler runs first, and a thread that has our lock may need logging's."""
+    global _is_guarding
+    import logging  # noqa: F401
+
+    with lock:
+        if not _is_guarding:
+            os.register_at_fork(before=_before_fork, after_in_parent=lock.release, after_in_child=lock.release)
+        _is_guarding = True
 
 
 def _before_fork() -> None:
     lock.acquire()
     for close in closers:
         close()
-
-
-os.register_at_fork(before=_before_fork, after_in_parent=lock.release, after_in_child=lock.release)

@@ -107,3 +107,4 @@ def _before_fork() -> None:
 
 
 forks.closers.append(_before_fork)
+forks.guard()
