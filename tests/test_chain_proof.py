@@ -214,6 +214,25 @@ def test_a_large_chain_with_no_failure_rule_is_offered_one_for_all_steps(shape):
     assert findings(rules)["can_stall"].rule == (" OR ".join(f"{step} FAILED" for step in SHAPES[shape]), "END 1")
 
 
+def test_800_tangled_steps_that_share_an_answer_to_failure_are_decided():
+    assert findings(large(layers(40, 20, parents=3), "clean_up")) == {}
+
+
+def test_a_stop_near_the_end_does_not_make_the_order_of_earlier_steps_matter():
+    shape = layers(1, 12) | {f"s{12 + lane}": [f"s{lane}"] for lane in range(12)}
+    *rules, (done, _) = large(shape, "completed")
+    rules += written(
+        f"{done} -> START report; report SUCCEEDED -> END 0; report FAILED -> START undo, dog; dog COMPLETED -> END 1;"
+        f"undo COMPLETED AND NOT ({done.replace('COMPLETED', 'SUCCEEDED')}) -> STOP dog"
+    )
+    assert not any(finding.is_stall for finding in findings(rules).values())
+
+
+def test_a_long_story_counts_its_successes_and_names_what_went_wrong():
+    stall = findings(large(SHAPES["line"], "each", forgotten="s57"))["can_stall"]
+    assert stall.message == "s0 succeeds, 55 more steps succeed, s56 succeeds, s57 fails" + STALL
+
+
 def test_a_large_chain_still_gets_its_warnings():
     rules = [*large(SHAPES["tangle"], "each"), ("s5 FAILED", "START tidy"), ("orphan FAILED", "END 3")]
     assert set(findings(rules, more_steps=["orphan"])) == {"never_starts", "never_fires", "start_overridden"}

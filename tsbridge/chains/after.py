@@ -28,7 +28,9 @@ def parse(after: Mapping[str, Sequence[str]], cleans_up: Mapping[str, str]) -> D
     steps = tuple(after)
     index = names.index_steps(steps)
     undoes = names.check_clean_ups(steps, index, cleans_up)
-    written = {step: _spelt(step, after, steps, index) for step in steps}
+    written = {
+        step: _unique(names.spelt(name, f"steps.{step}.after", steps, index) for name in after[step]) for step in steps
+    }
     waits_for = dict(written)
     for clean_up, undone in undoes.items():
         waits_for[clean_up] = _unique([*written[clean_up], undone])
@@ -47,13 +49,6 @@ def parse(after: Mapping[str, Sequence[str]], cleans_up: Mapping[str, str]) -> D
             found |= ancestors[earlier] | bit[earlier]
         ancestors[step] = found
     return Dependencies(steps, written, undoes, waits_for, followers, in_order, bit, ancestors)
-
-
-def _spelt(
-    step: str, after: Mapping[str, Sequence[str]], steps: Sequence[str], index: Mapping[str, int]
-) -> tuple[str, ...]:
-    place = f"steps.{step}.after"
-    return _unique(name if name in after else names.spelt(name, place, steps, index) for name in after[step])
 
 
 def _unique(steps: Iterable[str]) -> tuple[str, ...]:

@@ -62,10 +62,9 @@ def refuse_stalling(definition: Definition, plan: ChainPlan | None) -> None:
 
 def _begun_by_plan(chain: Chain, plan: ChainPlan, ended: dict[str, int]) -> Chain:
     """A chain whose ordinary runs are the runs that this one has under the plan."""
-    index = {name: step for step, name in enumerate(chain.steps)}
-    known = {index[name]: c.exit_value(code) for name, code in ended.items()}
-    known |= {index[name]: c.WAITING for name in plan.passes_over}
-    first = tuple(index[name] for name in plan.start)
+    known = {chain.places[name]: c.exit_value(code) for name, code in ended.items()}
+    known |= {chain.places[name]: c.WAITING for name in plan.passes_over}
+    first = tuple(chain.places[name] for name in plan.start)
     one_has_ended = c.any_of(c.Test(step, c.FINISHED) for step in first)
     nothing_started = [c.WAITING] * len(chain.steps)
 
@@ -90,6 +89,6 @@ def _missing_steps(chain: Chain, plan: ChainPlan, ended: dict[str, int]) -> list
     for rule in chain.rules:
         if rule.reads - never_run and not c.holds(rule.condition, possible):
             missing |= rule.reads & never_run
-    # A step that was passed over is the cause of the others, so it comes first.
+    # A step that was omitted is the cause of the others, so it comes first.
     causes = set(plan.passes_over)
     return sorted((name for name in chain.steps if name in missing), key=lambda name: name not in causes)

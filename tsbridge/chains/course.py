@@ -7,13 +7,10 @@ steps' rows, so any process can take over at any point.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from tsbridge.chains.after import Dependencies
 from tsbridge.chains.evaluate import STOPPED_STEP, Step, StepState, completed
-from tsbridge.chains.orders import EVERY_STEP, AfterOrder, Due, Order, Outputs, RuleOrder
+from tsbridge.chains.orders import AT_THE_END, EVERY_STEP, Due, Evaluation, Outputs, order_of
 from tsbridge.chains.outline import Outline
 from tsbridge.chains.progress import OPERATOR, ChainPlan, Seen, StepCause
-
-AT_THE_END = "the chain's end"
 
 
 @dataclass(frozen=True)
@@ -78,9 +75,8 @@ class Course:
         self.open: set[str] = set()  # the steps that have started, and whose end has not been taken in
         self.secrets: set[str] = set()  # that the outputs of its steps hold
 
-        self._order: Order = AfterOrder(outline) if isinstance(outline, Dependencies) else RuleOrder(outline)
+        self._order = order_of(outline, plan)
         self._first_steps = plan.start
-        self._passed_over = set(plan.passes_over)
         self._has_begun = False
         self._places: dict[str, int] = {}  # in the order of starting
         self._delayed: dict[str, float] = {}
@@ -90,14 +86,11 @@ class Course:
         for clean_up, undone in outline.undoes.items():
             self._clean_ups_of.setdefault(undone, []).append(clean_up)
         self._owed: set[str] = set()  # the clean-ups whose step has run, and that have not started
-        self._due_clean_ups: dict[str, Due] = {}  # those of them that wait only for other clean-ups, under `after`
-        self._held_back: dict[str, dict[str, str]] = {}  # under rules: the `holds_back` of each open clean-up
+        self._due_clean_ups: dict[str, StepCause] = {}  # those of them that are due, and wait for their turn
+        self._next_clean_ups: dict[str, dict[str, str]] = {}  # under rules: the `holds_back` of each open clean-up
         self._outputs = Outputs()
         self._started_at_the_end: set[str] = set()
         self._moves: list[Move] = []
-        if isinstance(outline, Dependencies):
-            for name in plan.passes_over:
-                self._order.note(name, NOT_NEEDED.step)
 
     # What it is told.
 
@@ -131,12 +124,9 @@ class Course:
 
     def advance(self, now: float) -> list[Move]:
         """Carry out the moves in their order. If no step is `open` afterwards, the chain is over."""
-        if not self._has_begun:
-            self._has_begun = True
-            self._begin(now)
-        elif isinstance(self.outline, Dependencies):
-            # Under `after` an evaluation is harmless at any time, and finds the clean-ups that were waiting.
-            self._evaluate(now)
+        if not self.is_closing:
+            self._act_on(self._order.begin(self._has_begun), now)
+        self._has_begun = True
         while self._take_next_end():
             self._evaluate(now)
         self._start_a_clean_up()
@@ -157,12 +147,12 @@ class Course:
         """Those of the steps that succeeded."""
         return self._outputs.of(EVERY_STEP)
 
-    def _begin(self, now: float) -> None:
-        if self.is_closing or isinstance(self.outline, Dependencies) or not self._first_steps:
-            self._evaluate(now)
-            return
-        for name in self._first_steps:
-            self._start(name, StepCause(OPERATOR))
+    def exit_code(self) -> int | None:
+        """Once it is over. None if it has stalled."""
+        if self.end_code is not None:
+            return self.end_code
+        codes = (ending.step.code for ending in self.endings.values() if not ending.is_blocked)
+        return self._order.code_without_end(codes)
 
     def _take_next_end(self) -> bool:
         """After a STOP, no other end is taken in until the stopped steps have gone and been evaluated."""
@@ -179,9 +169,9 @@ class Course:
         name = next(iter(self._arrived))
         self._take_in(name, self._arrived.pop(name))
         self._moves.append(SeeStep(name, Seen.ENDED))
-        held_back = self._held_back.pop(name, None)
-        if held_back and not self.is_closing:
-            self._start_in_reverse({other: StepCause(started_by) for other, started_by in held_back.items()})
+        following = self._next_clean_ups.pop(name, None)
+        if following and not self.is_closing:
+            self._start_in_reverse({other: StepCause(started_by) for other, started_by in following.items()})
         return True
 
     def _take_in(self, name: str, ending: Ending) -> None:
@@ -203,7 +193,9 @@ class Course:
         for name in [name for name, until in self._delayed.items() if until <= now]:
             del self._delayed[name]
             self._order.note(name, Step(StepState.RUNNING))
-        evaluation = self._order.evaluate()
+        self._act_on(self._order.evaluate(), now)
+
+    def _act_on(self, evaluation: Evaluation, now: float) -> None:
         to_stop = list(evaluation.stop)
         if evaluation.end is not None:
             self.end_code = evaluation.end
@@ -212,9 +204,9 @@ class Course:
         for name in dict.fromkeys(to_stop):
             self._begin_stopping(name)
             self._moves.append(SeeStep(name, Seen.STOPPING))
-        self._take_turns([due for due in evaluation.due if due.name not in self._passed_over], now)
+        self._take_turns(evaluation.due, now)
 
-    def _take_turns(self, steps: list[Due], now: float) -> None:
+    def _take_turns(self, steps: Sequence[Due], now: float) -> None:
         """Clean-ups start first, so that with one slot no service stays down while the other steps run."""
         clean_ups_by_delay: dict[int, dict[str, StepCause]] = {}
         others: dict[str, StepCause] = {}
@@ -224,12 +216,12 @@ class Course:
             is_blocked = due.blocked_by is not None
             if undone is None and is_blocked:
                 self._skip(due.name, cause, f"it comes after {due.blocked_by}, which did not succeed", is_blocked)
-            elif undone is None:
+            elif undone is None or due.started_by == OPERATOR:
                 others[due.name] = cause
             elif due.name not in self._owed and due.name not in self._first_steps:
                 self._skip(due.name, cause, f"{undone} never started, so there is nothing to clean up", is_blocked)
-            elif isinstance(self.outline, Dependencies):
-                self._due_clean_ups[due.name] = due
+            elif due.can_wait:
+                self._due_clean_ups[due.name] = cause
             else:
                 clean_ups_by_delay.setdefault(due.delay, {})[due.name] = cause
         for clean_ups in clean_ups_by_delay.values():
@@ -261,7 +253,7 @@ class Course:
         if cause.is_final:
             self._started_at_the_end.add(name)
         if cause.holds_back:
-            self._held_back[name] = cause.holds_back
+            self._next_clean_ups[name] = cause.holds_back
         state = StepState.RUNNING
         if cause.delayed_until is not None:
             self._delayed[name] = cause.delayed_until
@@ -277,8 +269,8 @@ class Course:
     # Clean-ups that no rule has started.
 
     def _start_a_clean_up(self) -> None:
-        if not self.open and not isinstance(self.outline, Dependencies):
-            self.is_closing = True  # if no rule has ended it, it has stalled
+        if not self.open and not self._due_clean_ups:
+            self.is_closing = True  # nothing is left that could make a step due
         if self.skips_clean_up:
             return
         if self.is_closing:
@@ -293,23 +285,15 @@ class Course:
             del self._delayed[first]
         if self.open or not self._owed:
             return
-        free = [name for name in self._owed if not self._comes_after_an_owed_one(name)]
+        free = [name for name in self._owed if not any(self._order.comes_after(name, other) for other in self._owed)]
         self._start(max(free, key=self._undoing_order), StepCause(AT_THE_END, is_final=True))
 
-    def _comes_after_an_owed_one(self, name: str) -> bool:
-        outline = self.outline
-        return isinstance(outline, Dependencies) and any(outline.comes_after(name, other) for other in self._owed)
-
     def _start_a_due_clean_up(self) -> None:
-        assert isinstance(self.outline, Dependencies)
-        after = self.outline.after
-        # One with no `after` waits until nothing else can run.
-        ready = [name for name in self._due_clean_ups if after[name] or not self.open]
+        ready = [name for name, cause in self._due_clean_ups.items() if cause.started_by != AT_THE_END or not self.open]
         running = [name for name in self.outline.undoes if name in self.open]
         first = max(ready + running, key=self._undoing_order, default=None)
         if first in ready:
-            started_by = self._due_clean_ups[first].started_by if after[first] else AT_THE_END
-            self._start(first, StepCause(started_by))
+            self._start(first, self._due_clean_ups[first])
             self._moves.insert(0, self._moves.pop())  # it goes before the steps that became due with it
 
     def _undoing_order(self, clean_up: str) -> tuple[float, int, str]:

@@ -5,7 +5,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from tsbridge.chains import condition as c
-from tsbridge.chains.rules import Action, Chain, Verb
+from tsbridge.chains.rules import STATES, Action, Chain, Verb
 
 STALL = "nothing is running and no rule ends the chain"
 
@@ -21,15 +21,6 @@ class StepState(StrEnum):
     STOPPED = "STOPPED"
 
 
-_VALUES = {
-    StepState.NOT_STARTED: c.WAITING,
-    StepState.SCHEDULED: c.DELAYED,
-    StepState.RUNNING: c.WORKING,
-    StepState.SUCCEEDED: c.SUCCESS,
-    StepState.STOPPED: c.HALTED,
-}
-
-
 class Step(NamedTuple):
     state: StepState = StepState.NOT_STARTED
     code: int | None = None
@@ -37,7 +28,7 @@ class Step(NamedTuple):
     @property
     def value(self) -> int:
         if self.state != StepState.FAILED:
-            return _VALUES[self.state]
+            return STATES[self.state]
         if self.code and 0 < self.code <= 255:
             return c.exit_value(self.code)
         # A failure with no usable code must still be a failure to the rules.
@@ -107,13 +98,12 @@ def _end_code(action: Action, values: Sequence[int]) -> int:
 
 def possible_values(chain: Chain, ended: Mapping[str, int], started: Iterable[str], barred: Iterable[str]) -> list[int]:
     """At least every value that each step can come to have, given the codes of those that have ended."""
-    index = {name: step for step, name in enumerate(chain.steps)}
     possible = [c.WAITING] * len(chain.steps)
     for name, code in ended.items():
-        possible[index[name]] = c.exit_value(code)
+        possible[chain.places[name]] = c.exit_value(code)
     for name in started:
-        possible[index[name]] = c.ANYTHING
-    never = {index[name] for name in barred}
+        possible[chain.places[name]] = c.ANYTHING
+    never = {chain.places[name] for name in barred}
     readers: list[list[int]] = [[] for _ in chain.steps]
     start_rules = [place for place, rule in enumerate(chain.rules) if rule.action.verb == Verb.START]
     for place in start_rules:

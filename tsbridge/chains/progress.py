@@ -17,7 +17,7 @@ class ChainPlan:
     resumes: int | None = None  # the run whose steps it keeps
     scratch: str | None = None
     keeps: dict[str, int] = field(default_factory=dict)  # those steps, with their rows; a marked one keeps only outputs
-    passes_over: list[str] = field(default_factory=list)  # the steps that do not run, because of `start`
+    passes_over: list[str] = field(default_factory=list)  # the steps that are omitted because of `start`
 
     @property
     def is_given(self) -> bool:
@@ -26,7 +26,7 @@ class ChainPlan:
 
     @property
     def is_partial(self) -> bool:
-        """Some steps were passed over on an operator's word, so its success says nothing of the job's health."""
+        """Some steps were omitted on an operator's word, so its success says nothing of the job's health."""
         return bool(self.marks or self.passes_over)
 
 

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from tsbridge.chains.after import Dependencies
 from tsbridge.chains.course import Course
 from tsbridge.chains.evaluate import STALL, StepState
 from tsbridge.chains.names import listing
@@ -28,10 +27,9 @@ def result_of(course: Course, stop: State | None, why: str | None, nested_failur
         clauses.append(STALL)
     failed = [name for name, ending in course.endings.items() if ending.step.state == StepState.FAILED]
     clauses += _clause("failed steps", [_with_code(course, name) for name in failed if name not in failed_clean_ups])
+    clauses += _clause("stopped", _stopped(course))
     if stop is not None and stop != State.MISSED:
         clauses += _cut_off_clauses(course, failed_clean_ups)
-    elif isinstance(course.outline, Dependencies):
-        clauses += _clause("stopped", _stopped(course))
     if not failed_clean_ups:
         return ChainResult(state, code, "; ".join(clauses) or None)
 
@@ -44,14 +42,9 @@ def result_of(course: Course, stop: State | None, why: str | None, nested_failur
 
 
 def _state_and_code(course: Course, stop: State | None) -> tuple[State, int | None]:
-    if stop == State.TIMEOUT:
-        return stop, FIXED_CODES[stop]
     if stop is not None:
-        return stop, None
-    code = course.end_code
-    if isinstance(course.outline, Dependencies):
-        codes = (ending.step.code for ending in course.endings.values() if not ending.is_blocked)
-        code = next(filter(None, codes), 0)
+        return stop, FIXED_CODES[stop] if stop == State.TIMEOUT else None
+    code = course.exit_code()
     if code is None:
         return State.STALLED, None
     return (State.FAILED if code else State.SUCCEEDED), code
@@ -94,7 +87,6 @@ def _cut_off_clauses(course: Course, failed_clean_ups: list[str]) -> list[str]:
         elif not _has_run(course, name):
             never_ran.append(name)
     return [
-        *_clause("stopped", _stopped(course)),
         *_clause("never ran", never_ran),
         *_clause("cleaned up", cleaned_up),
         *_clause("clean-up left out", not_cleaned_up),

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from enum import StrEnum
+from functools import lru_cache, reduce
+from operator import eq, ge, gt, le, lt, ne, or_
 from typing import NamedTuple, NoReturn, TypeVar
 
 from tsbridge.chains import condition as c
@@ -17,28 +19,18 @@ MAX_TOTAL_LENGTH = 1_000_000
 MAX_NESTING = 50
 
 _TOKEN = re.compile(rf"""{NAME}|"[^"]*"|'[^']*'|[0-9]+:[0-9:]*|[-+]?[0-9]+|[<>!]=|<>|\S""")
-_OUTCOMES = {"SUCCEEDED": c.SUCCESS, "FAILED": c.FAILURE, "STOPPED": c.HALTED, "COMPLETED": c.FINISHED}
-_STATES = {
+_RESULTS = {"SUCCEEDED": c.SUCCESS, "FAILED": c.FAILURE, "STOPPED": c.HALTED}
+_OUTCOMES = {**_RESULTS, "COMPLETED": c.FINISHED}
+STATES = {
     "NOT_STARTED": c.WAITING,
     "SCHEDULED": c.DELAYED,
     "RUNNING": c.WORKING,
-    "SUCCEEDED": c.SUCCESS,
-    "FAILED": c.FAILURE,
-    "STOPPED": c.HALTED,
+    **_RESULTS,
     "PAUSED": 0,  # Oracle's rules may name these two states, but no step here is ever in them
     "STALLED": 0,
 }
 _COMPLETED = {"TRUE": c.FINISHED, "FALSE": c.UNFINISHED}
-# For each comparison: whether it holds when the left side is less than, equal to and greater than the right.
-_COMPARISONS = {
-    "=": (False, True, False),
-    "!=": (True, False, True),
-    "<>": (True, False, True),
-    "<": (True, False, False),
-    "<=": (True, True, False),
-    ">": (False, False, True),
-    ">=": (False, True, True),
-}
+_COMPARISONS = {"=": eq, "!=": ne, "<>": ne, "<": lt, "<=": le, ">": gt, ">=": ge}
 T = TypeVar("T")
 
 
@@ -69,6 +61,7 @@ class Chain(NamedTuple):
     steps: tuple[str, ...]
     rules: tuple[Rule, ...]
     undoes: Mapping[str, str]  # for each clean-up, the step that it undoes
+    places: Mapping[str, int]  # each step's index in `steps`
 
 
 def parse(steps: Sequence[str], rules: Sequence[tuple[str, str]], cleans_up: Mapping[str, str] | None = None) -> Chain:
@@ -79,7 +72,8 @@ def parse(steps: Sequence[str], rules: Sequence[tuple[str, str]], cleans_up: Map
         raise InvalidInput(f"a chain's rules may have at most {MAX_TOTAL_LENGTH:,} characters in all")
     index = names.index_steps(steps)
     undoes = names.check_clean_ups(steps, index, cleans_up or {})
-    undone_by = {index[clean_up.upper()]: index[undone.upper()] for clean_up, undone in undoes.items()}
+    places = {name: step for step, name in enumerate(steps)}
+    undone_by = {places[clean_up]: places[undone] for clean_up, undone in undoes.items()}
     parsed = []
     for number, (when, do) in enumerate(rules, 1):
         reader = _Reader(when, f"rule {number}, when", steps, index)
@@ -87,7 +81,7 @@ def parse(steps: Sequence[str], rules: Sequence[tuple[str, str]], cleans_up: Map
         action = _Reader(do, f"rule {number}, do", steps, index).action()
         rule = Rule(number, when, do, frozenset(reader.reads), condition, action, tuple(reader.impossible_codes))
         parsed += _guard_clean_ups(rule, steps, undone_by)
-    return Chain(tuple(steps), tuple(parsed), undoes)
+    return Chain(tuple(steps), tuple(parsed), undoes, places)
 
 
 def _guard_clean_ups(rule: Rule, steps: Sequence[str], undone_by: Mapping[int, int]) -> list[Rule]:
@@ -109,6 +103,11 @@ def _guard_clean_ups(rule: Rule, steps: Sequence[str], undone_by: Mapping[int, i
         guarded = c.all_of([rule.condition, c.Test(undone_by[step], c.FINISHED)])
         parts.append(rule._replace(condition=guarded, action=action._replace(steps=(step,))))
     return parts
+
+
+@lru_cache(maxsize=1024)  # the rules may name a code half a million times
+def _codes_that(compare: Callable[[int, int], bool], code: int) -> int:
+    return sum(c.exit_value(other) for other in range(256) if compare(other, code))
 
 
 class _Reader:
@@ -133,12 +132,12 @@ class _Reader:
         return condition
 
     def action(self) -> Action:
-        if self.accept("AFTER"):
+        verb = self.expect("START", "AFTER", "STOP", "END", wanted="START, AFTER, STOP or END")
+        if verb == "AFTER":
             action = self.delayed_start()
-        elif self.accept("END"):
+        elif verb == "END":
             action = self.end()
         else:
-            verb = self.expect("START", "STOP", wanted="START, AFTER, STOP or END")
             action = Action(Verb(verb), self.several(self.step))
         self.expect("", wanted="the end of the action (a rule has one action; commas separate steps)")
         return action
@@ -185,18 +184,11 @@ class _Reader:
         if not names_step and self.peek() in ("TRUE", "FALSE"):
             is_true = self.accept("TRUE", "FALSE") == "TRUE"
         elif self.at_integer():
-            is_true = self.compare_integers()
+            left = self.integer()
+            is_true = self.comparison()(left, self.integer())
         else:
             return self.test(negated)
         return c.FALSE if is_true == negated else c.TRUE
-
-    def compare_integers(self) -> bool:
-        left = self.integer()
-        if_less, if_equal, if_greater = self.comparison()
-        right = self.integer()
-        if left == right:
-            return if_equal
-        return if_less if left < right else if_greater
 
     def test(self, negated: bool) -> c.Test:
         is_sql = self.accept(":")
@@ -215,7 +207,7 @@ class _Reader:
 
     def attribute_mask(self) -> int:
         attribute = self.expect("STATE", "COMPLETED", wanted="state, completed or error_code")
-        words = _STATES if attribute == "STATE" else _COMPLETED
+        words = STATES if attribute == "STATE" else _COMPLETED
         masks = {f"'{word}'": mask for word, mask in words.items()}
         return self.membership(lambda: masks[self.expect(*masks)], "=, != or IN")
 
@@ -226,17 +218,15 @@ class _Reader:
 
     def code_mask(self) -> int:
         if self.peek() not in _COMPARISONS:
-            return c.EXITED & self.membership(lambda: self.around_code()[1], "a comparison or IN")
-        return sum(mask for wanted, mask in zip(self.comparison(), self.around_code(), strict=True) if wanted)
+            return c.EXITED & self.membership(lambda: self.codes_that(eq), "a comparison or IN")
+        return self.codes_that(self.comparison())
 
-    def around_code(self) -> tuple[int, int, int]:
-        """Read a code, and give the masks of the exit codes below, at and above it."""
+    def codes_that(self, compare: Callable[[int, int], bool]) -> int:
+        """Read a code, and give the mask of the exit codes that compare so with it."""
         code = self.integer()
         if not 0 <= code <= 255:
             self.impossible_codes.append(code)
-            return (0, 0, c.EXITED) if code < 0 else (c.EXITED, 0, 0)
-        bit = c.exit_value(code)
-        return c.EXITED & (bit - 1), bit, c.EXITED & ~(2 * bit - 1)
+        return _codes_that(compare, code)
 
     def membership(self, item: Callable[[], int], wanted: str) -> int:
         word = self.expect("=", "!=", "<>", "IN", "NOT", wanted=wanted)
@@ -245,9 +235,7 @@ class _Reader:
         if word == "NOT":
             self.expect("IN")
         self.expect("(", wanted='"("')
-        mask = 0
-        for member in self.several(item):
-            mask |= member
+        mask = reduce(or_, self.several(item))
         self.expect(")", wanted='a comma or ")"')
         return mask if word == "IN" else ~mask
 
@@ -257,7 +245,7 @@ class _Reader:
             self.fail(unknown("step", name, self.steps), back=1)
         return self.index[name.upper()]
 
-    def comparison(self) -> tuple[bool, bool, bool]:
+    def comparison(self) -> Callable[[int, int], bool]:
         return _COMPARISONS[self.expect(*_COMPARISONS, wanted="a comparison")]
 
     def at_integer(self) -> bool:

@@ -15,7 +15,9 @@ from tsbridge.text import clip
 
 def warnings(chain: Chain, skipped: frozenset[str], units: int) -> Iterator[Finding]:
     """Each of two searches may spend `units`."""
-    yield from _codes_out_of_range(chain)
+    places = dict.fromkeys(f"{code} in rule {rule.number}" for rule in chain.rules for code in rule.impossible_codes)
+    if places:
+        yield Finding("code_out_of_range", f"exit codes run from 0 to 255, so no step can have {listing(list(places))}")
     at_once = _ends_at_once(chain)
     if at_once:
         yield at_once
@@ -35,7 +37,10 @@ def warnings(chain: Chain, skipped: frozenset[str], units: int) -> Iterator[Find
         any_end = c.any_of(rule.condition for rule in _ends(chain.rules))
         overridden = [rule for rule in overridden if c.any_of([any_end, rule.condition]) == any_end]
 
-    yield from _never_starts(chain, {chain.steps[step] for step in started})
+    # A clean-up needs no rule: it starts if the step that it undoes does.
+    unstarted = [name for name in chain.steps if chain.places[chain.undoes.get(name, name)] not in started]
+    if unstarted:
+        yield Finding("never_starts", f"{listing(unstarted)} can never start")
     fired_numbers = {chain.rules[index].number for index in fired}
     unfired = [rule for rule in chain.rules if rule.number not in fired_numbers]
     if unfired:
@@ -52,12 +57,6 @@ def _ends(rules: Iterable[Rule]) -> list[Rule]:
     return [rule for rule in rules if rule.action.verb == Verb.END]
 
 
-def _codes_out_of_range(chain: Chain) -> Iterator[Finding]:
-    places = dict.fromkeys(f"{code} in rule {rule.number}" for rule in chain.rules for code in rule.impossible_codes)
-    if places:
-        yield Finding("code_out_of_range", f"exit codes run from 0 to 255, so no step can have {listing(list(places))}")
-
-
 def _ends_at_once(chain: Chain) -> Finding | None:
     nothing_started = [c.WAITING] * len(chain.steps)
     early = [rule for rule in _ends(chain.rules) if c.holds(rule.condition, nothing_started)]
@@ -67,13 +66,6 @@ def _ends_at_once(chain: Chain) -> Finding | None:
     if not c.monotone(early[0].condition):
         message += ': "x NOT SUCCEEDED" holds before x starts, so write "x COMPLETED AND x NOT SUCCEEDED"'
     return Finding("ends_at_once", message)
-
-
-def _never_starts(chain: Chain, started: set[str]) -> Iterator[Finding]:
-    # A clean-up needs no rule: it starts if the step that it undoes does.
-    unstarted = [name for name in chain.steps if chain.undoes.get(name, name) not in started]
-    if unstarted:
-        yield Finding("never_starts", f"{listing(unstarted)} can never start")
 
 
 def _success_after_failure(lint: "_LintSearch", moment: Moment) -> Finding:
@@ -97,7 +89,7 @@ class _LintSearch(Search):
 
     def __init__(self, chain: Chain, skipped: frozenset[str]) -> None:
         super().__init__(chain, outcomes_of(chain, frozenset()), Budget(0))
-        self.excused = {self.index[name] for name in (*skipped, *chain.undoes) if name in self.index}
+        self.excused = {chain.places[name] for name in (*skipped, *chain.undoes)}
         # Their failures mean something else, so they cannot stand in for other steps.
         for step in self.excused:
             self.roles[step] += len(chain.steps)

@@ -1,8 +1,11 @@
 """Decides, before a chain ever runs, whether any exit codes and finish order can stall it."""
 
+from itertools import groupby
+
 from tsbridge.chains import condition as c
 from tsbridge.chains.evaluate import STALL
 from tsbridge.chains.finding import Finding
+from tsbridge.chains.names import listing
 from tsbridge.chains.prover.lint import warnings
 from tsbridge.chains.prover.search import Budget, OverBudget, Story
 from tsbridge.chains.prover.simplify import Outcomes, outcomes_of
@@ -62,27 +65,14 @@ def _search(chain: Chain, outcomes: Outcomes) -> Story | None:
 def _tell(chain: Chain, story: Story) -> str:
     if not story:
         return f"no rule starts a step: {STALL}"
-    told = []
-    for step, value in story:
-        verb = _VERBS.get(value) or f"fails with {c.codes(value)[0]}"
-        told.append(f"{chain.steps[step]} {verb}")
-    if len(told) > MAX_TOLD:
-        told = _shortened(story, told)
-    return f"{', '.join(told)}: {STALL}"
+    told: list[str] = []
+    for is_success, events in groupby(story, key=lambda event: event[1] == c.SUCCESS):
+        words = [f"{chain.steps[step]} {_verb(value)}" for step, value in events]
+        if is_success and len(story) > MAX_TOLD and len(words) > 3:
+            words[1:-1] = [f"{len(words) - 2} more steps succeed"]
+        told += words
+    return f"{listing(told, MAX_TOLD)}: {STALL}"
 
 
-def _shortened(story: Story, told: list[str]) -> list[str]:
-    """Keep the start, the end and what went wrong, since the long middle is nearly always successes."""
-    notable = [place for place, (_, value) in enumerate(story) if value != c.SUCCESS]
-    short = []
-    next_untold = 0
-    for place in sorted({0, *notable[: MAX_TOLD // 2], len(told) - 1}):
-        between = [value for _, value in story[next_untold:place]]
-        if len(between) > 1:
-            verb = "succeed" if set(between) == {c.SUCCESS} else "finish"
-            short.append(f"{len(between)} more steps {verb}")
-        else:
-            short += told[next_untold:place]
-        short.append(told[place])
-        next_untold = place + 1
-    return short
+def _verb(value: int) -> str:
+    return _VERBS.get(value) or f"fails with {c.codes(value)[0]}"

@@ -65,7 +65,6 @@ class Search:
         self.chain = chain
         self.outcomes = outcomes
         self.budget = budget
-        self.index = {name: step for step, name in enumerate(chain.steps)}
         self.roles = roles_of(chain, outcomes)
         self.start_order: dict[int, None] = {}  # the steps that have started in any run, in the order first seen
         self.readers: list[set[int]] = [set() for _ in chain.steps]  # for each step, the rules that test it
@@ -145,7 +144,7 @@ class Search:
                 moment = self._evaluate(before, expired | events)
                 yield moment
                 if moment.decision.stop and moment.decision.end is None:
-                    todo.append((moment, {self.index[name]: c.HALTED for name in moment.decision.stop}))
+                    todo.append((moment, {self.chain.places[name]: c.HALTED for name in moment.decision.stop}))
 
     def _ways_for_delays_to_end(self, before: Moment | None, events: dict[int, int]) -> Iterable[dict[int, int]]:
         if before is None or not self.visible_delays:
@@ -193,7 +192,7 @@ class Search:
     def _carry_out_starts(self, decision: Decision, values: list[int]) -> list[int]:
         started = []
         for name, start in reversed(decision.start.items()):
-            step = self.index[name]
+            step = self.chain.places[name]
             values[step] = c.DELAYED if start.delay else c.WORKING
             self.start_order.setdefault(step)
             started.append(step)
@@ -237,10 +236,10 @@ class Search:
             self.budget.spend(self.costs[index])
             conditions[index] = c.assume(conditions[index], known)
 
-    def possible_while_running(self, moment: Moment, held: int) -> Sequence[int]:
-        """At least every value that each step can yet have, as long as the step `held` does not finish."""
+    def possible_while_running(self, moment: Moment, running: int) -> Sequence[int]:
+        """At least every value that each step can yet have, as long as the step `running` does not finish."""
         possible = [c.ANYTHING if value & c.ACTIVE else value for value in moment.values]
-        possible[held] = c.ACTIVE
+        possible[running] = c.ACTIVE
         todo = set(range(len(moment.conditions)))
         while todo:
             index = todo.pop()
