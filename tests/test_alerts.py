@@ -297,19 +297,21 @@ def test_600_failures_make_one_alert_daily_reminders_and_a_recovery(after):
     streak = Streak()
     raised = []
     for number in range(600):
-        streak, kind = folding.job_failed(streak, after, now=number * 300)
-        if kind:
+        streak = folding.one_more(streak)
+        if kind := folding.kind_of_alert(streak, after, now=number * 300):
+            streak = folding.reported(streak, number * 300 + DAY)
             raised.append((kind, streak.failures))
     assert raised == [("failure", after), ("reminder", after + 288), ("reminder", after + 576)]
     assert folding.job_succeeded(streak, [Failure(600, 0, count=600)], Failure(601, 0)) == (Streak(), [], True)
 
 
 def test_a_reminder_set_by_a_wrong_clock_is_due():
-    assert folding.job_failed(Streak(1, 0, 1, remind_at=1000 * DAY), 1, now=0)[1] == "reminder"
+    assert folding.kind_of_alert(Streak(2, 1, 1, remind_at=1000 * DAY), 1, now=0) == "reminder"
 
 
 def test_a_failure_that_nobody_heard_of_needs_no_recovery():
-    streak, _ = folding.job_failed(Streak(), 2, 0)
+    streak = folding.one_more(Streak())
+    assert folding.kind_of_alert(streak, 2, 0) is None
     assert folding.job_succeeded(streak, [Failure(1, 0)], Failure(2, 0)) == (Streak(), [], False)
 
 

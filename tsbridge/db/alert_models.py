@@ -165,6 +165,10 @@ class Payload:
     never_ran: list[str] | None = None
     waiting: list[int] | None = None
 
+    @property
+    def text(self) -> str:
+        return f"{self.title}\n{self.body.rstrip()}\n"
+
 
 class Alert(Row):
     host = CharField(100)

@@ -82,7 +82,7 @@ def prints_to_journal(home: Home) -> bool:
 def pass_on(home: Home, payload: Payload) -> None:
     """For what the tick prints. Cron mails that; where it cannot, this does, or logs it. Raises Unavailable."""
     if not has_sendmail(home):
-        _to_system_log(home, f"{payload.title}\n{payload.body.rstrip()}\n")
+        _to_system_log(home, payload.text)
     elif prints_to_journal(home):
         _send_mail(home, account().pw_name, payload)
 

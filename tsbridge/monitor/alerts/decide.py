@@ -1,12 +1,8 @@
 """The scheduler's door to alerts: it says what has happened, and this decides who is told."""
 
-from collections.abc import Iterable
-
-from tsbridge.db.alert_models import ONE_OFFS, AlertKind, Payload, Streak
-from tsbridge.db.holds import Holds
-from tsbridge.db.models import Host, Run
+from tsbridge.db.alert_models import ONE_OFFS, AlertKind, Streak
+from tsbridge.db.models import Run
 from tsbridge.db.reads import chains_around
-from tsbridge.home import Home
 from tsbridge.jobs.definitions import AlertOn
 from tsbridge.monitor.alerts import durations, folding, messages, of_jobs, of_one_offs
 from tsbridge.monitor.alerts.ledger import Ledger
@@ -14,26 +10,20 @@ from tsbridge.states import State
 from tsbridge.text import DAY, HOUR, printable
 
 
-class Alerter:
+class Alerter(Ledger):
     """Serves one cycle. Nothing is written until `flush`."""
-
-    def __init__(self, home: Home, host: Host, now: float, holds: Holds) -> None:
-        self.home = home
-        self.host = host
-        self.now = now
-        self._ledger = Ledger(host, now, holds)
 
     def run_ended(self, run: Run) -> None:
         """For every run that is not a step. A one-off costs no query, but for the first in a cycle that fails."""
         if run.job:
-            of_jobs.ended(self._ledger, run, self._ledger.stats_of(run.job))
+            of_jobs.ended(self, run, self.stats_of(run.job))
         else:
-            of_one_offs.ended(self._ledger, run)
+            of_one_offs.ended(self, run)
 
     def step_ended(self, run: Run) -> None:
         subject = durations.subject_of(run)
         if subject and run.state == State.SUCCEEDED and run.duration is not None:
-            stats = self._ledger.stats_of(subject)
+            stats = self.stats_of(subject)
             stats.durations = durations.remember(stats.durations, run.duration)
 
     def output_cut(self, run: Run, dropped_bytes: int) -> None:
@@ -45,35 +35,25 @@ class Alerter:
             self.post(messages.about_cut_output(run, dropped_bytes, self.now), outermost.definition.channels)
 
     def system_alert(self, subject: str, title: str, body: str, every: float = HOUR) -> None:
-        """An alert about tsbridge itself, repeated no more often than `every`. No silence holds it back."""
+        """An alert about tsbridge itself, repeated no more often than `every`. No silence applies to it."""
         if self._may_repeat(subject, every):
             text = printable(body, keep="\n")
             self.post(messages.plain(self.host.name, self.now, AlertKind.TROUBLE, printable(title), text))
 
     def forget_system_alert(self, subject: str) -> None:
         """The next one about this subject is news, and goes out at once."""
-        self._ledger.stats_of(f"({subject})").streak = Streak()
-
-    def post(self, payload: Payload, to: Iterable[str] | None = None) -> None:
-        self._ledger.post(payload, to)
-
-    def is_silenced(self, job: str | None) -> bool:
-        return self._ledger.is_silenced(job)
+        self.stats_of(f"({subject})").streak = Streak()
 
     def remind(self) -> None:
         """Tell of failures that were folded or silenced, without waiting for another."""
-        for stats in self._ledger.to_review():
+        for stats in self.to_review():
             if stats.subject.startswith(ONE_OFFS):
-                of_one_offs.review(self._ledger, stats)
+                of_one_offs.review(self, stats)
             else:
-                of_jobs.review(self._ledger, stats)
-
-    def flush(self) -> set[str]:
-        """Write what was decided, and return the channels that have new alerts."""
-        return self._ledger.flush()
+                of_jobs.review(self, stats)
 
     def _may_repeat(self, subject: str, every: float) -> bool:
-        stats = self._ledger.stats_of(f"({subject})")
+        stats = self.stats_of(f"({subject})")
         if not folding.has_come(stats.streak.remind_at or 0, self.now, longest_wait=every):
             return False
         stats.streak = Streak(remind_at=self.now + every)

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from tsbridge.db.alert_models import JobStats, find_stats, step_subject
 from tsbridge.db.holds import Holds, time_held
 from tsbridge.db.models import Hold, HoldKind, Run
-from tsbridge.db.statements import Statement, given
 from tsbridge.jobs.definitions import Definition
 from tsbridge.states import Origin, State
 from tsbridge.text import DAY, HOUR
@@ -18,7 +17,6 @@ WITHOUT_HISTORY = HOUR
 OF_A_ONE_OFF = DAY
 
 _STEP_COLUMNS = (Run.id, Run.job, Run.queue, Run.has_command, Run.started_at, Run.ended_at, Run.delayed)
-_STEPS = Statement(Run, lambda: Run.select(*_STEP_COLUMNS).where(Run.parent == given("chain")))
 
 
 def subject_of(run: Run) -> str | None:
@@ -72,7 +70,7 @@ def usual_duration(stats: JobStats | None) -> float | None:
         return None
     ordered = sorted(stats.durations)
     middle = len(ordered) // 2
-    return ordered[middle] if len(ordered) % 2 else (ordered[middle - 1] + ordered[middle]) / 2
+    return (ordered[middle] + ordered[-1 - middle]) / 2
 
 
 def allowance(run: Run, from_start: bool = False) -> float:
@@ -129,7 +127,7 @@ def pauses_of(run: Run, holds: Holds) -> list[Hold]:
 
 def _steps_within(chain: int) -> list[Run]:
     """Those of the chains that it nests too."""
-    steps = _STEPS.rows(chain=chain)
+    steps = list(Run.select(*_STEP_COLUMNS).where(Run.parent == chain))
     nested = [step for step in steps if not step.has_command and step.started_at is not None]
     return steps + [inner for step in nested for inner in _steps_within(step.id)]
 

@@ -16,9 +16,7 @@ EARLY_SUMMARIES = 3
 
 
 def is_due(streak: Streak, now: float) -> bool:
-    if streak.remind_at is None:
-        return False
-    return has_come(streak.remind_at, now)
+    return streak.remind_at is not None and has_come(streak.remind_at, now)
 
 
 def has_come(time: float, now: float, longest_wait: float = LONGEST_WAIT) -> bool:
@@ -34,16 +32,13 @@ def one_more(streak: Streak) -> Streak:
     return Streak(streak.failures + 1, streak.unreported + 1, streak.alerts, streak.remind_at)
 
 
-def job_failed(streak: Streak, after: int, now: float, is_news: bool = False) -> tuple[Streak, AlertKind | None]:
-    """The new streak, and the kind of alert to raise, if any."""
-    streak = one_more(streak)
+def kind_of_alert(streak: Streak, after: int, now: float, is_news: bool = False) -> AlertKind | None:
+    """For a job's failure, which the streak already counts."""
     if streak.failures < after:
-        return streak, None
+        return None
     if is_news or not streak.alerts:
-        return reported(streak, now + DAY), AlertKind.FAILURE
-    if is_due(streak, now):
-        return reported(streak, now + DAY), AlertKind.REMINDER
-    return streak, None
+        return AlertKind.FAILURE
+    return AlertKind.REMINDER if is_due(streak, now) else None
 
 
 def is_news(failure: Failure, earlier: Failure | None, alerted_at: Sequence[float], now: float) -> bool:

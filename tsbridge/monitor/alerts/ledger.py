@@ -8,12 +8,12 @@ from tsbridge.db.holds import Holds
 from tsbridge.db.models import Host, Run
 from tsbridge.db.reads import RUN_BY_ID
 from tsbridge.db.statements import Statement, given, insert_all, save_all
+from tsbridge.home import Home
 from tsbridge.jobs.definitions import AlertOn
 from tsbridge.monitor.alerts import folding, messages, outbox
 from tsbridge.states import FAILURES, State
 
 RECENT = 10
-COLUMNS = [name for name in JobStats._meta.fields if name not in ("id", "host", "subject")]
 
 # Without a second bound on each range, SQLite would read the whole table.
 _TO_REVIEW = Statement(
@@ -26,7 +26,8 @@ _TO_REVIEW = Statement(
 
 
 class Ledger:
-    def __init__(self, host: Host, now: float, holds: Holds) -> None:
+    def __init__(self, home: Home, host: Host, now: float, holds: Holds) -> None:
+        self.home = home
         self.host = host
         self.now = now
         self.holds = holds
@@ -73,9 +74,10 @@ class Ledger:
             self.tell(run, kind, count)
 
     def flush(self) -> set[str]:
-        """Returns the channels that have new alerts."""
+        """Write what was decided, and return the channels that have new alerts."""
         insert_all(stats for stats in self._stats.values() if stats.id is None)
-        save_all([stats for stats in self._stats.values() if stats.id is not None and stats.is_dirty()], *COLUMNS)
+        changed = [stats for stats in self._stats.values() if stats.id is not None and stats.is_dirty()]
+        save_all(changed, *sorted({column.name for stats in changed for column in stats.dirty_fields}))
         alerts = [alert for word, to in self._unsent for alert in outbox.post(self.host, self.now, word(), to)]
         self._stats.clear()
         self._unsent.clear()

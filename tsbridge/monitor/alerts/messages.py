@@ -88,14 +88,8 @@ def _add_steps(report: StepReport, chain: Run, prefix: str) -> None:
             _add_steps(report, step, f"{prefix}{name}.")
             continue
         report.commands[prefix + name] = step
-        if _was_stopped(step, chain):
+        if step.state == State.CANCELLED or step.state == chain.state == State.TIMEOUT:
             report.stopped.append(prefix + name)
-
-
-def _was_stopped(step: Run, chain: Run) -> bool:
-    if step.state == State.CANCELLED:
-        return True
-    return step.state == State.TIMEOUT and chain.state == State.TIMEOUT
 
 
 def _how_steps_failed(steps: StepReport) -> str:

@@ -56,15 +56,15 @@ def _failed(ledger: Ledger, stats: JobStats, run: Run, failure: Failure, unfolde
     unmended = stats.unmended or []
     earlier = next((each for each in unmended if folding.same_work(each, failure)), None)
     is_news = folding.is_news(failure, earlier, stats.alerted_at or [], now)
-    streak, kind = folding.job_failed(before, run.definition.alert_after, now, is_news)
-    kind = unfolded or kind
+    streak = folding.one_more(before)
+    kind = unfolded or folding.kind_of_alert(streak, run.definition.alert_after, now, is_news)
 
     if kind == AlertKind.RESULT or (run.definition.alert == AlertOn.NEVER and not unfolded):
         streak = replace(before, failures=before.failures + 1)
     elif ledger.is_silenced(run.job) and (kind or before.alerts):
-        streak = replace(folding.one_more(before), remind_at=now)  # so it is told when the silence ends
+        streak = replace(streak, remind_at=now)  # so it is told when the silence ends
     elif kind:
-        streak = folding.reported(folding.one_more(before), now + DAY)
+        streak = folding.reported(streak, now + DAY)
         failure = replace(failure, was_reported=True)
         stats.alerted_at = [*(stats.alerted_at or []), now][-folding.NEW_FAILURES_A_DAY :]
         if not unfolded:

@@ -2,21 +2,10 @@
 
 from tsbridge.db.alert_models import ONE_OFFS, AlertKind, JobStats, Streak
 from tsbridge.db.models import Run
-from tsbridge.db.statements import Statement, given
 from tsbridge.jobs.definitions import AlertOn
 from tsbridge.monitor.alerts import folding
 from tsbridge.monitor.alerts.ledger import Ledger, note_failure, note_latest
 from tsbridge.states import ACTIVE, FAILURES, Origin, Waits
-
-_WAITING = Statement(
-    Run,
-    lambda: (
-        Run.select(Run.id)
-        .where(Run.origin == Origin.ONE_OFF, Run.waits == Waits.SLOT, Run.host == given("host"))
-        .limit(1)
-    ),
-)
-_ACTIVE_ORIGINS = Statement(Run, lambda: Run.select(Run.origin).where(Run.state << ACTIVE, Run.host == given("host")))
 
 
 def ended(ledger: Ledger, run: Run) -> None:
@@ -61,4 +50,7 @@ def _set_streak(stats: JobStats, streak: Streak, now: float) -> None:
 
 
 def _are_drained(host: str) -> bool:
-    return not _WAITING.tuples(host=host) and (Origin.ONE_OFF,) not in _ACTIVE_ORIGINS.tuples(host=host)
+    waiting = Run.select(Run.id).where(Run.origin == Origin.ONE_OFF, Run.waits == Waits.SLOT, Run.host == host)
+    # Asked for the origin too, the database could read every one-off in the history.
+    active = Run.select(Run.origin).where(Run.state << ACTIVE, Run.host == host)
+    return not waiting.exists() and all(run.origin != Origin.ONE_OFF for run in active)

@@ -13,13 +13,13 @@ from peewee import fn
 from tsbridge.db.access import open_home
 from tsbridge.db.alert_models import Alert, AlertKind, Payload
 from tsbridge.db.models import Host
-from tsbridge.db.statements import Statement, change, given, save_all, tuples
+from tsbridge.db.statements import change, save_all, tuples
 from tsbridge.errors import Error, InvalidInput, Unavailable
 from tsbridge.home import Home
 from tsbridge.jobs.channels import Channel
 from tsbridge.monitor.alerts import channels, messages, survival
 from tsbridge.monitor.alerts.folding import has_come
-from tsbridge.runner import records, wakeup
+from tsbridge.runner import wakeup
 from tsbridge.text import HOUR
 
 LATER = 15 * 60  # between tries once an alert is an hour old; until then, every tick tries
@@ -27,25 +27,19 @@ CHANNELS_FILE = "channels.json"
 HANDED_FILE = "handed.json"  # the alerts that the last tick left to their channels' processes, with their tries
 CRASH_MARK = "locks/crash_reported"
 
-_UNDELIVERED = Statement(Alert, lambda: Alert.select().where(Alert.next_try >= 0, Alert.host == given("host")))
-_TRIES = Statement(
-    Alert,
-    lambda: Alert.select(Alert.id, Alert.channel, Alert.tries).where(Alert.next_try >= 0, Alert.host == given("host")),
-)
-_UNTRIED_CHANNELS = Statement(
-    Alert,
-    lambda: Alert.select(Alert.channel).where(Alert.next_try == 0, Alert.tries == 0, Alert.host == given("host")),
-)
+_UNDELIVERED = Alert.next_try >= 0
 
 
 def _due(host: Host, now: float) -> list[Alert]:
     """Oldest first, but somebody is waiting for a test."""
-    due = [alert for alert in _UNDELIVERED.rows(host=host.name) if has_come(alert.next_try or 0, now, LATER)]
+    undelivered = Alert.select().where(_UNDELIVERED, Alert.host == host.name)
+    due = [alert for alert in undelivered if has_come(alert.next_try or 0, now, LATER)]
     return sorted(due, key=lambda alert: (alert.payload.kind != AlertKind.TEST, alert.id))
 
 
 def untried_channels(host: Host) -> set[str]:
-    return {channel for (channel,) in _UNTRIED_CHANNELS.tuples(host=host.name) if channel in host.channels}
+    untried = Alert.select(Alert.channel).where(Alert.next_try == 0, Alert.tries == 0, Alert.host == host.name)
+    return host.channels.keys() & {alert.channel for alert in untried}
 
 
 def serve(home: Home, channel: str, listener: wakeup.Listener) -> None:
@@ -82,7 +76,8 @@ def stranded_channels(home: Home, host: Host) -> list[str]:
         return []
     # This comes first, since a process records its tries before it goes.
     unattended = [name for name in host.channels if not survival.is_listening(home, f"deliver.{name}")]
-    untried = {channel for alert, channel, tries in _TRIES.tuples(host=host.name) if handed.get(str(alert)) == tries}
+    alerts = Alert.select(Alert.id, Alert.channel, Alert.tries).where(_UNDELIVERED, Alert.host == host.name)
+    untried = {alert.channel for alert in alerts if handed.get(str(alert.id)) == alert.tries}
     return [name for name in unattended if name in untried]
 
 
@@ -97,12 +92,14 @@ def _try(home: Home, channel: Channel, payload: Payload) -> str | None:
 
 
 def _record(alert: Alert, error: str | None, now: float) -> None:
+    alert.tries += 1
+    alert.error = error
+    alert.next_try = None
     if error is None:
-        change(alert, tries=alert.tries + 1, error=None, next_try=None, delivered_at=now)
-    elif alert.payload.kind == AlertKind.TEST:
-        change(alert, tries=alert.tries + 1, error=error, next_try=None)
-    else:
-        change(alert, tries=alert.tries + 1, error=error, next_try=0 if now - alert.created_at < HOUR else now + LATER)
+        alert.delivered_at = now
+    elif alert.payload.kind != AlertKind.TEST:
+        alert.next_try = 0 if now - alert.created_at < HOUR else now + LATER
+    alert.save(only=alert.dirty_fields)
 
 
 def retry(home: Home, host: Host, now: float) -> str | None:
@@ -132,20 +129,16 @@ def retry(home: Home, host: Host, now: float) -> str | None:
 
 def _as_refused(alert: Alert) -> Payload:
     title = f"The channel {alert.channel} has not taken this alert yet: {alert.error}"
-    return replace(alert.payload, title=title, body=_as_text(alert.payload))
+    return replace(alert.payload, title=title, body=alert.payload.text)
 
 
 def _print(home: Home, payloads: list[Payload]) -> None:
     """They go on as one mail, as with cron, under the first one's title."""
     if payloads:
         first, *others = payloads
-        together = replace(first, body="\n".join([f"{first.body.rstrip()}\n", *map(_as_text, others)]))
-        print(_as_text(together), flush=True)
+        together = replace(first, body="\n".join([f"{first.body.rstrip()}\n", *(other.text for other in others)]))
+        print(together.text, flush=True)
         channels.pass_on(home, together)
-
-
-def _as_text(payload: Payload) -> str:
-    return f"{payload.title}\n{payload.body.rstrip()}\n"
 
 
 @dataclass(frozen=True)
@@ -157,7 +150,7 @@ class Refusal:
 def refusals(host: Host) -> dict[str, Refusal]:
     """The channels that have been tried in vain, and still have those alerts to deliver."""
     refused = Alert.select(Alert.channel, fn.COUNT(Alert.id), fn.MAX(Alert.id)).where(
-        Alert.next_try >= 0, Alert.tries > 0, Alert.host == host.name
+        _UNDELIVERED, Alert.tries > 0, Alert.host == host.name
     )
     return {
         channel: Refusal(count, Alert.get_by_id(latest).error or "")
@@ -197,5 +190,4 @@ def alert_directly(home: Home, title: str, body: str) -> None:
     if None not in errors:
         channels.pass_on(home, payload)
     if None in errors or not errors:
-        os.close(records.private(mark, os.O_CREAT))
-        os.utime(mark, (now, now))
+        survival.stamp_file(mark, now)

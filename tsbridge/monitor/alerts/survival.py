@@ -29,17 +29,17 @@ def look_at_waiter(home: Home, age: float) -> None:
     if age > wakeup.TICKS_STOPPED_AFTER or is_listening(home, wakeup.CYCLE):
         records.remove(f"{home.path}/{KILLED_MARK}")
     elif not os.path.exists(f"{home.path}/{KILLED_MARK}"):
-        _mark(home, home.now())
+        stamp_file(f"{home.path}/{KILLED_MARK}", home.now())
 
 
 def lose_patience(home: Home) -> None:
     """An alert was left unsent, so one more dead waiter is proof enough."""
-    _mark(home, 0)
+    stamp_file(f"{home.path}/{KILLED_MARK}", 0)
 
 
-def _mark(home: Home, since: float) -> None:
-    os.close(records.private(f"{home.path}/{KILLED_MARK}", os.O_CREAT))
-    os.utime(f"{home.path}/{KILLED_MARK}", (since, since))
+def stamp_file(path: str, time: float) -> None:
+    os.close(records.private(path, os.O_CREAT))
+    os.utime(path, (time, time))
 
 
 def fault(home: Home) -> str | None:
