@@ -1,16 +1,13 @@
 """What the page says of a chosen run. With `no_output`, what must stay private never gets into these types."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
 
 from tsbridge.chains.graph import layout
-from tsbridge.db.lookup import run_by_id
 from tsbridge.db.models import Attempt, Run
 from tsbridge.db.reads import steps_of
-from tsbridge.db.statements import Statement, given
-from tsbridge.errors import InvalidInput, NotFound
+from tsbridge.errors import InvalidInput
 from tsbridge.home import Home
 from tsbridge.monitor.alerts.durations import stats_of, usual_duration
 from tsbridge.monitor.health.waiting import Snapshot
@@ -20,18 +17,12 @@ from tsbridge.reports.page.drawing import Drawing, draw
 from tsbridge.states import ACTIVE, FAILURES, State, result_in_words
 from tsbridge.text import clip, counted, size_in_words, span, stamp
 
-MOST_RUNS = 300
 MOST_ATTEMPTS = 20
 MOST_STEPS_DRAWN = 100
 MOST_STEPS_WITH_OUTPUT = 3
 LONGEST_FACT = 1000
 TAIL_BYTES = 2000
 TAIL_LINES = 25
-
-_ATTEMPTS = Statement(
-    Attempt,
-    lambda: Attempt.select().where(Attempt.run == given("run")).order_by(Attempt.id.desc()).limit(MOST_ATTEMPTS),
-)
 
 
 @dataclass(frozen=True)
@@ -43,19 +34,13 @@ class Fact:
 
 
 @dataclass(frozen=True)
-class Tail:
-    step: str | None
-    text: str
-
-
-@dataclass(frozen=True)
 class Details:
     id: int
     title: str
     state: State
     result: str
     facts: list[Fact]
-    outputs: list[Tail]
+    outputs: dict[str | None, str]  # by the step, for a chain
     steps: dict[str, StepInfo]
     drawing: Drawing | None
     attempts: list[AttemptInfo]
@@ -63,58 +48,52 @@ class Details:
     @property
     def last_line(self) -> str:
         """Of its output, which is where most commands say why they failed."""
-        return self.outputs[0].text.rpartition("\n")[2].strip() if self.outputs else ""
+        return next(iter(self.outputs.values()), "").rpartition("\n")[2].strip()
 
 
-def details_of(
-    home: Home, work: Snapshot, wanted: Sequence[int], no_output: bool, with_steps: bool = True
-) -> Iterator[Details]:
-    return islice(_Reader(home, work, no_output).read(wanted, with_steps), MOST_RUNS)
+@dataclass(frozen=True)
+class Reader:
+    home: Home
+    work: Snapshot
+    no_output: bool
 
-
-class _Reader:
-    def __init__(self, home: Home, work: Snapshot, no_output: bool) -> None:
-        self.home = home
-        self.work = work
-        self.no_output = no_output
-
-    def read(self, wanted: Sequence[int], with_steps: bool) -> Iterator[Details]:
+    def of_runs(self, wanted: Iterable[int], with_steps: bool = True) -> Iterator[Details]:
         """The steps that went wrong or still run follow their chain at once, and the other steps come last."""
-        line = deque(wanted)
+        todo = deque(wanted)
         seen: set[int] = set()
-        while line:
-            number = line.popleft()
+        while todo:
+            number = todo.popleft()
             if number in seen:
                 continue
             seen.add(number)
-            try:
-                run = run_by_id(number)
-            except NotFound:  # it has been pruned
+            run = Run.get_or_none(Run.id == number)
+            if run is None:  # it has been pruned
                 continue
             steps = steps_of(run) if run.definition.is_chain else []
             notable = [step for step in steps if step.state in (*FAILURES, *ACTIVE)][:MOST_STEPS_WITH_OUTPUT]
             details = self._details(run, notable)
             if with_steps:
-                line.extendleft(step.id for step in notable)
-                line.extend(step.run for step in details.steps.values() if step.run)
+                todo.extendleft(step.id for step in notable)
+                todo.extend(step.run for step in details.steps.values() if step.run)
             yield details
 
     def _details(self, run: Run, notable: list[Run]) -> Details:
-        attempts = [attempt_info(row) for row in reversed(_ATTEMPTS.rows(run=run.id))]
+        latest = Attempt.select().where(Attempt.run == run.id).order_by(Attempt.id.desc()).limit(MOST_ATTEMPTS)
+        attempts = [attempt_info(row) for row in latest][::-1]
         steps = infos([run])[0].steps if run.definition.is_chain else None
         reason = run.skipped_by if self.no_output else run.reason
         facts = [*self._when(run), *self._where(run), *_cost(attempts)]
-        tails = []
+        tails = {}
         if not self.no_output:
             facts += _inputs_and_outputs(run)
-            tails = [Tail(each.step if notable else None, self._tail(each)) for each in notable or [run]]
+            tails = {step.step: self._tail(step) for step in notable} or {None: self._tail(run)}
         return Details(
             id=run.id,
             title=run.title,
             state=run.state,
             result=clip(result_in_words(run.state, run.exit_code, run.signal, reason), LONGEST_FACT),
             facts=[fact for fact in facts if fact.text],
-            outputs=[tail for tail in tails if tail.text],
+            outputs={step: text for step, text in tails.items() if text},
             steps={step.name: replace(step, started_by=None, reason=None, outputs={}) for step in steps or ()},
             drawing=_drawing(run),
             attempts=attempts if run.attempt > 1 else [],

@@ -9,7 +9,6 @@ from tsbridge.jobs import schedules
 from tsbridge.monitor.alerts.durations import usual_duration
 from tsbridge.reports.status import JobStatus, Status
 from tsbridge.states import FAILURES
-from tsbridge.text import span
 
 TREND_WIDTH = 64
 TREND_HEIGHT = 16
@@ -37,10 +36,6 @@ class JobRow:
         if len(heights) == 1:
             heights *= 2
         return " ".join(f"{TREND_WIDTH * n // (len(heights) - 1)},{height}" for n, height in enumerate(heights))
-
-    @property
-    def trend_words(self) -> str:
-        return f"from {span(self.durations[0])} to {span(self.durations[-1])}"
 
 
 def job_rows(status: Status, troubled: set[str]) -> list[JobRow]:

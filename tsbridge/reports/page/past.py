@@ -30,34 +30,27 @@ class Stretch:
     run: int  # the latest
     count: int = 1
     due: float | None = None  # only of a single run
-    is_step: bool = False
-
-
-@dataclass(frozen=True, slots=True)
-class _Slice:
-    """The runs of one kind that ended alike, and at about the same time."""
-
-    stretch: Stretch
-    first_run: int
-    job: str | None
-    chain_job: str | None
-    batch: str | None
+    # What the runs of a slice have in common. A slice is those of one kind that ended alike, at about the same time.
+    first_run: int = 0
+    job: str | None = None
+    chain_job: str | None = None  # only of steps
+    batch: str | None = None
 
 
 def ended_since(host: str, since: float, now: float, queue_of_job: Mapping[str, str]) -> list[Stretch]:
-    groups: dict[Tone, dict[tuple[str, str], list[_Slice]]] = defaultdict(lambda: defaultdict(list))
+    groups: dict[Tone, dict[tuple[str, str], list[Stretch]]] = defaultdict(lambda: defaultdict(list))
     for each in _slices(host, since, now, queue_of_job):
-        groups[tone_of(each.stretch.state)][each.stretch.queue, each.stretch.name].append(each)
+        groups[tone_of(each.state)][each.queue, each.name].append(each)
 
     stretches: list[Stretch] = []
-    single: list[_Slice] = []
+    single: list[Stretch] = []
     for tone, lanes in groups.items():
-        counts = [sum(each.stretch.count for each in slices) for slices in lanes.values()]
+        counts = [sum(each.count for each in slices) for slices in lanes.values()]
         limit = most_in_a_lane(counts, MOST_SINGLE[tone])
         for slices, count in zip(lanes.values(), counts, strict=True):
             is_batch = tone != Tone.BAD and slices[0].batch is not None
             if count > limit or is_batch:
-                stretches += bands([each.stretch for each in slices], now - since, joins_regular=tone != Tone.BAD)
+                stretches += bands(slices, now - since, joins_regular=tone != Tone.BAD)
             else:
                 single += slices
     return stretches + _singly(host, since, single)
@@ -92,7 +85,7 @@ def bands(stretches: list[Stretch], whole: float, joins_regular: bool = True) ->
     return joined
 
 
-def _slices(host: str, since: float, now: float, queue_of_job: Mapping[str, str]) -> list[_Slice]:
+def _slices(host: str, since: float, now: float, queue_of_job: Mapping[str, str]) -> list[Stretch]:
     """The database sums the runs up, since a day may have hundreds of thousands."""
     parts = min(96, max(8, MOST_SLICES // (len(queue_of_job) or 1)))
     part = fn.ROUND((Run.ended_at - since) / ((now - since) / parts))
@@ -105,25 +98,24 @@ def _slices(host: str, since: float, now: float, queue_of_job: Mapping[str, str]
     for queue, job, chain_job, batch, state, start, end, first, last, count in tuples(query.group_by(*kind, part)):
         # A chain's own bar covers its steps, but for those that take slots in another queue.
         if chain_job is None or queue != queue_of_job.get(chain_job):
-            stretch = Stretch(queue, name_of(chain_job or job, batch), state, start, end, last, count)
-            stretch.is_step = chain_job is not None
-            slices.append(_Slice(stretch, first, job, chain_job, batch))
-    return _with_few_batches(slices)
+            name = name_of(chain_job or job, batch)
+            slices.append(Stretch(queue, name, state, start, end, last, count, None, first, job, chain_job, batch))
+    _join_earlier_batches(slices)
+    return slices
 
 
-def _with_few_batches(slices: list[_Slice]) -> list[_Slice]:
+def _join_earlier_batches(slices: list[Stretch]) -> None:
     """Each list that is submitted is a batch, so there may be thousands. The earlier ones share a lane."""
-    newest_first = sorted(slices, key=lambda each: each.stretch.run, reverse=True)
+    newest_first = sorted(slices, key=lambda each: each.run, reverse=True)
     batches = list(dict.fromkeys(each.batch for each in newest_first if each.batch))
     earlier = set(batches[MOST_BATCHES:])
-    return [
-        replace(each, stretch=replace(each.stretch, name="(earlier batches)")) if each.batch in earlier else each
-        for each in slices
-    ]
+    for each in slices:
+        if each.batch in earlier:
+            each.name = "(earlier batches)"
 
 
-def _singly(host: str, since: float, slices: list[_Slice]) -> list[Stretch]:
-    slice_of = {number: each.stretch for each in slices for number in _ids(host, since, each)}
+def _singly(host: str, since: float, slices: list[Stretch]) -> list[Stretch]:
+    slice_of = {number: each for each in slices for number in _ids(host, since, each)}
     first_start = Attempt.select(fn.MIN(Attempt.started_at)).where(Attempt.run == Run.id)
     start = fn.COALESCE(Case(None, [(Run.attempt > 1, first_start)]), Run.started_at, Run.ended_at)
     # A step has its chain's due time.
@@ -136,15 +128,14 @@ def _singly(host: str, since: float, slices: list[_Slice]) -> list[Stretch]:
     ]
 
 
-def _ids(host: str, since: float, each: _Slice) -> list[int]:
-    stretch = each.stretch
+def _ids(host: str, since: float, stretch: Stretch) -> list[int]:
     if stretch.count <= 2:
-        return [each.first_run, stretch.run]
+        return [stretch.first_run, stretch.run]
     query = Run.select(Run.id, Run.state, Run.ended_at).where(
-        Run.id.between(each.first_run, stretch.run),
-        Run.job == each.job,
-        Run.chain_job == each.chain_job,
-        Run.batch == each.batch,
+        Run.id.between(stretch.first_run, stretch.run),
+        Run.job == stretch.job,
+        Run.chain_job == stretch.chain_job,
+        Run.batch == stretch.batch,
         Run.queue == stretch.queue,
         Run.host == host,
     )

@@ -3,9 +3,10 @@
 from base64 import b64encode
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime
 from hashlib import sha256
+from itertools import islice
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
@@ -18,10 +19,10 @@ from tsbridge.monitor.health.waiting import Snapshot
 from tsbridge.reports.forecast import forecast
 from tsbridge.reports.page import past
 from tsbridge.reports.page.axis import Axis
-from tsbridge.reports.page.details import details_of
+from tsbridge.reports.page.details import Reader
 from tsbridge.reports.page.job_table import job_rows
 from tsbridge.reports.page.timeline import QueueLanes, Timeline
-from tsbridge.reports.page.tones import SIGNS, Tone, tone_of
+from tsbridge.reports.page.tones import SIGNS, WORDS, Tone, tone_of
 from tsbridge.reports.status import RunStatus, Status, status_of
 from tsbridge.states import result_in_words
 from tsbridge.text import clip, counted, printable, size_in_words, span
@@ -30,16 +31,10 @@ TEMPLATES = Path(__file__).with_name("templates")
 LARGEST_PAGE = 1_900_000  # bytes; the details of runs get what the rest leaves
 LEAST_FOR_DETAILS = 100_000
 MOST_DUE_TIMES = 3000
+MOST_DETAILED = 300
 MOST_PRESENT = 12
 MOST_FAILURES = 5  # that the verdict says more of
 RUNS_GO_HERE = Markup("<!-- runs -->")
-
-
-@dataclass(frozen=True)
-class Total:
-    tone: Tone
-    count: int
-    words: str
 
 
 def render(home: Home, host: Host, axis: Axis, no_output: bool) -> str:
@@ -61,13 +56,14 @@ def render(home: Home, host: Host, axis: Axis, no_output: bool) -> str:
     present = _present(status)
     failures = _last_failures(status)[:MOST_FAILURES]
 
+    reader = Reader(home, work, no_output)
     templates = _templates(axis)
     script = (TEMPLATES / "page.js").read_text(encoding="utf-8")
     page = templates.get_template("page.html").render(
         status=status,
         headline=_headline(verdict),
         problems=problems,
-        failures=list(details_of(home, work, failures, no_output, with_steps=False)),
+        failures=list(reader.of_runs(failures, with_steps=False)),
         totals=_totals(ended, status),
         axis=axis,
         queues=queues,
@@ -81,9 +77,9 @@ def render(home: Home, host: Host, axis: Axis, no_output: bool) -> str:
     )
 
     room = max(LEAST_FOR_DETAILS, LARGEST_PAGE - len(page.encode()))
-    wanted = list(dict.fromkeys(_most_wanted_first(problems, present, status, queues)))
+    wanted = _most_wanted_first(problems, present, status, queues)
     dialogs = []
-    for run in details_of(home, work, wanted, no_output):
+    for run in islice(reader.of_runs(wanted), MOST_DETAILED):
         dialog = templates.get_template("run.html").render(run=run, no_output=no_output)
         room -= len(dialog.encode())
         if room < 0:
@@ -123,19 +119,14 @@ def _present(status: Status) -> list[RunStatus]:
     return [run for run in (*status.running, *status.waiting) if run.batch is None][:MOST_PRESENT]
 
 
-def _totals(ended: list[past.Stretch], status: Status) -> list[Total]:
+def _totals(ended: list[past.Stretch], status: Status) -> Counter[Tone]:
     counts: Counter[Tone] = Counter()
     for stretch in ended:
-        if not stretch.is_step:
+        if stretch.chain_job is None:
             counts[tone_of(stretch.state)] += stretch.count
-    totals = [
-        Total(Tone.GOOD, counts[Tone.GOOD], "succeeded"),
-        Total(Tone.BAD, counts[Tone.BAD], "went wrong"),
-        Total(Tone.IDLE, counts[Tone.IDLE], "skipped or cancelled"),
-        Total(Tone.LIVE, sum(queue.running for queue in status.queues), "running"),
-        Total(Tone.WAITING, sum(queue.waiting for queue in status.queues), "waiting"),
-    ]
-    return [total for total in totals if total.count]
+    counts[Tone.LIVE] = sum(queue.running for queue in status.queues)
+    counts[Tone.WAITING] = sum(queue.waiting for queue in status.queues)
+    return counts
 
 
 def _most_wanted_first(
@@ -182,7 +173,7 @@ def _templates(axis: Axis) -> Environment:
         tone=tone_of,
         with_code=_with_code,
     )
-    templates.globals["result_in_words"] = result_in_words
+    templates.globals.update(result_in_words=result_in_words, words_of_tones=WORDS)
     return templates
 
 

@@ -1,14 +1,14 @@
 """Lays the past, the present and the forecast out as marks in lanes, a lane to a job and queue."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
 from tsbridge.db.models import Run
 from tsbridge.reports.forecast import Expected, Forecast, name_of
 from tsbridge.reports.page.axis import Axis
 from tsbridge.reports.page.past import Stretch, bands, most_in_a_lane
-from tsbridge.reports.page.tones import Tone, tone_of
+from tsbridge.reports.page.tones import WORDS, Tone, tone_of
 from tsbridge.reports.playback import NOTICEABLE_WAIT, Fate
 from tsbridge.reports.status import QueueStatus
 from tsbridge.states import State
@@ -30,10 +30,6 @@ class Mark:
     run: int | None = None
     is_band: bool = False
     waited: float = 0  # the width of the wait that leads up to it
-
-    @property
-    def look(self) -> str:
-        return f"band {self.tone}" if self.is_band else self.tone
 
 
 @dataclass
@@ -91,8 +87,7 @@ class Timeline:
             if stretch.count == 1:
                 self._add(stretch, tone, self._result(stretch), stretch.run)
                 continue
-            result = {Tone.BAD: "went wrong", Tone.IDLE: "skipped or cancelled"}.get(tone, "succeeded")
-            words = f"{counted(stretch.count, 'run')} {result}, {self.axis.between(stretch.start, stretch.end)}"
+            words = f"{counted(stretch.count, 'run')} {WORDS[tone]}, {self.axis.between(stretch.start, stretch.end)}"
             self._add(stretch, tone, words, stretch.run)
 
     def _result(self, run: Stretch) -> str:
@@ -162,18 +157,13 @@ class Timeline:
 
     def _add_planned_bands(self, runs: list[Expected], goes_on: bool) -> None:
         for tone in (Tone.PLANNED, Tone.PAUSED):
-            alike = [run for run in runs if (run.fate == Fate.PAUSED) == (tone == Tone.PAUSED)]
-            for band in self._bands(alike):
+            alike = [self._planned_stretch(run) for run in runs if (run.fate == Fate.PAUSED) == (tone == Tone.PAUSED)]
+            for band in bands(alike, self.axis.until - self.axis.since) if alike else ():
                 words = f"{counted(band.count, 'run')} due, {self.axis.between(band.start, band.end)}"
                 self._add(band, tone, words + (", but paused" if tone == Tone.PAUSED else ""))
         if goes_on:
-            last = self._planned_stretch(runs[-1])
-            rest = Stretch(last.queue, last.name, last.state, last.start, self.axis.until, 0, count=2)
+            rest = replace(self._planned_stretch(runs[-1]), end=self.axis.until, count=2, due=None)
             self._add(rest, Tone.PAUSED if runs[-1].fate == Fate.PAUSED else Tone.PLANNED, "due too often to forecast")
-
-    def _bands(self, runs: list[Expected]) -> Iterator[Stretch]:
-        if runs:
-            yield from bands(list(map(self._planned_stretch, runs)), self.axis.until - self.axis.since)
 
     def _planned_stretch(self, run: Expected) -> Stretch:
         due = max(run.due_at.timestamp(), self.axis.now)

@@ -22,6 +22,13 @@ _TONES: dict[str, Tone] = {
     State.QUEUED: Tone.WAITING,
 } | dict.fromkeys(FAILURES, Tone.BAD)
 SIGNS = {Tone.GOOD: "✓", Tone.BAD: "✕", Tone.LIVE: "▸", Tone.WAITING: "…", Tone.IDLE: "\N{EN DASH}"}
+WORDS = {
+    Tone.GOOD: "succeeded",
+    Tone.BAD: "went wrong",
+    Tone.IDLE: "skipped or cancelled",
+    Tone.LIVE: "running",
+    Tone.WAITING: "waiting",
+}
 
 
 def tone_of(state: str) -> Tone:
