@@ -87,7 +87,7 @@ class Control(Base):
         reason: str | None = None,
         paused: bool = True,
     ) -> Pause:
-        """Hold back a job, a queue or everything, until `unpause` or for a `duration`. Running work finishes.
+        """Pause a job, a queue or everything, until `unpause` or for a `duration`. Running work finishes.
 
         `paused=False` is the older way to say `unpause`.
         """

@@ -8,7 +8,9 @@ from tsbridge.db import batches, lookup
 from tsbridge.db.fields import db
 from tsbridge.db.models import Run
 from tsbridge.db.selection import IDS_AT_ONCE
-from tsbridge.db.statements import insert, insert_all
+from tsbridge.db.statements import Statement, given, insert, insert_all
+
+_HOLDER = Statement(Run, lambda: Run.select(Run.id, Run.open_key).where(Run.open_key == given("hash")))
 
 
 def give_key(run: Run, key: str | None) -> None:
@@ -19,11 +21,13 @@ def give_key(run: Run, key: str | None) -> None:
 
 def holders_of_keys(runs: Iterable[Run]) -> dict[str, Run]:
     """The unfinished runs that have the keys of these, by hash."""
-    holders = {}
-    for hashes in chunked((run.key_hash for run in runs if run.key_hash), IDS_AT_ONCE):
-        for holder in Run.select(Run.id, Run.open_key).where(Run.open_key << hashes):
-            holders[str(holder.open_key)] = holder
-    return holders
+    hashes = [run.key_hash for run in runs if run.key_hash]
+    if len(hashes) > 1:
+        columns = Run.select(Run.id, Run.open_key)
+        holders = [run for part in chunked(hashes, IDS_AT_ONCE) for run in columns.where(Run.open_key << part)]
+    else:
+        holders = _HOLDER.rows(hash=hashes[0]) if hashes else []
+    return {str(holder.open_key): holder for holder in holders}
 
 
 def store(runs: Sequence[Run], now: float) -> list[int]:

@@ -100,7 +100,7 @@ class Starting(Base):
         finally:
             self._wake()
         if passed_over:
-            for number, reason in retries.omitted.items():
+            for number, reason in retries.left_out.items():
                 passed_over(number, reason)
         return retries.ids
 
@@ -126,7 +126,7 @@ class _Retries:
         self._taken_keys: set[str] = set()
         self._queues_of = cache(queues_of)
         self.ids: list[int] = []
-        self.omitted: dict[int, str] = {}  # the reason for each
+        self.left_out: dict[int, str] = {}  # the reason for each
 
     def make(self, ids: Sequence[int], now: float) -> None:
         """With the hosts locked. Someone else may have retried or pruned some of these since they were chosen."""
@@ -135,7 +135,7 @@ class _Retries:
         for run in runs:
             job = _job_of(run)
             if reason := self._objection(run, job):
-                self.omitted[run.id] = reason
+                self.left_out[run.id] = reason
                 continue
             if run.key_hash:
                 self._taken_keys.add(run.key_hash)
@@ -143,7 +143,7 @@ class _Retries:
             if self._dry_run or run.retried_as:
                 self.ids.append(number)
             else:
-                self.omitted[run.id] = f"the overlap policy of {run.job} skipped the retry"
+                self.left_out[run.id] = f"the overlap policy of {run.job} skipped the retry"
 
     def _objection(self, run: Run, job: Job) -> str | None:
         if run.job and not self._are_named:

@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 from peewee import chunked
 
+from tsbridge import forks
 from tsbridge.api import one_offs
-from tsbridge.api.base import Base, Command, When, as_here, before_any_fork
+from tsbridge.api.base import Base, Command, When, as_here
 from tsbridge.db import batches, locks, lookup
 from tsbridge.db.models import Host, LongList, Run
 from tsbridge.errors import InvalidInput, NotFound, Unavailable
@@ -47,7 +48,7 @@ class Submitting(Base):
 
         If an unfinished run has this `key`, nothing is queued: that run's id is returned, and given to `on_existing`.
         """
-        with before_any_fork():
+        with forks.lock:
             definition = parse_one_off({"command": command or "", **options})
         key = _key(key)
         with self._changing() as (home, host):
@@ -75,7 +76,7 @@ class Submitting(Base):
         """
         if isinstance(commands, str) or "command" in options:
             raise InvalidInput("submit_many takes a list of commands")
-        with before_any_fork():
+        with forks.lock:
             shared = parse_one_off(options)
         entries = _entries(commands, keys)
         with self._opened() as (home, host):

@@ -100,7 +100,7 @@ def find_run(host: str, which: int | str, prefers_unfinished: bool = False) -> R
     latest: Run | None = own.order_by(Run.id.desc()).first()
     if latest is None:
         raise NotFound(f"the job {name} has no run of its own yet")
-    # A run that was skipped stands for the one that it gave way to.
+    # A run that was skipped stands for the one that it overlapped.
     if latest.state != State.SKIPPED and not prefers_unfinished:
         return latest
     waiting = own.where(Run.waits << list(Waits))

@@ -84,9 +84,9 @@ class Selection:
         return sorted({chains_around(step)[-1].id for step in steps})
 
     def latest_ended(self) -> list[int]:
-        """The newest that has ended, if any; for a step, its outermost chain. One that gave way to another is none."""
-        gave_way = fn.COALESCE(Run.skipped_by, "") == SkippedBy.OVERLAP.value
-        ended = Run.select(Run.id, Run.parent).where(*self._conditions(), ~gave_way)
+        """The newest that has ended, if any; for a step, its outermost chain. One that `overlap` skipped is none."""
+        overlapped = fn.COALESCE(Run.skipped_by, "") == SkippedBy.OVERLAP.value
+        ended = Run.select(Run.id, Run.parent).where(*self._conditions(), ~overlapped)
         newest = ended.where(Run.ended_at + 0 >= 0).order_by(Run.id.desc()).limit(1)  # adding 0 avoids that index
         return [chains_around(run)[-1].id for run in newest]
 

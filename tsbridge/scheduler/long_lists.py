@@ -22,10 +22,10 @@ def settle(home: Home, number: int) -> None:
         record = LongList.get_or_none(LongList.id == number)
         if record is None:
             return
-        held = _held(record)
-        ids = sorted(run for (run,) in db.execute(Run.select(Run.id).where(*held)))
+        blocked = _blocked(record)
+        ids = sorted(run for (run,) in db.execute(Run.select(Run.id).where(*blocked)))
     for part in chunked(ids, PART):
-        these = (Run.id.between(part[0], part[-1]), *held)
+        these = (Run.id.between(part[0], part[-1]), *blocked)
         with open_home(home), locks.all_hosts():
             if record.is_whole:
                 transitions.release_list(*these)
@@ -35,7 +35,7 @@ def settle(home: Home, number: int) -> None:
         record.delete_instance()
 
 
-def _held(record: LongList) -> list[Expression]:
+def _blocked(record: LongList) -> list[Expression]:
     return [
         Run.waits == Waits.LIST,
         Run.batch == record.batch,
