@@ -140,7 +140,7 @@ PARSERS = {
         from_file(lambda path: env_file.load(path, {"HOME": "/home/tester"})),
         ["A=b # c\nexport D='e'\nF=\"g\"\n", 'A=x\nB="${A}\\n$A"\nC=$HOME\n'],
     ),
-    "step outputs": (from_file(lambda path: step_outputs.read(path, frozenset(), True)), ["A=b\r\nC=d=e\n"]),
+    "step outputs": (from_file(lambda path: step_outputs.gather(path, frozenset(), True)), ["A=b\r\nC=d=e\n"]),
     "database URL": (
         read_database_url,
         [

@@ -12,6 +12,7 @@ from pathlib import Path
 from harness import ROOT
 
 FIRST = "a10048b"  # 0.1.0, with database format 1
+SECOND = "919cf55"  # 0.2.0, with format 2
 
 
 def unpack(commit, folder):

@@ -5,9 +5,11 @@ import json
 import pytest
 from chain_driver import Driver, line, rules, states
 
-from tsbridge.db import upgrade_chains
+from tsbridge.db.fields import db
 from tsbridge.db.models import Run
 from tsbridge.scheduler.chains import driver as chains
+from tsbridge.upgrade import format1_chains
+from tsbridge.upgrade.tables import RUN
 
 MARKED = {"state": "SUCCEEDED", "code": 0, "rule": "the operator"}
 BEGUN = {"inbox": [], "stopping": [], "held": [], "end": None, "scratch": "/nowhere"}
@@ -27,7 +29,8 @@ def upgrade(driver, run, progress, without=()):
         Run.delete().where(Run.parent == run, Run.step << without).execute()
         Run.update(parent_attempt=None, cause=None, seen_as=None).where(Run.parent == run).execute()
         Run.update(plan=None, end_code=None).where(Run.id == run).execute()
-        upgrade_chains.convert([(run, json.dumps(progress))], driver.rig.now)
+        (row,) = RUN.select(RUN.__star__).where(RUN.c.id == run).execute(db.obj)
+        format1_chains.convert(db.obj, row | {"progress": json.dumps(progress)})
     chains.forget_cache()
 
 

@@ -1,4 +1,4 @@
-"""A home that release 0.1.0 made, and left in the middle of its work, goes on whole under today's code."""
+"""A home that an earlier release made, and left in the middle of its work, goes on whole under today's code."""
 
 import json
 import shlex
@@ -6,17 +6,19 @@ import subprocess
 import time
 from collections import Counter
 
+import psutil
 import pytest
 import releases
-from harness import ROOT, alive, until
+from harness import ROOT, kill, until
 
 import tsbridge
-from tsbridge.db import connection, schema, upgrade_format1
+from tsbridge.db import connection, schema
 from tsbridge.db.alert_models import JobStats
 from tsbridge.db.dialects import Sqlite
 from tsbridge.db.fields import db
 from tsbridge.db.models import Hold, Run, Version
 from tsbridge.home import Home
+from tsbridge.upgrade import format1, format2
 
 JOBS = """
 [channels.file]
@@ -68,8 +70,8 @@ BUSY_HOME = """
 import json, time, tsbridge
 
 def held(name, gate, **keys):
-    run = tsbridge.submit(f"echo {name} >> ledger; echo begun $TOKEN; until [ -e {gate} ]; do sleep 0.05; done; "
-                          "seq 10000; exit 3", alert="never", **keys)
+    run = tsbridge.submit(f"echo {name} >> ledger; echo begun $TOKEN; echo $$ > {name}.pid; "
+                          f"until [ -e {gate} ]; do sleep 0.05; done; seq 10000; exit 3", alert="never", **keys)
     while tsbridge.get(run).state != "running":
         time.sleep(0.02)
     return run
@@ -82,7 +84,7 @@ runs = {"long": tsbridge.submit("seq 20000"), "broken": tsbridge.run("broken")}
 bridge.wait_all(list(runs.values()))
 runs["backup"] = tsbridge.run("backup")
 runs["secret"] = held("secret", "go", env_file="secrets.env")
-runs["cancelled"] = held("cancelled", "never")
+runs["killed"] = held("killed", "never")
 runs["between"] = held("between", "meanwhile", queue="side")
 runs["queued"], runs["second"] = tsbridge.submit_many(["echo queued >> ledger", "echo second >> ledger"])
 runs["later"] = tsbridge.submit("echo later >> ledger", at="+1h", key="K")
@@ -149,30 +151,34 @@ def test_a_busy_home_goes_on_whole(make_site, url, in_place, old):
     lingering = site.processes("background")
     if in_place:  # the launchers now name modules that are gone
         old.install(ROOT)
-    site.release("meanwhile")
-    until(lambda: len(site.processes("worker")) == 3)
-    if in_place:
-        old.cli(site, "tick")
-    else:
-        site.cli("init")
-        site.tick()
 
-    until(lambda: not any(alive(process.pid) for process in lingering))
+    def new(*arguments, code=0):
+        return old.cli(site, *arguments, code=code) if in_place else site.cli(*arguments, code=code)
+
+    tickets = sorted((site.home / "tickets").iterdir())
+    assert "0.1.0 is still running run" in new("init", code=1).stderr
+    assert sorted((site.home / "tickets").iterdir()) == tickets
+    if not in_place:
+        assert len(old.cli(site, "history", "--json").stdout) > 100  # it can still read its database
+
+    with Home(str(site.home)).cycle_lock():  # so that 0.1.0 records none of these ends
+        site.release("meanwhile")
+        site.release("go")
+        kill(site.processes("server"))
+        orphan = json.loads((site.dir / "killed.pid").read_text())
+        kill([psutil.Process(orphan).parent(), psutil.Process(orphan)])
+        until(lambda: not site.processes("worker"))
+        kill(lingering + site.processes("background"))
+        assert any(path.suffix == ".done" for path in (site.home / "tickets").iterdir())
+    new("init")
+    new("tick")
 
     def states(*names):
         return [site.state(runs[name]) for name in names]
 
-    site.reach(runs["between"], "failed")
-    assert states("secret", "cancelled", "backup") == ["running"] * 3
-    assert site.api.output(runs["cancelled"]) == b"begun\n"
-    assert b"hunter2" not in site.api.output(runs["secret"])
-    site.ts("-K")  # a new server knows nothing of the old workers, so the new ones must count those themselves
-    until(lambda: site.tick() and len(site.processes("worker")) > 3)
-    assert states("queued", "second") == ["queued"] * 2
-    site.api.cancel(runs["cancelled"])
-    site.release("go")
-    site.api.wait_all([runs[name] for name in ("secret", "cancelled", "backup", "queued", "second")], timeout=60)
-    assert states("cancelled", "backup", "queued", "second") == ["cancelled", *["succeeded"] * 3]
+    site.api.wait_all([runs[name] for name in ("secret", "killed", "backup", "queued", "second")], timeout=60)
+    assert states("killed", "backup", "queued", "second") == ["lost", *["succeeded"] * 3]
+    assert site.api.output(runs["killed"]) == b"begun\n"
     numbers = "".join(f"{number}\n" for number in range(1, 10001)).encode()
     assert site.api.output(runs["secret"]) == b"begun " + b"*" * 14 + b"\n" + numbers
     assert site.api.output(runs["between"]) == b"begun\n" + numbers
@@ -188,10 +194,24 @@ def test_a_busy_home_goes_on_whole(make_site, url, in_place, old):
     site.api.wait_all([runs["resting"], runs["held"], resumed], timeout=60)
     assert site.api.output(resumed, step="b") == b"kept\n"
 
-    ran = ["broken.a", "stop", "copy", "start", "secret", "cancelled", "between", "queued", "second", "resting", "held"]
+    ran = ["broken.a", "stop", "copy", "start", "secret", "killed", "between", "queued", "second", "resting", "held"]
     assert Counter(line for line in site.lines("ledger") if line != "hourly") == Counter(ran)
     assert [(alert["kind"], alert["job"]) for alert in site.alerts()] == [("failure", "broken"), ("recovery", "broken")]
-    assert (site.quiet(), Home(str(site.home)).last_error()) == ([], None)
+    until(lambda: not any((site.home / "tickets").iterdir()))
+    assert Home(str(site.home)).last_error() is None
+
+
+def test_a_receipt_that_was_left_is_recorded_once(make_site, old):
+    site = make_site()
+    old.cli(site, "init")
+    (site.dir / "printed").write_text("by hand\n")
+    save = f"receipts.save({str(site.home)!r}, 'default', 7, 2, 'printed', command)"
+    for_each = f"for command in ('make', 'bin/worker default.1.0a'): {save}"
+    old.run(site, "-c", f"from tsbridge.spool import receipts\n{for_each}")
+    site.tick()
+    site.tick()
+    ((run,), receipts) = site.runs(), list((site.home / "receipts").iterdir())
+    assert (run.exit_code, site.api.output(run.id), receipts) == (2, b"by hand\n", [])
 
 
 def test_a_command_queued_by_hand_that_ends_before_the_first_tick_is_recorded(make_site, old):
@@ -204,7 +224,7 @@ def test_a_command_queued_by_hand_that_ends_before_the_first_tick_is_recorded(ma
     until(lambda: site.lines("gate.pids"))
     old.install(ROOT)
     site.release()
-    until((site.home / "workers").exists)  # the hook's doing, and no command's
+    until((site.home / "format.json").exists)  # the hook's doing, and no command's
     assert until(site.runs)[0].reason == "queued by hand"
     assert Home(str(site.home)).last_error() is None
 
@@ -218,7 +238,7 @@ def layout():
     found = set()
     for table in db.get_tables():
         found |= {(table, column.name, kind(column), column.null) for column in db.get_columns(table)}
-        found |= {(table, index.name, frozenset(index.columns), index.unique) for index in db.get_indexes(table)}
+        found |= {(table, index.name, tuple(index.columns), index.unique) for index in db.get_indexes(table)}
     return found
 
 
@@ -240,11 +260,12 @@ def test_an_upgrade_that_is_interrupted_again_and_again_ends_as_a_new_database_b
 ):
     site, fresh = (make_site(name, db=kind != "sqlite" and server_of(kind).new_url(), host="h") for name in "ab")
     old.run(site, "-c", QUIET_HOME)
-    for name in ("add_columns", "drop_columns", "_create_indexes"):
+    for name in ("_add_columns", "drop_old_indexes", "add_indexes"):
         interrupting(monkeypatch, schema, name)
-    for name in ("_convert_runs", "_convert_pauses", "_turnaround"):
-        interrupting(monkeypatch, upgrade_format1, name)
-    for _ in range(6):
+    for name in ("widen", "_convert_runs", "_convert_pauses", "drop", "_learn_steps"):
+        interrupting(monkeypatch, format1, name)
+    interrupting(monkeypatch, format2, "_link_retries")
+    for _ in range(9):
         with pytest.raises(KeyboardInterrupt):
             site.runs()
     with site.session():
@@ -253,7 +274,7 @@ def test_an_upgrade_that_is_interrupted_again_and_again_ends_as_a_new_database_b
         columns = Run.origin, Run.job, Run.chain_job, Run.priority, Run.precedence, Run.has_command, Run.skipped_by
         assert list(Run.select(*columns, Run.waits).order_by(Run.id).tuples()) == [
             ("schedule", "job", None, 0, 2, True, None, None),
-            ("request", "job", None, -3, 1, True, None, "hold"),
+            ("request", "job", None, -3, 1, True, None, "slot"),
             ("schedule", "job", None, 0, 2, True, "pause", None),
             ("request", "job", None, 0, 1, True, "overlap", None),
             ("one_off", None, None, 2, 1, True, None, "slot"),
@@ -284,6 +305,121 @@ def test_racing_processes_upgrade_once(make_site, url, old):
     assert [racer.wait() for racer in [site.start("history") for _ in range(3)]] == [0] * 3
     with site.session():
         assert (Hold.select().count(), Run.get_by_id(5).priority) == (2, 2)
+
+
+@pytest.fixture(scope="session")
+def second_release(tmp_path_factory, need):
+    source = releases.unpack(releases.SECOND, tmp_path_factory.mktemp("release"))
+    need(source, "git, and the project's history")
+    return source
+
+
+@pytest.fixture
+def second(second_release, tmp_path):
+    return releases.Environment(tmp_path / "environment", second_release)
+
+
+SECOND_JOBS = """
+[queues.side]
+[jobs.chain]
+cwd = "{dir}"
+[jobs.chain.steps.make]
+env_file = "{dir}/secrets.env"
+command = "echo make >> ledger; until [ -e go ]; do sleep 0.05; done; echo URL=x/$TOKEN >> $TSBRIDGE_OUTPUT"
+[jobs.chain.steps.use]
+after = "make"
+command = "echo use $URL >> ledger"
+"""
+
+# This runs under 0.2.0. It leaves a chain in mid-step with named jobs behind it in ts, and a batch that has begun.
+SECOND_HOME = """
+import json, os, time, tsbridge
+
+def ledger():
+    return open("ledger").read().split() if os.path.exists("ledger") else []
+
+bridge = tsbridge.Bridge()
+open("go", "w").close()
+runs = {"earlier": tsbridge.run("chain"), "failed": tsbridge.submit("exit 3", alert="never")}
+bridge.wait_all(list(runs.values()))
+os.remove("go"), os.remove("ledger")
+runs["chain"] = tsbridge.run("chain")
+while "make" not in ledger():
+    time.sleep(0.02)
+for name in ("one", "two", "resting"):
+    bridge.define(name, f"echo {name} >> ledger", overlap="queue")
+bridge.pause("resting")
+runs |= {"one": tsbridge.run("one"), "two": tsbridge.run("two"), "again": tsbridge.run("one")}
+runs["resting"] = tsbridge.run("resting")
+commands = [f"echo b{number} >> ledger" for number in range(30)]
+commands[10] += "; until [ -e go ]; do sleep 0.05; done"
+runs["batch"] = list(tsbridge.submit_many(commands, queue="side"))
+while "b10" not in ledger() or tsbridge.get(runs["two"]).ts_id is None:
+    time.sleep(0.02)
+print(json.dumps(runs))
+"""
+
+
+def busy_under_second(site, second):
+    (site.dir / "secrets.env").write_text("TOKEN=hunter2hunter2\n")
+    (site.dir / "jobs.toml").write_text(SECOND_JOBS.format(dir=site.dir))
+    second.cli(site, "init")
+    second.cli(site, "apply", "jobs.toml")
+    return json.loads(second.run(site, "-c", SECOND_HOME).stdout)
+
+
+def check_that_all_ran_once(site, runs):
+    ids = [runs[name] for name in ("chain", "one", "two", "again")] + runs["batch"]
+    site.api.wait_all(ids, timeout=60)
+    assert {site.state(run) for run in ids} == {"succeeded"}
+    assert site.state(runs["resting"]) == "pending"
+    ran = ["make", "use x/hunter2hunter2", "one", "one", "two", *(f"b{number}" for number in range(30))]
+    assert Counter(site.lines("ledger")) == Counter(ran)
+
+
+@pytest.mark.parametrize(
+    ("kind", "in_place"), [("sqlite", True), ("sqlite", False), ("postgresql", True), ("mariadb", False)]
+)
+def test_work_under_way_in_the_second_release_is_neither_lost_nor_doubled(kind, in_place, make_site, server_of, second):
+    site, fresh = (make_site(name, db=kind != "sqlite" and server_of(kind).new_url()) for name in "ab")
+    runs = busy_under_second(site, second)
+    if in_place:
+        second.install(ROOT)
+        second.cli(site, "tick")
+    else:
+        site.cli("init")
+        site.tick()
+    assert [site.state(run) for run in (runs["chain"], runs["batch"][10])] == ["running"] * 2
+    assert "one" not in site.lines("ledger")  # the old worker still has the slot
+    site.release("go")
+    check_that_all_ran_once(site, runs)
+    assert site.api.get(runs["failed"]).exit_code == 3
+    assert site.api.get(runs["earlier"]).steps[0].outputs == {"URL": "x/" + "*" * 14}
+    with site.session():
+        migrated = layout()
+    with fresh.open().session():
+        assert migrated ^ layout() == set()
+
+
+@pytest.mark.xfail(strict=True, reason="the scheduler does not call step_outputs.secrets_of yet")
+def test_a_secret_stays_masked_in_the_outputs_of_a_step_that_was_running(make_site, second):
+    site = make_site()
+    runs = busy_under_second(site, second)
+    site.cli("init")
+    site.release("go")
+    site.wait(runs["chain"])
+    assert site.api.get(runs["chain"]).steps[0].outputs == {"URL": "x/" + "*" * 14}
+
+
+def test_a_home_is_upgraded_though_another_host_has_upgraded_the_database(make_site, server_of, second):
+    url = server_of("postgresql").new_url()
+    site = make_site(db=url, host="late")
+    runs = busy_under_second(site, second)
+    make_site("early", db=url, host="early").open()
+    site.cli("init")
+    site.tick()
+    site.release("go")
+    check_that_all_ran_once(site, runs)
 
 
 @pytest.mark.parametrize("number", [4, 4001])

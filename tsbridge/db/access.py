@@ -7,14 +7,11 @@ from contextlib import contextmanager
 from tsbridge.db import connection
 from tsbridge.db.fields import db
 from tsbridge.db.models import Host, Queue
-from tsbridge.db.statements import Statement, given
 from tsbridge.errors import InvalidInput, Unavailable
 from tsbridge.home import Home
 from tsbridge.jobs.channels import Settings
 from tsbridge.jobs.queues import QueueDefinition
 from tsbridge.runner import processes
-
-_HOST = Statement(Host, lambda: Host.select().where(Host.name == given("name")))
 
 
 @contextmanager
@@ -66,7 +63,8 @@ def _served_host(home: Home, host: Host) -> Host:
 
 def host_named(name: str) -> Host:
     """Make it, with its default queue, if it is new."""
-    if host := _HOST.first(name=name):
+    host: Host | None = Host.get_or_none(Host.name == name)
+    if host:
         return host
     with db.atomic():
         Host.insert(name=name, channels={}, settings=Settings()).on_conflict_ignore().execute()

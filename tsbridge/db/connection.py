@@ -13,7 +13,8 @@ from tsbridge import forks
 from tsbridge.db import migrations
 from tsbridge.db.dialects import Database, Sqlite
 from tsbridge.db.fields import db
-from tsbridge.db.models import Host
+from tsbridge.db.models import Host, Version
+from tsbridge.db.statements import Statement, given
 from tsbridge.errors import Unavailable
 from tsbridge.home import Home
 
@@ -35,6 +36,13 @@ class _Target(NamedTuple):
     pid: int
 
 
+_HOST_IF_CURRENT = Statement(
+    Host,
+    lambda: Host.select().where(
+        Host.name == given("name"), peewee.fn.EXISTS(Version.select().where(Version.number == migrations.FORMAT))
+    ),
+)
+
 _connected_to: _Target | None = None
 _borrowers = 0
 
@@ -51,10 +59,10 @@ def connected(url: str, home: Home, variables: Mapping[str, str] | None = None) 
         _borrowers += 1
         try:
             target = _Target(url, variables or home.settings.env, home.path, os.getpid())
-            host = migrations.host_if_current(home.host) if _connected_to == target else None
+            host = _host_if_current(home.host) if _connected_to == target else None
             if host is None:
                 _connect(target)
-                if not migrations.is_current():
+                if not migrations.is_current(home):
                     migrations.migrate(home)
             yield host
         except FAULTS as error:
@@ -62,6 +70,13 @@ def connected(url: str, home: Home, variables: Mapping[str, str] | None = None) 
             raise unavailable(error, url) from None
         finally:
             _borrowers -= 1
+
+
+def _host_if_current(name: str) -> Host | None:
+    try:
+        return _HOST_IF_CURRENT.first(name=name)
+    except peewee.PeeweeException:  # no connection any more
+        return None
 
 
 def unavailable(error: Exception, url: str) -> Unavailable:

@@ -12,7 +12,6 @@ from tsbridge.db.models import Host
 from tsbridge.db.statements import Statement, given
 
 _ONE = Statement(Host, lambda: Host.select().where(Host.name == given("name")).for_update(db.for_update))
-_ALL = Statement(Host, lambda: Host.select().order_by(Host.id).for_update(db.for_update))
 
 
 @contextmanager
@@ -26,5 +25,5 @@ def one_host(name: str) -> Iterator[Host | None]:
 def all_hosts() -> Iterator[None]:
     """For a request that changes rows. They may be any host's, and MariaDB also locks those that it passes over."""
     with db.transaction():
-        _ALL.tuples()
+        Host.select(Host.id).order_by(Host.id).for_update(db.for_update).execute()
         yield

@@ -1,87 +1,63 @@
-"""Makes the tables, or brings them up to date. One process at a time does so, also across hosts."""
+"""Makes the tables, or brings them and the home up to date. One process at a time does so, also across hosts."""
 
-from collections.abc import Callable, Sequence
+import json
 
 import peewee
 
 from tsbridge.db.fields import db
-from tsbridge.db.models import Host, Version
-from tsbridge.db.statements import Statement, change, given
+from tsbridge.db.models import Version
 from tsbridge.errors import Unavailable
 from tsbridge.home import Home
-from tsbridge.runner import format1
 
 FORMAT = 3
+HOME_FORMAT = "format.json"  # each home has its own, since another host may have upgraded the database
 
 # MariaDB cannot undo a change to a table, so an upgrade goes in steps, and the version row counts them: 2003 means
 # that three steps towards format 2 are done. To an earlier tsbridge that is a later format, which it leaves alone.
 UNDER_WAY = 1000
 
-Step = Callable[[], None]
 
-_NUMBER = Statement(Version, lambda: Version.select(Version.number))
-_HOST_IF_CURRENT = Statement(
-    Host,
-    lambda: Host.select().where(
-        Host.name == given("name"), peewee.fn.EXISTS(Version.select().where(Version.number == FORMAT))
-    ),
-)
-
-
-def steps_to(target: int) -> Sequence[Step]:
-    """From the format before it. A step either changes only rows, or changes tables and is safe to run again."""
-    from tsbridge.db import upgrade_format1, upgrade_format2  # only an upgrade needs them
-
-    return {2: upgrade_format1.STEPS, 3: upgrade_format2.STEPS}[target]
-
-
-def is_current() -> bool:
+def is_current(home: Home) -> bool:
     try:
-        return _NUMBER.tuples() == [(FORMAT,)]
+        return Version.select(Version.number).scalar() == FORMAT == home.read(HOME_FORMAT).get("number")
     except peewee.PeeweeException:  # no tables yet
         return False
 
 
-def host_if_current(name: str) -> Host | None:
-    try:
-        return _HOST_IF_CURRENT.first(name=name)
-    except peewee.PeeweeException:  # no connection any more
-        return None
-
-
 def migrate(home: Home) -> None:
-    from tsbridge.db import schema
-
-    with home.lock("schema", wait=3600), db.changing_schema():
-        version = Version.get_or_none() if db.table_exists(Version._meta.table_name) else None
-        if version is None:
-            schema.create_tables()
-            Version.create(number=FORMAT)
+    with home.lock("schema", wait=3600):
+        if is_current(home):
             return
-        if version.number == 1:
-            format1.hush_background_process(home.path)
-            home.install()  # an old hook may have started this process, in a home that lacks today's folders
-        while version.number != FORMAT:
-            _upgrade(version)
+        with home.cycle_lock(), db.changing_schema():
+            _migrate(home)
+        home.write(HOME_FORMAT, json.dumps({"number": FORMAT}))
 
 
-def _upgrade(version: Version) -> None:
-    """Go on to the next format."""
-    if version.number < FORMAT:
-        target, done = version.number + 1, 0
-    elif version.number < UNDER_WAY:
-        raise _too_new(version.number)
-    else:
-        target, done = divmod(version.number, UNDER_WAY)
-    if target > FORMAT:
-        raise _too_new(target)
-    change(version, number=target * UNDER_WAY + done)
-    for step in steps_to(target)[done:]:
-        with db.transaction():
-            step()
-            change(version, number=version.number + 1)
-    change(version, number=target)
+def _migrate(home: Home) -> None:
+    from pathlib import Path
 
+    from tsbridge.db import schema
+    from tsbridge.upgrade import STEPS, homes
 
-def _too_new(number: int) -> Unavailable:
-    return Unavailable(f"the database has format {number}, and this tsbridge knows {FORMAT}; upgrade it")
+    number = Version.select(Version.number).scalar() if db.table_exists(Version) else None
+    if number and (later := number // UNDER_WAY or number) > FORMAT:
+        raise Unavailable(f"the database has format {later}, and this tsbridge knows {FORMAT}; upgrade it")
+    homes.upgrade(Path(home.path))
+    home.install()
+    if number is None:
+        schema.add_tables_and_columns()
+        schema.add_indexes()
+        Version.create(number=FORMAT)
+    elif number != FORMAT:
+        homes.hush_background_process(Path(home.path))
+        done = number if number > UNDER_WAY else (number + 1) * UNDER_WAY
+        Version.update(number=done).execute()
+        schema.add_tables_and_columns()
+        schema.drop_old_indexes()
+        for step, change in STEPS.items():
+            if step > done:
+                with db.transaction():
+                    change(db.obj)
+                    Version.update(number=step).execute()
+        schema.add_indexes()
+        Version.update(number=FORMAT).execute()

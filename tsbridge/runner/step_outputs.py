@@ -60,6 +60,13 @@ def read(path: str) -> dict[str, str]:
     return outputs.values
 
 
+def secrets_of(result: tickets.Result) -> list[str]:
+    """For the scheduler: the secrets in a result's outputs. A worker of release 0.2.0 gives a masked copy instead."""
+    from tsbridge.runner.secrets import behind_stars
+
+    return result.secrets or behind_stars(result.outputs or {}, vars(result).get("masked_outputs") or {})
+
+
 def left_behind(home: str, token: str, claimed: tickets.ClaimedTicket, run: int) -> Outputs:
     """For the scheduler: the outputs of a run whose worker died. A run that is no step has none.
 
