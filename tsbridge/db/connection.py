@@ -61,9 +61,7 @@ def connected(url: str, home: Home, variables: Mapping[str, str] | None = None) 
             target = _Target(url, variables or home.settings.env, home.path, os.getpid())
             host = _host_if_current(home.host) if _connected_to == target else None
             if host is None:
-                _connect(target)
-                if not migrations.is_current(home):
-                    migrations.migrate(home)
+                _connect(target, home)
             yield host
         except FAULTS as error:
             close()
@@ -86,7 +84,7 @@ def unavailable(error: Exception, url: str) -> Unavailable:
     return Unavailable(f"the database cannot be used: {cause}")
 
 
-def _connect(target: _Target) -> None:
+def _connect(target: _Target, home: Home) -> None:
     global _connected_to
     close()
     db.initialize(_database_at(target))
@@ -95,6 +93,12 @@ def _connect(target: _Target) -> None:
     except (RuntimeError, UnicodeError, OSError) as error:  # such as a missing package or a bad certificate
         raise unavailable(error, target.url) from None
     _connected_to = target
+    try:
+        if not migrations.is_current(home):
+            migrations.migrate(home)
+    except BaseException:  # the next call must try again
+        close()
+        raise
 
 
 def _database_at(target: _Target) -> Database:
