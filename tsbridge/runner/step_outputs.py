@@ -3,6 +3,8 @@
 Errors give a line's number and never its value, which may be a secret.
 """
 
+from __future__ import annotations  # a worker of release 0.2.0 has another `tickets` loaded
+
 import os
 import stat
 
