@@ -10,6 +10,7 @@ import os
 import shutil
 import time
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 from tsbridge.errors import Unavailable
@@ -67,8 +68,8 @@ class _Ticket:
             except BlockingIOError:
                 raise self._still_running("or kill its command") from None
             data = file.read()
-        statuses = [marshal.loads(body) for body, _ in records.bodies(data[:STATUS_SIZE])]
-        rest = [marshal.loads(body) for body, _ in records.bodies(data[STATUS_SIZE:])]
+        statuses = [marshal.loads(body) for body in _bodies(data[:STATUS_SIZE])]
+        rest = [marshal.loads(body) for body in _bodies(data[STATUS_SIZE:])]
         self._status = statuses[0] if statuses else {}
         self._secrets = rest[1] if len(rest) > 1 else []
         if "code" in self._status:
@@ -126,7 +127,7 @@ def _finished_tickets(home: Path) -> list[_Ticket]:
 
 def _convert_receipt(home: Path, path: Path) -> None:
     """Those of workers go, since their results are in their tickets. Format 1 did not name a receipt's kind."""
-    for body, _ in records.bodies(path.read_bytes()):
+    for body in _bodies(path.read_bytes()):
         value = marshal.loads(body)
         kind, fields = (None, value) if isinstance(value, dict) else value
         if kind in (None, "WorkerReceipt") and "token" in fields:
@@ -135,6 +136,15 @@ def _convert_receipt(home: Path, path: Path) -> None:
             path.unlink()
         elif kind is None:
             _write(home, path, _packed("HandReceipt", **fields))
+
+
+def _bodies(data: bytes) -> Iterator[bytes]:
+    """Each has four bytes of length and four of checksum before it."""
+    while body := data[8 : 8 + int.from_bytes(data[:4])]:
+        if zlib.crc32(body).to_bytes(4) != data[4:8]:
+            return
+        yield body
+        data = data[8 + len(body) :]
 
 
 def _packed(kind: str, **fields: object) -> bytes:
