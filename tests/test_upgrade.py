@@ -162,9 +162,9 @@ def test_a_busy_home_goes_on_whole(make_site, url, in_place, old):
         assert len(old.cli(site, "history", "--json").stdout) > 100  # it can still read its database
 
     with Home(str(site.home)).cycle_lock():  # so that 0.1.0 records none of these ends
+        kill(site.processes("client") + site.processes("server"))
         site.release("meanwhile")
         site.release("go")
-        kill(site.processes("server"))
         orphan = json.loads((site.dir / "killed.pid").read_text())
         kill([psutil.Process(orphan).parent(), psutil.Process(orphan)])
         until(lambda: not site.processes("worker"))
