@@ -412,6 +412,16 @@ def test_a_secret_stays_masked_in_the_outputs_of_a_step_that_was_running(make_si
     assert site.api.get(runs["chain"]).steps[0].outputs == {"URL": "x/" + "*" * 14}
 
 
+def test_work_goes_on_between_an_install_in_place_and_the_first_tick(make_site, second):
+    site = make_site()
+    runs = busy_under_second(site, second)
+    second.install(ROOT)
+    site.release("go")
+    until(lambda: not site.processes("client"))
+    second.cli(site, "tick")
+    check_that_all_ran_once(site, runs)
+
+
 def test_a_home_is_upgraded_though_another_host_has_upgraded_the_database(make_site, server_of, second):
     url = server_of("postgresql").new_url()
     site = make_site(db=url, host="late")
