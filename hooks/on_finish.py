@@ -1,22 +1,51 @@
 #!/usr/bin/env python3
-"""The TS_ONFINISH hook. ts calls it with the job id, the error level, the output file and the command.
+"""The TS_ONFINISH hook. ts calls it after every job, with the job id, the error level, the output file and the command.
 
-It holds a slot until it exits and has no usable standard streams, so it only saves a receipt and rings for the
-background process, which updates the row, starts what comes next and raises the alert. ts calls it through the
-home's `bin/on_finish`, which rings by itself after a worker that has left nothing to save.
+It saves what it was told as a receipt. Then it runs a cycle, which updates the run's row, queues a chain's next steps
+and raises the alert. If another process is running cycles, as in a burst, it only wakes that one.
 """
 
 import os
+import select
 import sys
 
-from tsbridge.runner import receipts, wakeup
+from tsbridge.runner import receipts, tickets, wakeup
+
+A_MOMENT = 1.0  # ts keeps the slot for as long as the hook runs
 
 
 def main(home: str, arguments: list[str]) -> None:
     ts_id, error_level, output, command = [*arguments, "", ""][:4]  # `ts -n` passes only the first two
-    queue = os.path.basename(os.environ.get("TS_SOCKET", "default"))
-    receipts.save(home, queue, int(ts_id), int(error_level), output, command)
-    wakeup.ring(home)
+    level = int(error_level) % 256
+    program, _, worker = command.partition(" ")
+    wakeup.close_descriptors(above=2)
+    if program != tickets.WORKER:
+        receipts.save_by_hand(home, int(ts_id), level, output, command)
+        wakeup.ring(home)  # this hook has its caller's surroundings, which no job may inherit
+        return
+    receipts.save_exit(home, worker, level, output)
+    cycles = wakeup.take_cycles(home, alone=True)
+    if cycles is None:
+        wakeup.ring(home, word=wakeup.NEWS_OF_TICKET)
+    else:
+        run_cycles(home, cycles)
+
+
+def run_cycles(home: str, cycles: int) -> None:
+    """In a child, so that a slow database or spooler keeps the slot for only a moment."""
+    has_ended, kept_by_child = os.pipe()
+    if os.fork():
+        os.close(cycles)
+        os.close(kept_by_child)
+        select.select([has_ended], [], [], A_MOMENT)
+        return
+    try:
+        wakeup.leave_caller()
+        from tsbridge import unattended
+
+        unattended.after_worker(home, cycles)
+    finally:
+        os._exit(0)
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ def _come_to(role, effect, arguments):
         callers += " " + os.path.basename(os.path.dirname(arguments[0]))
     name = f"{effect}.{crc32(callers.encode()):x}"
     # A worker may have carried a run before this one, and a cycle may have handed over only some of its runs.
-    if name in visited and (role == "worker" or effect in ("rename", "fill_in")):
+    if name in visited and (role == "worker" or effect in ("rename",)):
         name += ".again"
     visited.add(name)
     try:
@@ -66,12 +66,11 @@ def arm(role):
     watch(wakeup, "become_waiter")
     watch(os, "unlink", os.path.exists)
     watch(wakeup, "ring")
-    if role in ("worker", "hook"):
+    if role == "worker":
         return
 
     from tsbridge import programs
     from tsbridge.db.dialects import Sqlite
-    from tsbridge.runner import passes
 
     changes = [0]
 
@@ -81,7 +80,6 @@ def arm(role):
 
     watch(Sqlite, "commit", has_changes)
     watch(programs, "call", lambda argv, env: "-V" not in argv)
-    watch(passes, "fill_in")
 
 
 def _replace(text, old, new):
@@ -90,9 +88,7 @@ def _replace(text, old, new):
 
 
 def _armed(scripts):
-    # Without its shortcut, the hook takes the longer way after every worker, and can be killed along it.
-    scripts["bin/on_finish"] = _replace(scripts["bin/on_finish"], '[ ! -e "$3" ]', "false")
-    for name, role in (("bin/worker", "worker"), ("bin/save_receipt", "hook")):
+    for name, role in (("bin/worker", "worker"), ("bin/on_finish", "hook")):
         arming = f"sys.path.append({TESTS!r})\nimport crash\ncrash.arm({role!r})"
         scripts[name] = _replace(scripts[name], "\nfrom ", f"\n{arming}\nfrom ")
     scripts["bin/background"] = _replace(scripts["bin/background"], "-m tsbridge", f"{TESTS}/crash.py")

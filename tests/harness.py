@@ -269,7 +269,7 @@ class Site:
         until(lambda: not self.processes("client") and not self.processes("worker"))
         self.settle()
         until(lambda: len(self.processes()) == len(self.processes("server")) + len(self.processes("waiter")))
-        folders = ("tickets", "workers", "receipts", "output")
+        folders = ("tickets", "receipts", "output")
         return [path for folder in folders for path in (self.home / folder).iterdir()]
 
     def close(self):
@@ -306,5 +306,5 @@ def _kind(process):
         return "server" if process.cwd().endswith("/sockets") else "client"
     if len(argv) > 1 and argv[1].endswith("/bin/waiter"):
         return "waiter"
-    marks = {"worker": "bin/worker", "hook": "bin/save_receipt", "background": " background "}
+    marks = {"worker": "bin/worker", "hook": "bin/on_finish", "background": " background "}
     return next((kind for kind, mark in marks.items() if mark in " ".join(argv) and "python" in argv[0]), "other")

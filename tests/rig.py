@@ -20,9 +20,9 @@ from tsbridge.db.access import open_home
 from tsbridge.db.alert_models import Alert
 from tsbridge.home import Home
 from tsbridge.monitor.alerts import send
-from tsbridge.runner import claims, passes, processes, tickets, wakeup
+from tsbridge.runner import claims, processes, tickets, wakeup
 from tsbridge.runner.command import Execution
-from tsbridge.scheduler import background, tick
+from tsbridge.scheduler import tick
 from tsbridge.scheduler.chains import driver
 from tsbridge.scheduler.cycle import Scheduler
 from tsbridge.spoolers.protocol import Entry, Spooler
@@ -55,27 +55,27 @@ class FakeSpooler(Spooler):
             raise tsbridge.Unavailable(self.rig.refusal)
         return "fake"
 
-    def carrying(self, definition):
+    def may_share(self, definition):
         return True
 
-    def pass_for(self, ts_id):
-        return passes.Pass(ts_id=ts_id, at_home=True, inherit=(), carries_for=0)
+    def terms(self, ts_id, is_shared):
+        return tickets.Terms(ts_id=ts_id, at_home=False, inherit=(), lifetime=10 if is_shared else 0)
 
     def sync_slots(self):
         self.rig.slots[self.queue] = self.slots
 
     def enqueue(self, labels):
         self.check()
-        for token in labels:
-            self.rig.enqueued.append(token)
+        for worker in labels:
+            self.rig.enqueued.append(worker)
             yield next(self.rig.ts_ids)
 
-    def poll(self):
-        working = {work.worker: Entry() for work in self.rig.work.values()}
+    def poll(self, workers):
+        working = {work.worker: Entry() for work in [*self.rig.work.values(), *self.rig.idle]}
         return dict.fromkeys(self.rig.enqueued, self.rig.entry) | working
 
-    def withdraw(self, ids):
-        self.rig.enqueued = [token for token in self.rig.enqueued if token not in ids]
+    def remove(self, workers):
+        self.rig.enqueued = [worker for worker in self.rig.enqueued if worker not in workers]
 
     def stop(self, claim):
         self.rig.stopping += [run for run, work in self.rig.work.items() if work.worker == claim.worker_token]
@@ -128,6 +128,7 @@ class Rig:
         self.work = {}  # by run
         self.events = []  # ("start" or "end", the Work), in order
         self.channels = {}  # the lock of each one that the rig serves
+        self.idle = []  # the Work of each worker that waits for the scheduler's answer
         self.enqueued = []
         self.stopping = []
         self.slots = {}
@@ -188,7 +189,7 @@ class Rig:
         """Run cycles and start workers until nothing changes."""
         wakeup.note_tick(self.home.path)
         while True:
-            background.run_until_done(self.scheduler)
+            self.scheduler.run_until_done()
             if not self._stop_commands() and not self._start_workers():
                 return
 
@@ -200,26 +201,26 @@ class Rig:
         return runs and self.obeys_stops
 
     def _start_workers(self):
-        changed = False
-        for token in [] if self.frozen else list(self.enqueued):
-            queue = tickets.queue_of(token)
+        """A worker that was given no other ticket leaves, as it would after a moment."""
+        answered, self.idle = self.idle, []
+        for work in answered:
+            work.ticket.close()
+            self._take_ticket(work.worker)
+        changed = bool(answered)
+        for worker in [] if self.frozen else list(self.enqueued):
+            queue = tickets.queue_of(worker)
             if sum(tickets.queue_of(work.worker) == queue for work in self.work.values()) < self.slots[queue]:
-                self.enqueued.remove(token)
-                self._start_worker(token)
+                self.enqueued.remove(worker)
+                self._take_ticket(worker)
                 changed = True
         return changed
 
-    def _start_worker(self, token):
-        home = self.home.path
-        given = passes.read(home, token)
-        passes.take(home, token)
-        claim = tickets.Claim(worker=processes.identity(os.getpid()), worker_token=token, ts_id=given.ts_id)
-        found = tickets.stages(f"{home}/tickets")
-        waiting = claims.candidates(home, tickets.queue_of(token), tickets.lane_of(token), found)
+    def _take_ticket(self, worker):
+        own = tickets.stages(self.home.path, f"{worker}.")
+        waiting = [token for token, stage in own.items() if stage == tickets.WAITING]
         if not waiting:
-            passes.remove(home, token)
             return
-        work = Work(token, claims.claim(home, waiting[0], claim, count_slots=False), self.now)
+        work = Work(worker, claims.claim(self.home.path, waiting[0], processes.identity(os.getpid())), self.now)
         work.ticket.add(tickets.Starting(run=work.command.run, time=self.now, marks={}))
         work.ticket.add(tickets.Closed())
         self.work[work.command.run] = work
@@ -258,8 +259,11 @@ class Rig:
         for name, value in {"started": work.started, "ended": self.now, **fields}.items():
             setattr(result, name, value)
         work.ticket.add(result)
-        work.ticket.finish(tickets.DONE if len(work.ticket.commands) == 1 else tickets.PARTIAL)
-        self._leave(work)
+        work.ticket.finish(is_reusable=work.ticket.is_in_force() and not self.frozen)
+        if work.ticket.terms.lifetime:
+            self.idle.append(work)
+        else:
+            work.ticket.close()
 
     def _take(self, run, code, cause):
         work = self.work.pop(run)
@@ -267,13 +271,9 @@ class Rig:
         self.events.append(("end", work))
         return work
 
-    def _leave(self, work):
-        work.ticket.close()
-        passes.remove(self.home.path, work.worker)
-
     def kill(self, run):
         """The run's worker and its command die."""
-        self._leave(self._take(run, None, KILLED))
+        self._take(run, None, KILLED).ticket.close()
         self.cycle()
 
     def power_off(self):
@@ -299,7 +299,7 @@ class Rig:
             return [vars(alert.payload) for alert in Alert.select().order_by(Alert.id)]
 
     def close(self):
-        for work in self.work.values():
+        for work in [*self.work.values(), *self.idle]:
             work.ticket.close()
         for lock in self.channels.values():
             os.close(lock)

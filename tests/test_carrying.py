@@ -1,15 +1,11 @@
 """One ts job carries several runs, and each is still a run of its own."""
 
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
-import pytest
 from harness import PATIENCE, kill, until
 
 from tsbridge.db.models import Job, Run
-from tsbridge.runner import claims, passes, tickets
-from tsbridge.scheduler import workers
 from tsbridge.spoolers import ts
 
 NOTE = "echo $TSBRIDGE_RUN >> ledger"
@@ -64,7 +60,7 @@ def test_nothing_of_one_run_reaches_the_next(site):
     site.reach(site.api.run("job"), "running")
     first = site.submit("chmod 0 /dev/stdout; umask 077; cd /; cat", env={"A": "leak"}, stdin="secret")
     second = site.api.submit('echo "$A"; umask; pwd; cat', cwd=site.dir / "bin")
-    site.reach(second, "queued")
+    site.make_workers_patient()
     site.settle()
     site.release()
     assert site.wait(second).ts_id == site.wait(first).ts_id
@@ -151,42 +147,30 @@ def test_the_steps_of_a_chain_share_a_worker(site):
     assert "[line-steps#2+]" in site.ts("-l")
 
 
-def test_a_carrier_that_was_killed_while_it_waited_is_replaced(site):
-    site.define("job", site.gate())
-    site.reach(blocker := site.api.run("job"), "running")
-    ids = quick(site, 3)
-    site.reach(ids[-1], "queued")
+def test_a_worker_that_was_killed_while_it_waited_for_more_is_replaced(site):
+    site.make_workers_patient()
+    site.wait(first := site.submit(NOTE))
     site.settle()
-    (carrier,) = [client for client in site.processes("client") if "one-offs" in " ".join(client.cmdline())]
-    kill([carrier])
+    (worker,) = site.processes("worker")
+    worker.suspend()
+    second = site.submit(NOTE)
+    site.reach(second, "queued")
+    kill([worker])
+    assert (site.wait(second).state, ledger(site)) == ("succeeded", [first, second])
+
+
+def test_named_jobs_wait_in_the_line_of_ts_up_to_the_first_run_that_cannot(site):
+    site.block()
+    for name in "abc":
+        site.define(name, NOTE, priority=ord("c") - ord(name))
+    a, b, c = (site.api.run(name) for name in "abc")
+    until(lambda: all(f"[{name}#{run}]" in site.ts("-l") for name, run in zip("abc", (a, b, c), strict=True)))
+    one_off = site.submit(NOTE, priority=1)
+    site.reach(c, "pending")
+    assert [site.state(run) for run in (a, b, one_off)] == ["queued", "queued", "pending"]
     site.release()
-    site.wait(blocker)
-    until(lambda: site.tick() and site.api.get(ids[-1]).ended_at)
     site.drain()
-    assert ledger(site) == ids
-
-
-def tokens(lanes):
-    return [f"q.{lane}.{place:x}.ff" for place, lane in enumerate(lanes.split())]
-
-
-@pytest.mark.parametrize(
-    ("waiting", "running", "working", "slots", "needed"),
-    [
-        ("r1 r2 r3", "", "", 1, "r1 r2 r3"),
-        ("o o o o", "", "", 2, "o o"),
-        ("o o o o", "o", "o", 2, "o"),
-        ("o o o o", "o o", "o o", 2, ""),
-        ("c1", "", "c1", 2, ""),  # its worker is idle, and will find it
-        ("c1", "c1", "c1", 2, "c1"),
-        ("r1 o o", "o", "o", 1, "r1 o"),  # the worker in hand will give way to r1
-        ("o r1 o r2", "", "", 1, "o r1 o r2"),
-        ("r1 r2", "", "r2", 2, "r1"),
-    ],
-)
-def test_which_tickets_need_a_new_worker(waiting, running, working, slots, needed):
-    found = workers.wanted(tokens(waiting), tokens(running), tokens(working), slots)
-    assert [token.split(".")[1] for token in found] == needed.split()
+    assert ledger(site) == [a, b, one_off, c]
 
 
 def test_a_chain_under_way_goes_ahead_of_waiting_jobs_without_their_being_enqueued_anew(rig):
@@ -211,28 +195,13 @@ def test_a_chain_under_way_goes_ahead_of_waiting_jobs_without_their_being_enqueu
 def test_priority_holds_when_the_carrier_that_was_counted_on_leaves(site):
     site.define("low", "echo low >> order")
     site.reach(site.submit(f"{site.gate()}; sleep 999 &"), "running")  # a carrier leaves after a run like this one
-    site.reach(site.submit("echo urgent >> order", priority=9), "queued")
     site.reach(site.api.run("low"), "queued")
+    site.submit("echo urgent >> order", priority=9)
+    until(lambda: site.api.get("low").state == "pending")
     site.settle()
     site.release()
     until(lambda: len(site.lines("order")) == 2)
     assert site.lines("order") == ["urgent", "low"]
-
-
-def test_an_idle_carrier_does_not_overtake_a_run_whose_worker_is_not_enqueued_yet(rig):
-    found = dict.fromkeys(tokens("r1 o"), tickets.WAITING)
-    passes.create(rig.home.path, "q.o.0.ff", passes.WORKING)
-    assert claims.must_give_way(rig.home.path, "q", "o", found)
-
-
-@pytest.mark.parametrize(("stage_by_now", "must_leave"), [(tickets.WAITING, True), (tickets.DONE, False)])
-def test_a_new_worker_leaves_only_for_a_ticket_ahead_that_still_waits(rig, stage_by_now, must_leave):
-    home = rig.home.path
-    ahead, own = tokens("r1 r2")
-    Path(tickets.path(home, ahead, stage_by_now)).touch()
-    Path(tickets.path(home, own, tickets.WAITING)).touch()
-    listed_earlier = dict.fromkeys([ahead, own], tickets.WAITING)
-    assert claims.is_out_of_turn(home, own, listed_earlier) == must_leave
 
 
 def test_more_slots_than_one_call_enqueues_all_fill(site):

@@ -126,14 +126,13 @@ def test_cancelling_a_chain_stops_its_steps_and_evaluates_no_rule(site):
 def test_a_chain_under_way_goes_before_the_backlog(site):
     site.define("chain", steps={"down": site.gate(), "up": "echo up >> order"}, rules=line("down", "up"))
     site.reach(site.api.run("chain"), "running")
-    backlog = site.api.submit_many([f"{site.gate('backlog')}; echo other >> order"] * 40, cwd=site.dir)
-    site.reach(backlog[0], "queued")
+    site.api.submit_many([f"{site.gate('backlog')}; echo other >> order"] * 40, cwd=site.dir)
     site.release()
     until(lambda: states(site.api.get("chain"))["up"] in ("queued", "running", "succeeded"))
     site.settle()
     site.release("backlog")
     until(lambda: "up" in site.lines("order"))
-    assert site.lines("order").index("up") <= 1  # one may have taken the slot before the scheduler heard of the end
+    assert site.lines("order").index("up") == 0
 
 
 def test_the_etl_example_works(site):

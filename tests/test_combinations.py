@@ -4,6 +4,7 @@ import sys
 
 import hypothesis
 import pytest
+from combinations import forecasts
 from combinations.files import plain_files, rich_files
 from combinations.machine import Machine
 from hypothesis import HealthCheck, Phase, given, settings
@@ -34,6 +35,22 @@ def play(kind_of_file, stories, seed, moves=40):
 @pytest.mark.parametrize("kind_of_file", QUICK)
 def test_no_promise_is_broken(kind_of_file):
     play(kind_of_file, QUICK[kind_of_file], SEED)
+
+
+@settings(max_examples=10, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
+@given(forecasts.stories())
+def test_the_forecast_is_what_then_happens(story):
+    forecasts.check(**story)
+
+
+def test_the_forecast_of_a_paused_queue():
+    job = {"command": "sleep 13.01", "cron": "*/10 * * * *", "deadline": "5m", "overlap": "skip"}
+    runs = forecasts.check([job], 1, 0, {"queue": "default", "duration": "1h"}, minutes=38)
+    assert [run.fate for run in runs] == ["missed"] * 3
+
+    job = {"command": "sleep 0.01", "cron": "* * * * *"}
+    runs = forecasts.check([job], 1, 0, {"queue": "default", "duration": "179m"}, minutes=179.25)
+    assert [run.fate for run in runs] == ["missed"] * 79 + ["runs"] * 100
 
 
 def test_every_key_is_drawn():

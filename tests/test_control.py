@@ -9,7 +9,7 @@ from tsbridge import InvalidInput, WaitTimeout
 from tsbridge.db.models import Run
 from tsbridge.runner import tickets
 from tsbridge.scheduler import transitions
-from tsbridge.scheduler.results import Results
+from tsbridge.scheduler.dispatch import Pace
 from tsbridge.states import State
 
 ESCAPES = """
@@ -125,13 +125,11 @@ def test_a_cancelled_runs_key_is_free_at_once(rig):
 def test_a_cancel_that_crosses_a_result_prevents_the_retry(rig):
     run = rig.api.submit("false", retries=1, retry_delay="0s")
     rig.cycle()
-    read = Results.read
 
-    def read_and_cancel(results, workers):
-        read(results, workers)
+    def cancel(pace, survey):  # it is called between the reading of the tickets and the transaction
         transitions.ask_to_stop(State.CANCELLED)
 
-    with mock.patch.object(Results, "read", read_and_cancel):
+    with mock.patch.object(Pace, "learn", cancel):
         rig.finish(run, 1)
     assert (rig.state(run), rig.started) == ("cancelled", [run])
 
@@ -175,11 +173,12 @@ def test_a_deadline_passes_in_the_queue_but_not_once_started(rig):
 def test_a_worker_refuses_a_ticket_past_its_deadline(site):
     site.patch_workers("import time\nnow = time.time\ntime.time = lambda: now() + 7200")
     site.block()
-    late = site.submit("touch ran", deadline="1h")
+    site.define("job", "touch ran", deadline="1h")
+    late = site.api.run("job")
     site.reach(late, "queued")
     with site.api.home.cycle_lock():
         site.release()
-        until(lambda: list((site.home / "tickets").glob(f"*.{tickets.PARTIAL}")))
+        until(lambda: len(list((site.home / "tickets").glob(f"*.{tickets.DONE}"))) == 2)
         site.reboot()
     site.cli("tick", shift=7200)
     assert (site.wait(late).state, (site.dir / "ran").exists()) == ("missed", False)

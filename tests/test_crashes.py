@@ -44,10 +44,10 @@ def finish(campaign, role):
 @pytest.mark.parametrize(
     ("role", "expected"),
     [
-        ("tick", {"rename", "commit", "call", "fill_in", "unlink", "become_waiter"}),
-        ("cycle", {"read", "rename", "commit", "call", "fill_in", "unlink"}),
+        ("tick", {"rename", "commit", "call", "unlink", "become_waiter"}),
+        ("cycle", {"read", "rename", "commit", "call", "unlink"}),
         ("worker", {"pwrite", "rename", "fsync", "posix_spawn", "unlink", "ring", "_exit"}),
-        ("hook", {"rename", "ring"}),
+        ("hook", {"rename", "ring", "commit", "unlink"}),
         ("deliver", {"call", "commit"}),
     ],
 )

@@ -213,7 +213,8 @@ def test_one_host_starts_and_cancels_anothers_run(make_site, shared_url):
 
 def test_two_homes_cannot_serve_one_host_until_one_takes_over(make_site, shared_url):
     old, new = make_site("old", db=shared_url, host="h").open(), make_site("new", db=shared_url, host="h")
-    running, queued = old.block(), old.submit("true")
+    old.define("job", "true")
+    running, queued = old.block(), old.api.run("job")
     old.reach(queued, "queued")
     assert "another home serves the host h" in new.tick(code=1).stderr
     old.reboot()
@@ -269,7 +270,8 @@ def test_results_and_the_news_arrive_although_the_database_is_down(make_site, se
     site = make_site(db=server.new_url())
     said = [site.cli("init")]
     site.listen()
-    runs = [site.block(), site.submit("exit 5", alert="never")]
+    site.define("job", "exit 5", alert="never")
+    runs = [site.block(), site.api.run("job")]
     site.reach(runs[1], "queued")
     site.settle()
     assert "s3cr3t" not in str([processes.read(process.pid, "cmdline") for process in site.processes()])

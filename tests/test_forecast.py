@@ -1,6 +1,5 @@
 """What will run when. The rig's clock begins on a Monday at 12:00:30 UTC."""
 
-import math
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -10,22 +9,33 @@ from rig import BEGINNING
 
 import tsbridge
 from tsbridge.cli import agenda
-from tsbridge.jobs.definitions import Overlap
+from tsbridge.db.holds import Holds
+from tsbridge.db.models import Hold, HoldKind
+from tsbridge.jobs.definitions import Definition
+from tsbridge.reports import playback
 from tsbridge.reports.forecast import forecast
-from tsbridge.reports.playback import Slots, Task, Work, play
-from tsbridge.states import Precedence
+from tsbridge.reports.playback import Task, Work
+from tsbridge.scheduler.new_runs import new_run
+from tsbridge.states import Origin
 
 NOON = BEGINNING - 30
 MINUTE, HOUR = 60, 3600
 
 
-def work(name, at, takes, **more):
-    return Work(name, at, (Task("q", takes),), name, **more)
+def work(name, at, takes, times=1, origin=Origin.SCHEDULE, **keys):
+    run = new_run("host", Definition.load({"queue": "q", **keys}), origin, at, at, job=name if times == 1 else None)
+    return Work(name, run, (Task("q", takes, times=times),), is_new=True)
 
 
-def starts(*all_work, slots=1, opens_at=0):
-    played = play(all_work, {"q": Slots(slots, opens_at)}, 0)
-    return [each.fate if each.starts_at is None else each.starts_at for each in played]
+def play(all_work, slots=1, paused_until=0):
+    holds = Holds.__new__(Holds)  # with no database
+    holds.all = [Hold(id=1, kind=HoldKind.QUEUE, name="q", since=0, until=paused_until)]
+    playback.play(all_work, {"q": slots}, holds, 0)
+    return all_work
+
+
+def starts(*all_work, **queue):
+    return [each.fate if each.starts_at is None else each.starts_at for each in play(all_work, **queue)]
 
 
 def test_slots_and_priority_decide_the_order():
@@ -36,7 +46,7 @@ def test_slots_and_priority_decide_the_order():
 
 def test_a_run_waits_for_the_longest_in_its_way():
     line = [work("old", 0, 500), work("a", 600, 2), work("long", 600, 100), work("b", 600, 2), work("me", 601, 1)]
-    played = play(line, {"q": Slots(1)}, 0)
+    played = play(line)
     assert [each.waits_for for each in played] == [None, None, "a", "long", "long"]
 
 
@@ -50,24 +60,24 @@ def test_a_run_waits_for_the_longest_in_its_way():
     ],
 )
 def test_overlap(overlap, expected):
-    assert starts(*(work("a", at, 25, overlap=Overlap(overlap)) for at in (0, 10, 20)), slots=3) == expected
+    assert starts(*(work("a", at, 25, overlap=overlap) for at in (0, 10, 20)), slots=3) == expected
 
 
 def test_a_deadline_and_a_paused_queue():
-    assert starts(work("a", 0, 10), work("b", 1, 5, expires_at=5), work("c", 2, 1)) == [0, "missed", 10]
-    assert starts(work("a", 0, 10), opens_at=30) == [30]
-    assert starts(work("a", 0, 10), opens_at=math.inf) == ["paused"]
+    assert starts(work("a", 0, 10), work("b", 1, 5, deadline="4s"), work("c", 2, 1)) == [0, "missed", 10]
+    assert starts(work("a", 0, 10), paused_until=30) == [30]
+    assert starts(work("a", 0, 10), paused_until=None) == ["paused"]
 
 
 def test_a_huge_batch_holds_up_a_job_only_for_the_runs_in_progress():
-    batch = Work("batch", 0, (Task("q", 10, times=100_000_000),), precedence=Precedence.ORDINARY)
-    whole, job = play([batch, work("job", 1005, 20)], {"q": Slots(2)}, 0)
+    batch = work("batch", 0, 10, times=100_000_000, origin=Origin.ONE_OFF)
+    whole, job = play([batch, work("job", 1005, 20)], slots=2)
     assert (job.starts_at, job.waits_for, whole.ends_at) == (1010, "batch", 500_000_010)
 
 
 @given(st.lists(st.tuples(st.integers(0, 50), st.integers(1, 20)), max_size=25), st.integers(1, 3))
 def test_no_slot_is_shared_and_none_is_idle_while_work_waits(times, slots):
-    played = play([work(str(n), at, takes) for n, (at, takes) in enumerate(times)], {"q": Slots(slots)}, 0)
+    played = play([work(str(n), at, takes) for n, (at, takes) in enumerate(times)], slots)
 
     def busy(time):
         return sum(each.starts_at <= time < each.ends_at for each in played)

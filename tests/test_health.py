@@ -361,7 +361,7 @@ def test_runs_that_wait_beside_a_free_slot_are_overdue_for_any_reason(rig):
     assert kinds(rig) == ["overdue", "recovery"]
 
 
-@pytest.mark.parametrize("waits", ["slot", "turn", "hold"])
+@pytest.mark.parametrize("waits", ["slot", "overlap", "pause"])
 def test_a_run_that_the_scheduler_has_forgotten_is_overdue(rig, waits):
     rig.api.define("job", "work")
     rig.api.run("job")

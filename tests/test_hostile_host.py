@@ -93,6 +93,7 @@ def test_a_ts_server_that_hangs_is_replaced_and_ticks_do_not_pile_up(site, monke
     site.release()
     site.reach(blocker, "succeeded")
     site.settle()
+    until(lambda: not site.processes("hook"))
     kill(until(lambda: site.processes("waiter")))  # it would wait for ten seconds, so this process takes its place
     call = programs.call
 
@@ -103,7 +104,8 @@ def test_a_ts_server_that_hangs_is_replaced_and_ticks_do_not_pile_up(site, monke
     home = Home(str(site.home))
     with monkeypatch.context() as patch, mock.patch.dict(os.environ):
         if asked_by == "a submit":
-            site.submit("true")
+            site.define("other", "true")
+            site.api.run("other")
             patch.setattr(programs, "call", partial(call, seconds=1))
             error = Scheduler(home).run_cycle().errors["default"]
         else:
@@ -216,7 +218,9 @@ def test_another_user_can_read_nothing_and_forge_nothing(make_site, need):
         site = make_site(home=Path(folder) / "home")
         site.cli("submit", "--wait", "seq 20000", umask=0)
         site.cli("submit", site.gate(), umask=0)
-        site.cli("submit", "echo hunter2", umask=0)
+        site.cli("add", "job", "echo hunter2", umask=0)
+        site.reach(2, "running")
+        site.cli("run", "job", umask=0)
         site.reach(3, "queued")
         site.settle()
 

@@ -42,7 +42,7 @@ def test_a_wheel_runs_the_loop_and_queued_work_survives_its_replacement(make_sit
     site = make_site()
     monkeypatch.setattr(harness, "COMMAND", old / "bin/tsbridge")
     site.cli("submit", "--wait", "exit 3", code=3)
-    assert "old venv" in (site.home / "bin/save_receipt").read_text()
+    assert "old venv" in (site.home / "bin/on_finish").read_text()
     site.cli("submit", site.gate())
     site.cli("submit", "echo ran >> ledger")
     until(lambda: site.lines("gate.pids"))

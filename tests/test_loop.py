@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from harness import ROOT, until
 
-from tsbridge.db.models import Attempt
+from tsbridge.db.models import Attempt, Run
 from tsbridge.home import JOB_PATH, account
 
 LIBC_SIGNALS = 0b11 << 31  # glibc keeps signals 32 and 33 for itself, and its posix_spawn leaves them ignored
@@ -190,9 +190,11 @@ def test_the_hook_can_be_called_as_it_is(site):
 
 def test_a_worker_called_for_no_run_alerts(site):
     site.listen()
-    subprocess.run(
-        ["sh", "-c", 'eval "$(tsbridge env)"; "$TS_ONFINISH" 3 0 /none "bin/worker default.99.ab"'], env=site.env
-    )
+    site.define("job", site.gate())
+    site.reach_long_run(site.api.run("job"))
+    with site.session():
+        Run.delete().execute()
+    site.release()
     assert "a run that does not exist" in until(site.alerts)[0]["title"]
     assert site.runs() == []
 
@@ -283,3 +285,30 @@ def test_a_run_behind_a_command_queued_by_hand_is_told_so_and_is_not_overdue(sit
     until(lambda: site.tick() and "plain ts" in site.api.get(run).reason)
     site.cli("tick", shift=600)
     assert site.json("status", shift=600)["ok"]
+
+
+@pytest.mark.parametrize("waiter_lives", [True, False])
+def test_the_hook_records_a_nightly_job_and_raises_its_alert(site, waiter_lives):
+    site.listen()
+    site.define("nightly", f"{site.gate()}; exit 3")
+    site.tick()
+    site.reach_long_run(run := site.api.run("nightly"))
+    site.settle()
+    (waiter,) = until(lambda: site.processes("waiter"))
+    waiter.send_signal(signal.SIGSTOP if waiter_lives else signal.SIGKILL)  # so that only the hook can act
+    site.release()
+    assert (site.wait(run).exit_code, [alert["run"] for alert in site.alerts()]) == (3, [run])
+
+
+def test_the_hook_frees_its_slot_although_no_cycle_can_run(site):
+    site.define("first", site.gate())
+    site.define("second", "touch ran")
+    site.tick()
+    first, second = site.api.run("first"), site.api.run("second")
+    site.reach_long_run(first)
+    until(lambda: site.api.get(second).ts_id)
+    site.settle()
+    with site.api.home.cycle_lock():
+        site.release()
+        until((site.dir / "ran").exists)
+    assert [site.wait(run).state for run in (first, second)] == ["succeeded"] * 2

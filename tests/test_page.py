@@ -178,7 +178,7 @@ def test_rules_that_loop_and_stop_are_drawn(rig):
     rig.api.run("chain")
     rig.cycle()
     drawn = re.findall(r'<text class="name"[^>]*>(\w)</text>\s*<text[^>]*>. ([\w ]+)<', rig.api.page())
-    assert drawn == [("a", "running"), ("b", "queued"), ("c", "not started"), ("d", "not started")]
+    assert drawn == [("a", "running"), ("b", "pending"), ("c", "not started"), ("d", "not started")]
 
 
 @pytest.mark.parametrize("length", [1, 70, 3600, 36 * 3600, 30 * 86400, 50 * 365 * 86400])

@@ -48,8 +48,10 @@ def test_a_lost_run_is_repeated_if_it_has_retries(site):
 
 
 def test_a_command_that_outlives_its_worker_is_not_lost_and_keeps_its_slot(site):
-    run, behind = site.submit(f"{site.gate()}; echo heard; {site.gate('end')}"), site.submit("true")
+    site.define("job", "true")
+    run = site.submit(f"{site.gate()}; echo heard; {site.gate('end')}")
     site.reach_long_run(run)
+    behind = site.api.run("job")
     site.reach(behind, "queued")
     kill(site.processes("worker"))
     site.tick()
@@ -133,7 +135,7 @@ def cut_the_power(site, kept_kinds):
         for record, _ in records.unpack(ticket.read_bytes(), tickets.KINDS):
             if isinstance(record, tickets.Claim):
                 record.worker = "an earlier boot:1:1"
-            if isinstance(record, (tickets.Command, tickets.Listed, *kept_kinds)):
+            if isinstance(record, (tickets.Command, tickets.Terms, *kept_kinds)):
                 kept.append(records.pack(record))
         ticket.write_bytes(b"".join(kept))
 
@@ -150,10 +152,10 @@ def test_a_power_cut_that_loses_the_record_of_a_start_repeats_nothing(site, kept
 def test_a_cancelled_chain_cleans_up_after_a_step_whose_start_nobody_recorded(site):
     start = {"command": "echo up > state", "after": "stop", "cleans_up": "stop"}
     site.define("chain", steps={"stop": site.gate(), "start": start})
-    site.block("first")
+    site.tick()
+    site.ts("sh", "-c", site.gate("first"))  # the scheduler takes the slot for free
     run = site.api.run("chain")
     until(lambda: len(site.processes("client")) == 2)
-    site.tick()
     site.settle()
     kill(until(lambda: site.processes("waiter")))  # so that no cycle sees the step start
     site.release("first")

@@ -56,7 +56,7 @@ def first_breaches(campaign):
 
 
 def test_the_audit_notices_that_slots_are_exceeded(campaign_without):
-    campaign = campaign_without("runner/claims.py", "if count_slots and not _has_room", "if False and not _has_room")
+    campaign = campaign_without("runner/claims.py", "and not _has_room", "and False and not _has_room")
     held = kill_the_worker_of_a_held_run(campaign)
     later = campaign.submit("default", "short")
     assert first_breaches(campaign) == [f"slots exceeded: {(later, 1)} beside {[(held, 1)]}"]

@@ -113,7 +113,7 @@ def test_a_deleted_home_is_not_brought_back(site):
     waiter = the_waiter(site)
     with open(os.open(site.home / "wake/cycle", os.O_RDWR), "wb", buffering=0) as pipe:
         shutil.rmtree(site.home)
-        pipe.write(wakeup.RING)
+        pipe.write(wakeup.LOOK)
     until(lambda: not alive(waiter.pid))
     assert not site.home.exists()
 

@@ -13,7 +13,7 @@ from tsbridge import launchers
 from tsbridge.errors import Unavailable
 from tsbridge.runner import processes, records, wakeup
 
-FOLDERS = ("bin", "locks", "logs", "output", "receipts", "scratch", "slots", "sockets", "tickets", "wake", "workers")
+FOLDERS = ("bin", "locks", "logs", "output", "receipts", "scratch", "slots", "sockets", "tickets", "wake")
 JOB_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 AWAY = "TSBRIDGE_AWAY"  # set for a job on another machine, which must not open the home's database
 LOCK_WAIT = 50

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from tsbridge.runner import passes, processes, wakeup
+from tsbridge.runner import processes, tickets, wakeup
 
 PACKAGE = os.path.dirname(os.path.abspath(__file__))
 LONGEST_SHEBANG = 100
@@ -25,9 +25,8 @@ def scripts(home: str) -> dict[str, str]:
     worker = f"from tsbridge.runner.worker import main\nos._exit(main({home!a}, sys.argv[1]))\n"
     hook = f"from on_finish import main\nmain({home!a}, sys.argv[1:])\nos._exit(0)\n"
     return {
-        passes.WORKER: _lean_python() + worker,
-        "bin/on_finish": _hook(home),
-        "bin/save_receipt": _lean_python() + hook,
+        tickets.WORKER: _lean_python() + worker,
+        "bin/on_finish": _lean_python() + hook,
         "bin/background": _background(home),
         "bin/waiter": _waiter(home),
     }
@@ -48,21 +47,6 @@ def _shebang() -> str:
     if len(python()) < LONGEST_SHEBANG and python().isascii() and len(python().split()) == 1:
         return f"#!{python()} -ISXutf8"
     return f'#!/bin/sh\n"""true"\nexec {quote(python())} -ISXutf8 "$0" "$@"\n"""'
-
-
-def _hook(home: str) -> str:
-    """What TS_ONFINISH names. Starting Python would add a third to a small job's cost, so it does that only if it must.
-
-    A worker that ends well has saved its results and removed ts's output file, and there is nothing to do but ring.
-    """
-    pipe = quote(f"{home}/wake/{wakeup.CYCLE}")
-    return (
-        "#!/bin/sh\n"
-        f'case $4 in "{passes.WORKER} "*.*.*.*)\n'
-        f'    [ ! -e "$3" ] && [ ! -h "$3" ] && [ -p {pipe} ] && echo 1<>{pipe} && exit\n'
-        "esac\n"
-        f'exec {quote(f"{home}/bin/save_receipt")} "$@"\n'
-    )
 
 
 def _background(home: str) -> str:

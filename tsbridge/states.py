@@ -26,14 +26,19 @@ CODE_MEANINGS = {126: " (not executable)", 127: " (not found)"}
 
 
 class Waits(StrEnum):
-    """What a pending run waits for. A cycle reads only those that wait for a slot."""
+    """What a pending run waits for. A cycle reads only those that wait for a slot; all others are blocked."""
 
     SLOT = "slot"
     TIME = "time"  # its start time
     RETRY = "retry"  # the delay before its next attempt
-    TURN = "turn"  # an earlier run of its job
-    HOLD = "hold"  # the end of a pause, the user's word after a restore, or for a clean-up the steps being stopped
     LIST = "list"  # the rest of its list of one-offs to be stored
+    PAUSE = "pause"
+    RESTORE = "restore"  # the user's word, after the database went back
+    OVERLAP = "overlap"  # an earlier run of its job
+    CUT_OFF = "cut_off"  # for a clean-up: the other steps that its chain is stopping
+
+
+DELAYS = (Waits.TIME, Waits.RETRY)
 
 
 class Origin(StrEnum):
@@ -52,7 +57,7 @@ class Precedence(IntEnum):
 
     BACKFILL = 0
     ORDINARY = 1
-    SCHEDULED = 2  # so that no batch holds up a schedule; a run that waited for its own job's turn is ordinary
+    SCHEDULED = 2  # so that no batch holds up a schedule; a run that waited for its own job is ordinary
     UNDER_WAY = 3  # a step of a chain that has begun its work, and may have stopped a service
 
 

@@ -1,4 +1,4 @@
-"""Where the tick and the background processes begin. Each loads only what it needs, and only once it does."""
+"""Where the tick, the hook's cycle and the background processes begin. Each loads only what it needs."""
 
 import os
 import time
@@ -95,6 +95,24 @@ def _beat(home: Home, settings: Mapping[str, object]) -> None:
         tick.report_heartbeat_failure(home, str(error))
 
 
+def after_worker(path: str, cycles: int | None) -> None:
+    """For the hook, which has taken `cycles`. Other hooks have left their receipts to it meanwhile."""
+    home = Home(path, create=False)
+    drivers.hide_unless_used(home)
+    with _reporting(home):
+        _open(home)
+        from tsbridge.scheduler.cycle import Scheduler
+
+        scheduler = Scheduler(home)
+        while cycles is not None:
+            result = scheduler.run_until_done()
+            os.close(cycles)
+            if result.needs_wakeup or result.has_line:
+                wakeup.ring(path)
+            cycles = wakeup.take_cycles(path, alone=True) if os.listdir(f"{path}/receipts") else None
+    _close_database()
+
+
 def background(name: str, leave_at: float | None) -> None:
     """`leave_at` is given to a process that was a waiter, and becomes one again until that time."""
     listener = wakeup.Listener()
@@ -102,8 +120,6 @@ def background(name: str, leave_at: float | None) -> None:
     try:
         with _reporting(home):
             _open(home)
-            if not os.path.isdir(f"{home.path}/workers"):  # the hook of release 0.1.0 has started this
-                home.install()
             _serve(home, name, listener, leave_at)
     finally:
         if leave_at and listener.has_pipe and time.monotonic() < leave_at and os.path.isdir(home.path):

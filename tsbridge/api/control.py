@@ -16,7 +16,7 @@ from tsbridge.db.selection import with_ids
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs import values
 from tsbridge.scheduler import stops, transitions
-from tsbridge.states import UNFINISHED, State, Waits
+from tsbridge.states import UNFINISHED, State
 from tsbridge.text import local, seconds
 
 PART = 10_000  # cancels in one transaction, for which other writers must wait
@@ -72,8 +72,8 @@ class Control(Base):
                     if not cleanup:
                         Run.update(skips_clean_up=True).where(with_ids(part)).execute()
                     transitions.ask_to_stop(State.CANCELLED, with_ids(part))
-            with self._opened() as (home, _):
-                stops.recall(home, Run.stop == State.CANCELLED)
+            with self._opened() as (home, _), home.cycle_lock():
+                stops.revoke_queued(home, Run.stop == State.CANCELLED)
         finally:
             self._wake()
 
@@ -102,7 +102,8 @@ class Control(Base):
                 affected.append(Run.job == job)
             if queue is not None:
                 affected.append(Run.queue == queue)
-            stops.recall(home, *affected)
+            with home.cycle_lock():
+                stops.revoke_queued(home, *affected)
         return _described(pause)
 
     def unpause(
@@ -115,8 +116,6 @@ class Control(Base):
                 was_paused = _end(pause, home.now(), Hold.name == pause.name)
                 if restored and not was_paused:
                     raise InvalidInput("nothing is held because of a restored database")
-                # The next cycle blocks again those that another pause concerns.
-                transitions.bring_back(Waits.HOLD, None, Run.host == pause.host)
             return Unpaused(was_paused, [_described(other) for other in _remaining(pause, home.now())])
 
     def silence(self, job: str | None = None, *, duration: str, reason: str | None = None) -> datetime | None:

@@ -9,7 +9,7 @@ from peewee import chunked
 
 from tsbridge.db.models import Attempt
 from tsbridge.db.statements import tuples
-from tsbridge.runner import format1, passes, processes, tickets
+from tsbridge.runner import processes, tickets
 
 LEAST_AGE = 3600.0  # a younger file may be about to get its row, its ticket or its receipt
 NAMES_AT_ONCE = 500
@@ -20,8 +20,7 @@ def clear_output(home: str, now: float) -> None:
     old = _unclaimed(home, _older(f"{home}/output", now - LEAST_AGE))
     if not old:
         return
-    old_tokens = filter(tickets.is_format_1, tickets.stages(f"{home}/tickets"))
-    needed = {*processes.outputs(), *(format1.output_name(home, token) for token in old_tokens)}
+    needed = processes.outputs()
     for name in old:
         if name not in needed:
             _remove(f"{home}/output/{name}")
@@ -53,8 +52,8 @@ def _older(folder: str, before: float) -> list[str]:
 
 
 def _unclaimed(home: str, names: list[str]) -> list[str]:
-    """A file that belongs to a ticket, a pass or a receipt has a name that begins with that one's."""
-    owners = {*tickets.stages(f"{home}/tickets"), *passes.stages(home), *os.listdir(f"{home}/receipts")}
+    """A file that belongs to a worker or a receipt has a name that begins with that one's."""
+    owners = {*map(tickets.worker_of, tickets.stages(home)), *os.listdir(f"{home}/receipts")}
     return [name for name in names if name.isprintable() and owners.isdisjoint(_beginnings(name))]
 
 

@@ -79,7 +79,7 @@ class Run(Row):
     retried_as = BigIntegerField(null=True)
     retry_of = BigIntegerField(null=True)  # the run that names this one in `retried_as`
 
-    # Its place in line.
+    # Its place in the ready order.
     queue = CharField(32)
     has_command = BooleanField(default=True)  # a chain and a skipped step have none, and need no slot
     is_forced = BooleanField(default=False)  # it was asked for with --force, so its job's pause does not hold it
@@ -88,9 +88,10 @@ class Run(Row):
     precedence = IntegerField(default=Precedence.ORDINARY.value)
     ready_at = DoubleField(default=0)  # since when it has waited for nothing but a slot
 
-    # Where it stands. Only `scheduler.transitions` writes these.
+    # Where it stands. Once it is stored, only `scheduler.transitions` writes these.
     state = word_column(State)
     waits = optional_word_column(Waits)  # while it is pending
+    waits_on = CharField(100, null=True)  # the thing of that kind whose change will unblock it
     stop = optional_word_column(State, index=True)  # until it ends: the state that it has been asked to end in
     attempt = IntegerField(default=1)
     token = CharField(80, null=True)  # names the ticket that it is on; one-offs may share a ticket
@@ -203,12 +204,13 @@ class Hold(Row):
 
 
 # No index on runs begins with the host: SQLite would choose it, and then sort the whole history.
-LINE_ORDER = (Run.priority.desc(), Run.precedence.desc(), Run.ready_at, Run.id)
-Run.add_index(Run.index(Run.waits, Run.host, Run.has_command, Run.queue, *LINE_ORDER, name="tsbridge_run_line"))
+READY_ORDER = (Run.priority.desc(), Run.precedence.desc(), Run.ready_at, Run.id)
+Run.add_index(Run.index(Run.waits, Run.host, Run.has_command, Run.queue, *READY_ORDER, name="tsbridge_run_line"))
 Run.add_index(Run.job, Run.waits, Run.id)
 Run.add_index(Run.job, Run.id)
 Run.add_index(Run.job, Run.due_at)
 Run.add_index(Run.origin, Run.waits)
+Run.add_index(Run.waits_on, Run.id, where=Run.waits_on.is_null(False))
 Run.add_index(Run.batch, Run.state)
 Run.add_index(Run.state, Run.id)
 # These two serve the history's filters. Their condition keeps SQLite from choosing them for other queries.

@@ -1,15 +1,15 @@
-"""The plain look-ups that many parts need, each prepared once."""
+"""The plain look-ups that many parts need."""
 
+from tsbridge.db import tuned
 from tsbridge.db.models import Queue, Run
 from tsbridge.db.statements import Statement, given
+from tsbridge.db.tuned import RUN_BY_ID as RUN_BY_ID
 
-RUN_BY_ID = Statement(Run, lambda: Run.select().where(Run.id == given("id")))
 STEPS_OF_CHAIN = Statement(Run, lambda: Run.select().where(Run.parent == given("chain")))  # of all its attempts
-_QUEUES = Statement(Queue, lambda: Queue.select().where(Queue.host == given("host")))
 
 
 def queues_of(host: str) -> dict[str, Queue]:
-    return {queue.name: queue for queue in _QUEUES.rows(host=host)}
+    return {queue.name: queue for queue in tuned.QUEUES.rows(host=host)}
 
 
 def steps_of(chain: Run) -> list[Run]:

@@ -148,7 +148,7 @@ def _needs_of_all(home: Home, ids: Collection[int]) -> set[Need]:
         firsts = [number for (number,) in tuples(pending.group_by(Run.host, Run.queue, Run.job))]
         runs.extend(Run.select().where(Run.id << firsts))
         runs.extend(Run.select().where(with_ids(part), Run.state << ACTIVE))
-    stages = tickets.stages(f"{home.path}/tickets")
+    stages = tickets.stages(home.path)
     claimed = {token for token, stage in stages.items() if stage in tickets.CLAIMED_STAGES}
     return {need for run in runs for need in _needs(run, claimed)}
 

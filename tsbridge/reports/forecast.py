@@ -1,7 +1,6 @@
 """What will run when, and behind whom, if everything takes its usual time."""
 
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import chain, takewhile
@@ -10,18 +9,18 @@ from peewee import SQL, fn
 
 from tsbridge.db.alert_models import ONE_OFFS
 from tsbridge.db.holds import Holds
-from tsbridge.db.models import Hold, Job, Queue, Run
+from tsbridge.db.models import Job, Run
+from tsbridge.db.reads import RUN_BY_ID, queues_of
 from tsbridge.db.statements import tuples
 from tsbridge.jobs import schedules, triggers
-from tsbridge.jobs.definitions import Definition
-from tsbridge.reports.playback import Fate, Slots, Work, play
+from tsbridge.reports.playback import Fate, Work, play
 from tsbridge.reports.tasks import Durations
-from tsbridge.states import ACTIVE, Origin, Precedence, State, Waits
+from tsbridge.scheduler.new_runs import new_run
+from tsbridge.states import ACTIVE, Origin, State, Waits
 from tsbridge.text import local
 
 MOST_DUE_TIMES = 100_000
 MOST_WAITING = 2000  # runs of jobs, and groups of one-offs
-AT_THE_FRONT = 1 << 30  # the priority of a run that ts has already
 
 
 @dataclass(slots=True)
@@ -51,7 +50,7 @@ class Forecast:
     cut_short: list[str]  # the jobs that are due so often that their later times were left out
 
 
-Entry = tuple[Expected, Work | None]  # there is no work if a pause keeps it from running
+Entry = tuple[Expected, Work]
 
 
 def forecast(host: str, now: float, until: float, most_due_times: int = MOST_DUE_TIMES) -> Forecast:
@@ -61,13 +60,14 @@ def forecast(host: str, now: float, until: float, most_due_times: int = MOST_DUE
     for job, times in due_times.items():
         entries += reader.of_schedule(job, times)
 
-    to_play = [(expected, work) for expected, work in entries if work]
-    results = play([work for _, work in to_play], reader.slots(), now)
-    for (expected, _), played in zip(to_play, results, strict=True):
-        expected.fate = played.fate
-        expected.starts_at = local(played.starts_at)
-        expected.ends_at = local(played.ends_at)
-        expected.waits_for = played.waits_for
+    slots = {name: queue.definition.slots for name, queue in queues_of(host).items()}
+    to_play = [work for _, work in entries if not (work.is_new and reader.holds.job_pause(work.name, work.run.due_at))]
+    play(to_play, slots, reader.holds, now)
+    for expected, work in entries:
+        expected.fate = work.fate
+        expected.starts_at = local(work.starts_at)
+        expected.ends_at = local(work.ends_at)
+        expected.waits_for = work.waits_for
     runs = sorted((expected for expected, _ in entries), key=_time_order)
     return Forecast(host, local(now), local(until), runs, cut_short)
 
@@ -84,12 +84,6 @@ class _Reader:
         self.until = until
         self.holds = Holds(host, now)
         self.durations = Durations(host, now)
-
-    def slots(self) -> dict[str, Slots]:
-        return {
-            queue.name: Slots(queue.definition.slots, _free_from(self.holds.of_queue(queue.name), self.now))
-            for queue in Queue.select().where(Queue.host == self.host)
-        }
 
     def due_times(self, most: int) -> tuple[dict[Job, list[float]], list[str]]:
         """The jobs take turns, so that a limit cuts short only those that are due most often."""
@@ -119,15 +113,10 @@ class _Reader:
         jitter = schedules.jitter_of(self.host, job.name, definition)
         usual = self.durations.usual(job.name)
         tasks = self.durations.tasks(job.name, definition)
-        pauses = self.holds.of_job(job.name)
         for time in times:
-            expected = Expected(job.name, job.name, definition.queue, local(time), usual)
-            if _free_from(pauses, time) > time:
-                yield expected, None
-                continue
-            work = Work(job.name, time + jitter, tasks, job.name, definition.priority, overlap=definition.overlap)
-            work.expires_at = _deadline(definition, time + jitter)
-            yield expected, work
+            made_at = max(time, self.now)
+            run = new_run(self.host, definition, Origin.SCHEDULE, time, made_at, time + jitter, job=job.name)
+            yield Expected(job.name, job.name, definition.queue, local(time), usual), Work(job.name, run, tasks, True)
 
     def runs(self) -> Iterator[Entry]:
         """All that have not ended, but for steps and the one-offs that wait."""
@@ -144,22 +133,7 @@ class _Reader:
         name = name_of(run.job, run.batch)
         usual = self.durations.usual(run.job, run.batch)
         expected = Expected(name, run.job, run.queue, local(run.due_at), usual, run.id, run.state)
-        ready_at = max(run.due_at, run.not_before or 0)
-        work = Work(name, ready_at, self.durations.tasks_left(run), run.job, run.priority, run.precedence)
-        work.overlap = run.definition.overlap
-        work.is_accepted = True
-        if run.state == State.RUNNING:
-            work.has_begun = True
-            work.ready_at = min(run.started_at or self.now, self.now)
-        elif run.waits == Waits.HOLD and self.holds.restore():
-            return expected, None
-        elif run.state == State.QUEUED:
-            work.priority = AT_THE_FRONT
-        else:
-            work.expires_at = run.expires_at or math.inf
-            if not run.is_forced:
-                work.ready_at = max(ready_at, _free_from(self.holds.of_job(run.job), self.now))
-        return expected, work if math.isfinite(work.ready_at) else None
+        return expected, Work(name, run, self.durations.tasks_left(run))
 
     def waiting_one_offs(self) -> Iterator[Entry]:
         """The database counts them, since a batch may have very many."""
@@ -172,27 +146,15 @@ class _Reader:
             fn.COALESCE(Run.not_before, 0) <= self.until,
         )
         groups = tuples(query.group_by(*kind).order_by(fn.MIN(Run.due_at), fn.MIN(Run.id)).limit(MOST_WAITING))
-        for queue, batch, priority, not_before, count, first, due_at in groups:
+        for queue, batch, _, _, count, first, due_at in groups:
             name = name_of(None, batch)
             usual = self.durations.usual(None, batch)
             expected = Expected(name, None, queue, local(due_at), usual, first, State.PENDING, count)
             tasks = self.durations.one_offs(queue, batch, count)
-            yield expected, Work(name, not_before or due_at, tasks, None, priority, Precedence.ORDINARY)
+            yield expected, Work(name, RUN_BY_ID.rows(id=first)[0], tasks)  # the first stands for them all
 
 
 def name_of(job: str | None, batch: str | None) -> str:
     if job:
         return job
     return f"batch {batch}" if batch else ONE_OFFS
-
-
-def _deadline(definition: Definition, ready_at: float) -> float:
-    return math.inf if definition.deadline is None else ready_at + definition.deadline
-
-
-def _free_from(holds: Iterable[Hold], time: float) -> float:
-    """The first moment from `time` on that none of the holds covers. It is infinite if one has no end."""
-    for hold in sorted(holds, key=lambda hold: hold.since):
-        if hold.since <= time:
-            time = max(time, math.inf if hold.until is None else hold.until)
-    return time

@@ -1,18 +1,23 @@
-"""Plays the queues' slots forward. It is pure: `forecast` reads its input from the database."""
+"""Plays the queues forward, by the scheduler's own rules. It is pure: `forecast` reads its input from the database."""
 
 import heapq
 import math
-from bisect import bisect_right
-from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping
+from bisect import bisect_left, bisect_right, insort
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import partial
 from itertools import count
 
-from tsbridge.jobs.definitions import Overlap
-from tsbridge.states import Precedence
+from tsbridge.db.holds import Holds
+from tsbridge.db.models import Run
+from tsbridge.jobs.schedules import MOST_WAITING
+from tsbridge.scheduler import blockers, order, overlap
+from tsbridge.states import Origin, Precedence, State, Waits
 
 NOTICEABLE_WAIT = 1.0
+LOOKAHEAD = 32
 
 
 class Fate(StrEnum):
@@ -20,12 +25,6 @@ class Fate(StrEnum):
     PAUSED = "paused"
     SKIPPED = "skipped"
     MISSED = "missed"
-
-
-@dataclass(frozen=True)
-class Slots:
-    count: int
-    opens_at: float = 0  # the end of the queue's pause, which may be infinite
 
 
 @dataclass(frozen=True)
@@ -41,229 +40,309 @@ class Task:
     is_running: bool = False  # it has its slot, and `duration` is what it has left
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Work:
-    """A run that has not ended, or a due time that is still to come."""
+    """A run that has not ended, or a due time that is still to come. Playing it changes its row, which is not saved."""
 
     name: str
-    ready_at: float
+    run: Run
     tasks: tuple[Task, ...]
-    job: str | None = None
-    priority: int = 0
-    precedence: int = Precedence.SCHEDULED
-    overlap: Overlap = Overlap.ALLOW
-    expires_at: float = math.inf
-    is_accepted: bool = False  # it is a run already, so its overlap policy no longer skips it
-    has_begun: bool = False
+    is_new: bool = False  # it is made at its due time, when its overlap policy may skip it
 
-
-@dataclass(slots=True)
-class Played:
-    """What becomes of a piece of work. One whose queue stays paused never starts."""
-
-    fate: Fate = Fate.PAUSED
+    fate: Fate = Fate.PAUSED  # if nothing else becomes of it
     starts_at: float | None = None
     ends_at: float | None = None
     waits_for: str | None = None  # the longest run in its way
-
-
-def play(work: Iterable[Work], queues: Mapping[str, Slots], now: float) -> list[Played]:
-    """Return a result for each piece of work, in the order given."""
-    runs = [_Run(each) for each in work]
-    _Playback(runs, queues, now).play()
-    return [run.played for run in runs]
+    unended: dict[str, int] = field(default_factory=dict)  # by task: how many of its commands have not ended
+    is_over: bool = False
 
 
 @dataclass(slots=True, eq=False)
-class _Run:
-    work: Work
-    played: Played = field(default_factory=Played)
-    unended: dict[str, int] = field(default_factory=dict)  # by task: how many of its commands have not ended
-
-
-@dataclass(slots=True)
 class _Waiting:
-    run: _Run
-    task: Task
-    since: float
-    unstarted: int
+    """A work's own run, or one that stands for a step."""
+
+    work: Work
+    run: Run
+    task: Task | None  # a chain needs no slot
+    unstarted: int = 1
 
 
-@dataclass(slots=True)
-class _Stint:
-    """A slot's use by one task, for `times` commands in a row."""
+@dataclass(frozen=True, slots=True)
+class _Use:
+    """Of a slot, by one task, for `times` commands in a row."""
 
-    run: _Run
+    waiting: _Waiting
     task: Task
     times: int
-    length: float
     ends_at: float
 
+    @property
+    def length(self) -> float:
+        return self.task.duration * self.times
 
-@dataclass
-class _Queue:
-    slots: Slots
-    busy: int = 0
-    line: list[tuple[int, int, float, int, _Waiting]] = field(default_factory=list)
-    # The stints that have ended and that no longer one has followed, so the first after any time is the longest.
-    longest: list[_Stint] = field(default_factory=list)
+
+def play(work: Iterable[Work], slots: Mapping[str, int], holds: Holds, now: float) -> None:
+    """Fill in what becomes of each piece of work."""
+    _Playback(slots, holds, now).play(work)
+
+
+def _place(waiting: _Waiting) -> order.Place:
+    return order.place_of(waiting.run)
 
 
 class _Playback:
-    def __init__(self, runs: list[_Run], queues: Mapping[str, Slots], now: float) -> None:
+    """It is the `View` that `blocker` is asked with."""
+
+    def __init__(self, slots: Mapping[str, int], holds: Holds, now: float) -> None:
         self.now = now
-        self.arrivals = deque(sorted(runs, key=lambda run: (not run.work.has_begun, run.work.ready_at)))
-        self.queues: dict[str, _Queue] = defaultdict(lambda: _Queue(Slots(1)))
-        self.queues.update({name: _Queue(slots) for name, slots in queues.items()})
-        self.turns: dict[str, deque[_Run]] = defaultdict(deque)  # by job: the run whose turn it is, and those behind
-        self.events: list[tuple[float, int, _Stint | _Waiting | None]] = []
-        self.order = count()
-        for slots in queues.values():
-            if slots.opens_at > now and math.isfinite(slots.opens_at):
-                self._plan(slots.opens_at, None)
+        self.holds = holds
+        self._slots = slots
+        self._events: list[tuple[float, int, Callable[[], object]]] = []
+        self._numbers = count(1 << 62)
+        self._arrivals: list[float] = []
+        self._unseen: list[_Waiting] = []  # these have just become ready
+        self._ready: dict[str, list[_Waiting]] = defaultdict(list)  # by queue, in order
+        self._blocked: dict[str | None, list[_Waiting]] = defaultdict(list)  # by what they wait for, oldest first
+        self._unfinished: dict[str | None, list[Work]] = defaultdict(list)  # by job
+        self._under_way: dict[str | None, list[Run]] = defaultdict(list)
+        self._busy: dict[str, int] = defaultdict(int)
+        # By queue: the uses that no longer one has followed, so that the first after any time is the longest.
+        self._longest: dict[str, list[_Use]] = defaultdict(list)
 
-    def play(self) -> None:
-        while self.arrivals or self.events:
-            next_event = self.events[0][0] if self.events else math.inf
-            self.now = max(self.now, min(next_event, self._next_arrival()))
-            while self.events and self.events[0][0] <= self.now:
-                self._happen(heapq.heappop(self.events)[2])
-            while self._next_arrival() <= self.now:
-                self._arrive(self.arrivals.popleft())
-            for queue in list(self.queues.values()):
-                self._fill(queue)
+    def slots(self, queue: str | None) -> int:
+        return self._slots.get(queue, 1) if queue else sum(self._slots.values())
 
-    def _next_arrival(self) -> float:
-        return self.arrivals[0].work.ready_at if self.arrivals else math.inf
+    def under_way(self, job: str) -> list[Run]:
+        return self._under_way[job]
 
-    def _plan(self, time: float, event: _Stint | _Waiting | None) -> None:
-        heapq.heappush(self.events, (time, next(self.order), event))
+    def next_to_start(self, job: str) -> Run | None:
+        runs = (work.run for work in self._unfinished[job])
+        return next((run for run in runs if run.waits in (Waits.SLOT, Waits.OVERLAP)), None)
 
-    def _happen(self, event: _Stint | _Waiting | None) -> None:
-        if isinstance(event, _Stint):
-            self._end_stint(event)
-        elif isinstance(event, _Waiting):
-            self._join_line(event)
+    def is_cut_off_around(self, clean_up: Run) -> bool:
+        return False
 
-    def _arrive(self, run: _Run) -> None:
-        work = run.work
-        if work.job is None or work.overlap == Overlap.ALLOW:
-            self._begin(run)
-            return
-        turns = self.turns[work.job]
-        if _gives_way(work, turns):
-            run.played = Played(Fate.SKIPPED, waits_for=work.name)
-            return
-        turns.append(run)
-        if len(turns) == 1 or work.has_begun:
-            self._begin(run)
-        else:
-            run.played.waits_for = work.name
-
-    def _begin(self, run: _Run) -> None:
-        run.unended = {task.name: task.times for task in run.work.tasks}
-        if run.work.has_begun:
-            run.played = Played(Fate.RUNS, starts_at=run.work.ready_at)
-        for task in run.work.tasks:
-            if task.is_running:
-                self._start_stint(run, task, 1)
-            elif task.after.isdisjoint(run.unended):
-                self._release(run, task)
-
-    def _release(self, run: _Run, task: Task) -> None:
-        waiting = _Waiting(run, task, self.now + task.delay, task.times)
-        if task.delay:
-            self._plan(waiting.since, waiting)
-        else:
-            self._join_line(waiting)
-
-    def _join_line(self, waiting: _Waiting) -> None:
-        work = waiting.run.work
-        precedence = work.precedence
-        if waiting.run.played.starts_at is not None:
-            precedence = Precedence.UNDER_WAY
-        elif waiting.run.played.waits_for:
-            precedence = min(precedence, Precedence.ORDINARY)
-        place = (-work.priority, -precedence, waiting.since, next(self.order), waiting)
-        heapq.heappush(self.queues[waiting.task.queue].line, place)
-
-    def _fill(self, queue: _Queue) -> None:
-        while queue.line and queue.busy < queue.slots.count:
-            _, rank, _, _, waiting = queue.line[0]
-            if self.now < queue.slots.opens_at and -rank != Precedence.UNDER_WAY:
-                return
-            run = waiting.run
-            if run.played.starts_at is None and not self._first_start(queue, waiting):
-                heapq.heappop(queue.line)
-                self._pass_turn(run)
+    def play(self, all_work: Iterable[Work]) -> None:
+        for work in sorted(all_work, key=lambda work: (work.is_new, work.run.state == State.PENDING)):
+            self._arrivals.append(work.run.ready_at)
+            self._plan(work.run.due_at if work.is_new else self.now, self._arrive, work)
+        self._arrivals.sort()
+        while self._events:
+            self.now = max(self.now, self._events[0][0])
+            while self._events and self._events[0][0] <= self.now:
+                heapq.heappop(self._events)[2]()
+            while self._admit_all() or any(self._fill(queue) for queue in list(self._ready)):
                 continue
-            times = self._in_a_row(queue, waiting)
-            waiting.unstarted -= times
-            if not waiting.unstarted:
-                heapq.heappop(queue.line)
-            self._start_stint(run, waiting.task, times)
 
-    def _first_start(self, queue: _Queue, waiting: _Waiting) -> bool:
-        """Note the start of a run, and whom it waited for. Return False if its deadline has passed."""
-        played = waiting.run.played
-        if self.now - waiting.since >= NOTICEABLE_WAIT:
-            place = bisect_right(queue.longest, waiting.since, key=lambda stint: stint.ends_at)
-            if place < len(queue.longest):
-                played.waits_for = queue.longest[place].run.work.name
-        if self.now > waiting.run.work.expires_at:
-            played.fate = Fate.MISSED
+    def _admit_all(self) -> bool:
+        unseen, self._unseen = self._unseen, []
+        for waiting in unseen:
+            self._admit(waiting)
+        return bool(unseen)
+
+    def _plan(self, time: float, action: Callable[..., object], *arguments: object) -> None:
+        event: Callable[[], object] = partial(action, *arguments)
+        heapq.heappush(self._events, (time, next(self._numbers), event))
+
+    def _arrive(self, work: Work) -> None:
+        run = work.run
+        earlier = self._unfinished[run.job]
+        if work.is_new:
+            run.id = next(self._numbers)
+            if overlap.why_skipped(run, (other.run for other in earlier)):
+                work.fate = Fate.SKIPPED
+                work.waits_for = work.name
+                return
+        if run.job:
+            insort(earlier, work, key=lambda each: (each.run.origin == Origin.BACKFILL, each.run.id))
+        work.unended = {task.name: task.times for task in work.tasks}
+        if run.state == State.RUNNING:
+            self._note_start(work, run.started_at or self.now)
+            self._begin(work)
+            return
+        if run.waits == Waits.RETRY or run.state == State.QUEUED:
+            self._under_way[run.job].append(run)
+        if run.expires_at is not None:
+            self._plan(run.expires_at, self._miss, work)
+        task = work.tasks[0] if run.has_command else None
+        self._unseen.append(_Waiting(work, run, task, task.times if task else 1))
+        if len(earlier) > MOST_WAITING:
+            self._drop_oldest_of_pile(earlier)
+
+    def _drop_oldest_of_pile(self, of_job: list[Work]) -> None:
+        pile = [work for work in of_job if work.run.origin == Origin.SCHEDULE and work.run.state != State.RUNNING]
+        pending = [work for work in pile if work.run.state == State.PENDING]
+        for work in pending[: max(0, len(pile) - MOST_WAITING)]:
+            self._miss(work)
+
+    def _miss(self, work: Work) -> None:
+        if work.starts_at is None and not work.is_over:
+            work.fate = Fate.MISSED
+            self._end(work)
+
+    def _admit(self, waiting: _Waiting) -> None:
+        if waiting.task and waiting.run.waits in (Waits.SLOT, None):
+            insort(self._ready[waiting.task.queue], waiting, key=_place)
+        elif waiting.work.is_over or self._is_blocked(waiting):
+            return
+        elif waiting.task:
+            self._end_wait(waiting)
+        else:
+            self._begin(waiting.work)
+
+    def _is_blocked(self, waiting: _Waiting) -> bool:
+        run = waiting.run
+        found = blockers.blocker(run, self)
+        if found is None:
             return False
-        played.fate = Fate.RUNS
-        played.starts_at = self.now
+        run.waits = found.kind
+        if found.until is not None:
+            self._plan(found.until, self._end_wait, waiting)
+        else:
+            insort(self._blocked[found.on], waiting, key=lambda each: each.run.id)
+        if found.behind:
+            waiting.work.waits_for = found.behind.title
+            if found.behind.waits == Waits.SLOT and run.precedence > found.behind.precedence:
+                found.behind.precedence = run.precedence
+                self._ready[run.queue].sort(key=_place)
+        self._unblock_next([thing for thing in blockers.things_of(run) if thing != found.on])
         return True
 
-    def _in_a_row(self, queue: _Queue, waiting: _Waiting) -> int:
+    def _end_wait(self, waiting: _Waiting) -> None:
+        run = waiting.run
+        if run.not_before is not None:
+            run.ready_at = self.now
+        if run.waits == Waits.RETRY and not waiting.work.is_over:
+            self._under_way[run.job].remove(run)
+        run.waits = Waits.SLOT
+        run.not_before = None
+        self._unseen.append(waiting)
+
+    def _unblock_next(self, things: list[str]) -> None:
+        for thing in things:
+            blocked = self._blocked[thing]
+            while blocked and blocked[0].work.is_over:
+                blocked.pop(0)
+            if blocked and not ((found := blockers.blocker(blocked[0].run, self)) and found.on == thing):
+                self._give_turn(blocked.pop(0))
+
+    def _give_turn(self, waiting: _Waiting) -> None:
+        run = waiting.run
+        ready = self._ready[run.queue]
+        together = [other.run for other in ready if other.run.is_catching_up] if run.is_catching_up else []
+        for each in (run, *together):
+            each.precedence = order.after_waiting(run)
+            each.ready_at = self.now
+        ready.sort(key=_place)
+        run.waits = Waits.SLOT
+        self._unseen.append(waiting)
+
+    def _begin(self, work: Work) -> None:
+        self._take_turn(work.run, State.RUNNING)
+        for task in work.tasks:
+            if task.is_running:
+                self._use_slot(_Waiting(work, work.run, task), task, 1)
+            elif task.after.isdisjoint(work.unended):
+                self._make_step(work, task, has_ended_one=work.starts_at is not None)
+
+    def _take_turn(self, run: Run, state: State) -> None:
+        run.state = state
+        run.waits = None
+        if run.job and run not in self._under_way[run.job]:
+            self._under_way[run.job].append(run)
+
+    def _make_step(self, work: Work, task: Task, has_ended_one: bool) -> None:
+        chain = work.run
+        step = Run(id=next(self._numbers), origin=Origin.STEP, state=State.PENDING, waits=Waits.SLOT, parent=chain.id)
+        step.definition = chain.definition
+        step.due_at = chain.due_at
+        step.queue = task.queue
+        step.priority = chain.priority
+        step.precedence = Precedence.UNDER_WAY.value if has_ended_one else chain.precedence
+        step.ready_at = self.now
+        if task.delay:
+            step.waits = Waits.TIME
+            step.not_before = self.now + task.delay
+        self._unseen.append(_Waiting(work, step, task))
+
+    def _fill(self, queue: str) -> bool:
+        """As `dispatch` does: the free slots first, and then the spooler's line. Say whether to look again."""
+        ready = self._ready[queue]
+        for waiting in ready[:LOOKAHEAD]:
+            run = waiting.run
+            if waiting.work.is_over or (run.state == State.PENDING and self._is_blocked(waiting)):
+                ready.remove(waiting)
+                return True
+            while waiting.task and waiting.unstarted and self._busy[queue] < self.slots(queue):
+                self._start(waiting, waiting.task)
+            if not waiting.unstarted:
+                ready.remove(waiting)
+            elif not order.may_wait_in_line(run):
+                break
+            elif run.state == State.PENDING:
+                self._take_turn(run, State.QUEUED)
+        return bool(ready) and self._busy[queue] < self.slots(queue)
+
+    def _start(self, waiting: _Waiting, task: Task) -> None:
+        work = waiting.work
+        if work.starts_at is None:
+            self._note_who_was_in_the_way(work, task.queue, since=waiting.run.ready_at)
+            self._note_start(work, self.now)
+            self._take_turn(work.run, State.RUNNING)
+        times = self._in_a_row(waiting, task)
+        waiting.unstarted -= times
+        self._use_slot(waiting, task, times)
+
+    def _note_start(self, work: Work, time: float) -> None:
+        work.fate = Fate.RUNS
+        work.starts_at = time
+
+    def _note_who_was_in_the_way(self, work: Work, queue: str, since: float) -> None:
+        longest = self._longest[queue]
+        place = bisect_right(longest, since, key=lambda use: use.ends_at)
+        if self.now - since >= NOTICEABLE_WAIT and place < len(longest):
+            work.waits_for = longest[place].waiting.work.name
+
+    def _in_a_row(self, waiting: _Waiting, task: Task) -> int:
         """A batch keeps a slot until other work arrives, so that its size does not decide the cost of playing it."""
         if waiting.unstarted == 1:
             return 1
-        share = math.ceil(waiting.unstarted / (2 * queue.slots.count))
-        free_for = self._next_arrival() - self.now
-        if share * waiting.task.duration <= free_for:
+        share = math.ceil(waiting.unstarted / (2 * self.slots(task.queue)))
+        later = bisect_left(self._arrivals, math.nextafter(self.now, math.inf))
+        free_for = self._arrivals[later] - self.now if later < len(self._arrivals) else math.inf
+        if share * task.duration <= free_for:
             return share
-        return max(1, math.ceil(free_for / waiting.task.duration))
+        return max(1, math.ceil(free_for / task.duration))
 
-    def _start_stint(self, run: _Run, task: Task, times: int) -> None:
-        self.queues[task.queue].busy += 1
-        length = task.duration * times
-        self._plan(self.now + length, _Stint(run, task, times, length, self.now + length))
+    def _use_slot(self, waiting: _Waiting, task: Task, times: int) -> None:
+        self._busy[task.queue] += 1
+        use = _Use(waiting, task, times, self.now + task.duration * times)
+        self._plan(use.ends_at, self._free_slot, use)
 
-    def _end_stint(self, stint: _Stint) -> None:
-        run = stint.run
-        queue = self.queues[stint.task.queue]
-        queue.busy -= 1
-        while queue.longest and queue.longest[-1].length <= stint.length:
-            queue.longest.pop()
-        queue.longest.append(stint)
+    def _free_slot(self, use: _Use) -> None:
+        work, name = use.waiting.work, use.task.name
+        self._busy[use.task.queue] -= 1
+        longest = self._longest[use.task.queue]
+        while longest and longest[-1].length <= use.length:
+            longest.pop()
+        longest.append(use)
 
-        run.unended[stint.task.name] -= stint.times
-        if run.unended[stint.task.name]:
+        work.unended[name] -= use.times
+        if work.unended[name]:
             return
-        del run.unended[stint.task.name]
-        if not run.unended:
-            run.played.ends_at = self.now
-            self._pass_turn(run)
-            return
-        for task in run.work.tasks:
-            if stint.task.name in task.after and task.after.isdisjoint(run.unended):
-                self._release(run, task)
+        del work.unended[name]
+        if not work.unended:
+            work.ends_at = self.now
+            self._end(work)
+        for task in work.tasks:
+            if name in task.after and task.after.isdisjoint(work.unended):
+                self._make_step(work, task, has_ended_one=True)
 
-    def _pass_turn(self, run: _Run) -> None:
-        turns = self.turns.get(run.work.job or "")
-        if not turns or run not in turns:
-            return
-        turns.remove(run)
-        if turns and not turns[0].work.has_begun:
-            self._begin(turns[0])
-
-
-def _gives_way(work: Work, earlier: deque[_Run]) -> bool:
-    if work.is_accepted or not earlier:
-        return False
-    if work.overlap == Overlap.MERGE:
-        return earlier[-1].played.starts_at is None
-    return work.overlap == Overlap.SKIP
+    def _end(self, work: Work) -> None:
+        run = work.run
+        work.is_over = True
+        if run.job:
+            self._unfinished[run.job].remove(work)
+        if run in self._under_way[run.job]:
+            self._under_way[run.job].remove(run)
+        self._unblock_next(blockers.things_of(run))

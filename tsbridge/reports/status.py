@@ -7,20 +7,15 @@ from tsbridge.db.alert_models import JobStats, LastRun, new_stats
 from tsbridge.db.batches import BatchProgress, open_batches
 from tsbridge.db.holds import in_force
 from tsbridge.db.models import Hold, HoldKind, Host, Job, Run
-from tsbridge.db.statements import Statement, given
 from tsbridge.home import Home
 from tsbridge.jobs import triggers
 from tsbridge.monitor.health import verdict as health
-from tsbridge.monitor.health.waiting import Snapshot
+from tsbridge.monitor.health.waiting import IN_LINE, Snapshot
 from tsbridge.states import State, Waits
 from tsbridge.text import local
 
 SHOWN = 8  # waiting runs
 RECENT = 10  # results of one-offs
-
-_WAITING = Statement(
-    Run, lambda: Run.select().where(Run.waits == given("waits"), Run.host == given("host")).limit(SHOWN)
-)
 
 
 @dataclass(frozen=True)
@@ -128,7 +123,11 @@ def gather(home: Home, host: Host, now: float, all_hosts: bool = False) -> Statu
 
 
 def status_of(host: Host, work: Snapshot, verdict: health.Verdict) -> Status:
-    later = Run.select().where(Run.waits << (Waits.TIME, Waits.RETRY, Waits.HOLD), Run.host == host.name).count()
+    later = (
+        Run.select()
+        .where(Run.waits << [kind for kind in Waits if kind not in (*IN_LINE, Waits.LIST)], Run.host == host.name)
+        .count()
+    )
     return Status(
         host=host.name,
         time=local(work.now),
@@ -186,9 +185,10 @@ def _queues(work: Snapshot) -> list[QueueStatus]:
 def _waiting(work: Snapshot) -> list[RunStatus]:
     """Runs of jobs come first, so that no batch hides them."""
     runs = sorted(work.waiting, key=lambda run: (run.owner is None, run.state != State.QUEUED))
-    for waits in (Waits.SLOT, Waits.TURN, Waits.RETRY, Waits.TIME, Waits.HOLD):
+    for waits in Waits:
         if len(runs) < SHOWN:
-            runs += [run for run in _WAITING.rows(waits=waits.value, host=work.host) if run not in runs]
+            more = Run.select().where(Run.waits == waits, Run.host == work.host).limit(SHOWN)
+            runs += [run for run in more if run not in runs]
     found = []
     for run in runs[:SHOWN]:
         wait = work.wait_of(run)

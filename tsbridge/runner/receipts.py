@@ -1,19 +1,18 @@
 """What the hook heard from ts, kept in a file until a cycle has recorded it."""
 
-import marshal
 import os
 import time
 
-from tsbridge.runner import passes, records
+from tsbridge.runner import records
 from tsbridge.runner.lean import Record
 
 RETRY_EVERY = 2
 
 
-class WorkerReceipt(Record):
+class ExitReceipt(Record):
     """A worker has ended. Its results are in its tickets."""
 
-    token: str
+    worker: str
     level: int
     output: str
 
@@ -29,19 +28,19 @@ class HandReceipt(Record):
     cwd: str
 
 
-Receipt = WorkerReceipt | HandReceipt
+Receipt = ExitReceipt | HandReceipt
 
 
-def save(home: str, queue: str, ts_id: int, error_level: int, output: str, command: str) -> None:
-    name = os.urandom(8).hex()
-    level = error_level % 256
-    program, _, token = command.partition(" ")
-    if program == passes.WORKER:
-        try:
-            _write(home, name, WorkerReceipt(token=token, level=level, output=output), durable=False)
-        except OSError:  # nothing is lost, since the worker has saved its results itself
-            return
+def save_exit(home: str, worker: str, level: int, output: str) -> None:
+    try:
+        _write(home, os.urandom(8).hex(), ExitReceipt(worker=worker, level=level, output=output), durable=False)
+    except OSError:  # nothing is lost, since the worker has saved its results itself
         return
+
+
+def save_by_hand(home: str, ts_id: int, level: int, output: str, command: str) -> None:
+    name = os.urandom(8).hex()
+    queue = os.path.basename(os.environ.get("TS_SOCKET", "default"))
     cwd = os.environ.get("PWD", "/")
     receipt = HandReceipt(queue=queue, ts_id=ts_id, level=level, ended=time.time(), command=command, cwd=cwd)
     # A command queued by hand has no other witness, so the hook keeps the slot until there is room to write.
@@ -87,10 +86,7 @@ def load(home: str) -> dict[str, Receipt | None]:
 
 
 def _parse(data: bytes) -> Receipt | None:
-    for record, _ in records.unpack(data, (WorkerReceipt, HandReceipt)):
+    for record, _ in records.unpack(data, (ExitReceipt, HandReceipt)):
         if isinstance(record, Receipt):
             return record
-    for body, _ in records.bodies(data):
-        fields = marshal.loads(body)  # release 0.1.0 wrote the same fields, without the name of their kind
-        return WorkerReceipt(**fields) if "token" in fields else HandReceipt(**fields)
     return None

@@ -18,8 +18,9 @@ def pack(record: Record) -> bytes:
     return len(body).to_bytes(4) + zlib.crc32(body).to_bytes(4) + body
 
 
-def bodies(data: bytes, offset: int = 0) -> "Iterator[tuple[bytes, int]]":
+def bodies(data: bytes) -> "Iterator[tuple[bytes, int]]":
     """Each whole record's bytes, with the offset after it."""
+    offset = 0
     while size := int.from_bytes(data[offset : offset + 4]):
         body = data[offset + HEAD : offset + HEAD + size]
         if zlib.crc32(body).to_bytes(4) != data[offset + 4 : offset + HEAD]:
@@ -28,14 +29,13 @@ def bodies(data: bytes, offset: int = 0) -> "Iterator[tuple[bytes, int]]":
         yield body, offset
 
 
-def unpack(data: bytes, kinds: "Iterable[type[Record]]", offset: int = 0) -> "Iterator[tuple[Record, int]]":
+def unpack(data: bytes, kinds: "Iterable[type[Record]]") -> "Iterator[tuple[Record, int]]":
     """Each record of these kinds, with the offset after it."""
     by_name = {kind.__name__: kind for kind in kinds}
-    for body, end in bodies(data, offset):
-        value = marshal.loads(body)
-        if not isinstance(value, tuple) or value[0] not in by_name:
-            return
-        yield by_name[value[0]](**value[1]), end
+    for body, end in bodies(data):
+        kind, fields = marshal.loads(body)
+        if kind in by_name:
+            yield by_name[kind](**fields), end
 
 
 def read_all(fd: int) -> bytes:

@@ -69,7 +69,7 @@ def secrets_of(result: tickets.Result) -> list[str]:
     return result.secrets or behind_stars(result.outputs or {}, vars(result).get("masked_outputs") or {})
 
 
-def left_behind(home: str, token: str, claimed: tickets.ClaimedTicket, run: int) -> Outputs:
+def left_behind(home: str, token: str, claimed: tickets.Ticket, run: int) -> Outputs:
     """For the scheduler: the outputs of a run whose worker died. A run that is no step has none.
 
     The secrets are those that the command was given, and those of its `env_file`, which is read again. If that fails,

@@ -1,10 +1,9 @@
-"""One file for each hand-over: a list of commands, to which the worker adds what becomes of them.
+"""One file for each hand-over: a list of commands for one worker, which adds what becomes of them.
 
-Its name only ever moves forward: `TOKEN.ticket`, `TOKEN.running`, and then `TOKEN.done` or `TOKEN.partial`. A worker
-claims a ticket by renaming it, and the scheduler revokes it by removing it. Only one of them can succeed, and that is
-why no attempt starts twice.
+Its name only ever moves forward. A worker claims `TOKEN.ticket` by renaming it, and the scheduler revokes it by
+renaming it. Only one of them can succeed, and that is why no attempt starts twice.
 
-A token reads `QUEUE.LANE.PLACE.RANDOM`. A worker takes only tickets of its own lane, in the order of their places.
+A token is its worker's name, `QUEUE.RANDOM`, and one more part.
 """
 
 import fcntl
@@ -13,14 +12,17 @@ import os
 from tsbridge.runner import processes, records
 from tsbridge.runner.lean import Record
 
-WAITING = "ticket"
-RUNNING = "running"
-DONE = "done"
-PARTIAL = "partial"  # done, but some of its commands never started
-DRAFT = "draft"
-CLAIMED_STAGES = (RUNNING, DONE, PARTIAL)  # in the order of the renames, so that none can slip between two looks
+WORKER = "bin/worker"  # what a spooler runs, relative to the home, with the worker's name as its argument
 
-ONE_OFFS = "o"  # the lane of a queue's one-offs
+DRAFT = "draft"  # it is being written, or its worker is being enqueued
+WAITING = "ticket"
+REVOKED = "revoked"  # its worker has yet to be taken out of the spooler
+RUNNING = "running"
+PARTIAL = "partial"  # it was revoked too late, so only the commands that had not started are left out
+DONE = "done"
+UNCLAIMED_STAGES = (DRAFT, WAITING)
+CLAIMED_STAGES = (RUNNING, PARTIAL, DONE)  # in the order of the renames, so that none can slip between two looks
+
 ROOM = 700  # bytes set aside for the worker's records of each command, so that a result needs no free space
 
 # Why a command did not simply run to its end.
@@ -50,13 +52,19 @@ class Command(Record):
     ok_codes: tuple[int, ...] = ()  # besides 0; only after a success does an output count without its newline
 
 
-class Listed(Record):
-    """Ends the list of commands, and so shows that the list is whole."""
+class Terms(Record):
+    """What a worker needs to know of where it runs. It ends the list of commands, and so shows that that is whole."""
+
+    ts_id: int | None
+    at_home: bool  # on the home's own machine, where the worker counts the slots and wakes the scheduler
+    inherit: tuple[str, ...]  # prefixes of the variables that the spooler sets for the command
+    lifetime: float  # the worker's age up to which it may be given another ticket; with 0 it leaves at once
+    options: tuple[str, ...] = ()  # the queue's options that the worker was enqueued with
 
 
 class Claim(Record):
     worker: str | None  # the identity of the worker's process
-    worker_token: str
+    worker_token: str  # the worker's name
     ts_id: int | None
 
 
@@ -92,49 +100,30 @@ class Result(Record):
 class Closed(Record):
     """The worker will start no further command of this ticket."""
 
-
-KINDS = (Command, Listed, Claim, Starting, Spawned, Result, Closed)
-
-
-def lane_of_run(run: int) -> str:
-    return f"r{run}"
+    is_reusable: bool = False  # it may be given another
 
 
-def lane_of_chain(chain: int) -> str:
-    return f"c{chain}"
+KINDS = (Command, Terms, Claim, Starting, Spawned, Result, Closed)
 
 
-def is_shared(lane: str) -> bool:
-    return lane == ONE_OFFS or lane.startswith("c")
+def new_worker(queue: str) -> str:
+    return f"{queue}.{os.urandom(6).hex()}"
 
 
-def new_token(queue: str, lane: str, place: int) -> str:
-    return f"{queue}.{lane}.{place:013x}.{os.urandom(4).hex()}"
+def first_token(worker: str) -> str:
+    return f"{worker}.0"
 
 
-def is_format_1(token: str) -> bool:
-    """Release 0.1.0 wrote `QUEUE.RUN.RANDOM`."""
-    return token.count(".") == 2
+def later_token(worker: str) -> str:
+    return f"{worker}.{os.urandom(4).hex()}"
 
 
-def queue_of(token: str) -> str:
-    return token.partition(".")[0]
+def worker_of(token: str) -> str:
+    return token.rpartition(".")[0]
 
 
-def lane_of(token: str) -> str:
-    return token.split(".")[1]
-
-
-def place_of(token: str) -> int:
-    return int(token.split(".")[2], 16)
-
-
-def run_of(token: str) -> int | None:
-    """The run, if the token's lane is that of a single one."""
-    if token.count(".") < 2:
-        return None
-    digits = lane_of(token).removeprefix("r")
-    return int(digits) if digits.isdecimal() and len(digits) < 19 else None
+def queue_of(token_or_worker: str) -> str:
+    return token_or_worker.partition(".")[0]
 
 
 def path(home: str, token: str, stage: str) -> str:
@@ -151,54 +140,61 @@ def outputs_path(home: str, token: str, run: int) -> str:
     return f"{home}/output/{token}.{run}.values"
 
 
-def stages(folder: str) -> dict[str, str]:
-    """The stage of each token in a folder of tickets or of passes."""
-    found = {}
-    for name in os.listdir(folder):
-        token, _, stage = name.rpartition(".")
-        if token.count(".") >= 2:
-            found[token] = stage
-    return found
+def stages(home: str, prefix: str = "") -> dict[str, str]:
+    """The stage of each ticket by its token, or only of those of one queue or worker."""
+    names = (name.rpartition(".") for name in os.listdir(f"{home}/tickets") if name.startswith(prefix))
+    return {token: stage for token, _, stage in names if token}
 
 
-def in_line(found: dict[str, str], queue: str, stage: str) -> list[str]:
-    """A queue's tokens at one stage, in the order of their places."""
-    return sorted((token for token in found if found[token] == stage and queue_of(token) == queue), key=place_of)
+def announce(home: str, token: str) -> None:
+    """A new worker waits for a ticket that has been announced."""
+    os.close(records.private(path(home, token, DRAFT), os.O_CREAT))
 
 
-def write(home: str, token: str, commands: list[Command]) -> None:
-    """It appears whole or not at all, since a worker may be looking for its next ticket."""
+def write(home: str, token: str, commands: list[Command], terms: Terms) -> None:
+    """It appears whole or not at all, since its worker is looking for it."""
     draft = path(home, token, DRAFT)
-    content = [*map(records.pack, commands), records.pack(Listed()), bytes(ROOM * (len(commands) + 1))]
-    with open(draft, "xb", opener=records.private) as file:
+    content = [*map(records.pack, commands), records.pack(terms), bytes(ROOM * (len(commands) + 1))]
+    with open(draft, "wb", opener=records.private) as file:
         file.write(b"".join(content))
     os.rename(draft, path(home, token, WAITING))
 
 
-def is_waiting(home: str, token: str) -> bool:
-    return os.access(path(home, token, WAITING), os.F_OK)
-
-
 def revoke(home: str, token: str) -> bool:
     """True proves that no command has started, or ever will, under this token."""
-    return records.remove(path(home, token, WAITING))
+    return any(records.rename(path(home, token, stage), path(home, token, REVOKED)) for stage in UNCLAIMED_STAGES)
 
 
-class ClaimedTicket:
-    """What the file of a claimed ticket says now. A damaged one has no claim."""
+def revoke_the_rest(home: str, token: str) -> None:
+    """For a ticket that is claimed. Its worker finishes the command that it has started, and starts no other."""
+    records.rename(path(home, token, RUNNING), path(home, token, PARTIAL))
+
+
+def discard(home: str, token: str) -> None:
+    """Once all that a claimed ticket says is in the database."""
+    for stage in CLAIMED_STAGES:
+        if records.remove(path(home, token, stage)):
+            return
+
+
+class Ticket:
+    """What a ticket's file says now. One that is unclaimed or damaged has no claim."""
 
     def __init__(self, worker_alive: bool) -> None:
         self.worker_alive = worker_alive
         self.commands: dict[int, Command] = {}
+        self.terms: Terms | None = None
         self.claim: Claim | None = None
         self.current: Starting | None = None  # the command that has started and has no result
         self.process: str | None = None  # that command's identity
         self.results: dict[int, Result] = {}
-        self.is_closed = False
+        self.closed: Closed | None = None
 
     def add(self, record: Record) -> None:
         if isinstance(record, Command):
             self.commands[record.run] = record
+        elif isinstance(record, Terms):
+            self.terms = record
         elif isinstance(record, Claim):
             self.claim = record
         elif isinstance(record, Starting):
@@ -210,7 +206,7 @@ class ClaimedTicket:
             self.current = None
             self.process = None
         elif isinstance(record, Closed):
-            self.is_closed = True
+            self.closed = record
 
     @property
     def is_up_to_date(self) -> bool:
@@ -229,6 +225,11 @@ class ClaimedTicket:
         return None
 
     @property
+    def is_finished(self) -> bool:
+        """Its worker has added all that it will."""
+        return self.closed is not None and self.current is None
+
+    @property
     def is_alive(self) -> bool:
         return self.worker_alive or self.orphan() is not None
 
@@ -242,16 +243,13 @@ def is_locked(fd: int) -> bool:
     return False
 
 
-def look(home: str, token: str) -> ClaimedTicket | None:
-    if is_format_1(token):
-        from tsbridge.runner.format1 import look as look_at_format_1
-
-        return look_at_format_1(home, token)
-    for stage in CLAIMED_STAGES:
+def look(home: str, token: str, at: tuple[str, ...] = CLAIMED_STAGES) -> Ticket | None:
+    """None if the ticket is at none of these stages."""
+    for stage in at:
         try:
             with open(path(home, token, stage), "rb", buffering=0) as file:
                 # The lock is tried first: once it is free, the records are final.
-                ticket = ClaimedTicket(worker_alive=is_locked(file.fileno()))
+                ticket = Ticket(worker_alive=is_locked(file.fileno()))
                 data = records.read_all(file.fileno())
         except FileNotFoundError:
             continue

@@ -15,27 +15,28 @@ from tsbridge.runner.lean import signal
 
 CYCLE = "cycle"  # the pipe of the process that runs cycles; each channel has another
 PIPE = 3  # the descriptor on which a new process finds its pipe, already locked
-RING = b"\n"
+LOOK = b"?\n"  # anything may have changed
+NEWS_OF_TICKET = b"\n"
 LEAVE = b"leave\n"
 TICKS_STOPPED_AFTER = 150
 WAITER_LIFE = 180  # longer, so that there is no moment at which neither the waiter nor the caller would act
 
 
-def ring(home: str, start: bool = True) -> None:
+def ring(home: str, start: bool = True, word: bytes = LOOK) -> None:
     """Have a cycle run soon."""
-    _write(home, CYCLE, start and not is_ticking(home))
+    _write(home, CYCLE, start and not is_ticking(home), word)
 
 
 def start(home: str, name: str) -> None:
     """Wake a background process, or start it if there is none."""
-    _write(home, name, start=True)
+    _write(home, name, True, LOOK)
 
 
-def _write(home: str, name: str, start: bool) -> None:
+def _write(home: str, name: str, start: bool, word: bytes) -> None:
     """Write, and then try the lock. A process that leaves does these the other way round, so one notices the other."""
     fd = _open_pipe(f"{home}/wake/{name}")
     try:
-        _send(fd, RING)
+        _send(fd, word)
         if start and _lock(fd):
             _spawn_background(home, name, fd)
     finally:
@@ -97,6 +98,17 @@ def _environment(home: str) -> dict[str, str]:
     return {"TSBRIDGE_HOME": home, processes.OWN: "1"}
 
 
+def take_cycles(home: str, alone: bool) -> int | None:
+    """Be known to run cycles until the descriptor is closed. With `alone`, only if no other process is."""
+    fd = records.private(f"{home}/locks/cycles", os.O_CREAT)
+    if not alone:
+        fcntl.flock(fd, fcntl.LOCK_SH)
+    elif not _lock(fd):
+        os.close(fd)
+        return None
+    return fd
+
+
 def close_descriptors(above: int) -> None:
     """Such as a hook's connection to ts, a lock that cron's line took, or a web server's sockets."""
     highest = max(map(int, os.listdir("/proc/self/fd")))
@@ -152,9 +164,10 @@ def _fork_waiter(home: str, pipe: str) -> None:
             _reap(child)
             return
         try:
-            os.setsid()
+            os.dup2(fd, PIPE)
+            close_descriptors(above=PIPE)
+            leave_caller()
             if not os.fork():
-                _detach(fd)
                 become_waiter(home, time.monotonic() + WAITER_LIFE)
         finally:
             os._exit(0)
@@ -162,13 +175,14 @@ def _fork_waiter(home: str, pipe: str) -> None:
         os.close(fd)
 
 
-def _detach(pipe: int) -> None:
+def leave_caller() -> None:
+    """For a child: keep neither its parent's session, its directory nor its standard streams."""
+    os.setsid()
     os.chdir("/")
-    os.dup2(pipe, PIPE)
-    close_descriptors(above=PIPE)
     quiet = os.open(os.devnull, os.O_RDWR)
     for stream in (0, 1, 2):
         os.dup2(quiet, stream)
+    os.close(quiet)
 
 
 def become_waiter(home: str, leave_at: float) -> None:
@@ -188,6 +202,7 @@ class Listener:
     def __init__(self) -> None:
         self.is_replaced = False
         self.has_pipe = True
+        self.heard = LOOK  # in the latest wait
         signal.alarm(0)
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         close_descriptors(above=PIPE)
@@ -197,12 +212,11 @@ class Listener:
 
     def wait(self, seconds: float) -> bool:
         """Whether someone has rung within this time."""
-        if not select.select([PIPE], [], [], seconds)[0]:
-            return False
-        if LEAVE in os.read(PIPE, 1 << 16):
+        self.heard = os.read(PIPE, 1 << 16) if select.select([PIPE], [], [], seconds)[0] else b""
+        if LEAVE in self.heard:
             self.is_replaced = True
             self.has_pipe = False
-        return True
+        return bool(self.heard)
 
     def may_exit(self) -> bool:
         """Give up the pipe, unless someone has just rung and counted on this process."""

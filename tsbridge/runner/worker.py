@@ -1,36 +1,34 @@
-"""What the spooler runs. It claims tickets of its lane, runs their commands and saves each exact end."""
+"""What the spooler runs. It runs the tickets that are addressed to it, saves each exact end, and decides nothing.
+
+It waits for as long as a file in `tickets` has its name: a draft that is to be its first ticket, or the ticket that it
+has just finished, which the scheduler removes once it has written the next or has none.
+"""
 
 import os
 import sys
 import time
 
-from tsbridge.runner import claims, passes, processes, records, tickets, wakeup
+from tsbridge.runner import claims, processes, records, tickets, wakeup
 from tsbridge.runner.command import Execution
 from tsbridge.runner.events import Events
 
-PASS_WAIT = 30  # for the scheduler to fill the pass in, which it does as soon as the spooler has answered
-LINGER = 0.5  # for the next ticket of a shared lane, such as a chain's next step
+FIRST_WAIT = 30  # for its first ticket, which the scheduler writes as soon as the spooler has answered
+LINGER = 0.5  # for each further one
 SLOT_POLL = 0.1
-LONGEST_TICKET = 0.25  # a ticket is meant to hold 50 ms of work; what has not started by now is given back
+LONGEST_TICKET = 0.25  # a ticket is meant to hold 50 ms of work; what has not started by now is left out
 
 
-def main(home: str, token: str) -> int:
+def main(home: str, name: str) -> int:
     """Return the last command's exit code, for the spooler to show."""
     wakeup.close_descriptors(above=2)
     os.umask(0o022)
-    events = Events(f"{home}/logs")
     spooler_file = _spooler_file(home)
-    code = 0
-    if given := _take_pass(home, token, events):
-        try:
-            code = Worker(home, token, given, events, spooler_file).work()
-        except claims.Damaged as error:  # the pass stays, and so tells the scheduler that this worker failed
-            print(error, file=sys.stderr, flush=True)
-            return 1
-        passes.remove(home, token)
-        if given.at_home and not wakeup.is_ticking(home):  # the hook's ring may find nobody listening
-            _ring(home)
-    if spooler_file:
+    try:
+        code = Worker(home, name, spooler_file).work()
+    except claims.Damaged as error:
+        print(error, file=sys.stderr, flush=True)
+        return 1
+    if spooler_file:  # one that stays tells the scheduler that this worker has failed
         records.remove(spooler_file)
     return code if code >= 0 else 128 - code
 
@@ -41,103 +39,78 @@ def _spooler_file(home: str) -> str | None:
     return path if os.path.isfile(path) else None
 
 
-def _take_pass(home: str, token: str, events: Events) -> passes.Pass | None:
-    """Waiting for it means that no command starts before its ts id is known."""
-    begun = time.monotonic()
-    while not events.stop_asked and time.monotonic() - begun < PASS_WAIT:
-        try:
-            given = passes.read(home, token)
-        except FileNotFoundError:
-            return None
-        if given:
-            return given if passes.take(home, token) else None
-        time.sleep(0.002 + (time.monotonic() - begun) / 10)
-    return None
-
-
 class Worker:
-    def __init__(self, home: str, token: str, given: passes.Pass, events: Events, spooler_file: str | None) -> None:
+    def __init__(self, home: str, name: str, spooler_file: str | None) -> None:
         self._home = home
-        self._token = token
-        self._queue = tickets.queue_of(token)
-        self._lane = tickets.lane_of(token)
-        self._pass = given
-        self._events = events
+        self._name = name
         self._spooler_file = spooler_file
-        self._claim = tickets.Claim(worker=processes.identity(os.getpid()), worker_token=token, ts_id=given.ts_id)
-        self._inherited = {name: value for name, value in os.environ.items() if name.startswith(given.inherit)}
+        self._events = Events(f"{home}/logs")
+        self._identity = processes.identity(os.getpid())
+        self._born_at = time.monotonic()
         self._code = 0
         self._is_clean = True  # no command has left anything behind
-        self._is_closed = False  # the ticket in hand gives the rest of its commands back
+        self._is_closed = False  # the rest of the ticket in hand is left out
 
     def work(self) -> int:
         self._events.prepare()
-        ticket = self._first_ticket()
-        leave_at = time.monotonic() + self._pass.carries_for
+        ticket = self._next_ticket(FIRST_WAIT)
         while ticket:
             self._run_ticket(ticket)
-            carries_on = tickets.is_shared(self._lane) and time.monotonic() < leave_at
-            if carries_on:  # otherwise the hook rings
-                self._ring()
-            ticket.close()
-            ticket = self._next_ticket() if carries_on else None
+            ticket = self._report(ticket)
         if self._is_clean:
             self._events.release_keeper()
         return self._code
 
-    def _may_go_on(self) -> bool:
-        return self._is_clean and not self._events.stop_asked and passes.is_valid(self._home, self._token)
-
-    def _claim_one(self, found: dict[str, str]) -> claims.OpenTicket | None:
-        for token in claims.candidates(self._home, self._queue, self._lane, found):
-            if ticket := claims.claim(self._home, token, self._claim, count_slots=self._pass.at_home):
-                return ticket
-        return None
-
-    def _first_ticket(self) -> claims.OpenTicket | None:
-        """The spooler has given this worker its turn, so it waits for a slot rather than give way."""
-        while self._may_go_on():
-            found = tickets.stages(f"{self._home}/tickets")
-            if self._pass.at_home and claims.is_out_of_turn(self._home, self._token, found):
-                return None
-            try:
-                return self._claim_one(found)
-            except claims.NoRoom:
-                self._events.wait(SLOT_POLL)
-        return None
-
-    def _next_ticket(self) -> claims.OpenTicket | None:
+    def _next_ticket(self, patience: float) -> claims.OpenTicket | None:
+        """At home the scheduler's signal ends each wait. Looking again is for a worker on another machine."""
         begun = time.monotonic()
-        while self._may_go_on() and (waited := time.monotonic() - begun) < LINGER:
-            found = tickets.stages(f"{self._home}/tickets")
-            if claims.must_give_way(self._home, self._queue, self._lane, found):
-                return None
-            try:
-                if ticket := self._claim_one(found):
-                    return ticket
-            except claims.NoRoom:
-                return None
-            time.sleep(0.0002 + waited / 20)
+        while not self._events.stop_asked:
+            own = tickets.stages(self._home, f"{self._name}.")
+            waiting = [token for token, stage in own.items() if stage == tickets.WAITING]
+            waited = time.monotonic() - begun
+            if waiting:
+                try:
+                    return claims.claim(self._home, waiting[0], self._identity)
+                except claims.NoRoom:
+                    self._events.wait(SLOT_POLL)
+            elif set(own.values()) - {tickets.REVOKED} and waited < patience:
+                self._events.wait(0.005 + waited / 10)
+            else:
+                break
         return None
 
     def _run_ticket(self, ticket: claims.OpenTicket) -> None:
         self._is_closed = False
-        give_back_at = time.monotonic() + LONGEST_TICKET
-        started = 0
+        close_at = time.monotonic() + LONGEST_TICKET
+        prefixes = ticket.terms.inherit
+        inherited = {name: value for name, value in os.environ.items() if name.startswith(prefixes)} if prefixes else {}
         for command in ticket.commands:
             is_late = command.deadline is not None and time.time() > command.deadline
-            if is_late or not self._may_go_on():
+            if is_late or not self._may_go_on(ticket):
                 break
-            execution = Execution(command, ticket, self._events, lambda log: self._announce(ticket, log))
-            result = execution.run(self._inherited)
+            result = Execution(command, ticket, self._events, lambda log: self._announce(ticket, log)).run(inherited)
             ticket.add_result(result)
-            started += 1
             self._code = result.code
             self._is_clean = not self._events.has_leftovers()
-            if self._is_closed or time.monotonic() > give_back_at:
+            if self._is_closed or time.monotonic() > close_at:
                 break
-        ticket.add(tickets.Closed())
-        ticket.finish(tickets.DONE if started == len(ticket.commands) else tickets.PARTIAL)
+
+    def _may_go_on(self, ticket: claims.OpenTicket) -> bool:
+        return self._is_clean and not self._events.stop_asked and ticket.is_in_force()
+
+    def _report(self, ticket: claims.OpenTicket) -> claims.OpenTicket | None:
+        """Even a worker that can take no more waits for the answer, so that its slot goes to the right run."""
+        lifetime = ticket.terms.lifetime
+        ticket.finish(is_reusable=self._may_go_on(ticket) and time.monotonic() - self._born_at < lifetime)
+        if not lifetime:  # the hook reports
+            ticket.sync()
+            return None
+        self._wake_scheduler(ticket)
+        ticket.sync()
+        self._events.stop_asked = False  # that was meant for the command
+        following = self._next_ticket(LINGER)
+        ticket.close()
+        return following
 
     def _announce(self, ticket: claims.OpenTicket, log: str) -> None:
         """The command is a long one. The rest of its ticket must not wait for it, and users should see that it runs."""
@@ -151,15 +124,11 @@ class Worker:
                 os.symlink(f"../logs/{log}", self._spooler_file)
         except OSError as error:  # the command goes on whatever happens to these
             print(error, file=sys.stderr)
-        self._ring()
+        self._wake_scheduler(ticket)
 
-    def _ring(self) -> None:
-        if self._pass.at_home:
-            _ring(self._home)
-
-
-def _ring(home: str) -> None:
-    try:
-        wakeup.ring(home)
-    except OSError:  # the hook or the next tick will do
-        return
+    def _wake_scheduler(self, ticket: claims.OpenTicket) -> None:
+        try:
+            if ticket.terms.at_home:
+                wakeup.ring(self._home, word=wakeup.NEWS_OF_TICKET)
+        except OSError:  # the hook or the next tick will do
+            return

@@ -6,11 +6,9 @@ from tsbridge.db.access import open_home
 from tsbridge.home import Home
 from tsbridge.monitor.alerts import send
 from tsbridge.runner import wakeup
-from tsbridge.scheduler.cycle import CycleResult, Scheduler
+from tsbridge.scheduler.cycle import Scheduler
 
 LINGER = 2.0  # so that a burst or a chain pays for the imports once
-GATHER = 0.05  # while the workers are well supplied, the results that come in this long share a cycle
-LOCK_GAP = 0.003  # in which a tick or a command that waits for the cycle lock gets it
 LONGEST_WAIT = 1.0
 POLLING_WAIT = 0.2
 
@@ -19,22 +17,21 @@ def serve(home: Home, listener: wakeup.Listener, waiter_until: float) -> None:
     """Return once there has been nothing to do for a while, or a tick has left another waiter."""
     import sh  # noqa: F401  # A command rings before it starts up, so this loads meanwhile and not once a run waits.
 
+    wakeup.take_cycles(home.path, alone=False)  # until this process ends, or becomes a waiter
     scheduler = Scheduler(home)
     busy_at = time.monotonic()
     channels_checked_at = 0.0
     listener.wait(0)
     while True:
         begun = time.monotonic()
-        result = run_until_done(scheduler)
+        result = scheduler.run_until_done()
         if time.monotonic() - begun > LINGER:  # as when a hung server was replaced, which the next cycle must use
             busy_at = time.monotonic()
         if listener.is_replaced:
             if result.needs_wakeup:
                 wakeup.ring(home.path, start=False)
             return
-        if result.has_backlog:
-            time.sleep(GATHER)
-        elif time.monotonic() - channels_checked_at > POLLING_WAIT:
+        if time.monotonic() - channels_checked_at > POLLING_WAIT:
             channels_checked_at = time.monotonic()
             _wake_channels(home)
         longest = POLLING_WAIT if result.needs_polling else LONGEST_WAIT
@@ -44,15 +41,6 @@ def serve(home: Home, listener: wakeup.Listener, waiter_until: float) -> None:
             stays_on_pipe = time.monotonic() + LINGER < waiter_until
             if stays_on_pipe or listener.may_exit():
                 return
-
-
-def run_until_done(scheduler: Scheduler) -> CycleResult:
-    while True:
-        result = scheduler.run_cycle()
-        if not result.has_more:
-            return result
-        if result.is_clearing:
-            time.sleep(LOCK_GAP)
 
 
 def _wake_channels(home: Home) -> None:

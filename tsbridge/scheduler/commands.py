@@ -10,8 +10,19 @@ from tsbridge.home import cron_environment
 from tsbridge.jobs import sbatch
 from tsbridge.localtime import host_zone
 from tsbridge.runner.tickets import Command
+from tsbridge.scheduler.chains import driver
+from tsbridge.scheduler.context import Cycle
 from tsbridge.spoolers.protocol import Spooler
 from tsbridge.text import zone
+
+
+def commands_of(cycle: Cycle, runs: list[Run], spooler: Spooler) -> list[Command]:
+    maker = CommandMaker(cycle.home.path, spooler)
+    commands = []
+    for run in runs:
+        with cycle.handling(run):
+            commands.append(maker.command_of(run, driver.inputs_of(cycle, run)))
+    return commands
 
 
 class CommandMaker:

@@ -17,6 +17,8 @@ from tsbridge.errors import Unavailable
 from tsbridge.home import Home
 from tsbridge.monitor.alerts.decide import Alerter
 from tsbridge.runner import records, wakeup
+from tsbridge.scheduler.idle import NEXT_TICK
+from tsbridge.scheduler.view import StoredView
 from tsbridge.spoolers import engines
 from tsbridge.spoolers.protocol import Spooler
 
@@ -51,21 +53,30 @@ class Cycle:
         self.host = host  # each transaction brings it up to date
         self.now = home.now()
         self.queues = queues_of(self.host.name)
-        self.holds = Holds(self.host.name, self.now)
+        # With those that have ended since about the last tick, for which runs may still be blocked.
+        self.holds = Holds(self.host.name, min(host.last_tick or 0, self.now) - NEXT_TICK)
+        self.view = StoredView(host.name, self.now, self.holds, self.queues)
+        self.changed: dict[str, None] = {}  # the things for which blocked runs may wait no longer, in order
+        self.may_be_deadlocked = False  # a step has been blocked by another run
         self.alerts = Alerter(home, self.host, self.now, self.holds)
         self.errors: dict[str, str] = {}  # what each queue's spooler has refused in this cycle
         self.ended_steps: dict[int, list[Run]] = defaultdict(list)  # by their chains, which have yet to hear of them
-        self.is_cutting_off = False  # a chain is being stopped, so a clean-up that has a ticket may have to wait
+        self.has_handed_over = False
         self.has_more = False  # another cycle should follow at once
         self.is_clearing = False  # very many runs must end, which will take many cycles
         self._make_spooler = make_spooler
         self._afterwards: list[Callable[[], object]] = []
-        self._discarded: list[str] = []
 
     def queue(self, name: str) -> Queue:
         if name not in self.queues:  # a chain that is under way may name a queue that has been removed since
             self.queues[name] = ensure_queue(self.host.name, name)
         return self.queues[name]
+
+    def note_change(self, things: list[str]) -> None:
+        """A run is no longer under way."""
+        if things:
+            self.changed |= dict.fromkeys(things)
+            self.view = StoredView(self.host.name, self.now, self.holds, self.queues)
 
     def spooler(self, queue: str) -> Spooler:
         return self._make_spooler(self.home, self.queue(queue))
@@ -96,8 +107,7 @@ class Cycle:
         self._afterwards.append(partial(effect, *arguments))
 
     def discard(self, name: str) -> None:
-        """Files go last of all, since a worker takes the removal of its ticket to mean that the line is up to date."""
-        self._discarded.append(name)
+        self.afterwards(records.remove, f"{self.home.path}/{name}")
 
     @contextmanager
     def transaction(self, locks_all_hosts: bool = False) -> Iterator[None]:
@@ -107,9 +117,7 @@ class Cycle:
             yield
             channels = self.alerts.flush()
         effects = self._afterwards
-        effects += [partial(records.remove, f"{self.home.path}/{name}") for name in self._discarded]
         self._afterwards = []
-        self._discarded = []
         effects += [partial(wakeup.start, self.home.path, f"deliver.{channel}") for channel in channels]
         failures = []
         for effect in effects:

@@ -59,8 +59,7 @@ def _shorten_delays(cycle: Cycle, went_back: float) -> None:
     """A delay that began under the old clock must not grow by the step. A time that the user named stays."""
     body = f"The last tick was at {stamp(cycle.now + went_back)}. No due time that has had its run will get another."
     cycle.alerts.system_alert("clock", f"the clock went back by {span(went_back)}", body)
-    is_delayed = (Run.waits == Waits.RETRY) | ((Run.waits == Waits.TIME) & (Run.origin == Origin.STEP))
-    Run.update(not_before=Run.not_before - went_back).where(is_delayed, Run.host == cycle.host.name).execute()
+    transitions.shift_delays(cycle.host.name, went_back)
     Alert.update(next_try=0).where(Alert.next_try > 0, Alert.host == cycle.host.name).execute()
 
 

@@ -9,7 +9,7 @@ from tsbridge.db.fields import Damaged
 from tsbridge.db.models import Host, Job, Run
 from tsbridge.home import Home
 from tsbridge.jobs.definitions import Definition
-from tsbridge.scheduler import transitions
+from tsbridge.scheduler import admission, transitions
 from tsbridge.scheduler.chains import driver
 from tsbridge.scheduler.context import Cycle, RunFault
 from tsbridge.scheduler.transitions import Outcome
@@ -70,13 +70,13 @@ def _fail(cycle: Cycle, run: Run, reason: str) -> None:
     with cycle.handling(run):
         if run.state == State.RUNNING and run.definition.is_chain and run.stop is None:
             # It is cut off rather than ended, so that its clean-ups still run.
-            statements.change(run, reason=reason)
-            transitions.ask_to_stop(State.FAILED, Run.id == run.id)
+            transitions.stop_for(run, State.FAILED, reason)
             return
         transitions.ask_to_stop(State.CANCELLED, Run.parent == run.id)
         transitions.finish(cycle, run, Outcome(State.FAILED, cycle.now, reason=reason))
         for chain, steps in cycle.ended_steps.items():
             driver.steps_ended(cycle, chain, steps)
+        admission.unblock_next(cycle)
 
 
 def _abandon(cycle: Cycle, run: int, reason: str) -> None:
@@ -87,5 +87,5 @@ def _abandon(cycle: Cycle, run: int, reason: str) -> None:
     if row.parent:
         transitions.ask_to_stop(State.FAILED, Run.id == row.parent)
     if row.job:
-        transitions.release(cycle.host.name, row.job)
+        transitions.unblock_job(cycle.host.name, row.job)
     cycle.alerts.system_alert(f"fault {row.job}", f"run {run} failed", f"{reason}\n`tsbridge doctor` has more.")

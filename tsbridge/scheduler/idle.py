@@ -13,19 +13,20 @@ from typing import NamedTuple
 from tsbridge.home import Home
 from tsbridge.localtime import host_zone
 from tsbridge.runner import processes, wakeup
+from tsbridge.states import DELAYS, Waits
 
 FORMAT = 3  # of the tables that this knows
 HANDOVERS = "handovers"
 RETENTION_EVERY = 3600
 NEXT_TICK = 60
-BUSY_FOLDERS = ("tickets", "workers", "receipts")
+BUSY_FOLDERS = ("tickets", "receipts")
 
 SIGNS_OF_WORK = (
     "tsbridge_version WHERE number != :format",
     "tsbridge_job WHERE next_due <= :now",
     "tsbridge_job WHERE standby > 0",
     "tsbridge_run WHERE state IN ('queued', 'running')",
-    "tsbridge_run WHERE waits IN ('slot', 'turn', 'hold', 'list')",
+    f"tsbridge_run WHERE waits IN {tuple(kind.value for kind in Waits if kind not in DELAYS)}",
     "tsbridge_run WHERE stop > ''",
     "tsbridge_run WHERE not_before < :soon",
     "tsbridge_run WHERE expires_at < :soon",

@@ -6,7 +6,7 @@ from tsbridge.chains.progress import ChainPlan
 from tsbridge.db import statements
 from tsbridge.db.models import Job, Run
 from tsbridge.jobs.definitions import Definition, Overlap
-from tsbridge.scheduler import transitions, turns
+from tsbridge.scheduler import overlap, transitions
 from tsbridge.scheduler.transitions import Outcome
 from tsbridge.states import Origin, Precedence, SkippedBy, State, Waits
 
@@ -66,22 +66,22 @@ def of_job(
     run.params = {**job.definition.params, **(params or {})} or None
     if origin == Origin.BACKFILL or job.definition.overlap not in (Overlap.SKIP, Overlap.MERGE):
         return run
-    earlier = turns.unfinished(job.host, job.name, with_backfills=False)
+    earlier = overlap.unfinished(job.host, job.name, with_backfills=False)
     if another_waits:
         earlier.append(run)
-    if reason := turns.why_skipped(run, earlier):
+    if reason := overlap.why_skipped(run, earlier):
         return transitions.never_ran(run, Outcome(State.SKIPPED, now, reason=reason, skipped_by=SkippedBy.OVERLAP))
     return run
 
 
 def redefine(host: str, job: str, definition: Definition, now: float) -> None:
     """Have the job's runs that have not started take its new definition, and its new overlap policy."""
-    transitions.release(host, job)
+    transitions.unblock_job(host, job)
     earlier: list[Run] = []
-    for run in turns.unfinished(host, job, with_backfills=True):
+    for run in overlap.unfinished(host, job, with_backfills=True):
         if run.state == State.PENDING and run.attempt == 1 and run.parent is None:
             _redefine(run, definition, now)
-            if reason := turns.why_skipped(run, earlier):
+            if reason := overlap.why_skipped(run, earlier):
                 transitions.skip_for_overlap(run, reason, now)
                 continue
         earlier.append(run)
@@ -93,6 +93,7 @@ def _redefine(run: Run, definition: Definition, now: float) -> None:
     expires_at = None
     if definition.deadline and run.origin != Origin.BACKFILL:
         expires_at = _start_of(run) + definition.deadline
+    transitions.set_expiry(run, expires_at)
     statements.change(
         run,
         definition=definition,
@@ -100,7 +101,6 @@ def _redefine(run: Run, definition: Definition, now: float) -> None:
         priority=definition.priority,
         has_command=_has_command(definition),
         params={**definition.params, **chosen} or None,
-        expires_at=expires_at,
         ready_at=run.ready_at if definition.queue == run.queue else max(run.ready_at, now),
     )
 

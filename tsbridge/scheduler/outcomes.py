@@ -2,8 +2,9 @@
 
 from tsbridge.db.models import Attempt, Run
 from tsbridge.runner import tickets
-from tsbridge.runner.output import Kept
+from tsbridge.runner.output import kept_of
 from tsbridge.runner.tickets import Result
+from tsbridge.scheduler.context import Cycle
 from tsbridge.scheduler.transitions import Outcome
 from tsbridge.states import FIXED_CODES, SkippedBy, State
 
@@ -46,5 +47,8 @@ def attempt_of(result: Result, log: str) -> Attempt:
     )
 
 
-def attempt_without_result(kept: Kept, log: str) -> Attempt:
+def attempt_without_result(cycle: Cycle, log: str) -> Attempt:
+    kept = kept_of(f"{cycle.home.path}/logs/{log}")
+    if not kept.has_log:
+        cycle.discard(f"logs/{log}")
     return Attempt(size=kept.size, output=kept.ends, log=log if kept.has_log else None)

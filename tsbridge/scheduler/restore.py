@@ -18,6 +18,9 @@ SUBJECT = "restored"  # of its alert
 
 
 def count_handover(cycle: Cycle) -> None:
+    if cycle.has_handed_over:
+        return
+    cycle.has_handed_over = True
     statements.change(cycle.host, handovers=cycle.host.handovers + 1)
     cycle.afterwards(_write, cycle.home, cycle.host.handovers, cycle.now)
 

@@ -1,4 +1,4 @@
-"""The only module that writes a run's state: how a run moves on, goes back to waiting, and ends."""
+"""The only module that writes where a run stands: how a run moves on, goes back to waiting, and ends."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 from peewee import Case, Expression
 
-from tsbridge.db import statements
+from tsbridge.db import statements, tuned
 from tsbridge.db.models import Attempt, Run
-from tsbridge.db.statements import Statement, given, up_to_now
 from tsbridge.jobs.definitions import Definition
-from tsbridge.scheduler import earlier, turns
-from tsbridge.states import ACTIVE, RETRIED, Origin, Precedence, SkippedBy, State, Waits, exit_status
+from tsbridge.scheduler import blockers, earlier, order
+from tsbridge.scheduler.blockers import Blocker
+from tsbridge.states import ACTIVE, DELAYS, RETRIED, Origin, Precedence, SkippedBy, State, Waits, exit_status
 
 if TYPE_CHECKING:  # a submit has no use for the alerts and spoolers that this would load
     from tsbridge.scheduler.context import Cycle
@@ -23,7 +23,7 @@ ALLOWED = {
     State.QUEUED: {State.PENDING, State.RUNNING, *ENDINGS},  # a short command is never seen running
     State.RUNNING: {State.PENDING, *ENDINGS},  # it waits again for a retry
 }
-CLEARED_AT_END = ("waits", "token", "open_key", "stop", "not_before", "expires_at")
+CLEARED_AT_END = ("waits", "waits_on", "token", "open_key", "stop", "not_before", "expires_at")
 WRITTEN_AT_END = ("state", "ts_id", "started_at", "ended_at", "exit_code", "signal", "reason", "skipped_by")
 LATE = "it had not started by its deadline"
 LONGEST_RETRY_DELAY = 3600
@@ -73,41 +73,49 @@ def release_list(*which: Expression) -> int:
 
 # Waiting
 
-_END_DELAYS = Statement(
-    Run,
-    lambda: Run.update(waits=Waits.SLOT, not_before=None, ready_at=given("now")).where(
-        up_to_now(Run.not_before), Run.waits != Waits.LIST, Run.host == given("host")
-    ),
-)
+
+def block(run: Run, blocker: Blocker) -> None:
+    """No cycle looks at it again until it is unblocked."""
+    statements.change(run, waits=blocker.kind, waits_on=blocker.on)
+
+
+def unblock(*which: Expression) -> None:
+    """Have the next cycle look at these runs again."""
+    Run.update(waits=Waits.SLOT, waits_on=None).where(*which).execute()
+
+
+def unblock_job(host: str, job: str) -> None:
+    """For when the job has changed, and with it all that its runs may wait for."""
+    kinds = [kind for kind in Waits if kind not in (Waits.SLOT, Waits.LIST, *DELAYS)]
+    unblock(Run.job == job, Run.waits << kinds, Run.host == host)
 
 
 def end_delays(host: str, now: float) -> None:
-    _END_DELAYS.execute(host=host, now=now)
+    tuned.END_DELAYS.execute(host=host, now=now)
 
 
-def set_aside(waits: Waits, *which: Expression) -> None:
-    """These cannot start yet, so no later cycle should have to look at them."""
-    Run.update(waits=waits).where(Run.waits << (Waits.SLOT, Waits.TURN), *which).execute()
+def shift_delays(host: str, seconds: float) -> None:
+    """Those that began under a clock that has been set back since. A time that the user named stays."""
+    is_delayed = (Run.waits == Waits.RETRY) | ((Run.waits == Waits.TIME) & (Run.origin == Origin.STEP))
+    Run.update(not_before=Run.not_before - seconds).where(is_delayed, Run.host == host).execute()
 
 
-def bring_back(waits: Waits, now: float | None, *which: Expression) -> None:
-    """Have the next cycle look again at runs that were set aside."""
-    ready_at = Run.ready_at if now is None else now
-    Run.update(waits=Waits.SLOT, ready_at=ready_at).where(Run.waits == waits, *which).execute()
+def end_first_delay(step: int, now: float) -> None:
+    Run.update(not_before=now).where(Run.id == step, Run.attempt == 1, Run.not_before.is_null(False)).execute()
 
 
-def release(host: str, job: str) -> None:
-    for waits in (Waits.TURN, Waits.HOLD):
-        bring_back(waits, None, Run.job == job, Run.host == host)
+def add_delay(chain: Run, seconds: float) -> None:
+    statements.change(chain, delayed=chain.delayed + seconds)
+
+
+def set_expiry(run: Run, time: float | None) -> None:
+    statements.change(run, expires_at=time)
 
 
 def give_turn(run: Run, now: float) -> None:
-    """It goes to the back of the line, so that a job with a pile of runs starves no other work.
-
-    Runs that are catching up go there together, and so stay in the order of their due times.
-    """
-    precedence = Precedence.ORDINARY.value if run.precedence == Precedence.SCHEDULED else run.precedence
-    statements.change(run, waits=Waits.SLOT, ready_at=now, precedence=precedence)
+    """It goes to the back of the ready order. Runs that are catching up go there together, and so keep their order."""
+    precedence = order.after_waiting(run)
+    statements.change(run, waits=Waits.SLOT, waits_on=None, ready_at=now, precedence=precedence)
     if run.is_catching_up:
         others = (Run.origin == Origin.SCHEDULE, Run.waits == Waits.SLOT, Run.is_catching_up, Run.host == run.host)
         Run.update(ready_at=now, precedence=precedence).where(*others).execute()
@@ -127,16 +135,23 @@ def skip_for_overlap(run: Run, reason: str, now: float) -> None:
 # Starting
 
 
-def mark_queued(runs: Sequence[Run], token: str) -> None:
+def mark_queued(runs: Sequence[Run], token: str, ts_id: int | None) -> None:
     for run in runs:
         _move(run, State.QUEUED)
         run.token = token
+        run.ts_id = ts_id
         run.waits = None
-    statements.save_all(runs, "state", "token", "waits")
+    statements.save_all(runs, "state", "token", "ts_id", "waits")
+
+
+def note_ts_ids(ids: Mapping[Run, int]) -> None:
+    for run, ts_id in ids.items():
+        run.ts_id = ts_id
+    statements.save_all(list(ids), "ts_id")
 
 
 def mark_pending(runs: Sequence[Run]) -> None:
-    """For runs that are sure not to have started. They keep their places in line."""
+    """For runs that are sure not to have started. They keep their places in the ready order."""
     for run in runs:
         _move(run, State.PENDING)
         run.waits = Waits.SLOT
@@ -144,12 +159,13 @@ def mark_pending(runs: Sequence[Run]) -> None:
     statements.save_all(runs, "state", "waits", "token", "ts_id", "started_at")
     for host, job in {(run.host, run.job) for run in runs if run.job}:
         # A run that waited for this one may be the more urgent, now that this one has not started after all.
-        bring_back(Waits.TURN, None, Run.job == job, Run.host == host, Run.precedence > Precedence.ORDINARY.value)
+        is_urgent = Run.precedence > Precedence.ORDINARY.value
+        unblock(Run.job == job, Run.waits == Waits.OVERLAP, Run.host == host, is_urgent)
 
 
-def mark_running(run: Run, started_at: float, ts_id: int | None) -> None:
+def mark_running(run: Run, started_at: float) -> None:
     _move(run, State.RUNNING)
-    statements.change(run, state=run.state, started_at=started_at, ts_id=ts_id, expires_at=None)
+    statements.change(run, state=run.state, started_at=started_at, ts_id=run.ts_id, expires_at=None)
 
 
 def start_chain(run: Run, now: float, **columns: object) -> None:
@@ -166,6 +182,22 @@ def ask_to_stop(state: State, *which: Expression) -> int:
     The key is freed at once, so that new work under that key is not answered with a run that is about to go.
     """
     return int(Run.update(stop=state, open_key=None).where(Run.ended_at.is_null(), *which).execute())
+
+
+def stop_for(run: Run, state: State, reason: str) -> None:
+    """For a stop that is the scheduler's own decision."""
+    statements.change(run, reason=reason)
+    ask_to_stop(state, Run.id == run.id)
+
+
+def forbid_retry(chain: Run) -> None:
+    statements.change(chain, stop=State.FAILED)
+
+
+def allow_retry(chain: Run) -> None:
+    """Unlike a cancel, a timeout may be retried. A cancel that has just come in stays."""
+    Run.update(stop=None).where(Run.id == chain.id, Run.stop == State.TIMEOUT).execute()
+    chain.stop = None
 
 
 def retry_delay(definition: Definition, attempt: int, state: State, exit_code: int | None) -> float | None:
@@ -191,11 +223,10 @@ def unless_it_has_failed(run: Run, outcome: Outcome) -> Outcome:
 
 def take_outputs(run: Run, outcome: Outcome, outputs: Mapping[str, str], secrets: Iterable[str]) -> None:
     """A success replaces what the step's earlier attempts wrote. Otherwise that stays, for its clean-up."""
-    if outcome.state == State.SUCCEEDED:
-        run.outputs = None
-    if outputs:
-        run.outputs = {**(run.outputs or {}), **outputs}
-        run.secrets = sorted({*(run.secrets or ()), *secrets}) or None
+    if outputs or run.outputs:
+        kept = {} if outcome.state == State.SUCCEEDED else run.outputs or {}
+        all_secrets = sorted({*(run.secrets or ()), *secrets})
+        statements.change(run, outputs={**kept, **outputs} or None, secrets=all_secrets or None)
 
 
 def end_attempt(cycle: "Cycle", run: Run, outcome: Outcome) -> None:
@@ -224,6 +255,7 @@ def end_attempts(cycle: "Cycle", endings: Sequence[tuple[Run, Outcome, Attempt]]
             last.append((run, outcome))
         else:
             _wait_for_retry(run, outcome.ended_at, delay)
+            cycle.note_change(blockers.things_of(run))
     finish_all(cycle, last)
 
 
@@ -270,8 +302,7 @@ def _take_outcome(run: Run, outcome: Outcome) -> None:
 
 def _make_known(cycle: "Cycle", run: Run) -> None:
     """Tell those who wait for the run's end: its job's next run, its chain, and the people who are alerted."""
-    if run.job and (following := turns.next_set_aside(run.host, run.job)):
-        give_turn(following, cycle.now)
+    cycle.note_change(blockers.things_of(run))
     if run.parent:
         cycle.ended_steps[run.parent].append(run)
         cycle.alerts.step_ended(run)

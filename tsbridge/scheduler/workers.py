@@ -1,131 +1,105 @@
-"""Sees to it that the spooler has workers for the waiting tickets, in their order, and no others."""
+"""Carries out what `dispatch` decides: it commits the runs as queued, and then gives their tickets to workers."""
 
-from collections import Counter
-from collections.abc import Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
-from tsbridge.db import statements
 from tsbridge.db.models import Queue, Run
-from tsbridge.db.statements import Statement, given
 from tsbridge.errors import Unavailable
-from tsbridge.runner import passes, tickets
-from tsbridge.scheduler import handed
+from tsbridge.runner import tickets
+from tsbridge.runner.tickets import Command
+from tsbridge.scheduler import restore, transitions
+from tsbridge.scheduler.commands import commands_of
 from tsbridge.scheduler.context import Cycle
-from tsbridge.spoolers.protocol import Spooler
-
-_NAMES = Statement(Run, lambda: Run.select(Run.id, Run.job, Run.chain_job, Run.step).where(Run.id == given("id")))
+from tsbridge.scheduler.survey import IdleWorker, Load
 
 
-def wanted(waiting: Sequence[str], running: Sequence[str], working: Sequence[str], slots: int) -> list[str]:
-    """The waiting tickets for which a new worker should stand in the spooler's line.
-
-    The arguments are the tokens of a queue's waiting tickets, of its running tickets, and of its workers at work.
-    A busy worker is counted on for its lane's next ticket. Should it leave instead, the workers behind it leave too
-    (`claims.is_out_of_turn`), and the next cycle enqueues them all in order.
-    """
-    workers = Counter(map(tickets.lane_of, working))
-    idle = workers - Counter(map(tickets.lane_of, running))
-    result: list[str] = []
-    in_a_row = 0  # how many workers will take the tickets of one lane that stand together
-    lane = ""
-    for token in waiting:
-        if tickets.lane_of(token) != lane:
-            lane = tickets.lane_of(token)
-            if result and tickets.is_shared(lane):  # those that are at work will give way to the ones ahead
-                workers[lane] = idle[lane] = 0
-            in_a_row = workers[lane]
-        if idle[lane]:
-            idle[lane] -= 1
-        elif in_a_row < slots:
-            result.append(token)
-            in_a_row += 1
-    return result
+class NewWorker(NamedTuple):
+    runs: list[Run]
+    commands: list[Command]
+    is_shared: bool
 
 
-def compare(needed: Sequence[str], enqueued: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Given the tickets that need workers and the passes that wait: the passes to revoke, and the tickets left over."""
-    surplus = []
-    served = 0
-    for token in enqueued:
-        if served < len(needed) and tickets.lane_of(token) == tickets.lane_of(needed[served]):
-            served += 1
+class Handover:
+    """What one queue hands over in one cycle. No ticket is written before the commit, since it may start at once."""
+
+    def __init__(self, cycle: Cycle, queue: Queue, load: Load) -> None:
+        self._cycle = cycle
+        self._home = cycle.home.path
+        self.queue = queue
+        self.load = load
+        self.spooler = cycle.spooler(queue.name)
+        self.new_workers: dict[str, NewWorker] = {}
+        self.is_backlogged = False  # more runs are ready than were handed over
+
+    def add(self, runs: list[Run], has_slot: bool) -> None:
+        """A named job's run has a worker to itself, so that the spooler shows its name."""
+        cycle, first = self._cycle, runs[0]
+        is_shared = (first.job is None or first.parent is not None) and self.spooler.may_share(first.definition)
+        commands = commands_of(cycle, runs, self.spooler)
+        restore.count_handover(cycle)
+        idle = next((worker for worker in self.load.idle if worker.is_reusable), None)
+        if idle and is_shared and has_slot:
+            token = tickets.later_token(idle.claim.worker_token)
+            transitions.mark_queued(runs, token, idle.claim.ts_id)
+            cycle.afterwards(tickets.write, self._home, token, commands, self.spooler.terms(idle.claim.ts_id, True))
+            self._answer(idle)
         else:
-            surplus.append(token)
-    return surplus, list(needed[served:])
+            name = tickets.new_worker(self.queue.name)
+            transitions.mark_queued(runs, tickets.first_token(name), None)
+            self.new_workers[name] = NewWorker(runs, commands, is_shared)
+
+    def dismiss_idle_workers(self, is_slot_wanted: bool) -> None:
+        """One that is in nobody's way stays for a moment, in case more work comes."""
+        for worker in list(self.load.idle):
+            if is_slot_wanted or self.new_workers or not worker.is_reusable:
+                self._answer(worker)
+
+    def _answer(self, worker: IdleWorker) -> None:
+        """Once its finished ticket has gone, a worker takes the next one or leaves."""
+        self.load.idle.remove(worker)
+        self._cycle.afterwards(tickets.discard, self._home, worker.token)
+        self._cycle.afterwards(self.spooler.wake, worker.claim)
+
+    def tell_spooler(self, check_idle_slot: bool) -> None:
+        """After the commit."""
+        cycle, spooler = self._cycle, self.spooler
+        if cycle.backing_off(self.queue):
+            return
+        if self.load.revoked:
+            with suppress(Unavailable):
+                spooler.remove(self.load.revoked)
+        with cycle.asking(self.queue.name):
+            spooler.sync_slots()
+            if self.new_workers:
+                self._enqueue()
+            elif self.queue.error:
+                spooler.check()
+            elif check_idle_slot and self.load.unclaimed and self.load.busy < spooler.slots:
+                spooler.check_idle_slot()
+
+    def _enqueue(self) -> None:
+        """A ticket is written once its ts id is known. A worker that the spooler does not confirm gets none."""
+        labels = {name: _label(worker) for name, worker in self.new_workers.items()}
+        ts_ids: dict[Run, int] = {}
+        try:
+            for name in labels:
+                tickets.announce(self._home, tickets.first_token(name))
+            for name, ts_id in zip(labels, self.spooler.enqueue(labels), strict=True):
+                worker = self.new_workers[name]
+                terms = self.spooler.terms(ts_id, worker.is_shared)
+                tickets.write(self._home, tickets.first_token(name), worker.commands, terms)
+                ts_ids |= dict.fromkeys(worker.runs, ts_id)
+        except Unavailable:
+            self._cycle.has_more = True  # to revoke the drafts
+            raise
+        finally:
+            with self._cycle.transaction():
+                transitions.note_ts_ids(ts_ids)
 
 
-def provide(cycle: Cycle, queue: Queue, check_idle_slot: bool) -> None:
-    """After the commit. The passes are listed before the tickets, since a worker takes its pass first."""
-    home, spooler = cycle.home.path, cycle.spooler(queue.name)
-    pass_stages = passes.stages(home)
-    ticket_stages = tickets.stages(f"{home}/tickets")
-    enqueued = tickets.in_line(pass_stages, queue.name, passes.WAITING)
-    working = tickets.in_line(pass_stages, queue.name, passes.WORKING)
-    leaving = tickets.in_line(pass_stages, queue.name, passes.LEAVING)
-    waiting = tickets.in_line(ticket_stages, queue.name, tickets.WAITING)
-    running = tickets.in_line(ticket_stages, queue.name, tickets.RUNNING)
-    room = max(0, spooler.slots + spooler.lookahead - len(working) - len(leaving))
-    needed = wanted(waiting, running, working, spooler.slots)[:room]
-    surplus, unserved = compare(needed, enqueued)
-    withdraw(cycle, queue, surplus)
-    if cycle.backing_off(queue):
-        return
-    with cycle.asking(queue.name):
-        spooler.sync_slots()
-        if unserved:
-            _enqueue(cycle, spooler, unserved, after=max(map(tickets.place_of, enqueued), default=0))
-        elif queue.error:
-            spooler.check()
-        elif check_idle_slot and needed and len(running) < spooler.slots:
-            spooler.check_idle_slot()
-
-
-def withdraw(cycle: Cycle, queue: Queue, tokens: Sequence[str]) -> None:
-    """Revoke these passes, and take the workers of those that had not started out of the spooler."""
-    revoked = {}
-    for token in tokens:
-        given = passes.look(cycle.home.path, token)
-        if passes.revoke(cycle.home.path, token):
-            revoked[token] = given.ts_id if given else None
-    if revoked and not cycle.backing_off(queue):
-        with suppress(Unavailable):
-            cycle.spooler(queue.name).withdraw(revoked)
-
-
-def _enqueue(cycle: Cycle, spooler: Spooler, ticket_tokens: Sequence[str], after: int) -> None:
-    """What the spooler does not confirm is revoked, so a worker that it has all the same finds nothing to do."""
-    home = cycle.home.path
-    first_runs = {each.token: each.first_run for each in handed.tickets_of(cycle.host.name)}
-    unconfirmed = {}
-    for ticket in ticket_tokens:
-        if ticket in first_runs:
-            after += 1
-            token = tickets.new_token(spooler.queue, tickets.lane_of(ticket), after)
-            passes.create(home, token)
-            unconfirmed[token] = ticket
-    labels = {token: _label(ticket, first_runs[ticket]) for token, ticket in unconfirmed.items()}
-    own_workers = []
-    try:
-        for token, ts_id in zip(labels, spooler.enqueue(labels) if labels else (), strict=True):
-            passes.fill_in(home, token, spooler.pass_for(ts_id))
-            if run := tickets.run_of(unconfirmed.pop(token)):
-                own_workers.append(Run(id=run, ts_id=ts_id))
-    finally:
-        for token, ticket in unconfirmed.items():
-            passes.revoke(home, token)
-            if tickets.revoke(home, ticket):
-                cycle.has_more = True
-        if own_workers:
-            with cycle.transaction():
-                statements.save_all(own_workers, "ts_id")
-
-
-def _label(ticket: str, first_run: int) -> str:
+def _label(worker: NewWorker) -> str:
     """What `ts -l` and `squeue` show. Other users may see it, so it has names and never commands."""
-    lane = tickets.lane_of(ticket)
-    if lane == tickets.ONE_OFFS:
-        return f"one-offs#{first_run}+"
-    (run,) = _NAMES.rows(id=first_run)
-    if tickets.is_shared(lane):
-        return f"{run.chain_job}-steps#{first_run}+"
-    return f"{run.title}#{first_run}"
+    first = worker.runs[0]
+    if not worker.is_shared:
+        return f"{first.title}#{first.id}"
+    return f"{first.chain_job}-steps#{first.id}+" if first.parent else f"one-offs#{first.id}+"

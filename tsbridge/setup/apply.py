@@ -67,7 +67,7 @@ def _revoke_altered(home: Home, changes: list[Change]) -> None:
     if not altered:
         return
     if runs := [run.id for run in _runs_of(home.host, altered, State.QUEUED)]:
-        stops.recall_locked(home, Run.id << runs)
+        stops.revoke_queued(home, Run.id << runs)
 
 
 def _limit_slots(home: Home, changes: list[Change]) -> None:
@@ -166,7 +166,7 @@ def _remove(host: str, jobs: list[Job]) -> None:
         Job.delete().where(Job.name << part, Job.host == host).execute()
     for job in _with_waiting_runs(jobs):
         # A step of a chain that is under way may be waiting for the job's pause to end.
-        transitions.release(host, job.name)
+        transitions.unblock_job(host, job.name)
 
 
 def _with_waiting_runs(jobs: list[Job]) -> list[Job]:

@@ -9,7 +9,7 @@ from tsbridge.db.statements import change, save_all
 from tsbridge.errors import InvalidInput
 from tsbridge.home import Home
 from tsbridge.jobs.definitions import Definition
-from tsbridge.scheduler import context, stops
+from tsbridge.scheduler import context, stops, transitions
 from tsbridge.setup.apply import JOB_HOLDS
 from tsbridge.setup.stored import NAMES_AT_ONCE, chains_naming, rows_named
 from tsbridge.states import ACTIVE, State, Waits
@@ -29,9 +29,10 @@ def rename(home: Home, me: Host, job: Job, new: str) -> list[str]:
     with context.changing(home, me):
         # A ticket has the job's name among its variables.
         queued = Run.select().where(Run.state == State.QUEUED, Run.host == job.host)
-        stops.recall_locked(home, Run.id << [run.id for run in queued if old in (run.job, run.chain_job)])
+        stops.revoke_queued(home, Run.id << [run.id for run in queued if old in (run.job, run.chain_job)])
         while ids := _oldest_runs(job.host, old):
             _rename_runs(ids, old, new)
+        transitions.unblock_job(job.host, new)
         chains = chains_naming(job.host, old)
         for chain in chains:
             change(chain, definition=_renamed_inside(chain.definition, old, new))

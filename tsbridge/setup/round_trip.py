@@ -18,8 +18,8 @@ from tsbridge.errors import Unavailable
 from tsbridge.home import Home
 from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.queues import QueueDefinition
-from tsbridge.runner import passes, receipts, records, wakeup
-from tsbridge.runner.receipts import WorkerReceipt
+from tsbridge.runner import receipts, records, tickets, wakeup
+from tsbridge.runner.receipts import ExitReceipt
 from tsbridge.scheduler import new_runs
 from tsbridge.spoolers.ts import Ts
 from tsbridge.states import UNFINISHED, Origin, State, result_in_words
@@ -79,14 +79,14 @@ def _why_stuck(home: Home, run: Run) -> str:
 
 def _try_hook(home: Home) -> None:
     """A worker reports for itself, so the hook needs a trial of its own. The lock keeps its receipt from the cycle."""
-    token = f"{PROBE_QUEUE}.hook.0"  # not a worker's kind of token, for which the hook saves no receipt
+    worker = tickets.new_worker(PROBE_QUEUE)
     with home.cycle_lock():
-        for worker in _of_probe(passes.stages(home.path)):
-            passes.dismiss(home.path, worker)
-        list(_spooler(home).enqueue({token: "doctor"}))
+        for token in _of_probe(tickets.stages(home.path)):
+            tickets.discard(home.path, token)
+        list(_spooler(home).enqueue({worker: "doctor"}))
         give_up = time.monotonic() + HOOK_PATIENCE
         try:
-            while token not in _receipts(home).values():
+            while worker not in _receipts(home).values():
                 if time.monotonic() > give_up:
                     raise Unavailable(f"ts did not run the hook; check that {home.path}/bin/on_finish may run")
                 time.sleep(0.005)
@@ -96,9 +96,9 @@ def _try_hook(home: Home) -> None:
 
 
 def _receipts(home: Home) -> dict[str, str]:
-    """The tokens of the probe's workers that have ended, by their receipts' names."""
-    of_workers = {name: each for name, each in receipts.load(home.path).items() if isinstance(each, WorkerReceipt)}
-    return {name: each.token for name, each in of_workers.items() if _of_probe([each.token])}
+    """The probe's workers that have ended, by their receipts' names."""
+    of_workers = {name: each for name, each in receipts.load(home.path).items() if isinstance(each, ExitReceipt)}
+    return {name: each.worker for name, each in of_workers.items() if _of_probe([each.worker])}
 
 
 def _of_probe(names: Iterable[str]) -> list[str]:
@@ -112,9 +112,8 @@ def _spooler(home: Home) -> Ts:
 def _clear(home: Home) -> None:
     """This also takes what an interrupted `doctor` has left."""
     with open_home(home) as host, home.cycle_lock():
-        for folder in ("tickets", "workers"):
-            for name in _of_probe(os.listdir(f"{home.path}/{folder}")):
-                records.remove(f"{home.path}/{folder}/{name}")
+        for name in _of_probe(os.listdir(f"{home.path}/tickets")):
+            records.remove(f"{home.path}/tickets/{name}")
         runs = [run.id for run in Run.select(Run.id).where(Run.batch == PROBE_QUEUE, Run.host == host.name)]
         with locks.all_hosts():
             Attempt.delete().where(Attempt.run << runs).execute()

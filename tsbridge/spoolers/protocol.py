@@ -8,10 +8,11 @@ from typing import ClassVar
 from tsbridge.home import Home
 from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.queues import QueueDefinition
-from tsbridge.runner.passes import Pass
-from tsbridge.runner.tickets import Claim
+from tsbridge.runner.tickets import Claim, Terms
 
 BEHIND_PLAIN_TS = "needs a slot, which a command queued with plain ts has"
+
+Workers = Mapping[str, Terms | None]  # by their names, each with the terms of its ticket if that can be read
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Entry:
 class Spooler(ABC):
     lookahead: ClassVar[int]  # how many workers it is given beyond the slots
     poll_interval: ClassVar[float]  # the seconds between two questions to it, and after a refusal
-    needs_polling: ClassVar[bool]  # nobody rings when one of its commands starts or ends
+    needs_polling: ClassVar[bool]  # nobody wakes the scheduler when one of its commands starts or ends
     lock_proves_life: ClassVar[bool]  # a ticket that is not locked has no worker, so the spooler need not be asked
     keeps_places: ClassVar[bool]  # a place in its line is dear, and is given up only for a higher priority
     variables: ClassVar[Mapping[str, str]] = {}  # for each command
@@ -46,28 +47,32 @@ class Spooler(ABC):
         """Prove that it answers, and say what it is."""
 
     @abstractmethod
-    def carrying(self, definition: Definition) -> bool:
+    def may_share(self, definition: Definition) -> bool:
         """Whether such a run may share a worker with others. This must not call a program."""
 
     @abstractmethod
-    def pass_for(self, ts_id: int) -> Pass:
-        """What a worker needs to know of where it runs."""
+    def terms(self, ts_id: int | None, is_shared: bool) -> Terms:
+        """For a ticket of the worker with this id."""
 
     @abstractmethod
     def enqueue(self, labels: Mapping[str, str]) -> Iterator[int]:
-        """Have a worker run for each pass's token, in order, and yield the spooler's ids."""
+        """Have the workers with these names run, in order, and yield the spooler's ids."""
 
     @abstractmethod
-    def poll(self) -> Mapping[str, Entry]:
-        """The workers that it still has, by their passes' tokens."""
+    def poll(self, workers: Workers) -> Mapping[str, Entry]:
+        """Those of the workers that it still has, by their names."""
 
     @abstractmethod
-    def withdraw(self, ids: Mapping[str, int | None]) -> None:
-        """Drop the workers whose passes were revoked, given with their ids. One that stays finds nothing to do."""
+    def remove(self, workers: Workers) -> None:
+        """Drop these workers if they have not started. One that stays finds nothing to do."""
 
     @abstractmethod
     def stop(self, claim: Claim) -> None:
         """Send TERM to a running worker."""
+
+    def wake(self, claim: Claim) -> None:
+        """Have a worker that waits for its next ticket look for it now."""
+        return
 
     def limit_slots(self) -> None:
         """Keep any further command from starting beyond the slots. This must not call a program."""

@@ -13,15 +13,15 @@ from tsbridge.errors import Unavailable
 from tsbridge.home import AWAY
 from tsbridge.jobs import sbatch
 from tsbridge.jobs.definitions import Definition
-from tsbridge.runner import passes, tickets
-from tsbridge.runner.tickets import Claim
-from tsbridge.spoolers.protocol import Entry, Spooler
+from tsbridge.runner import tickets
+from tsbridge.runner.tickets import Claim, Terms
+from tsbridge.spoolers.protocol import Entry, Spooler, Workers
 
 INHERITED = ("SLURM", "CUDA_", "ROCR_", "GPU_", "ZE_", "TMPDIR")
 
-CARRIES_FOR = 30.0  # as long as the controller takes to notice a time limit
+LIFETIME = 30.0  # as long as the controller takes to notice a time limit
 MARGIN = 30.0  # for the worker's own start and end
-LONG_LIMIT = 3600.0  # of which CARRIES_FOR is less than a hundredth
+LONG_LIMIT = 3600.0  # of which LIFETIME is less than a hundredth
 
 # A state that is not here counts as alive, since a later Slurm may have new ones.
 ENDED = re.compile("BOOT_FAIL|CANCELLED|COMPLETED|DEADLINE|FAILED|NODE_FAIL|OUT_OF_MEMORY|PREEMPTED|TIMEOUT")
@@ -31,8 +31,7 @@ STUCK = re.compile(
     r"|(Account|QOS)NotAllowed|(Assoc|QOS)Max\w*Per(Job|Node)\w*|QOSMin\w*|MaxMemPerLimit|ReservationDeleted"
     r"|JobHeld\w*|JobHoldMaxRequeue|.*requeued.held.*"
 )
-# A pass's token, or a ticket's of release 0.1.0.
-TOKEN = re.compile(r"[\w-]+\.(?:[a-z]\d*\.[0-9a-f]{13}\.[0-9a-f]{8}|\d+\.[0-9a-f]{12})", re.ASCII)
+WAITING_STATES = ("PENDING", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT")
 
 
 class Job(NamedTuple):
@@ -66,86 +65,78 @@ class Slurm(Spooler):
     def _undisturbed_for(self) -> float | None:
         return sbatch.undisturbed_for(self.definition.sbatch)
 
-    def carrying(self, definition: Definition) -> bool:
-        """A carried run begins up to CARRIES_FOR into its job's time, so the limit must have that to spare."""
+    def may_share(self, definition: Definition) -> bool:
+        """A run may then begin up to LIFETIME into its job's time, so the limit must have that to spare."""
         if self._undisturbed_for is None:
             return False
         if definition.timeout is None:
             return self._undisturbed_for >= LONG_LIMIT
-        return self._undisturbed_for >= CARRIES_FOR + definition.timeout + definition.grace + MARGIN
+        return self._undisturbed_for >= LIFETIME + definition.timeout + definition.grace + MARGIN
 
-    def pass_for(self, ts_id: int) -> passes.Pass:
-        options = self.definition.sbatch
-        return passes.Pass(ts_id=ts_id, at_home=False, inherit=INHERITED, carries_for=CARRIES_FOR, options=options)
+    def terms(self, ts_id: int | None, is_shared: bool) -> Terms:
+        lifetime = LIFETIME if is_shared else 0
+        return Terms(ts_id=ts_id, at_home=False, inherit=INHERITED, lifetime=lifetime, options=self.definition.sbatch)
 
     def enqueue(self, labels: Mapping[str, str]) -> Iterator[int]:
-        for token, label in labels.items():
+        for worker, label in labels.items():
             # A warning that comes while Python starts must not kill it.
-            script = f"#!/bin/sh\ntrap '' {' '.join(sbatch.PASSED_SIGNALS)}\nexec {passes.WORKER} {token}\n"
-            said = self._call("sbatch", *self._options(token, label), stdin=script.encode())
+            script = f"#!/bin/sh\ntrap '' {' '.join(sbatch.PASSED_SIGNALS)}\nexec {tickets.WORKER} {worker}\n"
+            said = self._call("sbatch", *self._options(worker, label), stdin=script.encode())
             # A site's plug-in may print lines of its own, and the cluster's name may follow the id.
             ids = re.findall(r"^(\d+)(?:;\S+)?$", said, re.MULTILINE | re.ASCII)
             if not ids:
                 raise Unavailable("sbatch did not answer with a job id")
             yield int(ids[-1])
 
-    def _options(self, token: str, label: str) -> list[str]:
+    def _options(self, worker: str, label: str) -> list[str]:
         """Of two options, the later one wins."""
         folder = f"{self.home.path}/output"  # a pattern to Slurm, in which any backslash turns % off
         folder = folder.replace("\\", "\\\\") if "\\" in folder else folder.replace("%", "%%")
         return [
-            f"--comment={token}",
+            f"--comment={worker}",
             *self.definition.sbatch,
-            f"--job-name={label}:{token}",
+            f"--job-name={label}:{worker}",
             "--parsable",
-            "--no-requeue",  # a requeued job would only find its pass gone
+            "--no-requeue",  # a requeued job would only find its ticket gone
             "--chdir=.",
             "--open-mode=append",
-            f"--output={folder}/{token}.out",
-            f"--error={folder}/{token}.out",
+            f"--output={folder}/{worker}.out",
+            f"--error={folder}/{worker}.out",
         ]
 
-    def _jobs(self, ids: Mapping[str, int | None]) -> dict[str, Job]:
-        """The queue's jobs that have not ended, by their passes' tokens. `ids` has the ids that sbatch gave for those.
+    def _jobs(self, workers: Workers) -> dict[str, Job]:
+        """The workers' jobs that have not ended.
 
-        A token in the name or the comment is the best proof: an sbatch that timed out gave no id, and a new controller
-        uses ids again. But a site may rewrite both, so a job without a token is known by its id and its directory.
+        A worker's name in the job's name or comment is the best proof: an sbatch that timed out gave no id, and a new
+        controller uses ids again. But a site may rewrite both, so a job is also known by its id and its directory.
         """
-        by_id = {str(number): token for token, number in ids.items()}
+        by_id = {str(terms.ts_id): name for name, terms in workers.items() if terms}
         home = os.path.realpath(self.home.path)
         in_home = (f"{home}|", f"{home}/.|")  # sbatch may keep the dot of --chdir=.
         listing = self._call("squeue", "--me", "--all", "--states=all", "--noheader", "--format=%i|%T|%r|%Z|%j|%k")
         jobs: dict[str, Job] = {}
         for number, state, reason, texts in re.findall(r"^(\d+)\|(\w+)\|([^|\n]*)\|(.*)", listing, re.MULTILINE):
-            tokens = TOKEN.findall(texts)
-            if not tokens and number in by_id and texts.startswith(in_home):
-                tokens = [by_id[number]]
+            names = re.findall(rf"(?<![\w-]){re.escape(self.queue)}(?:\.\w+)*\.[0-9a-f]{{8,}}", texts)
+            if not names and number in by_id and texts.startswith(in_home):
+                names = [by_id[number]]
             if not ENDED.fullmatch(state):
-                jobs |= dict.fromkeys(tokens, Job(number, state, reason))
-        return {token: job for token, job in jobs.items() if tickets.queue_of(token) == self.queue}
+                jobs |= {name: Job(number, state, reason) for name in names if name in workers}
+        return jobs
 
-    def poll(self) -> Mapping[str, Entry]:
-        home = self.home.path
-        own = [token for token in passes.stages(home) if tickets.queue_of(token) == self.queue]
-        given = {token: content for token in own if (content := passes.look(home, token))}
-        outdated = {token for token, content in given.items() if content.options != self.definition.sbatch}
-        entries = {}
-        for token, job in self._jobs({token: content.ts_id for token, content in given.items()}).items():
-            entry = _entry_of(job)
-            # The queue's `sbatch` may have been mended. Without its pass, the next cycle submits another job.
-            if entry.is_stuck and token in outdated and passes.revoke(home, token):
-                self._call("scancel", job.id)
-            else:
-                entries[token] = entry
+    def poll(self, workers: Workers) -> Mapping[str, Entry]:
+        entries = {name: _entry_of(job) for name, job in self._jobs(workers).items()}
+        for name, entry in entries.items():
+            terms = workers[name]
+            if entry.is_stuck and terms and terms.options != self.definition.sbatch:  # they may have been mended
+                tickets.revoke(self.home.path, tickets.first_token(name))
         return entries
 
-    def withdraw(self, ids: Mapping[str, int | None]) -> None:
-        jobs = self._jobs(ids)
-        if found := [jobs[token].id for token in ids if token in jobs]:
-            self._call("scancel", *found)
+    def remove(self, workers: Workers) -> None:
+        if waiting := [job.id for job in self._jobs(workers).values() if job.state in WAITING_STATES]:
+            self._call("scancel", *waiting)
 
     def stop(self, claim: Claim) -> None:
-        job = self._jobs({claim.worker_token: claim.ts_id}).get(claim.worker_token)
+        job = self._jobs({claim.worker_token: self.terms(claim.ts_id, False)}).get(claim.worker_token)
         if job is None:
             return
         # The signal alone leaves the grace period to the worker, but Slurm cannot signal a suspended job.
@@ -155,6 +146,6 @@ class Slurm(Spooler):
 
 
 def _entry_of(job: Job) -> Entry:
-    if job.state not in ("PENDING", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT") or job.reason in ("", "None"):
+    if job.state not in WAITING_STATES or job.reason in ("", "None"):
         return Entry()
     return Entry(job.reason, is_stuck=bool(STUCK.fullmatch(job.reason)))

@@ -13,15 +13,15 @@ from tsbridge import programs
 from tsbridge.errors import Unavailable
 from tsbridge.home import Home
 from tsbridge.jobs.definitions import Definition
-from tsbridge.runner import passes, processes, records, tickets
+from tsbridge.runner import processes, records, tickets
 from tsbridge.runner.claims import GATE_WIDTH
-from tsbridge.runner.tickets import Claim
-from tsbridge.spoolers.protocol import BEHIND_PLAIN_TS, Entry, Spooler
+from tsbridge.runner.tickets import Claim, Terms
+from tsbridge.spoolers.protocol import BEHIND_PLAIN_TS, Entry, Spooler, Workers
 
 LONGEST_SOCKET = 107
 NEARLY_FULL = 900  # a server with this many jobs blocks its callers without being broken
 MOST_IN_ONE_CALL = 34  # workers that start meanwhile slow the call down, and it has a time limit
-CARRIES_FOR = 10.0  # then a worker goes to the back of ts's line, so that commands queued by hand get their turn
+LIFETIME = 10.0  # then a new worker goes to the back of ts's line, so that commands queued by hand get their turn
 # The queue's gate file has two numbers of slots: the one that workers keep to, and the one that its server has.
 FOR_WORKERS = 0
 TOLD_TO_SERVER = GATE_WIDTH
@@ -159,14 +159,14 @@ class Ts(Spooler):
             fcntl.flock(gate, fcntl.LOCK_EX)
             os.pwrite(gate.fileno(), b"%*d" % (GATE_WIDTH, self.slots), offset)
 
-    def carrying(self, definition: Definition) -> bool:
+    def may_share(self, definition: Definition) -> bool:
         return True
 
-    def pass_for(self, ts_id: int) -> passes.Pass:
-        return passes.Pass(ts_id=ts_id, at_home=True, inherit=(), carries_for=CARRIES_FOR)
+    def terms(self, ts_id: int | None, is_shared: bool) -> Terms:
+        return Terms(ts_id=ts_id, at_home=True, inherit=(), lifetime=LIFETIME if is_shared else 0)
 
     def enqueue(self, labels: Mapping[str, str]) -> Iterator[int]:
-        entries = [("-L", label, passes.WORKER, token) for token, label in labels.items()]
+        entries = [("-L", label, tickets.WORKER, worker) for worker, label in labels.items()]
         for first in range(0, len(entries), MOST_IN_ONE_CALL):
             yield from self._enqueue_together(entries[first : first + MOST_IN_ONE_CALL])
 
@@ -185,16 +185,15 @@ class Ts(Spooler):
         found = {}
         for pid in processes.pids():
             argv = os.fsdecode(processes.read(pid, "cmdline")).split("\0")
-            if argv[-3:-2] == [passes.WORKER] and "-L" in argv and _is_client(pid):
+            if argv[-3:-2] == [tickets.WORKER] and "-L" in argv and _is_client(pid):
                 found[argv[-2]] = pid
         return found
 
-    def poll(self) -> Mapping[str, Entry]:
+    def poll(self, workers: Workers) -> Mapping[str, Entry]:
         clients = self._clients()
-        entries = dict.fromkeys(clients, Entry())
-        mine = [token for token in clients if tickets.queue_of(token) == self.queue]
-        if mine and self._runs_by_hand(clients.values()):
-            entries |= {token: Entry(BEHIND_PLAIN_TS) for token in mine if not processes.children(clients[token])}
+        entries = {worker: Entry() for worker in workers if worker in clients}
+        if entries and self._runs_by_hand(clients.values()):
+            entries |= {name: Entry(BEHIND_PLAIN_TS) for name in entries if not processes.children(clients[name])}
         return entries
 
     def _runs_by_hand(self, own_clients: Collection[int]) -> bool:
@@ -203,11 +202,15 @@ class Ts(Spooler):
         others = [pid for pid in processes.pids() if pid not in own_clients and _has_name_of_ts(pid)]
         return any(_uses_socket(pid, socket) and processes.children(pid) for pid in others)
 
-    def withdraw(self, ids: Mapping[str, int | None]) -> None:
+    def remove(self, workers: Workers) -> None:
         # `ts -r` takes an id, which after a restart may be another job's.
-        for token, pid in self._clients().items():
-            if token in ids and not processes.children(pid):  # a worker that has started leaves by itself
+        for worker, pid in self._clients().items():
+            if worker in workers and not processes.children(pid):  # one that has started leaves by itself
                 processes.send(pid, signal.SIGKILL)
+
+    def wake(self, claim: Claim) -> None:
+        if pid := processes.pid_of(claim.worker):
+            processes.send(pid, signal.SIGCHLD)  # it ends a worker's wait, and harms no process
 
     def stop(self, claim: Claim) -> None:
         if pid := processes.pid_of(claim.worker):

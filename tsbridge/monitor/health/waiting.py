@@ -6,72 +6,17 @@ from functools import cached_property
 
 from peewee import SQL, fn
 
+from tsbridge.db import tuned
 from tsbridge.db.holds import Holds
-from tsbridge.db.models import LINE_ORDER, Queue, Run
+from tsbridge.db.models import Queue, Run
 from tsbridge.db.reads import queues_of
-from tsbridge.db.statements import Statement, given
-from tsbridge.jobs.definitions import Overlap
-from tsbridge.states import ACTIVE, UNFINISHED, Origin, Precedence, State, Waits
-from tsbridge.text import span
+from tsbridge.db.statements import tuples
+from tsbridge.scheduler.blockers import blocker
+from tsbridge.scheduler.view import StoredView
+from tsbridge.states import ACTIVE, Origin, State, Waits
 
 OF_JOBS = (Origin.SCHEDULE, Origin.REQUEST, Origin.BACKFILL)
-IN_LINE = (Waits.SLOT, Waits.TURN)
-ENDED = [state for state in State if state not in UNFINISHED]
-
-_ACTIVE = Statement(Run, lambda: Run.select().where(Run.state << ACTIVE, Run.host == given("host")))
-# NOT IN keeps the database to the index of parents.
-_OPEN_STEPS = Statement(Run, lambda: Run.select().where(Run.parent == given("chain"), Run.state.not_in(ENDED)))
-_NEXT_OF_JOB = Statement(
-    Run,
-    lambda: Run.select().where(
-        Run.job == given("job"), Run.waits << [waits for waits in Waits if waits != Waits.TURN], Run.id != given("run")
-    ),
-)
-_OLDEST_OF_JOBS = Statement(
-    Run,
-    lambda: Run.select().where(
-        Run.id
-        << Run.select(fn.MIN(Run.id))
-        .where(Run.origin << (*OF_JOBS, Origin.STEP), Run.waits << list(Waits))
-        .group_by(Run.job, Run.host, Run.origin, Run.waits)
-    ),
-)
-_FIRST_IN_LINE = Statement(
-    Run,
-    lambda: (
-        Run.select()
-        .where(Run.waits == Waits.SLOT, Run.host == given("host"))
-        .where(Run.has_command == given("has_command"), Run.queue == given("queue"))
-        .order_by(*LINE_ORDER)
-        .limit(1)
-    ),
-)
-_OLDEST_ONE_OFF = Statement(
-    Run,
-    lambda: (
-        Run.select()
-        .where(Run.origin == Origin.ONE_OFF, Run.waits == Waits.SLOT, Run.host.concat("") == given("host"))
-        .order_by(Run.id)
-        .limit(1)
-    ),
-)
-_LONGEST_PAST_ITS_TIME = Statement(
-    Run,
-    lambda: (
-        Run.select()
-        .where(Run.not_before.between(0, given("now")), Run.host == given("host"))
-        .order_by(Run.not_before)
-        .limit(1)
-    ),
-)
-_LINE_LENGTHS = Statement(
-    Run,
-    lambda: (
-        Run.select(Run.queue, fn.COUNT(SQL("*")))
-        .where(Run.waits << IN_LINE, Run.host == given("host"))
-        .group_by(Run.waits, Run.has_command, Run.queue)
-    ),
-)
+IN_LINE = (Waits.SLOT, Waits.OVERLAP)
 
 
 @dataclass(frozen=True)
@@ -99,8 +44,12 @@ class Snapshot:
         return queues_of(self.host)
 
     @cached_property
+    def view(self) -> StoredView:
+        return StoredView(self.host, self.now, self.holds, self.queues)
+
+    @cached_property
     def active(self) -> list[Run]:
-        return sorted(_ACTIVE.rows(host=self.host), key=lambda run: run.id)
+        return sorted(Run.select().where(Run.state << ACTIVE, Run.host == self.host), key=lambda run: run.id)
 
     @cached_property
     def running(self) -> list[Run]:
@@ -110,12 +59,12 @@ class Snapshot:
     def waiting(self) -> list[Run]:
         """Those that have waited longest, of each job and of each queue. If these move, the rest do."""
         runs = [run for run in self.active if run.state == State.QUEUED]
-        runs += [run for run in _OLDEST_OF_JOBS.rows() if run.host == self.host]
-        runs += _OLDEST_ONE_OFF.rows(host=self.host)
-        runs += _LONGEST_PAST_ITS_TIME.rows(host=self.host, now=self.now)
+        runs += [run for run in tuned.OLDEST_OF_JOBS.rows() if run.host == self.host]
+        runs += tuned.OLDEST_ONE_OFF.rows(host=self.host)
+        runs += tuned.LONGEST_PAST_ITS_TIME.rows(host=self.host, now=self.now)
         for queue in self.backlog:
             for has_command in (True, False):
-                runs += _FIRST_IN_LINE.rows(host=self.host, has_command=has_command, queue=queue)
+                runs += tuned.READY.rows(host=self.host, has_command=has_command, queue=queue, limit=1)
         by_id = {run.id: run for run in runs}
         return [by_id[number] for number in sorted(by_id)]
 
@@ -123,7 +72,8 @@ class Snapshot:
     def backlog(self) -> Counter[str]:
         """For each queue, how many runs are due and have not started."""
         counts = Counter(run.queue for run in self.active if run.state == State.QUEUED)
-        for queue, count in _LINE_LENGTHS.tuples(host=self.host):
+        due = Run.select(Run.queue, fn.COUNT(SQL("*"))).where(Run.waits << IN_LINE, Run.host == self.host)
+        for queue, count in tuples(due.group_by(Run.waits, Run.has_command, Run.queue)):
             counts[queue] += count
         return counts
 
@@ -136,22 +86,8 @@ class Snapshot:
         return self.wait_of(run).reason
 
     def wait_of(self, run: Run) -> Wait:
-        if run.waits == Waits.LIST:
-            return Wait("its list is still being stored")
-        if run.not_before and run.not_before > self.now:
-            what = f"attempt {run.attempt}" if run.waits == Waits.RETRY else "starts"
-            return Wait(f"{what} in {span(run.not_before - self.now)}")
-        is_under_way = run.precedence == Precedence.UNDER_WAY
-        if self.holds.job_pause(run.job, self.now) and not (run.is_forced or is_under_way):
-            return Wait("the job is paused")
-        if run.waits == Waits.HOLD and run.definition.cleans_up:
-            return Wait("its chain is still stopping other steps")
-        if run.waits == Waits.HOLD and self.holds.restore():
-            return Wait("the database was restored, and it may have run already")
-        if earlier := self._earlier_run(run):
-            return Wait(f"an earlier run has not ended: run {earlier.id}", earlier)
-        if self.holds.queue_pause(run.queue, self.now) and not is_under_way:
-            return Wait(f"the queue {run.queue} is paused")
+        if found := blocker(run, self.view):
+            return Wait(found.words, found.behind and tuned.RUN_BY_ID.first(id=found.behind.id))
         return self._wait_for_slot(run)
 
     def _wait_for_slot(self, run: Run) -> Wait:
@@ -180,23 +116,6 @@ class Snapshot:
             self._holders[queue.name] = holders
         return self._holders[queue.name]
 
-    @cached_property
-    def _oldest_active_by_job(self) -> dict[str | None, Run]:
-        return {run.job: run for run in reversed(self.active)}
-
-    def _earlier_run(self, run: Run) -> Run | None:
-        """Of its job. After an `apply`, a run waits for its turn before the next cycle has marked it so."""
-        if run.job is None or run.state != State.PENDING:
-            return None
-        if run.waits != Waits.TURN and run.definition.overlap == Overlap.ALLOW:
-            return None
-        if run.job in self._oldest_active_by_job:
-            return self._oldest_active_by_job[run.job]
-        if run.waits != Waits.TURN:
-            return None
-        pending = [other for other in _NEXT_OF_JOB.rows(job=run.job, run=run.id) if other.host == self.host]
-        return min(pending, key=lambda other: other.id, default=None)
-
     def in_the_way_of(self, run: Run) -> Run:
         """Follow who waits for whom, to the run that waits for no other. That may be the run itself."""
         seen = {run.id}
@@ -210,6 +129,6 @@ class Snapshot:
             return self.wait_of(run).behind
         if run.has_command:
             return None
-        steps = _OPEN_STEPS.rows(chain=run.id)
+        steps = tuned.OPEN_STEPS.rows(chain=run.id)
         steps.sort(key=lambda step: (step.id not in self.suspects, step.state != State.RUNNING, step.id))
         return steps[0] if steps else None

@@ -9,30 +9,15 @@ from dataclasses import dataclass, field
 from tsbridge.chains.course import Course
 from tsbridge.chains.outline import outline_of
 from tsbridge.chains.progress import CONDITION_STEP, ChainPlan
+from tsbridge.db import tuned
 from tsbridge.db.models import Run
 from tsbridge.db.reads import RUN_BY_ID, steps_of
-from tsbridge.db.statements import Statement, change, given
+from tsbridge.db.statements import change
 from tsbridge.scheduler.chains.rows import ending_of
 from tsbridge.scheduler.context import Cycle
 from tsbridge.states import State
 
 MOST_CACHED = 1000
-
-# What can change while a chain runs. The rest of its row, with all its steps' definitions, is large.
-_CHANGING = (
-    "state",
-    "attempt",
-    "started_at",
-    "revision",
-    "stop",
-    "reason",
-    "skips_clean_up",
-    "precedence",
-    "delayed",
-    "job",
-    "chain_job",
-)
-_CHANGES = Statement(Run, lambda: Run.select(*(getattr(Run, name) for name in _CHANGING)).where(Run.id == given("id")))
 
 
 @dataclass
@@ -81,14 +66,14 @@ _cache: dict[tuple[str, int], Progress] = {}
 
 def progress_of(cycle: Cycle, chain_id: int) -> Progress | None:
     """None if the chain is not running."""
-    stored = _CHANGES.first(id=chain_id)
+    stored = tuned.CHANGES_OF_CHAIN.first(id=chain_id)
     if stored is None or stored.state != State.RUNNING:
         forget(cycle, chain_id)
         return None
     progress = _cache.get((cycle.home.path, chain_id))
     if progress is None or _version(progress.chain) != _version(stored):
         return read(cycle, whole_row(chain_id))
-    for name in _CHANGING:
+    for name in tuned.CHANGING:
         setattr(progress.chain, name, getattr(stored, name))
     return progress
 

@@ -3,54 +3,31 @@
 from collections import defaultdict
 from graphlib import CycleError, TopologicalSorter
 
-from tsbridge.db import statements
-from tsbridge.db.models import Run
-from tsbridge.db.statements import Statement, given
+from tsbridge.db import tuned
+from tsbridge.db.reads import chains_around
 from tsbridge.jobs.definitions import Overlap
 from tsbridge.scheduler import transitions
+from tsbridge.scheduler.blockers import blocker
 from tsbridge.scheduler.context import Cycle
-from tsbridge.states import Origin, State, Waits
-
-_BLOCKED_STEPS = Statement(
-    Run, lambda: Run.select().where(Run.origin == Origin.STEP, Run.waits == Waits.TURN, Run.host == given("host"))
-)
-_RUNNING = Statement(
-    Run,
-    lambda: Run.select(Run.id, Run.job, Run.parent, Run.stop).where(
-        Run.state == State.RUNNING, Run.host == given("host")
-    ),
-)
+from tsbridge.states import State, Waits
 
 
 def break_one(cycle: Cycle) -> None:
     """The chain that closed the circle ends as stalled, after its clean-ups."""
-    host = cycle.host.name
-    blocked = {run.id: run for run in _BLOCKED_STEPS.rows(host=host) if run.definition.overlap != Overlap.ALLOW}
-    if not blocked:
-        return
-    running = _RUNNING.rows(host=host)
+    steps = {step.id: step for step in tuned.WAITING_STEPS.rows(host=cycle.host.name, waits=Waits.OVERLAP.value)}
     waits_for: dict[int, list[int]] = defaultdict(list)
-    for run in [*running, *blocked.values()]:
-        if run.parent:
-            waits_for[run.parent].append(run.id)
-    in_the_way = {run.job: run.id for run in running if run.job}
-    for run in blocked.values():
-        if run.job in in_the_way:
-            waits_for[run.id].append(in_the_way[run.job])
+    for step in steps.values():
+        found = blocker(step, cycle.view)
+        if found and found.behind and step.definition.overlap != Overlap.ALLOW:  # else any of several ends will do
+            waits_for[step.id].append(found.behind.id)
+            for inner in chains_around(step)[:-1]:
+                waits_for[inner.parent or 0].append(inner.id)
     try:
         TopologicalSorter(waits_for).prepare()
     except CycleError as circle:
-        step = blocked[max(number for number in circle.args[1] if number in blocked)]
+        step = steps[max(number for number in circle.args[1] if number in steps)]
         reason = f"its step {step.step} waits for run {waits_for[step.id][0]} of {step.job}, which in turn waits for it"
-        chain = _outermost(step, {run.id: run for run in running})
+        chain = chains_around(step)[-1]
         # A chain that is being stopped already can only be waiting for a clean-up, which nothing else would stop.
-        victim = step if chain.stop else chain
-        statements.change(victim, reason=reason)
-        transitions.ask_to_stop(State.STALLED, Run.id == victim.id)
+        transitions.stop_for(step if chain.stop else chain, State.STALLED, reason)
         cycle.has_more = True
-
-
-def _outermost(run: Run, running: dict[int, Run]) -> Run:
-    while run.parent in running:
-        run = running[run.parent]
-    return run

@@ -10,7 +10,7 @@ from tsbridge.chains.progress import CONDITION_STEP, ChainPlan, Inputs, Seen
 from tsbridge.chains.result import ChainResult, result_of
 from tsbridge.db.models import Job, Run
 from tsbridge.db.reads import steps_of
-from tsbridge.db.statements import Statement, change, given, insert, insert_all, save_all
+from tsbridge.db.statements import change, insert, insert_all
 from tsbridge.jobs.definitions import Definition
 from tsbridge.scheduler import transitions
 from tsbridge.scheduler.chains import cache
@@ -19,9 +19,6 @@ from tsbridge.scheduler.chains.cache import Progress
 from tsbridge.scheduler.context import Cycle
 from tsbridge.scheduler.transitions import Outcome
 from tsbridge.states import Origin, Precedence, SkippedBy, State, Waits, result_in_words
-
-_JOB = Statement(Job, lambda: Job.select().where(Job.name == given("name"), Job.host == given("host")))
-_SEE = Statement(Run, lambda: Run.update(seen_as=given("seen")).where(Run.id == given("id")))
 
 
 def begin(cycle: Cycle, run: Run) -> None:
@@ -69,7 +66,7 @@ def cut_off(cycle: Cycle, run: Run) -> None:
     if run.stop is None:
         _reach_limit(cycle, run)
     elif run.expires_at is not None:
-        change(run, expires_at=None)  # its clean-ups may outlast its timeout
+        transitions.set_expiry(run, None)  # its clean-ups may outlast its timeout
     progress = cache.progress_of(cycle, run.id)
     if progress is None or progress.chain.stop is None:
         return
@@ -138,7 +135,7 @@ def _nested_jobs(host: str, chain: Definition) -> dict[str, object]:
         for step in todo.pop().steps.values():
             if step.job is None or step.job in found:
                 continue
-            job = _JOB.first(name=step.job, host=host)
+            job = Job.get_or_none(Job.name == step.job, Job.host == host)
             if job:
                 found[job.name] = job.definition.written
                 todo.append(job.definition)
@@ -154,11 +151,11 @@ def _reach_limit(cycle: Cycle, run: Run) -> None:
     if times_out_at is not None and cycle.now >= times_out_at:
         stop = State.TIMEOUT
     elif any(_has_begun(step) for step in steps_of(run)):
-        change(run, expires_at=times_out_at)  # it has met its deadline
+        transitions.set_expiry(run, times_out_at)  # it has met its deadline
         return
     else:
         stop = State.MISSED
-    change(run, expires_at=None)
+    transitions.set_expiry(run, None)
     transitions.ask_to_stop(stop, Run.id == run.id, Run.stop.is_null())
 
 
@@ -172,7 +169,7 @@ def _carry_on(cycle: Cycle, progress: Progress) -> None:
     condition = progress.condition
     if progress.chain.stop:
         _stop_steps(progress)
-        _review_clean_ups(cycle)
+        transitions.unblock(Run.origin == Origin.STEP, Run.waits == Waits.CUT_OFF, Run.host == cycle.host.name)
     if condition and condition.ended_at is None:
         progress.save()
         return
@@ -211,17 +208,11 @@ def _stop_steps(progress: Progress) -> None:
     progress.has_stopped_clean_ups = skips_clean_up
 
 
-def _review_clean_ups(cycle: Cycle) -> None:
-    """The line holds clean-ups back until the stopped steps have gone, so after each end it must look at them again."""
-    cycle.is_cutting_off = True
-    transitions.bring_back(Waits.HOLD, None, Run.origin == Origin.STEP, Run.host == cycle.host.name)
-
-
 def _promote(rows: list[int]) -> None:
     """A chain that has begun its work may have stopped a service, so no backlog or pause may hold up its steps."""
     while rows:
         Run.update(precedence=Precedence.UNDER_WAY.value).where(Run.id << rows).execute()
-        transitions.bring_back(Waits.HOLD, None, Run.id << rows)
+        transitions.unblock(Run.id << rows, Run.waits == Waits.PAUSE)
         inner = Run.select(Run.id, Run.ended_at).where(Run.parent << rows)
         rows = [step.id for step in inner if step.ended_at is None]
 
@@ -238,12 +229,11 @@ def _make_move(cycle: Cycle, progress: Progress, move: Move) -> None:
         case SkipStep():
             progress.rows[move.name] = insert(chain_rows.skipped_row(progress.chain, move, cycle.now)).id
         case SeeStep():
-            _SEE.execute(seen=move.seen.value, id=progress.rows[move.name])
+            change(Run(id=progress.rows[move.name]), seen_as=move.seen)
             if move.seen == Seen.STOPPING:
                 transitions.ask_to_stop(State.CANCELLED, Run.id == progress.rows[move.name])
         case HastenStep():
-            first_wait = (Run.attempt == 1) & Run.not_before.is_null(False)
-            Run.update(not_before=cycle.now).where(Run.id == progress.rows[move.name], first_wait).execute()
+            transitions.end_first_delay(progress.rows[move.name], cycle.now)
 
 
 def _add_delay(cycle: Cycle, chain: Run, moves: list[Move]) -> None:
@@ -252,10 +242,10 @@ def _add_delay(cycle: Cycle, chain: Run, moves: list[Move]) -> None:
     if not until:
         return
     delay = max(until) - cycle.now
-    change(chain, delayed=chain.delayed + delay)
+    transitions.add_delay(chain, delay)
     while chain.parent:
         chain = cache.whole_row(chain.parent)
-        change(chain, delayed=chain.delayed + delay)
+        transitions.add_delay(chain, delay)
 
 
 def _end(cycle: Cycle, progress: Progress) -> None:
@@ -268,9 +258,10 @@ def _end(cycle: Cycle, progress: Progress) -> None:
     _keep_outputs(chain, progress, outcome)
     if result.clean_up_failed:
         # A retry would hide the failure, and begin on top of what was left.
-        change(chain, clean_up_failed=True, stop=State.FAILED)
+        change(chain, clean_up_failed=True)
+        transitions.forbid_retry(chain)
     elif chain.stop == State.TIMEOUT:
-        _allow_retry(chain)
+        transitions.allow_retry(chain)
     if chain.parent is None and chain.plan and chain.plan.scratch:
         cycle.afterwards(_clear_scratch, chain.plan.scratch, outcome.state in (State.SUCCEEDED, State.SKIPPED))
     transitions.end_attempt(cycle, chain, outcome)
@@ -286,7 +277,6 @@ def _keep_outputs(chain: Run, progress: Progress, outcome: Outcome) -> None:
         for ending in course.endings.values():
             outputs |= ending.outputs
     transitions.take_outputs(chain, outcome, outputs, course.secrets)
-    save_all([chain], "outputs", "secrets")
 
 
 def _result(chain: Run, progress: Progress) -> ChainResult:
@@ -299,12 +289,6 @@ def _result(chain: Run, progress: Progress) -> ChainResult:
         return ChainResult(State.SKIPPED, condition.exit_code, condition.reason)
     words = result_in_words(condition.state, condition.exit_code, condition.signal, condition.reason)
     return ChainResult(State.FAILED, chain_rows.ending_of(condition).step.code, f"its only_if {words}")
-
-
-def _allow_retry(chain: Run) -> None:
-    """Unlike a cancel, a timeout may be retried. A cancel that has just come in stays."""
-    Run.update(stop=None).where(Run.id == chain.id, Run.stop == State.TIMEOUT).execute()
-    chain.stop = None
 
 
 def _clear_scratch(path: str, is_done: bool) -> None:

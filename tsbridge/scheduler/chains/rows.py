@@ -4,7 +4,6 @@ from tsbridge.chains.course import Ending, SkipStep, StartStep
 from tsbridge.chains.evaluate import STOPPED_STEP, completed
 from tsbridge.chains.progress import CONDITION_STEP, OPERATOR, Seen, StepCause
 from tsbridge.db.models import Run
-from tsbridge.db.statements import Statement, given
 from tsbridge.jobs.definitions import Definition
 from tsbridge.scheduler.new_runs import new_run
 from tsbridge.scheduler.transitions import Outcome, never_ran
@@ -12,37 +11,6 @@ from tsbridge.states import Origin, Precedence, SkippedBy, State, exit_status
 
 DOES_NOTHING = ["/bin/sh", "-c", ":"]
 NOT_FOUND = 127
-
-_STOP_COLUMNS = (Run.id, Run.parent, Run.stop, Run.has_command)
-_STOP = Statement(Run, lambda: Run.select(*_STOP_COLUMNS).where(Run.id == given("id")))
-_STOPS_OF_STEPS = Statement(Run, lambda: Run.select(*_STOP_COLUMNS).where(Run.parent == given("chain")))
-
-
-def waits_for_stopped_steps(run: Run) -> bool:
-    """Whether it is a clean-up, and the cut-off of its chain is still stopping another step, there or further out."""
-    if not run.definition.cleans_up:
-        return False
-    chains = _cut_off_around(run)
-    if not chains:
-        return False
-    # Further out only commands count, or two nested chains would each wait for the other's clean-up.
-    return bool(_being_stopped(chains[0])) or _is_stopping_a_command(chains[-1])
-
-
-def _cut_off_around(run: Run) -> list[Run]:
-    """The chains around it that are cut off, from its own outwards."""
-    chain = _STOP.first(id=run.parent) if run.parent else None
-    if chain is None or chain.stop is None:
-        return []
-    return [chain, *_cut_off_around(chain)]
-
-
-def _being_stopped(chain: Run) -> list[Run]:
-    return [step for step in _STOPS_OF_STEPS.rows(chain=chain.id) if step.stop]
-
-
-def _is_stopping_a_command(chain: Run) -> bool:
-    return any(step.has_command or _is_stopping_a_command(step) for step in _being_stopped(chain))
 
 
 def ending_of(step: Run) -> Ending:

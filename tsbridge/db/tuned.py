@@ -1,0 +1,135 @@
+"""The one module with tuned SQL: what a cycle or a `submit` runs each time, and the hints to query planners."""
+
+from peewee import SQL, ModelSelect, fn
+
+from tsbridge.db.models import READY_ORDER, Queue, Run
+from tsbridge.db.statements import Statement, given, up_to_now
+from tsbridge.states import ACTIVE, UNFINISHED, Origin, State, Waits
+
+_HERE = Run.host == given("host")
+# A further condition on the job could lead the database to the index of that job's whole history.
+_IS_ACTIVE = (Run.state << ACTIVE) & _HERE
+_OF_JOB = (Run.job == given("job")) & _HERE
+# Enough to name a run and to count it. The definition is what makes a whole row slow to read.
+_BRIEF = (Run.id, Run.job, Run.origin, Run.waits, Run.precedence, Run.step, Run.chain_job)
+# What can change while a chain runs. The rest of its row, with all its steps' definitions, is large.
+CHANGING = (
+    "state",
+    "attempt",
+    "started_at",
+    "revision",
+    "stop",
+    "reason",
+    "skips_clean_up",
+    "precedence",
+    "delayed",
+    "job",
+    "chain_job",
+)
+
+RUN_BY_ID = Statement(Run, lambda: Run.select().where(Run.id == given("id")))
+QUEUES = Statement(Queue, lambda: Queue.select().where(Queue.host == given("host")))
+
+# Tickets
+
+ACTIVE_RUNS = Statement(Run, lambda: Run.select(*_BRIEF).where(_IS_ACTIVE))
+ON_TICKETS = Statement(
+    Run, lambda: Run.select(Run.id, Run.token, Run.state, Run.stop).where(_IS_ACTIVE, Run.token.is_null(False))
+)
+ON_TICKET = Statement(Run, lambda: Run.select().where(_IS_ACTIVE, Run.token == given("token")))
+
+# The ready order
+
+
+def _ready(*columns: object) -> "ModelSelect[Run]":
+    in_queue = (Run.has_command == given("has_command")) & (Run.queue == given("queue"))
+    ready = Run.select(*columns).where(Run.waits == Waits.SLOT, _HERE, in_queue)
+    return ready.order_by(*READY_ORDER).limit(given("limit"))
+
+
+READY = Statement(Run, _ready)
+READY_IDS = Statement(Run, lambda: _ready(Run.id))
+WAITING_STEPS = Statement(
+    Run, lambda: Run.select().where(Run.origin == Origin.STEP, Run.waits == given("waits"), _HERE)
+)
+
+# Blocked runs
+
+OLDEST_BLOCKED = Statement(
+    Run, lambda: Run.select().where(Run.waits_on == given("thing"), _HERE).order_by(Run.id).limit(1)
+)
+OLDEST_OF_JOB = Statement(
+    Run,
+    lambda: (
+        Run.select(*_BRIEF)
+        .where(_OF_JOB, Run.waits == given("waits"), Run.origin != given("but"))
+        .order_by(Run.id)
+        .limit(1)
+    ),
+)
+RETRYING = Statement(Run, lambda: Run.select(*_BRIEF).where(_OF_JOB, Run.waits == Waits.RETRY))
+WAITING_OF_JOB = Statement(
+    Run, lambda: Run.select().where(_OF_JOB, Run.waits << list(Waits), Run.origin != given("but"))
+)
+
+# Times and stops
+
+END_DELAYS = Statement(
+    Run,
+    lambda: Run.update(waits=Waits.SLOT, waits_on=None, not_before=None, ready_at=given("now")).where(
+        up_to_now(Run.not_before), Run.waits != Waits.LIST, _HERE
+    ),
+)
+
+
+def _earliest(column: object) -> "ModelSelect[Run]":
+    soon = (column > given("now")) & (column < given("horizon"))  # type: ignore[operator]
+    return Run.select(fn.MIN(column)).where(soon, _HERE)
+
+
+TIMERS = Statement(Run, lambda: _earliest(Run.not_before).union_all(_earliest(Run.expires_at)))
+
+
+def _asked_to_stop_or_expired() -> object:
+    """Each kind has a limit of its own, or MariaDB would first collect all of them."""
+    here = Run.select(Run.id, Run.state, Run.origin, Run.stop).where(_HERE).limit(given("limit"))
+    asked = here.where(Run.stop.between(min(State), max(State))).select_from(SQL("*"))
+    expired = here.where(up_to_now(Run.expires_at)).select_from(SQL("*"))
+    return asked.union_all(expired)
+
+
+TO_STOP = Statement(Run, _asked_to_stop_or_expired)
+
+# Chains
+
+CHANGES_OF_CHAIN = Statement(
+    Run, lambda: Run.select(*(getattr(Run, name) for name in CHANGING)).where(Run.id == given("id"))
+)
+# NOT IN keeps the database to the index of parents.
+_ENDED = [state for state in State if state not in UNFINISHED]
+OPEN_STEPS = Statement(Run, lambda: Run.select().where(Run.parent == given("chain"), Run.state.not_in(_ENDED)))
+
+# What has waited longest, at a cost that does not grow with the number of one-offs
+
+_OF_JOBS = (Origin.SCHEDULE, Origin.REQUEST, Origin.BACKFILL, Origin.STEP)
+OLDEST_OF_JOBS = Statement(
+    Run,
+    lambda: Run.select().where(
+        Run.id
+        << Run.select(fn.MIN(Run.id))
+        .where(Run.origin << _OF_JOBS, Run.waits << list(Waits))
+        .group_by(Run.job, Run.host, Run.origin, Run.waits)
+    ),
+)
+OLDEST_ONE_OFF = Statement(
+    Run,
+    lambda: (
+        Run.select()
+        .where(Run.origin == Origin.ONE_OFF, Run.waits == Waits.SLOT, Run.host.concat("") == given("host"))
+        .order_by(Run.id)
+        .limit(1)
+    ),
+)
+LONGEST_PAST_ITS_TIME = Statement(
+    Run, lambda: Run.select().where(up_to_now(Run.not_before), _HERE).order_by(Run.not_before).limit(1)
+)
