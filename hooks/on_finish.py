@@ -21,12 +21,12 @@ def main(home: str, arguments: list[str]) -> None:
     wakeup.close_descriptors(above=2)
     if program != tickets.WORKER:
         receipts.save_by_hand(home, int(ts_id), level, output, command)
-        wakeup.ring(home)  # this hook has its caller's surroundings, which no job may inherit
+        wakeup.wake(home)  # this hook has its caller's surroundings, which no job may inherit
         return
     receipts.save_exit(home, worker, level, output)
     cycles = wakeup.take_cycles(home, alone=True)
     if cycles is None:
-        wakeup.ring(home, word=wakeup.NEWS_OF_TICKET)
+        wakeup.wake(home, word=wakeup.NEWS_OF_TICKET)
     else:
         run_cycles(home, cycles)
 

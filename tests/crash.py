@@ -12,10 +12,10 @@ from zlib import crc32
 TESTS = os.path.dirname(os.path.abspath(__file__))
 HOME = os.environ.get("TSBRIDGE_HOME", "")
 FOLDER = os.path.dirname(HOME)
-# The waiter dies once with the ring that it has just read. If the tick is the victim, it leaves all the work to that.
+# The waiter dies once with the line that it has just read. If a tick or a hook is the victim, that does the work.
 WAITER = f"""
 grep -qx cycle {FOLDER}/victim && mkdir {FOLDER}/points/read && kill -9 $$
-grep -qx tick {FOLDER}/victim && exit
+grep -qx -e tick -e hook {FOLDER}/victim && exit
 """
 visited = set()  # by this process
 
@@ -65,7 +65,7 @@ def arm(role):
         watch(os, name)
     watch(wakeup, "become_waiter")
     watch(os, "unlink", os.path.exists)
-    watch(wakeup, "ring")
+    watch(wakeup, "wake")
     if role == "worker":
         return
 

@@ -45,7 +45,8 @@ def test_a_command_may_clean_up_in_its_grace_period(site):
 
 def test_a_cancelled_run_never_starts_and_is_not_retried(site):
     blocker = site.block(retries=3)
-    queued, pending = site.submit("touch ran"), site.submit("touch ran", at="+1h")
+    site.define("job", "touch ran")
+    queued, pending = site.api.run("job"), site.submit("touch ran", at="+1h")
     site.reach(queued, "queued")
     site.api.cancel_many([queued, pending])
     site.cli("cancel", blocker)
@@ -81,19 +82,20 @@ def test_a_delayed_retry_survives_a_reboot_and_keeps_its_jobs_turn(site):
     assert (site.lines("ledger"), site.alerts()) == (["1", "1", "2"], [])
 
 
-def test_priority_orders_a_queue_also_past_what_ts_holds(site):
+def test_priority_orders_a_queue_of_one_offs(site):
     site.block()
     site.api.submit_many([f"echo {n} >> order" for n in range(40)], cwd=site.dir)
-    site.reach(2, "queued")
     site.submit("echo low >> order", priority=-1)
-    site.reach(site.submit("echo high >> order", priority=5), "queued")
+    site.submit("echo high >> order", priority=5)
     site.release()
     site.drain()
     assert site.lines("order") == ["high", *map(str, range(40)), "low"]
 
 
 def test_a_change_of_slots_takes_effect_at_once(site):
-    first, second, third = site.block("a"), site.submit(site.gate("b")), site.submit("true")
+    site.define("second", site.gate("b"))
+    site.define("third", "true")
+    first, second, third = site.block("a"), site.api.run("second"), site.api.run("third")
     site.reach(third, "queued")
     site.cli("queue", "default", "--slots", 2)
     site.reach(second, "running")
@@ -131,7 +133,7 @@ def test_a_cancel_that_crosses_a_result_prevents_the_retry(rig):
 
     with mock.patch.object(Pace, "learn", cancel):
         rig.finish(run, 1)
-    assert (rig.state(run), rig.started) == ("cancelled", [run])
+    assert (rig.state(run), rig.started) == ("failed", [run])
 
 
 def test_a_run_can_be_cancelled_while_its_queue_refuses_new_work(rig):

@@ -17,6 +17,8 @@ def add_work(campaign, role):
     """A due time, a chain with a clean-up, one-offs that share tickets, and a cancel."""
     if role != "cycle":
         campaign.make_due("two")
+    if role == "hook":  # which runs the cycles only for a job that has a worker to itself
+        return
     campaign.run("quick")
     campaign.submit("three", "flood", max_output=50_000)
     runs = campaign.submit_batch("default", ["short"] * 40 + ["long"] + ["short"] * 5)
@@ -30,7 +32,7 @@ def recover(site, role):
         until(lambda: not site.processes("worker") or not site.processes("background"))  # a tick would add nothing
     elif not site.processes("background"):
         wakeup.replace_waiter(str(site.home))
-        wakeup.ring(str(site.home), start=False)
+        wakeup.wake(str(site.home), start=False)
 
 
 def finish(campaign, role):
@@ -46,8 +48,8 @@ def finish(campaign, role):
     [
         ("tick", {"rename", "commit", "call", "unlink", "become_waiter"}),
         ("cycle", {"read", "rename", "commit", "call", "unlink"}),
-        ("worker", {"pwrite", "rename", "fsync", "posix_spawn", "unlink", "ring", "_exit"}),
-        ("hook", {"rename", "ring", "commit", "unlink"}),
+        ("worker", {"pwrite", "rename", "fsync", "posix_spawn", "unlink", "wake", "_exit"}),
+        ("hook", {"rename", "commit", "unlink"}),
         ("deliver", {"call", "commit"}),
     ],
 )

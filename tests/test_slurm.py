@@ -309,7 +309,7 @@ def test_a_batch_of_short_runs_is_carried(site):
 )
 def test_a_run_is_carried_only_if_the_time_limit_has_room(options, timeout, is_carried):
     slurm = Slurm(None, "far", parse_queue({"engine": "slurm", "sbatch": options}))
-    assert slurm.carrying(Definition().with_keys(timeout=timeout)) == is_carried
+    assert slurm.may_share(Definition().with_keys(timeout=timeout)) == is_carried
 
 
 @pytest.mark.parametrize(

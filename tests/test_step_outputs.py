@@ -80,7 +80,7 @@ def test_what_a_dead_worker_left_is_read_with_its_secrets(tmp_path):
     (tmp_path / "output").mkdir()
     (tmp_path / "output/token.7.values").write_text("A=hunter2\nB=given\nDIR=tmp1\nHALF=x")
     (tmp_path / "env").write_text("TOKEN=hunter2")
-    claimed = tickets.ClaimedTicket(worker_alive=False)
+    claimed = tickets.Ticket(worker_alive=False)
     claimed.add(tickets.Command(run=7, env={}, variables={}, env_file=str(tmp_path / "env"), secrets=["given"]))
     outputs = step_outputs.left_behind(str(tmp_path), "token", claimed, 7)
     assert outputs.values == {"A": "hunter2", "B": "given", "DIR": "tmp1"}

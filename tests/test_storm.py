@@ -57,8 +57,11 @@ def first_breaches(campaign):
 
 def test_the_audit_notices_that_slots_are_exceeded(campaign_without):
     campaign = campaign_without("runner/claims.py", "and not _has_room", "and False and not _has_room")
-    held = kill_the_worker_of_a_held_run(campaign)
-    later = campaign.submit("default", "short")
+    held = campaign.submit("default", "held")
+    until(lambda: (held, 1) in campaign.ledger().starts)
+    later = campaign.run("default")
+    until(lambda: campaign.site.api.get(later).ts_id)  # it waits in the line of ts, which will start it at once
+    kill(campaign.site.processes("worker"))
     assert first_breaches(campaign) == [f"slots exceeded: {(later, 1)} beside {[(held, 1)]}"]
 
 

@@ -402,7 +402,6 @@ def test_work_under_way_in_the_second_release_is_neither_lost_nor_doubled(kind, 
         assert migrated ^ layout() == set()
 
 
-@pytest.mark.xfail(strict=True, reason="the scheduler does not call step_outputs.secrets_of yet")
 def test_a_secret_stays_masked_in_the_outputs_of_a_step_that_was_running(make_site, second):
     site = make_site()
     runs = busy_under_second(site, second)

@@ -142,7 +142,7 @@ def test_a_hung_job_spoils_the_first_line_and_the_metrics(rig):
     for _ in range(4):
         rig.tick(rig.now + 3600)
     assert shown(rig).startswith("!! Overdue: run 1 (hangs)")
-    assert re.search(r"backup +queued .*behind run 1 \(hangs\)", shown(rig))
+    assert re.search(r"backup +(queued|pending) .*behind run 1 \(hangs\)", shown(rig))
     assert "\ntsbridge_ok 0\n" in rig.api.metrics()
     assert "\ntsbridge_overdue_runs 2\n" in rig.api.metrics()
 

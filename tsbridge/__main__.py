@@ -66,8 +66,8 @@ def _dispatch(arguments: list[str]) -> None:
             unattended.background(name, float(leave_at[0]) if leave_at else None)
         case _:
             if command in MAKE_WORK:
-                with suppress(OSError):  # ring first, so that the background process starts up while this one does
-                    wakeup.ring(home.path, start=False)
+                with suppress(OSError):  # first, so that the background process starts up while this one does
+                    wakeup.wake(home.path, start=False)
             from tsbridge.cli import app
 
             app.run(arguments)

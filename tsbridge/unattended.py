@@ -32,7 +32,7 @@ def tick(home: Home) -> None:
         os.utime(lock)
         survival.look_at_waiter(home, age=os.stat(lock).st_mtime - last_tick)
         home.install()  # tsbridge or Python may have been upgraded since the launchers were written
-        # This comes first, so that the tick itself does what anyone has rung the old waiter for.
+        # This comes first, so that the tick itself does what anyone has woken the old waiter for.
         wakeup.replace_waiter(home.path)
         wakeup.note_tick(home.path)
         result = idle.tick(home) or _full_tick(home)
@@ -108,7 +108,7 @@ def after_worker(path: str, cycles: int | None) -> None:
             result = scheduler.run_until_done()
             os.close(cycles)
             if result.needs_wakeup or result.has_line:
-                wakeup.ring(path)
+                wakeup.wake(path)
             cycles = wakeup.take_cycles(path, alone=True) if os.listdir(f"{path}/receipts") else None
     _close_database()
 

@@ -62,7 +62,7 @@ class Base:
     def _wake(self) -> None:
         """Have the scheduler look at the database, without waiting for it. Should this fail, the next tick does."""
         with suppress(OSError):
-            wakeup.ring(self.home.path)
+            wakeup.wake(self.home.path)
 
 
 def as_here(definition: Definition, host: Host) -> Definition:

@@ -4,13 +4,11 @@ from collections.abc import Iterable, Sequence
 
 from peewee import chunked
 
-from tsbridge.db import batches, lookup
+from tsbridge.db import batches, lookup, tuned
 from tsbridge.db.fields import db
 from tsbridge.db.models import Run
 from tsbridge.db.selection import IDS_AT_ONCE
-from tsbridge.db.statements import Statement, given, insert, insert_all
-
-_HOLDER = Statement(Run, lambda: Run.select(Run.id, Run.open_key).where(Run.open_key == given("hash")))
+from tsbridge.db.statements import insert, insert_all
 
 
 def give_key(run: Run, key: str | None) -> None:
@@ -26,7 +24,7 @@ def holders_of_keys(runs: Iterable[Run]) -> dict[str, Run]:
         columns = Run.select(Run.id, Run.open_key)
         holders = [run for part in chunked(hashes, IDS_AT_ONCE) for run in columns.where(Run.open_key << part)]
     else:
-        holders = _HOLDER.rows(hash=hashes[0]) if hashes else []
+        holders = tuned.HOLDER_OF_KEY.rows(hash=hashes[0]) if hashes else []
     return {str(holder.open_key): holder for holder in holders}
 
 

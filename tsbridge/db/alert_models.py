@@ -9,7 +9,6 @@ from typing import cast
 from peewee import BigIntegerField, BooleanField, CharField, DoubleField, Expression, IntegerField, TextField, fn
 
 from tsbridge.db.fields import Row, _Json, data_column, json_column
-from tsbridge.db.statements import Statement, given
 
 LONGEST_SUBJECT = 100
 ONE_OFFS = "(one-offs)"  # begins the subject of the one-offs that alert to the same channels
@@ -91,15 +90,6 @@ class JobStats(Row):
     @property
     def failures(self) -> int:
         return self.streak.failures
-
-
-_STATS = Statement(
-    JobStats, lambda: JobStats.select().where(JobStats.subject == given("subject"), JobStats.host == given("host"))
-)
-
-
-def find_stats(host: str, subject: str) -> JobStats | None:
-    return _STATS.first(subject=subject, host=host)
 
 
 def new_stats(host: str, subject: str) -> JobStats:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from peewee import SQL, ModelSelect, fn
 
+from tsbridge.db import tuned
 from tsbridge.db.models import Batch, Queue, Run
-from tsbridge.db.statements import Statement, given, tuples
+from tsbridge.db.statements import tuples
 from tsbridge.errors import InvalidInput, NotFound
 from tsbridge.jobs import values
 from tsbridge.states import FAILURES, UNFINISHED, State
@@ -16,9 +17,6 @@ SAMPLE = 100  # how many of its latest successes the time left is reckoned from
 
 batch_name = values.matching(r"\w[\w.-]{0,63}", "is not a batch's name: use up to 64 letters, digits, _ . and -")
 
-_NAMED = (Batch.name == given("name"), Batch.host == given("host"))
-_FIND = Statement(Batch, lambda: Batch.select().where(*_NAMED))
-_GROW = Statement(Batch, lambda: Batch.update(size=Batch.size + given("count"), touched_at=given("now")).where(*_NAMED))
 _IS_NOT_DONE = (Run.state << (*UNFINISHED, *FAILURES, State.CANCELLED), Run.retried_as.is_null())
 
 
@@ -56,10 +54,10 @@ def begin(host: str, name: str, now: float) -> bool:
 
 def reserve(host: str, name: str, count: int, now: float) -> int:
     """In a transaction: give out this many positions, and return the first."""
-    if not _GROW.execute(host=host, name=name, count=count, now=now):
+    if not tuned.GROW_BATCH.execute(host=host, name=name, count=count, now=now):
         begin(host, name, now)
-        _GROW.execute(host=host, name=name, count=count, now=now)
-    return int(_FIND.rows(host=host, name=name)[0].size) - count + 1
+        tuned.GROW_BATCH.execute(host=host, name=name, count=count, now=now)
+    return int(tuned.BATCH.rows(host=host, name=name)[0].size) - count + 1
 
 
 def add_absent(host: str, name: str, count: int) -> None:

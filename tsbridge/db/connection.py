@@ -10,11 +10,10 @@ from typing import NamedTuple
 import peewee
 
 from tsbridge import forks
-from tsbridge.db import migrations
+from tsbridge.db import migrations, tuned
 from tsbridge.db.dialects import Database, Sqlite
 from tsbridge.db.fields import db
-from tsbridge.db.models import Host, Version
-from tsbridge.db.statements import Statement, given
+from tsbridge.db.models import Host
 from tsbridge.errors import Unavailable
 from tsbridge.home import Home
 
@@ -35,13 +34,6 @@ class _Target(NamedTuple):
     home: str
     pid: int
 
-
-_HOST_IF_CURRENT = Statement(
-    Host,
-    lambda: Host.select().where(
-        Host.name == given("name"), peewee.fn.EXISTS(Version.select().where(Version.number == migrations.FORMAT))
-    ),
-)
 
 _connected_to: _Target | None = None
 _borrowers = 0
@@ -72,7 +64,7 @@ def connected(url: str, home: Home, variables: Mapping[str, str] | None = None) 
 
 def _host_if_current(name: str) -> Host | None:
     try:
-        return _HOST_IF_CURRENT.first(name=name)
+        return tuned.HOST_IF_CURRENT.first(name=name, format=migrations.FORMAT)
     except peewee.PeeweeException:  # no connection any more
         return None
 

@@ -2,22 +2,17 @@
 
 from collections.abc import Iterable
 
+from tsbridge.db import tuned
 from tsbridge.db.models import Hold, HoldKind
-from tsbridge.db.statements import Statement, given
 
 PROBE_QUEUE = "doctor+"  # exists while `doctor` makes its round trip; no user can give a queue this name
-
-_SINCE = Statement(
-    Hold,
-    lambda: Hold.select().where(Hold.until.is_null() | (Hold.until > given("since")), Hold.host == given("host")),
-)
 
 
 class Holds:
     """A host's holds that had not ended by the time `since`."""
 
     def __init__(self, host: str, since: float) -> None:
-        self.all = _SINCE.rows(host=host, since=since)
+        self.all = tuned.HOLDS_SINCE.rows(host=host, since=since)
 
     def of_job(self, job: str | None) -> list[Hold]:
         if job is None:

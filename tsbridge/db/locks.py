@@ -7,18 +7,16 @@ take turns anyway. Whoever needs the home's cycle lock too takes that first.
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from tsbridge.db import tuned
 from tsbridge.db.fields import db
 from tsbridge.db.models import Host
-from tsbridge.db.statements import Statement, given
-
-_ONE = Statement(Host, lambda: Host.select().where(Host.name == given("name")).for_update(db.for_update))
 
 
 @contextmanager
 def one_host(name: str) -> Iterator[Host | None]:
     """For a cycle, and for a request that adds runs. It yields the host as it is now, unless it has been forgotten."""
     with db.transaction():
-        yield _ONE.first(name=name)
+        yield tuned.LOCK_HOST.first(name=name)
 
 
 @contextmanager

@@ -2,17 +2,15 @@
 
 import hashlib
 
+from tsbridge.db import tuned
 from tsbridge.db.models import Batch, Host, Job, Queue, Run
-from tsbridge.db.reads import RUN_BY_ID
-from tsbridge.db.statements import Statement, given
+from tsbridge.db.reads import run_with_id
 from tsbridge.errors import InvalidInput, NotFound
 from tsbridge.jobs import values
 from tsbridge.states import ACTIVE, Origin, State, Waits
 from tsbridge.text import quoted, unknown
 
 LONGEST_ID = 18  # digits that fit every database's integers
-
-_QUEUE = Statement(Queue, lambda: Queue.select().where(Queue.host == given("host"), Queue.name == given("name")))
 
 
 def find_job(host: str, name: str) -> Job:
@@ -34,7 +32,7 @@ def job_names(host: str) -> list[str]:
 
 
 def find_queue(host: str, name: str) -> Queue:
-    if queue := _QUEUE.first(host=host, name=values.short_name(name)):
+    if queue := tuned.QUEUE.first(host=host, name=values.short_name(name)):
         return queue
     raise NotFound(unknown("queue", name, [queue.name for queue in Queue.select().where(Queue.host == host)]))
 
@@ -67,7 +65,7 @@ def no_such_run(which: int | str) -> NotFound:
 
 
 def run_by_id(which: int | str) -> Run:
-    if run := RUN_BY_ID.first(id=id_in(which)):
+    if run := run_with_id(id_in(which)):
         return run
     raise no_such_run(which)
 

@@ -53,7 +53,8 @@ def drop_old_indexes() -> None:
         wanted = {index._name: _columns(index) for index in table._meta.fields_to_index()}
         for index in db.get_indexes(name):
             columns = [column.strip('"') for column in index.columns]
-            if columns not in (["id"], wanted.get(index.name)):
+            is_ours = index.name.startswith(("tsbridge_", f"{table.__name__.lower()}_"))
+            if is_ours and columns not in (["id"], wanted.get(index.name)):
                 SchemaMigrator.from_database(db.obj).drop_index(name, index.name).run()
 
 

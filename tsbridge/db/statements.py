@@ -160,7 +160,8 @@ def save_all(rows: Sequence[Row], *names: str) -> None:
         return
     table = type(rows[0])
     sql, order = _update_sql(table, names, _dialect())
-    for part in peewee.chunked(_stored_values(table, order, rows), UPDATES_AT_ONCE):
+    for first in range(0, len(rows), UPDATES_AT_ONCE):
+        part = _stored_values(table, order, rows[first : first + UPDATES_AT_ONCE])
         if _is_worth_joining(part):
             _update_together(table, order, part)
         else:

@@ -2,7 +2,9 @@
 
 from peewee import SQL, ModelSelect, fn
 
-from tsbridge.db.models import READY_ORDER, Queue, Run
+from tsbridge.db.alert_models import JobStats
+from tsbridge.db.fields import db
+from tsbridge.db.models import READY_ORDER, Attempt, Batch, Hold, Host, Queue, Run, Version
 from tsbridge.db.statements import Statement, given, up_to_now
 from tsbridge.states import ACTIVE, UNFINISHED, Origin, State, Waits
 
@@ -34,7 +36,8 @@ QUEUES = Statement(Queue, lambda: Queue.select().where(Queue.host == given("host
 
 ACTIVE_RUNS = Statement(Run, lambda: Run.select(*_BRIEF).where(_IS_ACTIVE))
 ON_TICKETS = Statement(
-    Run, lambda: Run.select(Run.id, Run.token, Run.state, Run.stop).where(_IS_ACTIVE, Run.token.is_null(False))
+    Run,
+    lambda: Run.select(Run.id, Run.token, Run.state, Run.stop, Run.origin).where(_IS_ACTIVE, Run.token.is_null(False)),
 )
 ON_TICKET = Statement(Run, lambda: Run.select().where(_IS_ACTIVE, Run.token == given("token")))
 
@@ -102,6 +105,7 @@ TO_STOP = Statement(Run, _asked_to_stop_or_expired)
 
 # Chains
 
+STEPS_OF_CHAIN = Statement(Run, lambda: Run.select().where(Run.parent == given("chain")))  # of all its attempts
 CHANGES_OF_CHAIN = Statement(
     Run, lambda: Run.select(*(getattr(Run, name) for name in CHANGING)).where(Run.id == given("id"))
 )
@@ -132,4 +136,45 @@ OLDEST_ONE_OFF = Statement(
 )
 LONGEST_PAST_ITS_TIME = Statement(
     Run, lambda: Run.select().where(up_to_now(Run.not_before), _HERE).order_by(Run.not_before).limit(1)
+)
+
+# Opening, locking and submitting
+
+HOST_IF_CURRENT = Statement(
+    Host,
+    lambda: Host.select().where(
+        Host.name == given("name"), fn.EXISTS(Version.select().where(Version.number == given("format")))
+    ),
+)
+LOCK_HOST = Statement(Host, lambda: Host.select().where(Host.name == given("name")).for_update(db.for_update))
+HOLDS_SINCE = Statement(
+    Hold,
+    lambda: Hold.select().where(Hold.until.is_null() | (Hold.until > given("since")), Hold.host == given("host")),
+)
+QUEUE = Statement(Queue, lambda: Queue.select().where(Queue.host == given("host"), Queue.name == given("name")))
+HOLDER_OF_KEY = Statement(Run, lambda: Run.select(Run.id, Run.open_key).where(Run.open_key == given("hash")))
+_NAMED = (Batch.name == given("name"), Batch.host == given("host"))
+BATCH = Statement(Batch, lambda: Batch.select().where(*_NAMED))
+GROW_BATCH = Statement(
+    Batch, lambda: Batch.update(size=Batch.size + given("count"), touched_at=given("now")).where(*_NAMED)
+)
+
+# What is looked up for each run that is made or ends
+
+LATEST_RUN = Statement(
+    Run, lambda: Run.select().where(Run.job == given("job"), Run.host == given("host")).order_by(Run.id.desc()).limit(1)
+)
+STATS = Statement(
+    JobStats, lambda: JobStats.select().where(JobStats.subject == given("subject"), JobStats.host == given("host"))
+)
+LAST_ATTEMPT = Statement(
+    Attempt, lambda: Attempt.select().where(Attempt.run == given("run")).order_by(Attempt.id.desc()).limit(1)
+)
+# Without a second bound on each range, SQLite would read the whole table.
+STATS_TO_REVIEW = Statement(
+    JobStats,
+    lambda: JobStats.select().where(
+        JobStats.review_at.between(0, given("now")) | JobStats.review_at.between(given("far"), 1e18),
+        JobStats.host == given("host"),
+    ),
 )

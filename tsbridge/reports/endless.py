@@ -19,7 +19,7 @@ from peewee import chunked, fn
 from tsbridge.db import locks, lookup
 from tsbridge.db.fields import db
 from tsbridge.db.models import Run
-from tsbridge.db.reads import RUN_BY_ID, chains_around, queues_of, steps_of
+from tsbridge.db.reads import chains_around, queues_of, run_with_id, steps_of
 from tsbridge.db.selection import IDS_AT_ONCE, with_ids
 from tsbridge.db.statements import tuples
 from tsbridge.errors import InvalidInput
@@ -68,7 +68,7 @@ class Caller:
 
     def _begin(self, ids: Collection[int]) -> None:
         self.close()
-        run = RUN_BY_ID.first(id=self._run)
+        run = run_with_id(self._run)
         if run is None or not _has_set_our_variables(run):
             return
         own = Wait(run, _needs_of_all(self._home, ids))
@@ -104,7 +104,7 @@ def _has_set_our_variables(run: Run) -> bool:
 
 def _other_waits(home: Home) -> Iterator[Wait]:
     for name in glob("wait.*", root_dir=f"{home.path}/locks"):
-        run = RUN_BY_ID.first(id=int(name.split(".")[1]))
+        run = run_with_id(int(name.split(".")[1]))
         ids = _awaited_in(f"{home.path}/locks/{name}")
         if run and run.state in ACTIVE and run.stop is None:
             yield Wait(run, _needs_of_all(home, ids))

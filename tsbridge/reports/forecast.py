@@ -7,10 +7,11 @@ from itertools import chain, takewhile
 
 from peewee import SQL, fn
 
+from tsbridge.db import tuned
 from tsbridge.db.alert_models import ONE_OFFS
 from tsbridge.db.holds import Holds
 from tsbridge.db.models import Job, Run
-from tsbridge.db.reads import RUN_BY_ID, queues_of
+from tsbridge.db.reads import queues_of
 from tsbridge.db.statements import tuples
 from tsbridge.jobs import schedules, triggers
 from tsbridge.reports.playback import Fate, Work, play
@@ -151,7 +152,7 @@ class _Reader:
             usual = self.durations.usual(None, batch)
             expected = Expected(name, None, queue, local(due_at), usual, first, State.PENDING, count)
             tasks = self.durations.one_offs(queue, batch, count)
-            yield expected, Work(name, RUN_BY_ID.rows(id=first)[0], tasks)  # the first stands for them all
+            yield expected, Work(name, tuned.RUN_BY_ID.rows(id=first)[0], tasks)  # the first stands for them all
 
 
 def name_of(job: str | None, batch: str | None) -> str:

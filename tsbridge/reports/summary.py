@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from peewee import fn
 
 from tsbridge.db import lookup
-from tsbridge.db.alert_models import find_stats
 from tsbridge.db.models import Run
+from tsbridge.db.reads import find_stats
 from tsbridge.db.selection import Selection
 from tsbridge.db.statements import tuples
 from tsbridge.monitor.alerts.durations import usual_duration

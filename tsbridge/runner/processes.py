@@ -67,11 +67,15 @@ def identity(pid: int) -> str | None:
     return f"{boot()}:{pid}:{process.started}"
 
 
+def pid_in(name: str) -> int:
+    return int(name.split(":")[1])
+
+
 def pid_of(name: str | None) -> int | None:
     """The pid of the process with this identity, if it still lives."""
     if not name:
         return None
-    pid = int(name.split(":")[1])
+    pid = pid_in(name)
     return pid if identity(pid) == name else None
 
 
@@ -179,7 +183,7 @@ class _Family:
             return True
         if process.pid == os.getpid():
             return False
-        # The adopter may also have daemons of the runs that it carried before this one.
+        # The adopter may also have daemons of the commands that it ran before this one.
         adopted = process.parent == self._adopter and process.birth > self._since
         return adopted or self._leader in (process.group, process.session)
 

@@ -1,8 +1,8 @@
 """Wakes the background process, so that every job descends from the tick and not from whoever asked for it.
 
-Each tick leaves a *waiter*: a shell that is blocked on a named pipe. When anyone rings by writing a line to the pipe,
+Each tick leaves a *waiter*: a shell that is blocked on a named pipe. When anyone writes a line to the pipe,
 the waiter becomes the background process, and afterwards a waiter again. Only in a home without ticks does the one who
-rings start that process. Whoever listens on a pipe keeps it locked.
+wakes it start that process. Whoever listens on a pipe keeps it locked.
 """
 
 import fcntl
@@ -22,7 +22,7 @@ TICKS_STOPPED_AFTER = 150
 WAITER_LIFE = 180  # longer, so that there is no moment at which neither the waiter nor the caller would act
 
 
-def ring(home: str, start: bool = True, word: bytes = LOOK) -> None:
+def wake(home: str, start: bool = True, word: bytes = LOOK) -> None:
     """Have a cycle run soon."""
     _write(home, CYCLE, start and not is_ticking(home), word)
 
@@ -61,7 +61,7 @@ def _make_pipe(path: str) -> None:
 def _send(fd: int, line: bytes) -> None:
     try:
         os.write(fd, line)
-    except BlockingIOError:  # the pipe is full of rings already
+    except BlockingIOError:  # the pipe is full of such lines already
         return
 
 
@@ -142,7 +142,7 @@ def replace_waiter(home: str) -> None:
 
 
 def dismiss_waiter(home: str) -> None:
-    """From now on, those who ring start the work themselves."""
+    """From now on, callers start the work themselves."""
     path = f"{home}/wake/{CYCLE}"
     records.remove(f"{home}/wake/ticked")
     old = _open_pipe(path)
@@ -202,7 +202,7 @@ class Listener:
     def __init__(self) -> None:
         self.is_replaced = False
         self.has_pipe = True
-        self.heard = LOOK  # in the latest wait
+        self._heard = b""  # and not yet acted on
         signal.alarm(0)
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         close_descriptors(above=PIPE)
@@ -211,15 +211,25 @@ class Listener:
             os.setsid()
 
     def wait(self, seconds: float) -> bool:
-        """Whether someone has rung within this time."""
-        self.heard = os.read(PIPE, 1 << 16) if select.select([PIPE], [], [], seconds)[0] else b""
-        if LEAVE in self.heard:
+        """Whether someone has woken it within this time."""
+        self._listen(0 if self._heard else seconds)
+        heard, self._heard = self._heard, b""
+        return bool(heard)
+
+    def was_asked_meanwhile(self) -> bool:
+        """Whether a caller, and not only a worker, has woken it since the last wait."""
+        self._listen(0)
+        return LOOK in self._heard
+
+    def _listen(self, seconds: float) -> None:
+        if select.select([PIPE], [], [], seconds)[0]:
+            self._heard += os.read(PIPE, 1 << 16)
+        if LEAVE in self._heard:
             self.is_replaced = True
             self.has_pipe = False
-        return bool(self.heard)
 
     def may_exit(self) -> bool:
-        """Give up the pipe, unless someone has just rung and counted on this process."""
+        """Give up the pipe, unless someone has just woken this process and counts on it."""
         fcntl.flock(PIPE, fcntl.LOCK_UN)
         self.has_pipe = self.wait(0) and _lock(PIPE)
         return not self.has_pipe

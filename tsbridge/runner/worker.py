@@ -129,6 +129,6 @@ class Worker:
     def _wake_scheduler(self, ticket: claims.OpenTicket) -> None:
         try:
             if ticket.terms.at_home:
-                wakeup.ring(self._home, word=wakeup.NEWS_OF_TICKET)
+                wakeup.wake(self._home, word=wakeup.NEWS_OF_TICKET)
         except OSError:  # the hook or the next tick will do
             return

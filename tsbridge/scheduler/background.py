@@ -9,13 +9,14 @@ from tsbridge.runner import wakeup
 from tsbridge.scheduler.cycle import Scheduler
 
 LINGER = 2.0  # so that a burst or a chain pays for the imports once
+GATHER = 0.03  # while callers keep asking for more, what they ask for in this time shares a cycle
 LONGEST_WAIT = 1.0
 POLLING_WAIT = 0.2
 
 
 def serve(home: Home, listener: wakeup.Listener, waiter_until: float) -> None:
     """Return once there has been nothing to do for a while, or a tick has left another waiter."""
-    import sh  # noqa: F401  # A command rings before it starts up, so this loads meanwhile and not once a run waits.
+    import sh  # noqa: F401  # A command wakes this before it starts up, so this loads meanwhile and not once a run waits.
 
     wakeup.take_cycles(home.path, alone=False)  # until this process ends, or becomes a waiter
     scheduler = Scheduler(home)
@@ -29,12 +30,14 @@ def serve(home: Home, listener: wakeup.Listener, waiter_until: float) -> None:
             busy_at = time.monotonic()
         if listener.is_replaced:
             if result.needs_wakeup:
-                wakeup.ring(home.path, start=False)
+                wakeup.wake(home.path, start=False)
             return
         if time.monotonic() - channels_checked_at > POLLING_WAIT:
             channels_checked_at = time.monotonic()
             _wake_channels(home)
         longest = POLLING_WAIT if result.needs_polling else LONGEST_WAIT
+        if listener.was_asked_meanwhile():
+            time.sleep(min(result.timer, GATHER))
         if listener.wait(min(result.timer, longest)) or result.needs_wakeup:
             busy_at = time.monotonic()
         elif time.monotonic() - busy_at >= LINGER:

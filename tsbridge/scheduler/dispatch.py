@@ -26,14 +26,14 @@ MOST_ON_TICKET = 100
 
 
 class Pace:
-    """How long each queue's latest commands took. A new process knows nothing, and begins with one on a ticket."""
+    """How long each queue's latest one-offs took. A new process knows nothing, and begins with one on a ticket."""
 
     def __init__(self) -> None:
         self._durations: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=MOST_ON_TICKET))
 
     def learn(self, survey: Survey) -> None:
         for claimed in survey.claimed:
-            if claimed.is_over and claimed.runs:
+            if claimed.is_over and claimed.runs and claimed.runs[0].origin == Origin.ONE_OFF:
                 durations = self._durations[tickets.queue_of(claimed.token)]
                 durations.extend(result.ended - result.started for result in claimed.ticket.results.values())
 

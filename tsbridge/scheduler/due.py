@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from peewee import fn
 
+from tsbridge.db import tuned
 from tsbridge.db.alert_models import Alert
 from tsbridge.db.fields import Damaged
 from tsbridge.db.holds import Holds
 from tsbridge.db.models import Hold, Job, Run
-from tsbridge.db.statements import Statement, change, given, insert, insert_all, save_all, tuples
+from tsbridge.db.statements import change, insert, insert_all, save_all, tuples
 from tsbridge.jobs import schedules, triggers
 from tsbridge.jobs.definitions import CatchUp
 from tsbridge.jobs.schedules import MOST_WAITING
@@ -31,10 +32,6 @@ CLOCK_CORRECTION = 3 * 3600  # as for cron, a larger step back means that the cl
 MOST_DROPPED_AT_ONCE = 1000
 TICK_MISSED = 90  # a longer time since the last tick means that one was left out
 ALL_JOBS = 1 << 30
-
-_LATEST_RUN = Statement(
-    Run, lambda: Run.select().where(Run.job == given("job"), Run.host == given("host")).order_by(Run.id.desc()).limit(1)
-)
 
 
 def follow_clock(cycle: Cycle) -> None:
@@ -201,7 +198,7 @@ def _has_had_run(job: Job, due: float) -> bool:
 
 def _row_to_join(job: Job, stretch: Excused) -> Run | None:
     """One row counts the due times of a pause, or of one holiday, however many ticks see them."""
-    latest = _LATEST_RUN.first(job=job.name, host=job.host)
+    latest = tuned.LATEST_RUN.first(job=job.name, host=job.host)
     if latest and (latest.skipped_by, latest.reason) == (stretch.skipped_by, stretch.reason):
         return latest
     return None

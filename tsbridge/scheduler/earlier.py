@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tsbridge.db.models import Attempt, Run
-from tsbridge.db.reads import RUN_BY_ID
+from tsbridge.db.reads import run_with_id
 from tsbridge.states import State
 
 
@@ -31,7 +31,7 @@ def _tries(run: Run) -> Iterator[Run]:
         earlier: Run | None = run
         while earlier:
             yield earlier
-            earlier = RUN_BY_ID.first(id=earlier.retry_of) if earlier.retry_of else None
+            earlier = run_with_id(earlier.retry_of) if earlier.retry_of else None
         return
     for chain in _tries(Run.get_by_id(run.parent)):
         yield from Run.select().where(Run.parent == chain.id, Run.step == run.step).order_by(Run.id.desc())

@@ -69,7 +69,7 @@ def _ending(cycle: Cycle, token: str, run: Run, result: Result) -> Ending:
     with cycle.handling(run):
         outcome = transitions.unless_it_has_failed(run, outcomes.outcome_of(run, result))
     run.started_at = result.started
-    transitions.take_outputs(run, outcome, result.outputs or {}, result.secrets or ())
+    transitions.take_outputs(run, outcome, result.outputs or {}, step_outputs.secrets_of(result))
     if result.dropped:
         cycle.alerts.output_cut(run, result.dropped)
     return run, outcome, outcomes.attempt_of(result, tickets.log_name(token, run.id))

@@ -40,7 +40,7 @@ def _tick(home: Home, make_spooler: MakeSpooler) -> TickResult:
         if result.has_more and not result.is_clearing:
             result = scheduler.run_cycle()
     if result.needs_wakeup:
-        wakeup.ring(home.path)
+        wakeup.wake(home.path)
     long_lists.recover(home)
     with open_home(home) as host:
         with home.cycle_lock():

@@ -1,6 +1,6 @@
 """Sends one command the way that all work takes: a row, the waiter, the background process, ts and a worker.
 
-The caller only writes the row and rings, so it is the tick's surroundings that are tried, and not the caller's.
+The caller only writes the row and wakes the waiter, so the tick's surroundings are tried, and not the caller's.
 The command has a queue of its own, so that it does not wait behind a long job, and it leaves no trace.
 """
 
@@ -49,7 +49,7 @@ def _send(home: Home) -> Run:
         run = new_runs.new_run(host.name, PROBE, Origin.ONE_OFF, now, now)
         run.batch = PROBE_QUEUE  # by which an index finds it again
         insert(run)
-    wakeup.ring(home.path)
+    wakeup.wake(home.path)
     return run
 
 

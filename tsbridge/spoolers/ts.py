@@ -209,8 +209,8 @@ class Ts(Spooler):
                 processes.send(pid, signal.SIGKILL)
 
     def wake(self, claim: Claim) -> None:
-        if pid := processes.pid_of(claim.worker):
-            processes.send(pid, signal.SIGCHLD)  # it ends a worker's wait, and harms no process
+        if claim.worker:  # the signal ends a worker's wait, and would not harm a process that has taken its pid
+            processes.send(processes.pid_in(claim.worker), signal.SIGCHLD)
 
     def stop(self, claim: Claim) -> None:
         if pid := processes.pid_of(claim.worker):

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 
-from tsbridge.db.alert_models import JobStats, find_stats, step_subject
+from tsbridge.db.alert_models import JobStats, step_subject
 from tsbridge.db.holds import Holds, time_held
 from tsbridge.db.models import Hold, HoldKind, Run
+from tsbridge.db.reads import find_stats
 from tsbridge.jobs.definitions import Definition
 from tsbridge.states import Origin, State
 from tsbridge.text import DAY, HOUR

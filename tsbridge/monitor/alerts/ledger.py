@@ -3,26 +3,18 @@
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from tsbridge.db.alert_models import LONGEST_SUBJECT, AlertKind, JobStats, LastRun, Payload, find_stats, new_stats
+from tsbridge.db import tuned
+from tsbridge.db.alert_models import LONGEST_SUBJECT, AlertKind, JobStats, LastRun, Payload, new_stats
 from tsbridge.db.holds import Holds
 from tsbridge.db.models import Host, Run
-from tsbridge.db.reads import RUN_BY_ID
-from tsbridge.db.statements import Statement, given, insert_all, save_all
+from tsbridge.db.reads import find_stats, run_with_id
+from tsbridge.db.statements import insert_all, save_all
 from tsbridge.home import Home
 from tsbridge.jobs.definitions import AlertOn
 from tsbridge.monitor.alerts import folding, messages, outbox
 from tsbridge.states import FAILURES, State
 
 RECENT = 10
-
-# Without a second bound on each range, SQLite would read the whole table.
-_TO_REVIEW = Statement(
-    JobStats,
-    lambda: JobStats.select().where(
-        JobStats.review_at.between(0, given("now")) | JobStats.review_at.between(given("far"), 1e18),
-        JobStats.host == given("host"),
-    ),
-)
 
 
 class Ledger:
@@ -41,7 +33,9 @@ class Ledger:
         return self._stats[subject]
 
     def to_review(self) -> list[JobStats]:
-        for stored in _TO_REVIEW.rows(host=self.host.name, now=self.now, far=self.now + folding.LONGEST_WAIT):
+        for stored in tuned.STATS_TO_REVIEW.rows(
+            host=self.host.name, now=self.now, far=self.now + folding.LONGEST_WAIT
+        ):
             self._stats.setdefault(stored.subject, stored)
         return [
             stats
@@ -70,7 +64,7 @@ class Ledger:
 
     def tell_of(self, run_id: int | None, kind: AlertKind, count: int) -> None:
         """Does nothing if retention has removed the run."""
-        if run := RUN_BY_ID.first(id=run_id):
+        if run := run_with_id(run_id):
             self.tell(run, kind, count)
 
     def flush(self) -> set[str]:

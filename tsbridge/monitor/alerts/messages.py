@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass, field, replace
 
-from tsbridge.db import reads
+from tsbridge.db import reads, tuned
 from tsbridge.db.alert_models import AlertKind, Payload
-from tsbridge.db.models import Attempt, Run
-from tsbridge.db.statements import Statement, given
+from tsbridge.db.models import Run
 from tsbridge.jobs.definitions import AlertOn
 from tsbridge.states import FAILURES, Origin, State, result_in_words
 from tsbridge.text import clip, counted, local, printable, size_in_words, span, stamp
@@ -19,10 +18,6 @@ ENDINGS = {
     State.MISSED: "was missed",
     State.CANCELLED: "was cancelled",
 }
-
-_LAST_ATTEMPT = Statement(
-    Attempt, lambda: Attempt.select().where(Attempt.run == given("run")).order_by(Attempt.id.desc()).limit(1)
-)
 
 
 def plain(host: str, now: float, kind: AlertKind, title: str, body: str) -> Payload:
@@ -121,7 +116,7 @@ def output_of(run: Run, steps: StepReport) -> str:
 
 
 def _tail(run: Run, most: int | None) -> str:
-    attempt = _LAST_ATTEMPT.first(run=run.id)
+    attempt = tuned.LAST_ATTEMPT.first(run=run.id)
     if attempt is None:
         return ""
     output = bytes(attempt.output)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from tsbridge.db.models import Run
-from tsbridge.db.statements import Statement, change
+from tsbridge.db.statements import change
 from tsbridge.monitor.alerts.decide import Alerter
 from tsbridge.monitor.health.waiting import IN_LINE, Snapshot
 from tsbridge.states import Origin, State
@@ -13,11 +13,6 @@ from tsbridge.text import DAY, counted
 
 BETWEEN_HEIGHTS = 600
 HEIGHTS = 5
-
-_SCHEDULED = Statement(
-    Run,
-    lambda: Run.select(Run.queue, Run.job, Run.host).where(Run.origin == Origin.SCHEDULE, Run.waits << IN_LINE),
-)
 
 
 class Backlog(NamedTuple):
@@ -53,6 +48,7 @@ def review(alerts: Alerter, work: Snapshot, overdue_queues: Collection[str | Non
 
 def _one_for_each_job(work: Snapshot) -> Counter[str]:
     """Scheduled jobs that each have one run waiting, as behind the nightly backup, are no backlog."""
-    jobs = {(queue, job) for queue, job, host in _SCHEDULED.tuples() if host == work.host}
+    due = Run.select(Run.queue, Run.job, Run.host).where(Run.origin == Origin.SCHEDULE, Run.waits << IN_LINE)
+    jobs = {(run.queue, run.job) for run in due if run.host == work.host}
     jobs |= {(run.queue, run.job) for run in work.active if run.state == State.QUEUED and run.origin == Origin.SCHEDULE}
     return Counter(queue for queue, _ in jobs)

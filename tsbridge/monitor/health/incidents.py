@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tsbridge.db.alert_models import AlertKind, Incident, Payload
-from tsbridge.db.statements import Statement, given
 from tsbridge.monitor.alerts import messages
 from tsbridge.monitor.alerts.decide import Alerter
 from tsbridge.monitor.alerts.folding import has_come
@@ -14,11 +13,9 @@ from tsbridge.text import DAY, counted, stamp
 
 NAMED = 10  # of the runs that wait
 
-_INCIDENTS = Statement(Incident, lambda: Incident.select().where(Incident.host == given("host")))
-
 
 def review(alerts: Alerter, work: Snapshot, found: list[Overdue]) -> None:
-    incidents = _INCIDENTS.rows(host=work.host)
+    incidents = list(Incident.select().where(Incident.host == work.host))
     causes = {each.cause for each in found}
     ended = [incident for incident in incidents if incident.cause not in causes]
     by_cause = {incident.cause: incident for incident in incidents}

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from tsbridge.db.holds import time_held
 from tsbridge.db.models import Job, Run
 from tsbridge.db.reads import chains_around
-from tsbridge.db.statements import Statement, given
 from tsbridge.jobs import triggers
 from tsbridge.jobs.definitions import AlertOn, Definition
 from tsbridge.monitor.alerts import durations
@@ -18,11 +17,6 @@ from tsbridge.text import DAY, clip, counted, span, stamp
 
 PATIENCE = 5 * 60  # with what should happen at once
 CROWDED = "crowded "  # begins the cause when the run in the way is not slow itself
-
-_UNSERVED_JOBS = Statement(
-    Job,
-    lambda: Job.select().where(Job.next_due.between(0, given("before")) | (Job.standby > 0), Job.host == given("host")),
-)
 
 
 @dataclass
@@ -220,7 +214,7 @@ def _unserved_jobs(work: Snapshot) -> list[Unserved]:
     """Those with a due time that has long passed and has no row, the longest first."""
     before = work.now - PATIENCE
     found = []
-    for job in _UNSERVED_JOBS.rows(host=work.host, before=before):
+    for job in Job.select().where(Job.next_due.between(0, before) | (Job.standby > 0), Job.host == work.host):
         due = job.next_due
         if job.standby:
             due = triggers.of(job.definition, job.scheduled_at).next_look(max(job.standby, job.last_due))

@@ -1,7 +1,6 @@
 """Whether a host's tick still comes. A host that has stopped cannot say so, so one that shares its database does."""
 
 from tsbridge.db.models import Host, Job, Run
-from tsbridge.db.statements import Statement
 from tsbridge.monitor.alerts.decide import Alerter
 from tsbridge.monitor.health import overdue
 from tsbridge.monitor.health.waiting import Snapshot
@@ -10,8 +9,6 @@ from tsbridge.states import UNFINISHED
 from tsbridge.text import DAY, clip, span
 
 TICK_LATE = wakeup.TICKS_STOPPED_AFTER
-
-_HOSTS = Statement(Host, lambda: Host.select(Host.id, Host.name, Host.home, Host.last_tick).order_by(Host.id))
 
 
 def tick_problem(host: Host, now: float) -> str | None:
@@ -23,7 +20,7 @@ def tick_problem(host: Host, now: float) -> str | None:
 
 def stopped_hosts(me: Host, now: float) -> list[Host]:
     """The others that have no tick and need one."""
-    return [host for host in _HOSTS.rows() if host.id != me.id and tick_problem(host, now) and _needs_tick(host)]
+    return [host for host in _hosts() if host.id != me.id and tick_problem(host, now) and _needs_tick(host)]
 
 
 def _needs_tick(host: Host) -> bool:
@@ -37,7 +34,7 @@ def _needs_tick(host: Host) -> bool:
 
 def review(alerts: Alerter, me: Host, now: float) -> None:
     """Alert on the stopped hosts that have left work undone. Of those that still tick, only the oldest does so."""
-    ticking = [host.id for host in _HOSTS.rows() if not tick_problem(host, now)]
+    ticking = [host.id for host in _hosts() if not tick_problem(host, now)]
     if ticking[:1] != [me.id] or alerts.is_silenced(None):
         return
     for host in stopped_hosts(me, now):
@@ -52,3 +49,7 @@ def review(alerts: Alerter, me: Host, now: float) -> None:
 def _undone(work: Snapshot) -> list[str]:
     """The names of its overdue work that wants alerts."""
     return sorted({job or "one-offs" for found in overdue.find(work) for job, _ in overdue.audience_of(work, found)})
+
+
+def _hosts() -> list[Host]:
+    return list(Host.select(Host.id, Host.name, Host.home, Host.last_tick).order_by(Host.id))

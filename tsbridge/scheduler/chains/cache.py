@@ -11,7 +11,7 @@ from tsbridge.chains.outline import outline_of
 from tsbridge.chains.progress import CONDITION_STEP, ChainPlan
 from tsbridge.db import tuned
 from tsbridge.db.models import Run
-from tsbridge.db.reads import RUN_BY_ID, steps_of
+from tsbridge.db.reads import steps_of
 from tsbridge.db.statements import change
 from tsbridge.scheduler.chains.rows import ending_of
 from tsbridge.scheduler.context import Cycle
@@ -83,7 +83,7 @@ def _version(chain: Run) -> tuple[int, float | None, int]:
 
 
 def whole_row(run_id: int) -> Run:
-    (run,) = RUN_BY_ID.rows(id=run_id)
+    (run,) = tuned.RUN_BY_ID.rows(id=run_id)
     return run
 
 
