@@ -5,6 +5,7 @@ import sqlite3
 from contextlib import closing
 
 import pytest
+from rig import FakeSpooler
 
 from tsbridge.db import connection, migrations
 from tsbridge.db.models import Host, Run
@@ -252,3 +253,40 @@ def test_a_chain_is_retried_at_once_if_it_has_no_delay(rig):
     rig.api.run("chain")
     rig.finish(rig.running()[0], code=1)
     assert len(rig.work) == 1
+
+
+def test_two_runs_of_a_job_never_wait_for_each_other(rig):
+    rig.api.define("job", "true", retries=1, retry_delay="1m")
+    rig.api.pause("job")
+    older, forced = rig.api.run("job"), rig.api.run("job", force=True)
+    rig.finish(forced, 1)
+    rig.api.unpause("job")
+    rig.cycle()
+    rig.advance(61)
+    rig.drain()
+    assert [rig.state(run) for run in (older, forced)] == ["succeeded"] * 2
+
+
+def test_a_chain_does_not_overlap_itself_when_very_many_begin_at_once(rig):
+    rig.api.apply_text("".join(f'[jobs.c{number}.steps]\na = "true"\n' for number in range(100)))
+    runs = [rig.api.run(f"c{number}") for number in (*range(100), 99)]
+    rig.cycle()
+    assert [rig.state(run) for run in runs[-2:]] == ["running", "pending"]
+
+
+def test_a_tick_unblocks_a_run_that_was_overlooked(rig):
+    rig.api.define("job", "true")
+    run = rig.api.run("job")
+    with rig.session():
+        Run.update(waits="overlap", waits_on="job job").execute()
+    rig.tick()
+    assert rig.running() == [run]
+
+
+def test_an_idle_worker_takes_what_waits_for_a_cluster(rig, monkeypatch):
+    monkeypatch.setattr(FakeSpooler, "keeps_places", True)
+    monkeypatch.setattr(FakeSpooler, "sync_slots", lambda spooler: rig.slots.update(default=1))
+    rig.api.set_slots("default", 3)
+    runs = rig.api.submit_many(["true"] * 3)
+    rig.drain()
+    assert len({rig.api.get(run).ts_id for run in runs}) == 1

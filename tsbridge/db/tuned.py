@@ -61,11 +61,14 @@ WAITING_STEPS = Statement(
 OLDEST_BLOCKED = Statement(
     Run, lambda: Run.select().where(Run.waits_on == given("thing"), _HERE).order_by(Run.id).limit(1)
 )
-OLDEST_OF_JOB = Statement(
+NEXT_THING = Statement(
+    Run, lambda: Run.select(Run.waits_on).where(Run.waits_on > given("after")).order_by(Run.waits_on).limit(1)
+)
+OLDEST_READY_OF_JOB = Statement(
     Run,
     lambda: (
         Run.select(*_BRIEF)
-        .where(_OF_JOB, Run.waits == given("waits"), Run.origin != given("but"))
+        .where(_OF_JOB, Run.waits == Waits.SLOT, Run.origin != given("but"))
         .order_by(Run.id)
         .limit(1)
     ),

@@ -205,7 +205,7 @@ class _Playback:
             if found.behind.waits == Waits.SLOT and run.precedence > found.behind.precedence:
                 found.behind.precedence = run.precedence
                 self._ready[run.queue].sort(key=_place)
-        self._unblock_next([thing for thing in blockers.things_of(run) if thing != found.on])
+        self._unblock_next(blockers.things_of(run))
         return True
 
     def _end_wait(self, waiting: _Waiting) -> None:

@@ -54,7 +54,7 @@ def _first_in_order(cycle: Cycle, queue: Queue, has_command: bool, limit: int) -
 
 def _block(cycle: Cycle, run: Run, found: Blocker) -> None:
     transitions.block(run, found)
-    cycle.changed |= {thing: None for thing in blockers.things_of(run) if thing != found.on}
+    cycle.changed |= dict.fromkeys(blockers.things_of(run))
     if found.behind and found.behind.waits == Waits.SLOT:
         transitions.lend_precedence(run, found.behind)
     if found.behind and run.parent:
@@ -86,3 +86,11 @@ def end_delays_and_holds(cycle: Cycle) -> None:
     for hold in cycle.holds.all:
         if hold.until is not None and hold.until <= cycle.now:
             transitions.unblock(Run.waits_on == blockers.end_of(hold))
+
+
+def look_again(cycle: Cycle) -> None:
+    """For each tick: look at the first run that waits for each thing, so that no change can go unnoticed for good."""
+    thing = ""
+    while found := tuned.NEXT_THING.first(after=thing):
+        thing = str(found.waits_on)
+        cycle.changed[thing] = None

@@ -53,14 +53,14 @@ def blocker(run: Run, view: View) -> Blocker | None:
 
 def things_of(run: Run) -> list[str]:
     """What others may be waiting for, and may get once this run has ended or is blocked. The first is served first."""
-    return [_turn_of(run.job, is_backfill=False), _turn_of(run.job, is_backfill=True)] if run.job else []
+    return [turn_of(run.job, is_backfill=False), turn_of(run.job, is_backfill=True)] if run.job else []
 
 
 def end_of(hold: Hold) -> str:
     return f"hold {hold.id}"
 
 
-def _turn_of(job: str, is_backfill: bool) -> str:
+def turn_of(job: str, is_backfill: bool) -> str:
     return f"back-fill {job}" if is_backfill else f"job {job}"
 
 
@@ -108,7 +108,7 @@ def _overlap(run: Run, view: View) -> Blocker | None:
     earlier = _earlier_run(run, run.job, view)
     if earlier is None:
         return None
-    turn = _turn_of(run.job, run.origin == Origin.BACKFILL)
+    turn = turn_of(run.job, run.origin == Origin.BACKFILL)
     return Blocker(Waits.OVERLAP, f"an earlier run has not ended: run {earlier.id}", turn, earlier)
 
 

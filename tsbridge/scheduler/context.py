@@ -76,7 +76,10 @@ class Cycle:
         """A run is no longer under way."""
         if things:
             self.changed |= dict.fromkeys(things)
-            self.view = StoredView(self.host.name, self.now, self.holds, self.queues)
+            self.renew_view()
+
+    def renew_view(self) -> None:
+        self.view = StoredView(self.host.name, self.now, self.holds, self.queues)
 
     def spooler(self, queue: str) -> Spooler:
         return self._make_spooler(self.home, self.queue(queue))

@@ -107,6 +107,8 @@ class Scheduler:
             if before:
                 before(cycle)
             admission.end_delays_and_holds(cycle)
+            if force:
+                admission.look_again(cycle)
             _process_ready(cycle, stopper)
             queues = list(cycle.queues.values())
             handovers = [dispatch(cycle, queue, survey.loads[queue.name], self._pace) for queue in queues]
@@ -154,6 +156,7 @@ def _begin_chains(cycle: Cycle) -> bool:
             with cycle.handling(run):
                 driver.begin(cycle, run)
         if runs:
+            cycle.renew_view()
             return True
     return False
 

@@ -17,7 +17,7 @@ from tsbridge.scheduler.blockers import blocker
 from tsbridge.scheduler.context import Cycle
 from tsbridge.scheduler.order import Place, may_wait_in_line, place_of
 from tsbridge.scheduler.survey import Load, Survey
-from tsbridge.scheduler.workers import Handover
+from tsbridge.scheduler.workers import Handover, may_share_worker
 from tsbridge.spoolers.protocol import Spooler
 from tsbridge.states import Origin, Precedence
 
@@ -63,10 +63,13 @@ def dispatch(cycle: Cycle, queue: Queue, load: Load, pace: Pace) -> Handover:
             handover.is_backlogged = True
             break
         free -= 1
+    if spooler.keeps_places and any(worker.is_reusable for worker in load.idle):
+        # A cluster may never start another worker, so the idle one gets what waits there in the next cycle.
+        kept -= {run.id for run in unclaimed if may_share_worker(run, spooler)}
     for run in reversed(unclaimed):  # from the back, so that the spooler starts no later one meanwhile
         if run.id not in kept:
             stops.revoke_unclaimed(cycle, str(run.token))
-    handover.dismiss_idle_workers(is_slot_wanted=bool(kept))
+    handover.dismiss_idle_workers(is_slot_wanted=bool(kept) and not spooler.keeps_places)
     return handover
 
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from tsbridge.db import tuned
 from tsbridge.db.holds import Holds
 from tsbridge.db.models import Queue, Run
-from tsbridge.states import Origin, Waits
+from tsbridge.scheduler.blockers import turn_of
 
 
 class StoredView:
@@ -41,12 +41,9 @@ class StoredView:
         return self._active[job] + starting + tuned.RETRYING.rows(host=self.host, job=job)
 
     def next_to_start(self, job: str) -> Run | None:
-        for left_out in (Origin.BACKFILL.value, ""):
-            found = [
-                run
-                for waits in (Waits.SLOT, Waits.OVERLAP)
-                for run in tuned.OLDEST_OF_JOB.rows(host=self.host, job=job, waits=waits.value, but=left_out)
-            ]
+        for is_backfill in (False, True):
+            found = tuned.OLDEST_BLOCKED.rows(host=self.host, thing=turn_of(job, is_backfill))
+            found += tuned.OLDEST_READY_OF_JOB.rows(host=self.host, job=job, but="" if is_backfill else "backfill")
             if found:
                 return min(found, key=lambda run: run.id)
         return None

@@ -11,12 +11,18 @@ from tsbridge.scheduler import restore, transitions
 from tsbridge.scheduler.commands import commands_of
 from tsbridge.scheduler.context import Cycle
 from tsbridge.scheduler.survey import IdleWorker, Load
+from tsbridge.spoolers.protocol import Spooler
 
 
 class NewWorker(NamedTuple):
     runs: list[Run]
     commands: list[Command]
     is_shared: bool
+
+
+def may_share_worker(run: Run, spooler: Spooler) -> bool:
+    """A named job's run has a worker to itself, so that the spooler shows its name."""
+    return (run.job is None or run.parent is not None) and spooler.may_share(run.definition)
 
 
 class Handover:
@@ -32,9 +38,8 @@ class Handover:
         self.is_backlogged = False  # more runs are ready than were handed over
 
     def add(self, runs: list[Run], has_slot: bool) -> None:
-        """A named job's run has a worker to itself, so that the spooler shows its name."""
         cycle, first = self._cycle, runs[0]
-        is_shared = (first.job is None or first.parent is not None) and self.spooler.may_share(first.definition)
+        is_shared = may_share_worker(first, self.spooler)
         commands = commands_of(cycle, runs, self.spooler)
         restore.count_handover(cycle)
         idle = next((worker for worker in self.load.idle if worker.is_reusable), None)
