@@ -10,6 +10,7 @@ from tsbridge.db.models import Attempt, Job, Run
 from tsbridge.states import FAILURES, UNFINISHED, Origin, State
 
 SLOTS = {"default": 1, "two": 2, "three": 3}
+RATE = 25  # a second, in the queue `two`
 MAX_OUTPUT = 100_000
 # work QUEUE MANNER. A short one starts no other program, so that many fit on one ticket.
 WORK = """
@@ -17,11 +18,11 @@ me="$TSBRIDGE_RUN $TSBRIDGE_ATTEMPT" queue=$1 manner=$2
 trap 'echo "end $me 143" >> ledger; exit 143' TERM
 read -r stat < /proc/$$/stat
 set -- $stat
-echo "start $me $queue ${19} ${HANDED_ON:-0}" >> ledger
+echo "start $me $queue ${19} ${HANDED_ON:-0} $manner" >> ledger
 echo "$me"
 case $manner in
     slow) sleep 0.$((TSBRIDGE_RUN % 3 + 1)) ;;
-    long) sleep 0.06 ;;
+    long|locked) sleep 0.06 ;;
     held) until [ -e gate ]; do sleep 0.05; done ;;
     flood) head -c 3000000 /dev/zero ;;
     hand-on) echo "HANDED_ON=$TSBRIDGE_RUN" >> "$TSBRIDGE_OUTPUT" ;;
@@ -43,6 +44,7 @@ class Start(NamedTuple):
     queue: str
     niceness: int
     handed_on: int
+    manner: str
     beside: list[tuple[int, int]]  # the attempts that were under way
 
 
@@ -62,7 +64,7 @@ class Ledger:
             elif word == "lost":
                 lost.add(attempt)
             elif word == "start":
-                self.starts[attempt].append(Start(fields[2], int(fields[3]), int(fields[4]), sorted(active)))
+                self.starts[attempt].append(Start(fields[2], int(fields[3]), int(fields[4]), fields[5], sorted(active)))
                 active.add(attempt)
             else:
                 self.codes[attempt] = int(fields[2])
@@ -78,6 +80,8 @@ class Ledger:
             for start in starts:
                 if sum(self.starts[other][0].queue == start.queue for other in start.beside) >= SLOTS[start.queue]:
                     yield f"slots exceeded: {attempt} beside {start.beside}"
+                if start.manner == "locked" and any(self.starts[other][0].manner == "locked" for other in start.beside):
+                    yield f"lock broken: {attempt} beside {start.beside}"
                 if start.niceness != os.nice(0):
                     yield f"a caller's surroundings: {attempt}"
         for attempt in self.ended_after_lost:
@@ -96,6 +100,7 @@ class Campaign:
         for queue, slots in SLOTS.items():
             site.api.set_slots(queue, slots)
             site.define(queue, **self.work(queue, "slow"), cron="@yearly", alert="always")
+        site.api.set_queue("two", rate=f"{RATE}/s")
         ruled = {"a": self.work("default", "slow"), "b": self.work("two", "long"), "c": self.work("three", "short")}
         self.define_chain("ruled", ruled, rules=RULES)
         self.define_chain("backup", self.backup("slow"))
@@ -169,6 +174,7 @@ class Campaign:
         attempts = [attempt for attempt in attempts if self.runs[attempt.run].has_command]
         self.states = Counter(str(attempt.state) for attempt in attempts)
         found = [*ledger.breaches(), *self._forgotten(ledger, attempts), *self._unalerted(alerts)]
+        found += self._too_fast(attempts)
         for attempt in attempts:
             found += self._wrong_result(ledger, attempt)
         for chain in self.runs.values():
@@ -194,6 +200,14 @@ class Campaign:
             is_excused = run.state == State.SKIPPED or (run.state == State.CANCELLED and self._may_be_stopped(run))
             if run.state in UNFINISHED or (run.has_command and not is_excused and not recorded[run.id, run.attempt]):
                 yield f"never ran: {run.id} is {run.state}"
+
+    def _too_fast(self, attempts):
+        """Promise 5. The start of a lost attempt may be unknown."""
+        rated = [each for each in attempts if self.runs[each.run].queue == "two" and each.state != State.LOST]
+        starts = sorted(attempt.started_at for attempt in rated if attempt.started_at)
+        for earlier, later in zip(starts, starts[RATE:], strict=False):
+            if later - earlier < 1:
+                yield f"rate broken: at {later}"
 
     def _may_be_stopped(self, run):
         """A cancel or a timeout may reach a chain's steps, but not its clean-up, and no other run."""

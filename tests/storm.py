@@ -24,6 +24,8 @@ WORK = {
     "retry": 3,
     "batch": 2,
     "nice caller": 1,
+    "locked": 3,
+    "window": 1,
     "ruled": 2,
     "backup": 3,
     "hurried": 1,
@@ -75,6 +77,10 @@ class Storm(Campaign):
                 self.submit(queue, "slow", retries=2, retry_delay="0.1s")
             case "batch":
                 self.submit_batch(queue, self.chance.choices(["short", "long", "flood"], [30, 2, 1], k=15))
+            case "locked":
+                self.submit(queue, "locked", lock="disk", retries=1, retry_delay="0.1s")
+            case "window":
+                self.submit(queue, "short", window="00:00-24:00")
             case "nice caller":
                 self._submit_nicely(queue)
             case "cancel":

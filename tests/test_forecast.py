@@ -12,6 +12,7 @@ from tsbridge.cli import agenda
 from tsbridge.db.holds import Holds
 from tsbridge.db.models import Hold, HoldKind
 from tsbridge.jobs.definitions import Definition
+from tsbridge.jobs.queues import QueueDefinition
 from tsbridge.reports import playback
 from tsbridge.reports.forecast import forecast
 from tsbridge.reports.playback import Task, Work
@@ -30,7 +31,7 @@ def work(name, at, takes, times=1, origin=Origin.SCHEDULE, **keys):
 def play(all_work, slots=1, paused_until=0):
     holds = Holds.__new__(Holds)  # with no database
     holds.all = [Hold(id=1, kind=HoldKind.QUEUE, name="q", since=0, until=paused_until)]
-    playback.play(all_work, {"q": slots}, holds, 0)
+    playback.play(all_work, playback.Surroundings({"q": QueueDefinition(slots=slots)}, holds), 0)
     return all_work
 
 

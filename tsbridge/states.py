@@ -35,10 +35,12 @@ class Waits(StrEnum):
     PAUSE = "pause"
     RESTORE = "restore"  # the user's word, after the database went back
     OVERLAP = "overlap"  # an earlier run of its job
+    WINDOW = "window"
+    LOCK = "lock"
     CUT_OFF = "cut_off"  # for a clean-up: the other steps that its chain is stopping
 
 
-DELAYS = (Waits.TIME, Waits.RETRY)
+DELAYS = (Waits.TIME, Waits.RETRY, Waits.WINDOW)  # these end at the run's `not_before`
 
 
 class Origin(StrEnum):

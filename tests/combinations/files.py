@@ -53,6 +53,8 @@ OF_WHOLE_RUN = {
     "deadline": seldom("5m", "3h"),
     "alert": seldom("always", "output", "never"),
     "channels": seldom(["ops"]),
+    "lock": sometimes("disk", "tape", ["disk", "tape"]),
+    "window": seldom("20:00-09:00"),
 }
 OF_JOB = {
     "description": seldom("What it is for"),
@@ -77,7 +79,7 @@ OF_SCHEDULE = {
     "not_on": seldom(["03-04"]),
     "jitter": seldom("20m"),
 }
-OF_QUEUE = {"slots": sometimes(2, 3)}
+OF_QUEUE = {"slots": sometimes(2, 3), "rate": seldom("4/m")}
 ON_SLURM = {"engine": "slurm", "sbatch": ["--time=10"]}
 COMMANDS = ["work", ["work"]]  # the ledger gives each a number of its own
 
@@ -169,4 +171,4 @@ def plain_files(draw):
     shared = draw(keys({"command": COMMANDS, "catch_up": OF_JOB["catch_up"], "only_if": OF_ANY_RUN["only_if"]}))
     schedules = draw(st.permutations(SCHEDULES[:-1]))
     jobs = {name: shared | schedule for name, schedule in zip(JOBS, schedules, strict=False)}
-    return {"queues": {name: draw(keys(OF_QUEUE)) for name in QUEUES}, "jobs": jobs}
+    return {"queues": {name: draw(keys({"slots": OF_QUEUE["slots"]})) for name in QUEUES}, "jobs": jobs}

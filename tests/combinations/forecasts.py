@@ -19,6 +19,8 @@ def _commands(**more):
 
 def _jobs():
     chains = st.fixed_dictionaries({"a": _commands(), "b": _commands(after=st.just("a"))}).map(lambda s: {"steps": s})
+    # Across queues, a slot that is kept just as another run is handed it would go to whichever is quicker.
+    chains |= _commands().map(lambda step: {"steps": {"a": step, "b": step | {"cleans_up": "a"}}})
     keys = st.fixed_dictionaries(
         {"cron": st.sampled_from(["* * * * *", "*/3 * * * *", "*/7 * * * *", "10 * * * *"])},
         optional={
@@ -26,6 +28,8 @@ def _jobs():
             "deadline": st.sampled_from(["90s", "5m"]),
             "priority": st.sampled_from([-1, 1]),
             "jitter": st.just("2m"),
+            "lock": st.sampled_from(["disk", ["disk", "tape"], "tape"]),
+            "window": st.just(["00:00-13:04", "13:09-24:00"]),
         },
     )
     return st.builds(lambda work, keys: work | keys, _commands() | _commands() | chains, keys)
@@ -40,6 +44,7 @@ def stories():
             "minutes_before": st.sampled_from([0, 6]),
             "pause": st.none() | st.builds(lambda what, length: what | length, pauses, st.just({"duration": "12m"})),
             "minutes": st.just(20),
+            "rate": st.sampled_from([None, None, "2/5m"]),
         }
     )
 
@@ -91,13 +96,14 @@ class Story:
         return found
 
 
-def check(jobs, slots, minutes_before, pause, minutes):
+def check(jobs, slots, minutes_before, pause, minutes, rate=None):
     """Return what was forecast."""
     with tempfile.TemporaryDirectory(prefix="combinations-") as folder:
         rig = Rig(folder)
         try:
             story = Story(rig)
             story.teach(jobs, slots)
+            rig.api.set_queue("other", rate=rate)
             story.pass_time(rig.now + minutes_before * MINUTE)
             if pause:
                 rig.api.pause(**pause)
@@ -112,5 +118,9 @@ def check(jobs, slots, minutes_before, pause, minutes):
         start = run.starts_at and round(run.starts_at.timestamp(), 1)
         is_decided = (run.job, run.due_at) in happened or (start and start < until)
         if is_decided and run.state != "running":
-            assert happened.get((run.job, run.due_at)) == (start or run.fate), run
+            assert happened.get((run.job, run.due_at)) == (start or run.fate), (
+                happened.get((run.job, run.due_at)),
+                start,
+                run,
+            )
     return forecast

@@ -6,6 +6,8 @@ from datetime import UTC, datetime
 
 from rig import BY_GUARD, STOPPED
 
+from combinations.files import CLEAN_UPS
+
 FAILURES = ("failed", "timeout", "lost", "missed", "stalled")
 
 
@@ -16,6 +18,7 @@ class Ran:
     work: object  # the rig's: `run`, `command`, `env`, `printed`, `started`, `ended`, `code` and `cause`
     keys: dict  # as they were written beside the command; a chain's guard has none
     beside: list  # those that were running when it started
+    slots: dict  # of each queue, at that time
     outputs: dict = field(default_factory=dict)
 
     @property
@@ -66,6 +69,7 @@ class Ledger:
         self.commands = []  # the keys beside each command, by the number that it has as its argument
         self.jobs = {}  # the keys of each job, as they are now
         self.slots = {}
+        self.rated = {}  # the queues that have the rate, each with the number of starts before it was set
         self.requests = {}  # by run
         self.cancelled = set()
         self.waived = set()  # the runs that were cancelled without their clean-ups
@@ -124,7 +128,7 @@ class Ledger:
         self.just_started, self.just_ended = [], []
         for what, work in self.rig.events[self._events_seen :]:
             if what == "start":
-                ran = Ran(work, self._keys_of(work.command.argv), list(self.running.values()))
+                ran = Ran(work, self._keys_of(work.command.argv), list(self.running.values()), dict(self.slots))
                 self.running[ran.run] = ran
                 self.ran.append(ran)
                 self.just_started.append(ran)
@@ -158,6 +162,9 @@ class Ledger:
         has_nested_job = any(run.step == "dump" and run.parent for run in open_runs)
         for run in open_runs:
             others = [each for each in open_runs if each.job == run.job and each.id != run.id]
+            keys = self.keys_of_whole(run) or {}
+            if self.locks_of(keys) or "window" in keys:
+                self.were_held_up.add(run.id)
             if has_nested_job or self.is_paused(run) or not all(self._are_in_one_line(run, each) for each in others):
                 self.were_held_up.add(run.id)
 
@@ -240,6 +247,36 @@ class Ledger:
         return [
             run for run in runs if self.is_ordinary(run) and self.ends[run.id] > since and run.id > self.jobs_changed_at
         ]
+
+    def keys_of_whole(self, run):
+        """Those of the job or the one-off that it is part of. None if the ledger cannot tell."""
+        outermost = self.around(run)[-1]
+        if not outermost.job:
+            return self.requests_behind(outermost)[-1].options
+        return self.jobs.get(outermost.job) if outermost.id > self.edited_at else None
+
+    def locks_of(self, keys):
+        own = keys.get("lock", [])
+        nested = [self.jobs[step["job"]] for step in keys.get("steps", {}).values() if "job" in step]
+        return {*([own] if isinstance(own, str) else own)}.union(*map(self.locks_of, nested))
+
+    def may_be_blocked(self, run):
+        """By a lock, a window, a rate or a kept slot."""
+        keys = self.keys_of_whole(run)
+        if keys is None or run.queue in self.rated or self.locks_of(keys) or "window" in keys:
+            return True
+        return any(each.steps and not each.ended_at for each in self.runs.values())
+
+    def owed_clean_ups(self, before):
+        """The chains and names of the clean-ups whose step had started before this start, and that began later."""
+        earlier = self.ran[: self.ran.index(before)]
+        owed = set()
+        for ran in earlier:
+            run = self.runs[ran.run]
+            if run.step in CLEAN_UPS and ran.work.cause != BY_GUARD:
+                owed.add((run.parent, CLEAN_UPS[run.step]))
+            owed.discard((run.parent, run.step))
+        return owed
 
     def priority_of(self, run):
         """None if the ledger cannot tell."""

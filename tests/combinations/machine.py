@@ -353,6 +353,7 @@ class Machine(RuleBasedStateMachine):
             self.ledger.jobs_changed_at = self.ledger.edited_at
         self.ledger.jobs = jobs
         self.ledger.slots = {name: keys.get("slots", 1) for name, keys in file["queues"].items()}
+        self.ledger.rated = {name: len(self.ledger.ran) for name, keys in file["queues"].items() if "rate" in keys}
 
     def rename(self):
         old, new = self._job(), self._pick([*JOBS, "renamed"])

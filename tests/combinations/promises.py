@@ -1,5 +1,8 @@
 """The checks of docs/promises.md. To add one, write a function that takes the ledger, and mark it with its moment."""
 
+from datetime import datetime
+from zoneinfo import ZoneInfo
+
 from rig import BY_GUARD, KILLED, STOPPED, TIMED_OUT
 
 from combinations.files import CLEAN_UPS, ORDER, SECRETS
@@ -126,7 +129,7 @@ def no_chain_ends_before_its_commands(ledger):
         assert [run.id for run in ledger.around(ledger.runs[number]) if run.ended_at] == []
 
 
-# 5. A queue never runs more than its slots.
+# 5. A queue never runs more than its slots. No lock, window or rate is broken.
 
 
 @after_each_move
@@ -144,6 +147,40 @@ def a_job_does_not_overlap_itself(ledger):
         for other in [ledger.around(ledger.runs[each.run])[-1] for each in ran.beside]:
             if run.job and other.job == run.job and min(run.id, other.id) > ledger.edited_at:
                 assert other.id == run.id or ledger.jobs.get(run.job, {"overlap": "allow"}).get("overlap") == "allow"
+
+
+@after_each_move
+def no_two_runs_have_one_lock(ledger):
+    """From a run's first start to its last, so also through its retry delays."""
+    for ran in ledger.just_started:
+        run = ledger.around(ledger.runs[ran.run])[-1]
+        locks = ledger.locks_of(ledger.keys_of_whole(run) or {})
+        place = ledger.ran.index(ran)
+        before = {ledger.around(ledger.runs[each.run])[-1].id for each in ledger.ran[:place]}
+        still = {ledger.around(ledger.runs[each.run])[-1].id for each in [*ran.beside, *ledger.ran[place:]]}
+        still |= {number for number in before if not ledger.runs[number].ended_at}
+        for other in (before & still) - {run.id}:
+            assert not locks & ledger.locks_of(ledger.keys_of_whole(ledger.runs[other]) or {}), f"{ran} and {other}"
+
+
+@after_each_move
+def nothing_begins_outside_its_window(ledger):
+    for ran in ledger.just_started:
+        run = ledger.around(ledger.runs[ran.run])[-1]
+        keys = ledger.keys_of_whole(run) or {}
+        is_forced = any(request.is_forced for request in ledger.requests_behind(run))
+        is_first = run.id == ran.run or ledger.starts_within(run)[0] is ran
+        if "window" in keys and is_first and not is_forced and not (run.steps and ledger.requests_behind(run)):
+            zone = ZoneInfo(keys["tz"]) if "tz" in keys else None
+            assert not 9 <= datetime.fromtimestamp(ran.work.started, zone).hour < 20
+
+
+@after_each_move
+def no_minute_has_more_starts_than_the_rate(ledger):
+    for queue, since in ledger.rated.items():
+        starts = [ran for ran in ledger.ran[since:] if ledger.runs[ran.run].queue == queue]
+        for earlier, later in zip(starts, starts[4:], strict=False):
+            assert later.work.started - earlier.work.started >= 60 or "cleans_up" in later.keys
 
 
 @after_each_move
@@ -207,7 +244,8 @@ def a_job_that_is_failing_has_alerted(ledger):
     for job, keys in ledger.jobs.items():
         failures = [run for run in ledger.standing_failures(job) if run.id > ledger.edited_at]
         if len(failures) >= keys.get("alert_after", 1) and keys.get("alert") != "never":
-            since = ledger.last_success(job)
+            mended = [run for run in ledger.runs.values() if run.job == job and run.state == "succeeded"]
+            since = max((ledger.ends[run.id] for run in mended if ledger.is_ordinary(run)), default=0)
             assert any(run.job == job and ledger.ends[run.id] >= since for run in told), f"run {failures[-1].id}"
 
 
@@ -242,14 +280,18 @@ def a_clean_up_follows_its_step_and_gets_its_outputs(ledger):
 
 
 @after_each_move
-def a_clean_up_goes_before_new_work_of_its_priority(ledger):
-    waiting = [run for run in ledger.earlier_runs.values() if run.step in CLEAN_UPS.values()]
-    waiting = [run for run in waiting if not ledger.runs[run.id].ended_at and not ledger.starts_of(run)]
-    for clean_up in waiting:
-        for run in [ledger.runs[ran.run] for ran in ledger.just_started]:
-            priorities = ledger.priority_of(run), ledger.priority_of(clean_up)
-            if not run.parent and run.queue == clean_up.queue and None not in priorities:
-                assert priorities[0] > priorities[1], f"run {run.id} went before run {clean_up.id}"
+def other_work_leaves_a_slot_for_a_clean_up(ledger):
+    """Judged when the clean-up starts, since only then is it known that it was owed, and in which queue."""
+    for clean_up in ledger.just_started:
+        own = ledger.runs[clean_up.run]
+        if "cleans_up" not in clean_up.keys:
+            continue
+        for ran in ledger.ran[: ledger.ran.index(clean_up)]:
+            run = ledger.runs[ran.run]
+            if not run.parent and run.queue == own.queue and (own.parent, own.step) in ledger.owed_clean_ups(ran):
+                others = [ledger.runs[each.run] for each in ran.beside]
+                taken = [other for other in others if other.queue == own.queue and not other.parent]
+                assert len(taken) + 1 < ran.slots[own.queue], f"run {run.id} took the slot of run {own.id}"
 
 
 # 10. No run can stop the others.
@@ -260,6 +302,8 @@ def no_one_off_waits_beside_a_free_slot(ledger):
     for run in ledger.runs.values():
         is_new_one_off = not run.job and not run.parent and not run.ended_at and not ledger.starts_of(run)
         if is_new_one_off and run.due_at.timestamp() <= ledger.rig.now and not ledger.is_paused(run):
+            if ledger.may_be_blocked(run):
+                continue
             taken = [number for number in ledger.running if ledger.runs[number].queue == run.queue]
             assert len(taken) >= ledger.slots[run.queue]
 

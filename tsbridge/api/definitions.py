@@ -78,11 +78,15 @@ class Definitions(Base):
 
     def set_slots(self, queue: str, slots: int) -> None:
         """Define a queue, or change its slots at once."""
+        self.set_queue(queue, slots=slots)
+
+    def set_queue(self, queue: str, **keys: object) -> None:
+        """Define a queue, or change some of its keys, such as `rate`. None removes a key."""
         values.short_name(queue)
         with self._editing() as (home, host):
             old = stored.queue_definitions(host.name).get(queue, QueueDefinition())
             with values.at("queues", queue):
-                new = parse_queue({**old.written, "slots": slots})
+                new = parse_queue({name: value for name, value in {**old.written, **keys}.items() if value is not None})
             load(home, host, Document(queues={queue: new}))
 
     def apply(self, file: Path, *, prune: bool = False, dry_run: bool = False) -> Review:

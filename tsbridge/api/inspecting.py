@@ -23,6 +23,7 @@ from tsbridge.monitor.health.waiting import Snapshot
 from tsbridge.reports import endless, history, output, summary
 from tsbridge.reports.history import AttemptInfo, RunInfo
 from tsbridge.reports.summary import Summary
+from tsbridge.scheduler.blockers import blocker
 from tsbridge.states import FAILURES, UNFINISHED, State, Waits
 from tsbridge.text import seconds
 
@@ -222,10 +223,8 @@ def _holdup(run: Run, now: float) -> str | None:
     queue = work.queues.get(run.queue)
     if queue and queue.error:
         return f"the queue {queue.name} cannot be served: {queue.error}"
-    job_is_paused = work.holds.job_pause(run.job, now) and not run.is_forced
-    if run.waits != Waits.SLOT or job_is_paused or work.holds.queue_pause(run.queue, now):
-        return work.why_waiting(run)
-    return None
+    found = blocker(run, work.view)
+    return found.words if found else None
 
 
 def _in_history(

@@ -82,9 +82,9 @@ class Course:
         self._delayed: dict[str, float] = {}
         self._arrived: dict[str, Ending] = {}  # the ends that have yet to be taken in
         self._stopping: list[str] = []
-        self._clean_ups_of: dict[str, list[str]] = {}
+        self.clean_ups_of: dict[str, list[str]] = {}
         for clean_up, undone in outline.undoes.items():
-            self._clean_ups_of.setdefault(undone, []).append(clean_up)
+            self.clean_ups_of.setdefault(undone, []).append(clean_up)
         self._owed: set[str] = set()  # the clean-ups whose step has run, and that have not started
         self._due_clean_ups: dict[str, StepCause] = {}  # those of them that are due, and wait for their turn
         self._next_clean_ups: dict[str, dict[str, str]] = {}  # under rules: the `holds_back` of each open clean-up
@@ -185,7 +185,7 @@ class Course:
             self._outputs.add(self._order.bit(name), ending.outputs)
         self.secrets.update(ending.secrets)
         if ending.started_at is not None:
-            self._owed.update(other for other in self._clean_ups_of.get(name, ()) if other not in self._places)
+            self._owed.update(other for other in self.clean_ups_of.get(name, ()) if other not in self._places)
 
     def _evaluate(self, now: float) -> None:
         if self.is_closing:

@@ -103,14 +103,28 @@ def remove(name: Name) -> None:
 
 def queue(
     name: Annotated[str, Argument(metavar="QUEUE", help="The queue's name.")],
-    slots: Annotated[int, option("How many commands it runs at once.", "N")],
+    slots: Annotated[int | None, option("How many commands it runs at once.", "N")] = None,
+    rate: Annotated[list[str] | None, option("The most starts: 10/s, 300/m, 1000/h, 500/d, or none.", "RATE")] = None,
 ) -> None:
-    """Define a queue, or change its slots at once.
+    """Define a queue, or change its slots or its rate at once.
 
-    Example: tsbridge queue video --slots 2
+    Example: tsbridge queue mail --slots 4 --rate 10/s --rate 1000/h
     """
-    bridge.set_slots(name, slots)
-    say(f"The queue {name} has {counted(slots, 'slot')}.")
+    keys: dict[str, object] = {}
+    said = []
+    if slots is not None:
+        keys["slots"] = slots
+        said.append(counted(slots, "slot"))
+    if rate == ["none"]:
+        keys["rate"] = None
+        said.append("no rate")
+    elif rate:
+        keys["rate"] = rate
+        said.append(f"a rate of {' and '.join(rate)}")
+    if not keys:
+        raise InvalidInput("give --slots, --rate or both")
+    bridge.set_queue(name, **keys)
+    say(f"The queue {name} has {', and '.join(said)}.")
 
 
 def apply(

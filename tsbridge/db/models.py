@@ -184,6 +184,31 @@ class LongList(Row):
     touched_at = DoubleField()
 
 
+class Lock(Row):
+    """A run has it, or it is kept for that run. It counts only until the run has ended."""
+
+    host = CharField(100)
+    name = CharField(100)
+    run = BigIntegerField(index=True)
+
+
+class KeptSlot(Row):
+    """A chain will need a slot for a clean-up."""
+
+    host = CharField(100)
+    queue = CharField(32)
+    chain = BigIntegerField(index=True)
+    clean_up = CharField(64)
+
+
+class Start(Row):
+    """When a command started, in a queue that has a rate."""
+
+    host = CharField(100)
+    queue = CharField(32)
+    at = DoubleField()
+
+
 class HoldKind(StrEnum):
     JOB = "job"  # a paused job
     QUEUE = "queue"  # a paused queue
@@ -219,3 +244,5 @@ Run.add_index(Run.queue, Run.id, where=Run.step.is_null())
 Queue.add_index(Queue.host, Queue.name, unique=True)
 Job.add_index(Job.name, Job.host, unique=True)
 Batch.add_index(Batch.name, Batch.host, unique=True)
+Lock.add_index(Lock.name, Lock.host, unique=True)
+Start.add_index(Start.queue, Start.host, Start.at)

@@ -4,7 +4,7 @@ from peewee import SQL, ModelSelect, fn
 
 from tsbridge.db.alert_models import JobStats
 from tsbridge.db.fields import db
-from tsbridge.db.models import READY_ORDER, Attempt, Batch, Hold, Host, Queue, Run, Version
+from tsbridge.db.models import READY_ORDER, Attempt, Batch, Hold, Host, KeptSlot, Lock, Queue, Run, Start, Version
 from tsbridge.db.statements import Statement, given, up_to_now
 from tsbridge.states import ACTIVE, UNFINISHED, Origin, State, Waits
 
@@ -13,7 +13,8 @@ _HERE = Run.host == given("host")
 _IS_ACTIVE = (Run.state << ACTIVE) & _HERE
 _OF_JOB = (Run.job == given("job")) & _HERE
 # Enough to name a run and to count it. The definition is what makes a whole row slow to read.
-_BRIEF = (Run.id, Run.job, Run.origin, Run.waits, Run.precedence, Run.step, Run.chain_job)
+_BRIEF: tuple[object, ...] = (Run.id, Run.job, Run.origin, Run.waits, Run.precedence, Run.step, Run.chain_job)
+_BRIEF += (Run.state, Run.queue, Run.parent, Run.has_command)
 # What can change while a chain runs. The rest of its row, with all its steps' definitions, is large.
 CHANGING = (
     "state",
@@ -78,6 +79,21 @@ WAITING_OF_JOB = Statement(
     Run, lambda: Run.select().where(_OF_JOB, Run.waits << list(Waits), Run.origin != given("but"))
 )
 
+# Locks, kept slots and rates
+
+HOLDER_OF_LOCK = Statement(
+    Run,
+    lambda: Run.select().where(
+        Run.id == Lock.select(Lock.run).where(Lock.name == given("name"), Lock.host == given("host"))
+    ),
+)
+KEPT_SLOTS = Statement(KeptSlot, lambda: KeptSlot.select().where(KeptSlot.host == given("host")))
+_STARTS = (Start.queue == given("queue")) & (Start.host == given("host"))
+EARLIER_START = Statement(
+    Start, lambda: Start.select(Start.at).where(_STARTS).order_by(Start.at.desc()).limit(1).offset(given("later"))
+)
+FORGET_STARTS = Statement(Start, lambda: Start.delete().where(_STARTS, Start.at < given("before")))
+
 # Times and stops
 
 END_DELAYS = Statement(
@@ -132,7 +148,7 @@ OLDEST_ONE_OFF = Statement(
     Run,
     lambda: (
         Run.select()
-        .where(Run.origin == Origin.ONE_OFF, Run.waits == Waits.SLOT, Run.host.concat("") == given("host"))
+        .where(Run.origin == Origin.ONE_OFF, Run.waits == given("waits"), Run.host.concat("") == given("host"))
         .order_by(Run.id)
         .limit(1)
     ),

@@ -3,12 +3,12 @@
 import json
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 
 from tsbridge.errors import NotFound
-from tsbridge.jobs import timing, values
+from tsbridge.jobs import timing, values, windows
 from tsbridge.jobs.keys import On, Option, Takes, Written, key
 from tsbridge.jobs.values import Table, require
 from tsbridge.text import printable, seconds, unknown
@@ -122,9 +122,9 @@ class Definition(Written):
     tz: str | None = key(
         None,
         values.zone,
-        on=On.JOB,
+        on=NOT_ON_STEPS,
         inherited=True,
-        option=Option("ZONE", "The schedule's time zone. Default: the host's."),
+        option=Option("ZONE", "The time zone of its schedule and its window. Default: the host's."),
     )
     enabled: bool = key(True, values.flag, on=On.JOB, option=Option("", "Whether its schedule is kept.", Takes.SWITCH))
     overlap: Overlap = key(
@@ -152,6 +152,22 @@ class Definition(Written):
     )
     host: str | None = key(
         None, values.host_name, on=NOT_ON_STEPS, option=Option("NAME", "The host that runs it. Default: this one.")
+    )
+
+    # What else it waits for.
+    lock: tuple[str, ...] = key(
+        (),
+        values.one_or_list_of(values.lock_name),
+        values.as_tuple,
+        on=NOT_ON_STEPS,
+        option=Option("NAME", "No two runs on a host have the same lock.", Takes.SEVERAL),
+    )
+    window: tuple[windows.Window, ...] = key(
+        (),
+        values.one_or_list_of(windows.check),
+        windows.load,
+        on=NOT_ON_STEPS,
+        option=Option("TIMES", "Start only within these: 22:00-06:00, or mon-fri 18:00-08:00.", Takes.SEVERAL),
     )
 
     # Its limits, and what counts as a failure.
@@ -245,6 +261,8 @@ class Definition(Written):
     skip: bool = key(False, values.flag, on=On.STEP)
     after: tuple[str, ...] = key((), values.one_or_list_of(values.words), values.as_tuple, on=On.STEP)
     cleans_up: str | None = key(None, values.words, on=On.STEP)
+    # A step's run keeps the queue of each of its clean-ups.
+    clean_up_queues: Mapping[str, str] = key({}, values.flag, on=On.NOTHING)
 
     @property
     def is_chain(self) -> bool:
@@ -257,6 +275,12 @@ class Definition(Written):
     @property
     def command_line(self) -> str:
         return command_line(self.command)
+
+    def all_locks(self, job_named: Callable[[str], "Definition | None"]) -> set[str]:
+        """Its own, and those of the jobs that are its steps, however deep. Their names ignore case."""
+        jobs = {step.job for step in self.steps.values() if step.job}
+        nested = [job.all_locks(job_named) for name in jobs if (job := job_named(name))]
+        return {name.lower() for name in self.lock}.union(*nested)
 
     def anchored(self, folder: str) -> "Definition":
         """Make `cwd` and `env_file` absolute, so that they mean the same whoever starts the job."""
@@ -287,6 +311,8 @@ class Definition(Written):
             base = self
             inherited = [name for name, key in self.declared().items() if key.inherited]
             merged = {name: value for name, value in self.written.items() if name in inherited}
+        if self.window:
+            merged |= {"window": self.written["window"], "tz": self.tz}
         merged |= step.written
         merged["env"] = {**base.env, **step.env}
         merged.pop("deadline", None)

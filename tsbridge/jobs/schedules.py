@@ -1,12 +1,14 @@
 """What the keys beside a job's trigger mean, and how to say its schedule."""
 
 import math
+from itertools import islice
 
 from tsbridge import text
-from tsbridge.jobs import timing, triggers
+from tsbridge.jobs import timing, triggers, windows
 from tsbridge.jobs.definitions import CatchUp, Definition
 
 MOST_WAITING = 100  # due times of one job, which is also the most that catch up
+MINUTES_OF_A_WEEK = 7 * 24 * 60
 ON_TIME = 120  # how late a tick may be before `catch_up = "none"` takes it for downtime
 
 
@@ -62,9 +64,22 @@ def warnings(definition: Definition, now: float | None = None) -> list[str]:
         return [f"`{key}` does nothing without `cron` or `every`" for key in idle]
     trigger = triggers.of(definition, now or 0)
     found = [warning for kind in trigger.kinds for warning in kind.warnings()]
+    if definition.window and definition.deadline and _always_misses_its_window(definition, trigger, now or 0):
+        found.append("it can never start: its `deadline` always passes before its `window` opens")
     is_limited = definition.ends or definition.not_on
     if now is None or not is_limited or not definition.enabled or trigger.awaits:
         return found
     if next(trigger.due_times(now), None) is None:
         found.append("it will never run again: `ends` or `not_on` leaves no due time")
     return found
+
+
+def _always_misses_its_window(definition: Definition, trigger: triggers.Trigger, now: float) -> bool:
+    patience = (definition.deadline or 0) + (definition.jitter or 0)
+    due = None
+    for due in islice(trigger.due_times(now), MINUTES_OF_A_WEEK):
+        if windows.next_stretch(definition.window, trigger.zone, due).opens_at < due + patience:
+            return False
+        if due > now + 400 * text.DAY:
+            break
+    return due is not None

@@ -239,3 +239,4 @@ parameters = named(
     matching(r"(?!TSBRIDGE_)[A-Za-z_]\w*", "is not a parameter's name: use letters, digits and _, not TSBRIDGE_*"),
     _variable,
 )
+lock_name = matching(r"\w[\w.:@/-]{0,63}", "is not a lock's name: use up to 64 letters, digits and _ . : @ / -")

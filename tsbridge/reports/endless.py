@@ -18,7 +18,7 @@ from peewee import chunked, fn
 
 from tsbridge.db import locks, lookup
 from tsbridge.db.fields import db
-from tsbridge.db.models import Run
+from tsbridge.db.models import KeptSlot, Run
 from tsbridge.db.reads import chains_around, queues_of, run_with_id, steps_of
 from tsbridge.db.selection import IDS_AT_ONCE, with_ids
 from tsbridge.db.statements import tuples
@@ -30,11 +30,12 @@ from tsbridge.states import ACTIVE, UNFINISHED, State
 
 END = "it needs the end of run {}, whose own command is waiting"
 TURN = "the job {} has one run at a time, and the one under way is waiting"
+LOCK = "it needs the lock {}, which a command that waits has"
 SLOT = "every slot of the queue {} is taken by a command that waits; put the work in another queue"
 
 
 class Need(NamedTuple):
-    kind: str  # END, TURN or SLOT, each of which says what it means to lack it
+    kind: str  # END, TURN, LOCK or SLOT, each of which says what it means to lack it
     host: str
     name: int | str
 
@@ -133,7 +134,13 @@ def _kept_by(runs: Collection[Run]) -> set[Need]:
     around = [each for run in runs for each in chains_around(run)]
     kept = {Need(END, run.host, run.id) for run in around}
     kept |= {Need(TURN, run.host, run.job) for run in around if run.job}
-    for (host, name), taken in Counter((run.host, run.queue) for run in runs).items():
+    kept |= {Need(LOCK, run.host, lock) for run in around for lock in run.definition.all_locks(run.definition.jobs.get)}
+    # A slot that is kept for a clean-up is as good as taken, unless a step of a chain has it.
+    for_clean_ups = KeptSlot.select().where(KeptSlot.chain << [run.id for run in around])
+    slots = Counter((run.host, run.queue) for run in runs)
+    of_steps = {(run.host, run.queue) for run in runs if run.parent}
+    slots.update({(each.host, each.queue) for each in for_clean_ups} - of_steps)
+    for (host, name), taken in slots.items():
         queue = queues_of(host).get(name)
         if queue and taken >= queue.definition.slots:
             kept.add(Need(SLOT, host, name))
@@ -145,7 +152,7 @@ def _needs_of_all(home: Home, ids: Collection[int]) -> set[Need]:
     for part in chunked(sorted(set(ids)), IDS_AT_ONCE):
         # Of the pending runs of one job and queue, one stands for all.
         pending = Run.select(fn.MIN(Run.id)).where(with_ids(part), Run.state == State.PENDING, Run.stop.is_null())
-        firsts = [number for (number,) in tuples(pending.group_by(Run.host, Run.queue, Run.job))]
+        firsts = [number for (number,) in tuples(pending.group_by(Run.host, Run.queue, Run.job, Run.batch))]
         runs.extend(Run.select().where(Run.id << firsts))
         runs.extend(Run.select().where(with_ids(part), Run.state << ACTIVE))
     stages = tickets.stages(home.path)
@@ -172,6 +179,7 @@ def _needs(run: Run, claimed: set[str]) -> Iterator[Need]:
 def _needs_to_start(host: str, job: str | None, definition: Definition) -> Iterator[Need]:
     if definition.skip:
         return
+    yield from (Need(LOCK, host, lock) for lock in definition.all_locks(definition.jobs.get))
     if job and definition.overlap != Overlap.ALLOW:
         yield Need(TURN, host, job)
     if definition.is_chain:

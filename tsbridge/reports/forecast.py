@@ -1,8 +1,10 @@
 """What will run when, and behind whom, if everything takes its usual time."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache
 from itertools import chain, takewhile
 
 from peewee import SQL, fn
@@ -10,13 +12,14 @@ from peewee import SQL, fn
 from tsbridge.db import tuned
 from tsbridge.db.alert_models import ONE_OFFS
 from tsbridge.db.holds import Holds
-from tsbridge.db.models import Job, Run
+from tsbridge.db.models import Job, Run, Start
 from tsbridge.db.reads import queues_of
 from tsbridge.db.statements import tuples
 from tsbridge.jobs import schedules, triggers
-from tsbridge.reports.playback import Fate, Work, play
+from tsbridge.reports.playback import Fate, Surroundings, Work, play
 from tsbridge.reports.tasks import Durations
 from tsbridge.scheduler.new_runs import new_run
+from tsbridge.scheduler.view import StoredView
 from tsbridge.states import ACTIVE, Origin, State, Waits
 from tsbridge.text import local
 
@@ -61,9 +64,8 @@ def forecast(host: str, now: float, until: float, most_due_times: int = MOST_DUE
     for job, times in due_times.items():
         entries += reader.of_schedule(job, times)
 
-    slots = {name: queue.definition.slots for name, queue in queues_of(host).items()}
     to_play = [work for _, work in entries if not (work.is_new and reader.holds.job_pause(work.name, work.run.due_at))]
-    play(to_play, slots, reader.holds, now)
+    play(to_play, reader.surroundings(), now)
     for expected, work in entries:
         expected.fate = work.fate
         expected.starts_at = local(work.starts_at)
@@ -85,6 +87,14 @@ class _Reader:
         self.until = until
         self.holds = Holds(host, now)
         self.durations = Durations(host, now)
+
+    def surroundings(self) -> Surroundings:
+        view = StoredView(self.host, self.now, self.holds, queues_of(self.host))
+        starts = defaultdict(list)
+        latest = Start.select(Start.queue, Start.at).where(Start.host == self.host)
+        for queue, time in tuples(latest.order_by(Start.at)):
+            starts[queue].append(time)
+        return Surroundings(view.queue_definitions, self.holds, cache(view.job), starts)
 
     def due_times(self, most: int) -> tuple[dict[Job, list[float]], list[str]]:
         """The jobs take turns, so that a limit cuts short only those that are due most often."""
@@ -127,7 +137,7 @@ class _Reader:
         pending = Run.select().where(Run.origin << origins, Run.waits << list(Waits), Run.host == self.host)
         runs = [*own.where(Run.state << ACTIVE, is_single), *pending.limit(MOST_WAITING)]
         for run in sorted(runs, key=lambda run: run.id):
-            if (run.not_before or 0) <= self.until:
+            if (run.not_before or 0) <= self.until or run.waits == Waits.WINDOW:
                 yield self._of_run(run)
 
     def _of_run(self, run: Run) -> Entry:
@@ -144,7 +154,7 @@ class _Reader:
             Run.job.is_null(),
             Run.step.is_null(),
             Run.host == self.host,
-            fn.COALESCE(Run.not_before, 0) <= self.until,
+            (fn.COALESCE(Run.not_before, 0) <= self.until) | (Run.waits == Waits.WINDOW),
         )
         groups = tuples(query.group_by(*kind).order_by(fn.MIN(Run.due_at), fn.MIN(Run.id)).limit(MOST_WAITING))
         for queue, batch, _, _, count, first, due_at in groups:

@@ -12,9 +12,12 @@ from itertools import count
 
 from tsbridge.db.holds import Holds
 from tsbridge.db.models import Run
+from tsbridge.jobs.definitions import Definition
+from tsbridge.jobs.queues import QueueDefinition
 from tsbridge.jobs.schedules import MOST_WAITING
 from tsbridge.scheduler import blockers, order, overlap
-from tsbridge.states import Origin, Precedence, State, Waits
+from tsbridge.scheduler.blockers import Blocker
+from tsbridge.states import DELAYS, Origin, Precedence, State, Waits
 
 NOTICEABLE_WAIT = 1.0
 LOOKAHEAD = 32
@@ -37,6 +40,7 @@ class Task:
     after: frozenset[str] = frozenset()  # the tasks of its run that must end first
     delay: float = 0
     times: int = 1
+    cleans_up: str | None = None
     is_running: bool = False  # it has its slot, and `duration` is what it has left
 
 
@@ -81,9 +85,25 @@ class _Use:
         return self.task.duration * self.times
 
 
-def play(work: Iterable[Work], slots: Mapping[str, int], holds: Holds, now: float) -> None:
+@dataclass(frozen=True)
+class Surroundings:
+    queues: Mapping[str, QueueDefinition]
+    holds: Holds
+    job: Callable[[str], Definition | None] = lambda name: None
+    starts: Mapping[str, list[float]] = field(default_factory=dict)  # the latest in each queue with a rate, in order
+
+
+def play(work: Iterable[Work], host: Surroundings, now: float) -> None:
     """Fill in what becomes of each piece of work."""
-    _Playback(slots, holds, now).play(work)
+    _Playback(host, now).play(work)
+
+
+def _keys_of_step(work: Work, task: Task) -> Definition:
+    """Those that `blocker` looks at."""
+    chain = work.run.definition
+    queues = {each.name: each.queue for each in work.tasks if each.cleans_up == task.name and each.name in work.unended}
+    window = () if work.run.is_forced else chain.window
+    return Definition(cleans_up=task.cleans_up, clean_up_queues=queues, window=window, tz=chain.tz)
 
 
 def _place(waiting: _Waiting) -> order.Place:
@@ -93,24 +113,54 @@ def _place(waiting: _Waiting) -> order.Place:
 class _Playback:
     """It is the `View` that `blocker` is asked with."""
 
-    def __init__(self, slots: Mapping[str, int], holds: Holds, now: float) -> None:
+    def __init__(self, host: Surroundings, now: float) -> None:
         self.now = now
-        self.holds = holds
-        self._slots = slots
+        self.holds = host.holds
+        self.queue_definitions = host.queues
+        self._job = host.job
+        self._starts = defaultdict(list, host.starts)
+        self._locks: dict[str, Run] = {}
+        self._keepers: dict[Run, dict[str, str]] = {}  # by chain: the queue of each clean-up that it owes
+        self._in_slots: dict[str, list[Run]] = defaultdict(list)
+        self._looks: set[float] = set()
         self._events: list[tuple[float, int, Callable[[], object]]] = []
         self._numbers = count(1 << 62)
         self._arrivals: list[float] = []
         self._unseen: list[_Waiting] = []  # these have just become ready
-        self._ready: dict[str, list[_Waiting]] = defaultdict(list)  # by queue, in order
+        self._ready: dict[str, list[_Waiting]] = defaultdict(list, {name: [] for name in host.queues})  # in order
         self._blocked: dict[str | None, list[_Waiting]] = defaultdict(list)  # by what they wait for, oldest first
         self._unfinished: dict[str | None, list[Work]] = defaultdict(list)  # by job
         self._under_way: dict[str | None, list[Run]] = defaultdict(list)
-        self._busy: dict[str, int] = defaultdict(int)
         # By queue: the uses that no longer one has followed, so that the first after any time is the longest.
         self._longest: dict[str, list[_Use]] = defaultdict(list)
 
-    def slots(self, queue: str | None) -> int:
-        return self._slots.get(queue, 1) if queue else sum(self._slots.values())
+    def _queue(self, name: str) -> QueueDefinition:
+        return self.queue_definitions.get(name) or QueueDefinition()
+
+    def _has_slot(self, queue: str) -> bool:
+        return len(self._in_slots[queue]) < self._queue(queue).slots
+
+    def job(self, name: str) -> Definition | None:
+        return self._job(name)
+
+    def is_cleaning_up(self, run: Run) -> bool:
+        return run.definition.cleans_up is not None
+
+    def holder(self, lock: str) -> Run | None:
+        return self._locks.get(lock)
+
+    def keeper(self, queue: str) -> Run | None:
+        return next((chain for chain, owed in self._keepers.items() if queue in owed.values()), None)
+
+    def may_use_kept_slot(self, run: Run) -> bool:
+        return run.precedence == Precedence.UNDER_WAY or any(chain.id == run.parent for chain in self._keepers)
+
+    def in_slots(self, queue: str) -> list[Run]:
+        return self._in_slots[queue]
+
+    def start_before(self, queue: str, later: int) -> float | None:
+        starts = self._starts[queue]
+        return starts[-1 - later] if later < len(starts) else None
 
     def under_way(self, job: str) -> list[Run]:
         return self._under_way[job]
@@ -156,6 +206,8 @@ class _Playback:
         if run.job:
             insort(earlier, work, key=lambda each: (each.run.origin == Origin.BACKFILL, each.run.id))
         work.unended = {task.name: task.times for task in work.tasks}
+        if run.state != State.PENDING or run.attempt > 1:
+            self._take_locks(run)
         if run.state == State.RUNNING:
             self._note_start(work, run.started_at or self.now)
             self._begin(work)
@@ -181,36 +233,60 @@ class _Playback:
             self._end(work)
 
     def _admit(self, waiting: _Waiting) -> None:
+        if waiting.work.is_over:
+            return
         if waiting.task and waiting.run.waits in (Waits.SLOT, None):
             insort(self._ready[waiting.task.queue], waiting, key=_place)
-        elif waiting.work.is_over or self._is_blocked(waiting):
-            return
+        elif (found := blockers.blocker(waiting.run, self)) and found.kind != Waits.SLOT:
+            self._block(waiting, found)
         elif waiting.task:
             self._end_wait(waiting)
         else:
             self._begin(waiting.work)
 
-    def _is_blocked(self, waiting: _Waiting) -> bool:
+    def _block(self, waiting: _Waiting, found: Blocker) -> None:
         run = waiting.run
-        found = blockers.blocker(run, self)
-        if found is None:
-            return False
         run.waits = found.kind
+        self._note_obstacle(waiting.work, found)
         if found.until is not None:
             self._plan(found.until, self._end_wait, waiting)
         else:
             insort(self._blocked[found.on], waiting, key=lambda each: each.run.id)
+        earlier = found.behind if found.kind == Waits.OVERLAP else None
+        if earlier and earlier.waits == Waits.SLOT and run.precedence > earlier.precedence:
+            earlier.precedence = run.precedence
+            self._ready[run.queue].sort(key=_place)
+        self._unblock_next([*blockers.things_of(run), *self._locks_kept_for(run)])
+
+    def _note_obstacle(self, work: Work, found: Blocker) -> None:
+        if work.starts_at is not None:
+            return
         if found.behind:
-            waiting.work.waits_for = found.behind.title
-            if found.behind.waits == Waits.SLOT and run.precedence > found.behind.precedence:
-                found.behind.precedence = run.precedence
-                self._ready[run.queue].sort(key=_place)
-        self._unblock_next(blockers.things_of(run))
-        return True
+            work.waits_for = found.behind.title
+        elif found.is_wanted:
+            work.waits_for = "its window" if found.kind == Waits.WINDOW else "the queue's rate"
+
+    def _stay_ready(self, waiting: _Waiting, found: Blocker) -> None:
+        self._note_obstacle(waiting.work, found)
+        if found.until and found.until not in self._looks:
+            self._looks.add(found.until)
+            self._plan(found.until, self._looks.remove, found.until)
+        if found.on:
+            self._keep_slots(waiting)
+
+    def _take_locks(self, run: Run) -> None:
+        self._locks |= dict.fromkeys(blockers.locks_of(run, self), run)
+
+    def _locks_kept_for(self, run: Run) -> list[str]:
+        return [lock for lock, holder in self._locks.items() if holder is run]
+
+    def _keep_slots(self, waiting: _Waiting) -> None:
+        if owed := waiting.run.definition.clean_up_queues:
+            self._keepers.setdefault(waiting.work.run, {}).update(owed)
 
     def _end_wait(self, waiting: _Waiting) -> None:
         run = waiting.run
-        if run.not_before is not None:
+        if run.waits in DELAYS:
             run.ready_at = self.now
         if run.waits == Waits.RETRY and not waiting.work.is_over:
             self._under_way[run.job].remove(run)
@@ -223,8 +299,18 @@ class _Playback:
             blocked = self._blocked[thing]
             while blocked and blocked[0].work.is_over:
                 blocked.pop(0)
-            if blocked and not ((found := blockers.blocker(blocked[0].run, self)) and found.on == thing):
+            if not blocked:
+                continue
+            run = blocked[0].run
+            if run.waits == Waits.LOCK and blockers.may_take_from(self._locks.get(thing, run), run, self):
+                self._locks[thing] = run
+            found = blockers.blocker(run, self)
+            if found and found.on == thing:
+                continue
+            if run.waits == Waits.OVERLAP:
                 self._give_turn(blocked.pop(0))
+            else:
+                self._end_wait(blocked.pop(0))
 
     def _give_turn(self, waiting: _Waiting) -> None:
         run = waiting.run
@@ -239,22 +325,31 @@ class _Playback:
 
     def _begin(self, work: Work) -> None:
         self._take_turn(work.run, State.RUNNING)
+        for name in work.run.definition.steps.keys() - work.unended.keys() if work.starts_at else ():
+            self._keep_slots(_Waiting(work, self._step(work, Task(work.run.queue, 0, name), True), None))
         for task in work.tasks:
             if task.is_running:
-                self._use_slot(_Waiting(work, work.run, task), task, 1)
+                run = work.run if work.run.has_command else self._step(work, task, has_ended_one=True)
+                self._use_slot(_Waiting(work, run, task), task, 1)
             elif task.after.isdisjoint(work.unended):
                 self._make_step(work, task, has_ended_one=work.starts_at is not None)
 
     def _take_turn(self, run: Run, state: State) -> None:
         run.state = state
         run.waits = None
+        self._take_locks(run)
         if run.job and run not in self._under_way[run.job]:
             self._under_way[run.job].append(run)
 
     def _make_step(self, work: Work, task: Task, has_ended_one: bool) -> None:
+        self._unseen.append(_Waiting(work, self._step(work, task, has_ended_one), task))
+
+    def _step(self, work: Work, task: Task, has_ended_one: bool) -> Run:
         chain = work.run
         step = Run(id=next(self._numbers), origin=Origin.STEP, state=State.PENDING, waits=Waits.SLOT, parent=chain.id)
-        step.definition = chain.definition
+        step.definition = _keys_of_step(work, task)
+        step.chain_job = chain.job
+        step.step = task.name
         step.due_at = chain.due_at
         step.queue = task.queue
         step.priority = chain.priority
@@ -263,35 +358,52 @@ class _Playback:
         if task.delay:
             step.waits = Waits.TIME
             step.not_before = self.now + task.delay
-        self._unseen.append(_Waiting(work, step, task))
+        return step
 
     def _fill(self, queue: str) -> bool:
         """As `dispatch` does: the free slots first, and then the spooler's line. Say whether to look again."""
         ready = self._ready[queue]
-        for waiting in ready[:LOOKAHEAD]:
+        only_steps = False
+        for place, waiting in enumerate(ready):
             run = waiting.run
-            if waiting.work.is_over or (run.state == State.PENDING and self._is_blocked(waiting)):
-                ready.remove(waiting)
-                return True
-            while waiting.task and waiting.unstarted and self._busy[queue] < self.slots(queue):
-                self._start(waiting, waiting.task)
-            if not waiting.unstarted:
-                ready.remove(waiting)
-            elif not order.may_wait_in_line(run):
+            if only_steps and run.parent is None:
+                continue
+            is_pending = run.state != State.QUEUED and not waiting.work.is_over
+            found = blockers.blocker(run, self) if is_pending else None
+            if found and found.kind in (Waits.SLOT, Waits.LOCK) and not self._has_slot(queue):
                 break
-            elif run.state == State.PENDING:
+            if found and found.kind == Waits.SLOT:
+                self._stay_ready(waiting, found)
+                only_steps |= run.parent is None
+            elif found or waiting.work.is_over:
+                del ready[place]
+                if found:
+                    self._block(waiting, found)
+                return True
+            elif waiting.task and self._has_slot(queue):
+                self._start(waiting, waiting.task)
+                if not waiting.unstarted:
+                    del ready[place]
+                return True
+            elif place >= LOOKAHEAD or not order.may_wait_in_line(run, self._queue(queue)):
+                break
+            elif is_pending:
                 self._take_turn(run, State.QUEUED)
-        return bool(ready) and self._busy[queue] < self.slots(queue)
+        return False
 
     def _start(self, waiting: _Waiting, task: Task) -> None:
         work = waiting.work
         if work.starts_at is None:
             self._note_who_was_in_the_way(work, task.queue, since=waiting.run.ready_at)
             self._note_start(work, self.now)
-            self._take_turn(work.run, State.RUNNING)
+            if work.run.has_command and waiting.unstarted == 1:
+                self._take_turn(work.run, State.RUNNING)
+        self._take_locks(waiting.run)
         times = self._in_a_row(waiting, task)
         waiting.unstarted -= times
         self._use_slot(waiting, task, times)
+        if self._queue(task.queue).rate:
+            self._starts[task.queue].append(self.now)
 
     def _note_start(self, work: Work, time: float) -> None:
         work.fate = Fate.RUNS
@@ -300,28 +412,36 @@ class _Playback:
     def _note_who_was_in_the_way(self, work: Work, queue: str, since: float) -> None:
         longest = self._longest[queue]
         place = bisect_right(longest, since, key=lambda use: use.ends_at)
-        if self.now - since >= NOTICEABLE_WAIT and place < len(longest):
+        is_held_up_otherwise = work.waits_for and not (place < len(longest) and longest[-1].ends_at == self.now)
+        if self.now - since >= NOTICEABLE_WAIT and place < len(longest) and not is_held_up_otherwise:
             work.waits_for = longest[place].waiting.work.name
 
     def _in_a_row(self, waiting: _Waiting, task: Task) -> int:
         """A batch keeps a slot until other work arrives, so that its size does not decide the cost of playing it."""
-        if waiting.unstarted == 1:
+        queue = self._queue(task.queue)
+        if waiting.unstarted == 1 or queue.rate:
             return 1
-        share = math.ceil(waiting.unstarted / (2 * self.slots(task.queue)))
+        share = math.ceil(waiting.unstarted / (2 * queue.slots))
         later = bisect_left(self._arrivals, math.nextafter(self.now, math.inf))
         free_for = self._arrivals[later] - self.now if later < len(self._arrivals) else math.inf
+        free_for = min(free_for, (blockers.open_until(waiting.run, self.now) or math.inf) - self.now)
         if share * task.duration <= free_for:
             return share
         return max(1, math.ceil(free_for / task.duration))
 
     def _use_slot(self, waiting: _Waiting, task: Task, times: int) -> None:
-        self._busy[task.queue] += 1
+        self._in_slots[task.queue].append(waiting.run)
+        self._keep_slots(waiting)
         use = _Use(waiting, task, times, self.now + task.duration * times)
         self._plan(use.ends_at, self._free_slot, use)
 
     def _free_slot(self, use: _Use) -> None:
         work, name = use.waiting.work, use.task.name
-        self._busy[use.task.queue] -= 1
+        self._in_slots[use.task.queue].remove(use.waiting.run)
+        if owed := self._keepers.get(work.run):
+            owed.pop(name, None)
+            if not owed:
+                del self._keepers[work.run]
         longest = self._longest[use.task.queue]
         while longest and longest[-1].length <= use.length:
             longest.pop()
@@ -345,4 +465,7 @@ class _Playback:
             self._unfinished[run.job].remove(work)
         if run in self._under_way[run.job]:
             self._under_way[run.job].remove(run)
-        self._unblock_next(blockers.things_of(run))
+        locks = self._locks_kept_for(run)
+        for lock in locks:
+            del self._locks[lock]
+        self._unblock_next([*blockers.things_of(run), *locks])

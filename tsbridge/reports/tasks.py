@@ -92,7 +92,9 @@ class Durations:
                 named = [*written.after, written.cleans_up] if written.cleans_up else written.after
                 after.update(map(chain.definition.step_name, named))
             duration = _or_unknown(self._usual_of_step(job, step)) if step.started_at else 0
-            yield Task(step.queue, duration, step.step, frozenset(after.intersection(earlier)), step.delayed)
+            delay = step.delayed if step.cause.delayed_until else 0
+            undone = chain.definition.step_name(written.cleans_up) if written and written.cleans_up else None
+            yield Task(step.queue, duration, step.step, frozenset(after.intersection(earlier)), delay, 1, undone)
             earlier.append(step.step)
 
     def _usual_of_step(self, job: str, step: Run) -> float | None:

@@ -4,34 +4,40 @@ It is pure: all that it knows of other runs comes from a `View`, which reads the
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from tsbridge.db.holds import Holds
 from tsbridge.db.models import Hold, Run
-from tsbridge.jobs.definitions import Overlap
-from tsbridge.states import Origin, Precedence, State, Waits
-from tsbridge.text import span
+from tsbridge.jobs import windows
+from tsbridge.jobs.definitions import Definition, Overlap
+from tsbridge.jobs.queues import QueueDefinition
+from tsbridge.states import ACTIVE, Origin, Precedence, State, Waits
+from tsbridge.text import span, stamp, zone
 
 MOST_CHAINS = 100  # of one job at once, beyond the host's slots
+RATE_MARGIN = 0.02  # a command starts a moment after the time that is recorded
 
 
 @dataclass(frozen=True)
 class Blocker:
-    kind: Waits
+    kind: Waits  # with SLOT it stays in the ready order, since the same holds up the runs behind it
     words: str
     on: str | None = None  # the thing that is waited for, by a name that `things_of` gives too
     behind: Run | None = None  # the run in the way
     until: float | None = None  # when it ends by itself
+    is_wanted: bool = False  # the user has asked for this wait, so it makes nothing overdue
 
 
 class View(Protocol):
     now: float
     holds: Holds
 
-    def slots(self, queue: str | None) -> int:
-        """Of one queue, or of all."""
+    @property
+    def queue_definitions(self) -> Mapping[str, QueueDefinition]: ...
+
+    def job(self, name: str) -> Definition | None: ...
 
     def under_way(self, job: str) -> Sequence[Run]:
         """Its runs that have been handed over, or wait for a further attempt, the oldest first."""
@@ -42,13 +48,46 @@ class View(Protocol):
     def is_cut_off_around(self, clean_up: Run) -> bool:
         """Whether the chains around it are still stopping other steps."""
 
+    def is_cleaning_up(self, run: Run) -> bool:
+        """Whether it is a clean-up, or a step of a chain that is one."""
+
+    def holder(self, lock: str) -> Run | None:
+        """The run that has the lock, or for which it is kept."""
+
+    def keeper(self, queue: str) -> Run | None:
+        """A chain for whose clean-up a slot of the queue is kept."""
+
+    def may_use_kept_slot(self, run: Run) -> bool:
+        """Whether it is part of a chain that is under way, or for which a slot is kept."""
+
+    def in_slots(self, queue: str) -> Sequence[Run]:
+        """The commands that have been handed over."""
+
+    def start_before(self, queue: str, later: int) -> float | None:
+        """The time of the start after which there have been this many more. One that is to come counts as now."""
+
 
 def blocker(run: Run, view: View) -> Blocker | None:
     """For a run that has not started. None means that it needs nothing but a slot."""
-    for check in (_delay, _cut_off, _restore, _job_pause, _overlap, _queue_pause):
+    for check in (*_AT_ANY_TIME, _lock, _slot_for_clean_up, _kept_slot, _rate):
         if found := check(run, view):
             return found
     return None
+
+
+def locks_of(run: Run, view: View) -> list[str]:
+    """A chain has its steps' locks against all others, so a step needs its own only against the chain's other steps."""
+    definition = run.definition
+    if not definition.lock and not definition.steps:
+        return []
+    names = definition.all_locks(definition.jobs.get if "jobs" in definition.written else view.job)
+    return [f"lock {name} {run.parent or 0}" for name in sorted(names)]
+
+
+def open_until(run: Run, now: float) -> float | None:
+    """The end of its window, if it has to start within one."""
+    stretch = _stretch(run, now)
+    return stretch.closes_at if stretch else None
 
 
 def things_of(run: Run) -> list[str]:
@@ -67,7 +106,7 @@ def turn_of(job: str, is_backfill: bool) -> str:
 def _delay(run: Run, view: View) -> Blocker | None:
     if run.waits == Waits.LIST:
         return Blocker(Waits.LIST, "its list is still being stored")
-    if run.not_before is None or run.not_before <= view.now:
+    if run.waits not in (Waits.TIME, Waits.RETRY) or run.not_before is None or run.not_before <= view.now:
         return None
     if run.waits == Waits.RETRY:
         return Blocker(Waits.RETRY, f"attempt {run.attempt} in {span(run.not_before - view.now)}", until=run.not_before)
@@ -129,8 +168,85 @@ def _limit_of_overlap(run: Run, under_way: list[Run], view: View) -> Run | None:
     under_way = [other for other in under_way if other.waits != Waits.RETRY]
     most = math.inf
     if not run.has_command:  # a chain takes no slot, so it needs a limit of its own
-        most = MOST_CHAINS + view.slots(None)
+        most = MOST_CHAINS + sum(queue.slots for queue in view.queue_definitions.values())
     elif run.origin == Origin.SCHEDULE:  # more could not run anyway, and a pile of them would go before all other work
         under_way = [other for other in under_way if other.origin == Origin.SCHEDULE]
-        most = view.slots(run.queue)
+        most = _queue(view, run.queue).slots
     return under_way[0] if len(under_way) >= most else None
+
+
+def _queue(view: View, name: str) -> QueueDefinition:
+    return view.queue_definitions.get(name) or QueueDefinition()
+
+
+def _stretch(run: Run, now: float) -> windows.Stretch | None:
+    if not run.definition.window or run.is_forced or run.precedence == Precedence.UNDER_WAY:
+        return None
+    return windows.next_stretch(run.definition.window, zone(run.definition.tz), now)
+
+
+def _window(run: Run, view: View) -> Blocker | None:
+    stretch = _stretch(run, view.now)
+    if stretch is None or stretch.opens_at <= view.now:
+        return None
+    words = f"its window opens in {span(stretch.opens_at - view.now)}, at {stamp(stretch.opens_at)}"
+    return Blocker(Waits.WINDOW, words, until=stretch.opens_at, is_wanted=True)
+
+
+_AT_ANY_TIME = (_delay, _cut_off, _restore, _job_pause, _overlap, _window, _queue_pause)
+
+
+def _lock(run: Run, view: View) -> Blocker | None:
+    for lock in locks_of(run, view):
+        holder = view.holder(lock)
+        if holder and not may_take_from(holder, run, view):
+            words = f"needs the lock {lock.split()[1]}, behind run {holder.id} ({holder.title})"
+            return Blocker(Waits.LOCK, words, lock, holder)
+    return None
+
+
+def may_take_from(holder: Run, run: Run, view: View) -> bool:
+    """A lock that is only kept for a run goes to an older one, and to any while that run could not use it."""
+    if holder.id == run.id:
+        return True
+    if holder.state in ACTIVE or holder.attempt > 1:
+        return False
+    return run.id < holder.id or any(check(holder, view) for check in _AT_ANY_TIME)
+
+
+def _in_ordinary_slots(queue: str, run: Run, view: View) -> list[Run]:
+    return [other for other in view.in_slots(queue) if other.id != run.id and not view.may_use_kept_slot(other)]
+
+
+def _slot_for_clean_up(run: Run, view: View) -> Blocker | None:
+    """A step does not start while other work has every slot of its clean-up's queue."""
+    for queue in run.definition.clean_up_queues.values():
+        if run.state != State.PENDING or (run.has_command and queue == run.queue):
+            continue
+        others = _in_ordinary_slots(queue, run, view)
+        if len(others) >= _queue(view, queue).slots:
+            words = f"needs a slot in {queue} for its clean-up, behind run {others[0].id} ({others[0].title})"
+            return Blocker(Waits.SLOT, words, queue, others[0])
+    return None
+
+
+def _kept_slot(run: Run, view: View) -> Blocker | None:
+    keeper = view.keeper(run.queue)
+    if keeper is None or not run.has_command or view.may_use_kept_slot(run):
+        return None
+    if len(_in_ordinary_slots(run.queue, run, view)) + 1 < _queue(view, run.queue).slots:
+        return None
+    words = f"needs a slot in {run.queue}, where one is kept for the clean-up of run {keeper.id} ({keeper.title})"
+    return Blocker(Waits.SLOT, words, behind=keeper)
+
+
+def _rate(run: Run, view: View) -> Blocker | None:
+    rates = _queue(view, run.queue).rate
+    if not rates or not run.has_command or run.state != State.PENDING or view.is_cleaning_up(run):
+        return None
+    latest = [(view.start_before(run.queue, rate.starts - 1), rate) for rate in rates]
+    until, rate = max((start + rate.seconds + RATE_MARGIN if start else 0, rate) for start, rate in latest)
+    if until <= view.now:
+        return None
+    words = f"the queue {run.queue} is at its rate of {rate.written} for {span(until - view.now)} more"
+    return Blocker(Waits.SLOT, words, until=until, is_wanted=True)

@@ -10,6 +10,7 @@ from tsbridge.home import cron_environment
 from tsbridge.jobs import sbatch
 from tsbridge.localtime import host_zone
 from tsbridge.runner.tickets import Command
+from tsbridge.scheduler.blockers import open_until
 from tsbridge.scheduler.chains import driver
 from tsbridge.scheduler.context import Cycle
 from tsbridge.spoolers.protocol import Spooler
@@ -17,7 +18,7 @@ from tsbridge.text import zone
 
 
 def commands_of(cycle: Cycle, runs: list[Run], spooler: Spooler) -> list[Command]:
-    maker = CommandMaker(cycle.home.path, spooler)
+    maker = CommandMaker(cycle.home.path, spooler, cycle.now)
     commands = []
     for run in runs:
         with cycle.handling(run):
@@ -28,7 +29,8 @@ def commands_of(cycle: Cycle, runs: list[Run], spooler: Spooler) -> list[Command
 class CommandMaker:
     """It lasts for one ticket."""
 
-    def __init__(self, home: str, spooler: Spooler) -> None:
+    def __init__(self, home: str, spooler: Spooler, now: float) -> None:
+        self._now = now
         self._base = cron_environment()
         self._of_queue = sbatch.exported(spooler.definition.sbatch)
         self._shared = {"TSBRIDGE_HOME": home, **spooler.variables}
@@ -54,7 +56,7 @@ class CommandMaker:
             stdin=definition.stdin,
             timeout=definition.timeout,
             grace=definition.grace,
-            deadline=run.expires_at,
+            deadline=min(filter(None, [run.expires_at, open_until(run, self._now)]), default=None),
             max_output=definition.max_output,
             ok_codes=definition.ok_codes,
             is_step=run.parent is not None,

@@ -1,5 +1,6 @@
 """What all the parts of one cycle share, and its transaction."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -61,6 +62,8 @@ class Cycle:
         self.alerts = Alerter(home, self.host, self.now, self.holds)
         self.errors: dict[str, str] = {}  # what each queue's spooler has refused in this cycle
         self.ended_steps: dict[int, list[Run]] = defaultdict(list)  # by their chains, which have yet to hear of them
+        self.look_again_at = math.inf  # when a rate next lets a run start
+        self.blocked = 0  # how many runs it has blocked
         self.has_handed_over = False
         self.has_more = False  # another cycle should follow at once
         self.is_clearing = False  # very many runs must end, which will take many cycles
@@ -79,7 +82,8 @@ class Cycle:
             self.renew_view()
 
     def renew_view(self) -> None:
-        self.view = StoredView(self.host.name, self.now, self.holds, self.queues)
+        starting = [run for run in self.view.starting if run.ended_at is None]
+        self.view = StoredView(self.host.name, self.now, self.holds, self.queues).with_started(starting)
 
     def spooler(self, queue: str) -> Spooler:
         return self._make_spooler(self.home, self.queue(queue))

@@ -19,7 +19,7 @@ from tsbridge.db.fields import Damaged
 from tsbridge.db.models import Host, Run
 from tsbridge.home import Home
 from tsbridge.runner import receipts
-from tsbridge.scheduler import admission, exits, faults, restore, results, stops
+from tsbridge.scheduler import admission, exits, faults, reservations, restore, results, stops
 from tsbridge.scheduler.chains import deadlocks, driver
 from tsbridge.scheduler.context import Cycle, MakeSpooler, RunFault, spooler_of
 from tsbridge.scheduler.dispatch import Pace, dispatch
@@ -60,6 +60,7 @@ class Scheduler:
         self._make_spooler = make_spooler
         self._poller = Poller(home, make_spooler)
         self._pace = Pace()
+        self._was_clearing = False
         self._signalled: set[tuple[int, str | None]] = set()
 
     def run_cycle(self, force_poll: bool = False, before: Task | None = None) -> CycleResult:
@@ -108,6 +109,8 @@ class Scheduler:
                 before(cycle)
             admission.end_delays_and_holds(cycle)
             if force:
+                reservations.forget_ended(host.name)
+            if force or self._was_clearing:
                 admission.look_again(cycle)
             _process_ready(cycle, stopper)
             queues = list(cycle.queues.values())
@@ -115,6 +118,7 @@ class Scheduler:
             if cycle.may_be_deadlocked or force:
                 deadlocks.break_one(cycle)
             cycle.alerts.remind()
+        self._was_clearing = cycle.is_clearing
         self._signal(cycle, stopper.in_hand)
         # A cluster may be slow to answer, so it goes last.
         for handover in sorted(handovers, key=lambda handover: handover.spooler.needs_polling):
@@ -151,11 +155,13 @@ def _move_chains_on(cycle: Cycle) -> bool:
 
 def _begin_chains(cycle: Cycle) -> bool:
     for queue in list(cycle.queues.values()):
-        runs = list(islice(admission.ready(cycle, queue, has_command=False, expected=CHAINS_AT_ONCE), CHAINS_AT_ONCE))
-        for run in runs:
+        has_begun = False
+        for run in islice(admission.ready(cycle, queue, has_command=False, expected=CHAINS_AT_ONCE), CHAINS_AT_ONCE):
             with cycle.handling(run):
+                reservations.take(cycle, run)
                 driver.begin(cycle, run)
-        if runs:
+            has_begun = True
+        if has_begun:
             cycle.renew_view()
             return True
     return False
@@ -197,6 +203,7 @@ def _needs_polling(handover: Handover) -> bool:
 def _next_timer(cycle: Cycle) -> float:
     values = {"host": cycle.host.name, "now": cycle.now, "horizon": cycle.now + NEXT_TICK}
     times = [each for (each,) in tuned.TIMERS.tuples(**values)]
+    times.append(cycle.look_again_at)
     times += [hold.until for hold in cycle.holds.all]
     times += [queue.retry_at for queue in cycle.queues.values() if cycle.backing_off(queue) and not queue.error]
     return min((each for each in times if each is not None and each > cycle.now), default=math.inf)

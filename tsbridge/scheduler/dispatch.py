@@ -55,9 +55,10 @@ def dispatch(cycle: Cycle, queue: Queue, load: Load, pace: Pace) -> Handover:
     kept = set()
     for runs in _in_order(cycle, queue, spooler, unclaimed, free, pace):
         first = runs[0]
-        if first.token is None and (free > 0 or (may_wait_in_line(first) and -free < room)):
+        may_wait = may_wait_in_line(first, queue.definition)
+        if first.token is None and (free > 0 or (may_wait and -free < room)):
             handover.add(runs, has_slot=free > 0)
-        elif first.token and (free > 0 or (may_wait_in_line(first) and not handover.new_workers)):
+        elif first.token and (free > 0 or (may_wait and not handover.new_workers)):
             kept.add(first.id)
         else:
             handover.is_backlogged = True
@@ -96,7 +97,7 @@ def _in_order(
         return place_of(runs[0])
 
     size = _ticket_size(queue, free, pace)
-    ready = admission.ready(cycle, queue, has_command=True, expected=max(free, 0) * size + 1)
+    ready = admission.ready(cycle, queue, has_command=True, expected=max(free, 0) * size + 1, has_slot=free > 0)
     return heapq.merge(sorted(([run] for run in unclaimed), key=place), _grouped(ready, size, spooler), key=place)
 
 
@@ -112,7 +113,7 @@ def _ticket_size(queue: Queue, free: int, pace: Pace) -> int:
 def _grouped(ready: Iterator[Run], size: int, spooler: Spooler) -> Iterator[list[Run]]:
     group: list[Run] = []
     for run in ready:
-        may_share = run.origin == Origin.ONE_OFF and spooler.may_share(run.definition)
+        may_share = run.origin == Origin.ONE_OFF and not run.definition.lock and spooler.may_share(run.definition)
         if group and not (may_share and run.priority == group[0].priority and run.id > group[-1].id):
             yield group
             group = []

@@ -110,5 +110,5 @@ def _start_of(run: Run) -> float:
     if run.expires_at and run.definition.deadline:
         return run.expires_at - run.definition.deadline
     if run.origin == Origin.SCHEDULE:
-        return run.not_before or run.due_at
+        return (run.waits == Waits.TIME and run.not_before) or run.due_at
     return run.ready_at

@@ -1,6 +1,7 @@
 """The order in which ready runs start, for the cycle and the forecast."""
 
 from tsbridge.db.models import Run
+from tsbridge.jobs.queues import QueueDefinition
 from tsbridge.states import Precedence
 
 Place = tuple[int, int, float, int]
@@ -16,6 +17,8 @@ def after_waiting(run: Run) -> int:
     return Precedence.ORDINARY.value if run.precedence == Precedence.SCHEDULED else run.precedence
 
 
-def may_wait_in_line(run: Run) -> bool:
+def may_wait_in_line(run: Run, queue: QueueDefinition) -> bool:
     """In the spooler's own line: only if nothing can come up that the scheduler would have to decide first."""
-    return run.job is not None and run.parent is None and not run.is_catching_up
+    if run.job is None or run.parent is not None or run.is_catching_up:
+        return False
+    return not (run.definition.lock or run.definition.window or queue.rate)

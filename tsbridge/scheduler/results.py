@@ -4,7 +4,7 @@ from tsbridge.db import statements, tuned
 from tsbridge.db.models import Attempt, Run
 from tsbridge.runner import records, step_outputs, tickets
 from tsbridge.runner.tickets import Result
-from tsbridge.scheduler import outcomes, transitions
+from tsbridge.scheduler import outcomes, reservations, transitions
 from tsbridge.scheduler.context import Cycle
 from tsbridge.scheduler.survey import Claimed, Survey
 from tsbridge.scheduler.transitions import Outcome
@@ -50,6 +50,7 @@ def _record_claimed(cycle: Cycle, claimed: Claimed) -> None:
         is_current = current is not None and run.id == current.run
         if ticket.claim and ticket.claim.ts_id is not None:
             run.ts_id = ticket.claim.ts_id
+        was_queued = run.state == State.QUEUED
         if run.id in ticket.results:
             endings.append(_ending(cycle, claimed.token, run, ticket.results[run.id]))
         elif rest_never_starts and not is_current:
@@ -59,6 +60,8 @@ def _record_claimed(cycle: Cycle, claimed: Claimed) -> None:
         elif current and is_current and run.state == State.QUEUED:
             transitions.mark_running(run, current.time)
             _note_progress(cycle, run.queue)
+        if was_queued and run.started_at:
+            reservations.note_start(cycle, run, run.started_at)
     transitions.mark_pending(unstarted)
     if endings:
         transitions.end_attempts(cycle, endings)

@@ -6,7 +6,7 @@ from tsbridge.db import locks, tuned
 from tsbridge.db.models import Run
 from tsbridge.home import Home
 from tsbridge.runner import tickets
-from tsbridge.scheduler import results, transitions
+from tsbridge.scheduler import admission, results, transitions
 from tsbridge.scheduler.chains import driver
 from tsbridge.scheduler.context import Cycle
 from tsbridge.scheduler.transitions import Outcome
@@ -56,6 +56,7 @@ class Stopper:
         if not ids:
             return found
         transitions.cancel_waiting_one_offs(self._cycle.host.name, min(ids), MOST_CANCELLED_AT_ONCE, self._cycle.now)
+        admission.look_again(self._cycle)  # they may have had locks
         if may_be_more or max(ids) - min(ids) >= MOST_CANCELLED_AT_ONCE:
             self._is_full = True
         return [run for run in found if run.id not in ids]

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 from peewee import Case, Expression
 
 from tsbridge.db import statements, tuned
-from tsbridge.db.models import Attempt, Run
+from tsbridge.db.models import Attempt, Run, Start
 from tsbridge.jobs.definitions import Definition
-from tsbridge.scheduler import blockers, earlier, order
+from tsbridge.scheduler import blockers, earlier, order, reservations
 from tsbridge.scheduler.blockers import Blocker
 from tsbridge.states import ACTIVE, DELAYS, RETRIED, Origin, Precedence, SkippedBy, State, Waits, exit_status
 
@@ -74,19 +74,21 @@ def release_list(*which: Expression) -> int:
 # Waiting
 
 
-def block(run: Run, blocker: Blocker) -> None:
+def block(run: Run, blocker: Blocker, now: float) -> None:
     """No cycle looks at it again until it is unblocked."""
+    if blocker.kind in DELAYS and blocker.until:
+        statements.change(run, not_before=blocker.until, delayed=run.delayed + blocker.until - now)
     statements.change(run, waits=blocker.kind, waits_on=blocker.on)
 
 
 def unblock(*which: Expression) -> None:
     """Have the next cycle look at these runs again."""
-    Run.update(waits=Waits.SLOT, waits_on=None).where(*which).execute()
+    Run.update(waits=Waits.SLOT, waits_on=None, not_before=None).where(*which).execute()
 
 
 def unblock_job(host: str, job: str) -> None:
     """For when the job has changed, and with it all that its runs may wait for."""
-    kinds = [kind for kind in Waits if kind not in (Waits.SLOT, Waits.LIST, *DELAYS)]
+    kinds = [kind for kind in Waits if kind not in (Waits.SLOT, Waits.LIST, Waits.TIME, Waits.RETRY)]
     unblock(Run.job == job, Run.waits << kinds, Run.host == host)
 
 
@@ -98,14 +100,15 @@ def shift_delays(host: str, seconds: float) -> None:
     """Those that began under a clock that has been set back since. A time that the user named stays."""
     is_delayed = (Run.waits == Waits.RETRY) | ((Run.waits == Waits.TIME) & (Run.origin == Origin.STEP))
     Run.update(not_before=Run.not_before - seconds).where(is_delayed, Run.host == host).execute()
+    Start.update(at=Start.at - seconds).where(Start.host == host).execute()
 
 
 def end_first_delay(step: int, now: float) -> None:
     Run.update(not_before=now).where(Run.id == step, Run.attempt == 1, Run.not_before.is_null(False)).execute()
 
 
-def add_delay(chain: Run, seconds: float) -> None:
-    statements.change(chain, delayed=chain.delayed + seconds)
+def add_delay(run: Run, seconds: float) -> None:
+    statements.change(run, delayed=run.delayed + seconds)
 
 
 def set_expiry(run: Run, time: float | None) -> None:
@@ -156,6 +159,8 @@ def mark_pending(runs: Sequence[Run]) -> None:
         _move(run, State.PENDING)
         run.waits = Waits.SLOT
         run.token = run.ts_id = run.started_at = None
+        if run.parent and run.attempt == 1:
+            reservations.release_slots(run.parent, run.definition.clean_up_queues)
     statements.save_all(runs, "state", "waits", "token", "ts_id", "started_at")
     for host, job in {(run.host, run.job) for run in runs if run.job}:
         # A run that waited for this one may be the more urgent, now that this one has not started after all.
@@ -303,6 +308,7 @@ def _take_outcome(run: Run, outcome: Outcome) -> None:
 def _make_known(cycle: "Cycle", run: Run) -> None:
     """Tell those who wait for the run's end: its job's next run, its chain, and the people who are alerted."""
     cycle.note_change(blockers.things_of(run))
+    reservations.release_locks(cycle, run)
     if run.parent:
         cycle.ended_steps[run.parent].append(run)
         cycle.alerts.step_ended(run)

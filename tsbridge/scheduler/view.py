@@ -1,13 +1,17 @@
 """What the database says of a host's unfinished runs, as `blocker` asks for it."""
 
-from collections import defaultdict
+from collections.abc import Collection
 from copy import copy
 from functools import cached_property
 
 from tsbridge.db import tuned
 from tsbridge.db.holds import Holds
-from tsbridge.db.models import Queue, Run
+from tsbridge.db.models import Job, KeptSlot, Queue, Run
+from tsbridge.db.reads import chains_around
+from tsbridge.jobs.definitions import Definition
+from tsbridge.jobs.queues import QueueDefinition
 from tsbridge.scheduler.blockers import turn_of
+from tsbridge.states import Precedence, State
 
 
 class StoredView:
@@ -26,19 +30,57 @@ class StoredView:
         other.starting = self.starting + runs
         return other
 
-    def slots(self, queue: str | None) -> int:
-        return sum(each.definition.slots for name, each in self.queues.items() if queue in (None, name))
+    @property
+    def queue_definitions(self) -> dict[str, QueueDefinition]:
+        return {name: queue.definition for name, queue in self.queues.items()}
+
+    def job(self, name: str) -> Definition | None:
+        job: Job | None = Job.get_or_none(Job.name == name, Job.host == self.host)
+        return job.definition if job else None
 
     @cached_property
-    def _active(self) -> dict[str | None, list[Run]]:
-        by_job = defaultdict(list)
-        for run in sorted(tuned.ACTIVE_RUNS.rows(host=self.host), key=lambda run: run.id):
-            by_job[run.job].append(run)
-        return by_job
+    def _stored_active(self) -> dict[int, Run]:
+        return {run.id: run for run in sorted(tuned.ACTIVE_RUNS.rows(host=self.host), key=lambda run: run.id)}
+
+    @property
+    def _active(self) -> Collection[Run]:
+        return (self._stored_active | {run.id: run for run in self.starting}).values()
 
     def under_way(self, job: str) -> list[Run]:
-        starting = [run for run in self.starting if run.job == job and run not in self._active[job]]
-        return self._active[job] + starting + tuned.RETRYING.rows(host=self.host, job=job)
+        return [run for run in self._active if run.job == job] + tuned.RETRYING.rows(host=self.host, job=job)
+
+    def in_slots(self, queue: str) -> list[Run]:
+        return [run for run in self._active if run.queue == queue and run.has_command]
+
+    def holder(self, lock: str) -> Run | None:
+        run = tuned.HOLDER_OF_LOCK.first(host=self.host, name=lock)
+        return run if run and run.ended_at is None else None
+
+    @cached_property
+    def _kept_slots(self) -> list[KeptSlot]:
+        return [kept for kept in tuned.KEPT_SLOTS.rows(host=self.host) if kept.chain in self._stored_active]
+
+    def keeper(self, queue: str) -> Run | None:
+        return next((self._stored_active[kept.chain] for kept in self._kept_slots if kept.queue == queue), None)
+
+    def may_use_kept_slot(self, run: Run) -> bool:
+        return run.precedence == Precedence.UNDER_WAY or self.is_in_keeper(run)
+
+    def is_in_keeper(self, run: Run) -> bool:
+        chain = self._stored_active.get(run.parent or 0)
+        if chain is None:
+            return False
+        return any(kept.chain == chain.id for kept in self._kept_slots) or self.is_in_keeper(chain)
+
+    def is_cleaning_up(self, run: Run) -> bool:
+        return any(each.definition.cleans_up for each in chains_around(run))
+
+    def start_before(self, queue: str, later: int) -> float | None:
+        to_come = sum(run.state != State.RUNNING for run in self.in_slots(queue))
+        if later < to_come:
+            return self.now
+        start = tuned.EARLIER_START.first(host=self.host, queue=queue, later=later - to_come)
+        return start.at if start else None
 
     def next_to_start(self, job: str) -> Run | None:
         for is_backfill in (False, True):

@@ -7,11 +7,12 @@ from tsbridge.db.models import Queue, Run
 from tsbridge.errors import Unavailable
 from tsbridge.runner import tickets
 from tsbridge.runner.tickets import Command
-from tsbridge.scheduler import restore, transitions
+from tsbridge.scheduler import reservations, restore, transitions
 from tsbridge.scheduler.commands import commands_of
 from tsbridge.scheduler.context import Cycle
 from tsbridge.scheduler.survey import IdleWorker, Load
 from tsbridge.spoolers.protocol import Spooler
+from tsbridge.states import Origin
 
 
 class NewWorker(NamedTuple):
@@ -42,6 +43,9 @@ class Handover:
         is_shared = may_share_worker(first, self.spooler)
         commands = commands_of(cycle, runs, self.spooler)
         restore.count_handover(cycle)
+        reservations.take(cycle, first)
+        if self.queue.definition.rate and first.origin != Origin.ONE_OFF:  # that wait is not the run's slowness
+            transitions.add_delay(first, max(0, cycle.now - first.ready_at))
         idle = next((worker for worker in self.load.idle if worker.is_reusable), None)
         if idle and is_shared and has_slot:
             token = tickets.later_token(idle.claim.worker_token)

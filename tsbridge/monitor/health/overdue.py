@@ -42,6 +42,7 @@ class Unserved(NamedTuple):
 def find(work: Snapshot) -> list[Overdue]:
     late = [run for run in [*work.running, *work.waiting] if _is_late(work, run)]
     late += [run for run in work.waiting if _is_starved(work, run)]
+    late = [run for run in late if not work.waits_as_asked(run)]
     work.suspect(late)
     stuck = {run for run in work.waiting if _is_stuck(work, run)}
 
@@ -109,7 +110,9 @@ def _is_passed_over(work: Snapshot, run: Run) -> bool:
     if run.state == State.PENDING and run.waits != Waits.SLOT:
         return False
     waited = work.now - run.ready_at - time_held(durations.pauses_of(run, work.holds), run.ready_at, work.now)
-    if waited < max(DAY, _written_limit(work, run) or 0) or work.holds.queue_pause(run.queue, work.now):
+    if waited < max(DAY, _written_limit(work, run) or 0) or work.wait_of(run).is_wanted:
+        return False
+    if work.holds.queue_pause(run.queue, work.now):
         return False
     if any(other.queue == run.queue and _rank(other) <= _rank(run) for other in work.running if other.has_command):
         return False

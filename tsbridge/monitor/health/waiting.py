@@ -9,14 +9,14 @@ from peewee import SQL, fn
 from tsbridge.db import tuned
 from tsbridge.db.holds import Holds
 from tsbridge.db.models import Queue, Run
-from tsbridge.db.reads import queues_of
+from tsbridge.db.reads import queues_of, run_with_id
 from tsbridge.db.statements import tuples
 from tsbridge.scheduler.blockers import blocker
 from tsbridge.scheduler.view import StoredView
 from tsbridge.states import ACTIVE, Origin, State, Waits
 
 OF_JOBS = (Origin.SCHEDULE, Origin.REQUEST, Origin.BACKFILL)
-IN_LINE = (Waits.SLOT, Waits.OVERLAP)
+IN_LINE = (Waits.SLOT, Waits.OVERLAP, Waits.LOCK)
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Wait:
     reason: str
     behind: Run | None = None
     is_explained: bool = True  # if not, the run should start at any moment
+    is_wanted: bool = False  # it is for a window or a rate
 
 
 class Snapshot:
@@ -60,7 +61,8 @@ class Snapshot:
         """Those that have waited longest, of each job and of each queue. If these move, the rest do."""
         runs = [run for run in self.active if run.state == State.QUEUED]
         runs += [run for run in tuned.OLDEST_OF_JOBS.rows() if run.host == self.host]
-        runs += tuned.OLDEST_ONE_OFF.rows(host=self.host)
+        for waits in (Waits.SLOT, Waits.LOCK):
+            runs += tuned.OLDEST_ONE_OFF.rows(host=self.host, waits=waits.value)
         runs += tuned.LONGEST_PAST_ITS_TIME.rows(host=self.host, now=self.now)
         for queue in self.backlog:
             for has_command in (True, False):
@@ -87,7 +89,8 @@ class Snapshot:
 
     def wait_of(self, run: Run) -> Wait:
         if found := blocker(run, self.view):
-            return Wait(found.words, found.behind and tuned.RUN_BY_ID.first(id=found.behind.id))
+            behind = run_with_id(found.behind.id) if found.behind else None
+            return Wait(found.words, behind, is_wanted=found.is_wanted)
         return self._wait_for_slot(run)
 
     def _wait_for_slot(self, run: Run) -> Wait:
@@ -115,6 +118,11 @@ class Snapshot:
             holders.sort(key=lambda run: (run.id not in self.suspects, run.started_at or self.now))
             self._holders[queue.name] = holders
         return self._holders[queue.name]
+
+    def waits_as_asked(self, run: Run) -> bool:
+        """Whether it is a window or a rate that holds it up in the end."""
+        culprit = self.in_the_way_of(run)
+        return culprit.state == State.PENDING and self.wait_of(culprit).is_wanted
 
     def in_the_way_of(self, run: Run) -> Run:
         """Follow who waits for whom, to the run that waits for no other. That may be the run itself."""

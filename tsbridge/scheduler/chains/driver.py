@@ -12,7 +12,7 @@ from tsbridge.db.models import Job, Run
 from tsbridge.db.reads import steps_of
 from tsbridge.db.statements import change, insert, insert_all
 from tsbridge.jobs.definitions import Definition
-from tsbridge.scheduler import transitions
+from tsbridge.scheduler import reservations, transitions
 from tsbridge.scheduler.chains import cache
 from tsbridge.scheduler.chains import rows as chain_rows
 from tsbridge.scheduler.chains.cache import Progress
@@ -177,7 +177,7 @@ def _carry_on(cycle: Cycle, progress: Progress) -> None:
         course.close(progress.chain.skips_clean_up)
 
     if progress.is_under_way and not progress.has_promoted:
-        _promote([progress.rows[name] for name in course.unended()])
+        promote([progress.rows[name] for name in course.unended()])
         progress.has_promoted = True
     moves = course.advance(cycle.now)
     while moves:
@@ -187,6 +187,11 @@ def _carry_on(cycle: Cycle, progress: Progress) -> None:
         # A step whose job has been removed ends as it is made, and there is no later cycle for that.
         moves = course.advance(cycle.now)
     progress.save()
+    # A chain that is over keeps no slot either, whatever has become of its clean-ups.
+    done = [name for name in course.outline.undoes if name in course.endings or not course.open]
+    reservations.release_slots(progress.chain.id, done)
+    if done:
+        cycle.renew_view()
     if not course.open:
         _end(cycle, progress)
 
@@ -208,11 +213,11 @@ def _stop_steps(progress: Progress) -> None:
     progress.has_stopped_clean_ups = skips_clean_up
 
 
-def _promote(rows: list[int]) -> None:
+def promote(rows: list[int]) -> None:
     """A chain that has begun its work may have stopped a service, so no backlog or pause may hold up its steps."""
     while rows:
         Run.update(precedence=Precedence.UNDER_WAY.value).where(Run.id << rows).execute()
-        transitions.unblock(Run.id << rows, Run.waits == Waits.PAUSE)
+        transitions.unblock(Run.id << rows, Run.waits << (Waits.PAUSE, Waits.WINDOW))
         inner = Run.select(Run.id, Run.ended_at).where(Run.parent << rows)
         rows = [step.id for step in inner if step.ended_at is None]
 
@@ -220,7 +225,8 @@ def _promote(rows: list[int]) -> None:
 def _make_move(cycle: Cycle, progress: Progress, move: Move) -> None:
     match move:
         case StartStep():
-            row = insert(chain_rows.started_row(progress.chain, move, cycle.now, progress.is_under_way))
+            clean_ups = progress.course.clean_ups_of.get(move.name, [])
+            row = insert(chain_rows.started_row(progress.chain, move, cycle.now, progress.is_under_way, clean_ups))
             progress.rows[move.name] = row.id
             if row.ended_at is None:
                 cycle.queue(row.queue)  # this makes it anew, if it has been removed since the chain began

@@ -40,9 +40,12 @@ def condition_row(chain: Run, now: float) -> Run:
     return _row(chain, CONDITION_STEP, definition, StepCause("the chain's only_if"), now)
 
 
-def started_row(chain: Run, move: StartStep, now: float, is_under_way: bool) -> Run:
+def started_row(chain: Run, move: StartStep, now: float, is_under_way: bool, clean_ups: list[str]) -> Run:
     """It has ended already if the job that it names is gone."""
-    row = _row(chain, move.name, _definition(chain, move.name), move.cause, now)
+    definition = _definition(chain, move.name)
+    if clean_ups:
+        definition = definition.with_keys(clean_up_queues={name: _definition(chain, name).queue for name in clean_ups})
+    row = _row(chain, move.name, definition, move.cause, now)
     if is_under_way or row.definition.cleans_up:
         row.precedence = Precedence.UNDER_WAY.value
     if row.job is not None and row.job not in chain.definition.jobs:
@@ -108,6 +111,8 @@ def _row(chain: Run, name: str, definition: Definition, cause: StepCause, now: f
         "TSBRIDGE_CHAIN_RUN": str(chain.id),
         "TSBRIDGE_SCRATCH": chain.plan.scratch,
     }
+    if chain.is_forced and definition.window:
+        definition = definition.with_keys(window=None)
     row = new_run(chain.host, definition, Origin.STEP, now, now, start=cause.delayed_until)
     row.due_at = chain.due_at
     row.precedence = chain.precedence
