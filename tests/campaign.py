@@ -101,6 +101,10 @@ class Campaign:
             site.api.set_slots(queue, slots)
             site.define(queue, **self.work(queue, "slow"), cron="@yearly", alert="always")
         site.api.set_queue("two", rate=f"{RATE}/s")
+        (site.dir / "inbox").mkdir()
+        self.files = set()
+        site.define("load", **self.work("three", "short"), on_file=f"{site.dir}/inbox/*", settle="0s", alert="always")
+        site.define("publish", **self.work("three", "short"), after="load", alert="always")
         ruled = {"a": self.work("default", "slow"), "b": self.work("two", "long"), "c": self.work("three", "short")}
         self.define_chain("ruled", ruled, rules=RULES)
         self.define_chain("backup", self.backup("slow"))
@@ -139,6 +143,11 @@ class Campaign:
         runs = self.site.api.submit_many(commands, queue=queue, cwd=self.site.dir, max_output=MAX_OUTPUT)
         self.asked.update(runs)
         return runs
+
+    def put_a_file(self):
+        path = self.site.dir / "inbox" / str(len(self.files))
+        path.touch()
+        self.files.add(str(path))
 
     def cancel(self, run):
         self.cancelled.update(self.site.api.cancel_many([run]))
@@ -189,9 +198,15 @@ class Campaign:
         scheduled = sum(run.times for run in self.runs.values() if run.origin == Origin.SCHEDULE)
         if scheduled != self.due_times:
             yield f"forgotten: {self.due_times} due times have {scheduled} runs"
-        asked = {run.id for run in self.runs.values() if run.origin not in (Origin.SCHEDULE, Origin.STEP)}
+        asked = {run.id for run in self.runs.values() if run.origin not in (Origin.SCHEDULE, Origin.STEP, Origin.EVENT)}
         if asked != self.asked:
             yield f"forgotten or made up: the runs {asked ^ self.asked}"
+        loads = [run for run in self.runs.values() if run.job == "load"]
+        if sorted(run.file for run in loads) != sorted(self.files):
+            yield f"forgotten or doubled: {len(self.files)} files have {len(loads)} runs"
+        causes = [run.caused_by for run in self.runs.values() if run.job == "publish"]
+        if sorted(causes) != sorted(run.id for run in loads if run.state == State.SUCCEEDED):
+            yield "forgotten or doubled: a run after a success"
         recorded = Counter((attempt.run, attempt.number) for attempt in attempts)
         for attempt in ledger.starts.keys() | recorded.keys():
             if recorded[attempt] != 1:
@@ -211,7 +226,7 @@ class Campaign:
 
     def _may_be_stopped(self, run):
         """A cancel or a timeout may reach a chain's steps, but not its clean-up, and no other run."""
-        if run.id in self.cancelled or run.state == State.TIMEOUT:
+        if run.id in self.cancelled or run.state == State.TIMEOUT or "cut off (timeout)" in (run.reason or ""):
             return True
         return bool(run.parent) and run.step != "start" and self._may_be_stopped(self.runs[run.parent])
 

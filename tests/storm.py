@@ -26,6 +26,7 @@ WORK = {
     "nice caller": 1,
     "locked": 3,
     "window": 1,
+    "file": 2,
     "ruled": 2,
     "backup": 3,
     "hurried": 1,
@@ -79,6 +80,8 @@ class Storm(Campaign):
                 self.submit_batch(queue, self.chance.choices(["short", "long", "flood"], [30, 2, 1], k=15))
             case "locked":
                 self.submit(queue, "locked", lock="disk", retries=1, retry_delay="0.1s")
+            case "file":
+                self.put_a_file()
             case "window":
                 self.submit(queue, "short", window="00:00-24:00")
             case "nice caller":
@@ -177,6 +180,7 @@ class Storm(Campaign):
         """Only tick, until all has ended that can."""
         for tick in self._ticks:
             tick.wait()
+        self.site.tick(code=None)  # for the last files
         self._tick_until(lambda: self.unfinished() == [self._hung] and not self.has_undelivered_alerts())
 
     def calm(self):

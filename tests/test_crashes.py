@@ -29,6 +29,7 @@ def recover(site, role):
     """Only ticks mend things. A whole tick would do the background process's work, so that gets just a new waiter."""
     if role != "cycle":
         subprocess.run(TICK, env=site.env, stdout=subprocess.DEVNULL)
+        until(lambda: role != "hook" or not (site.processes("client") or site.processes("hook")))
         until(lambda: not site.processes("worker") or not site.processes("background"))  # a tick would add nothing
     elif not site.processes("background"):
         wakeup.replace_waiter(str(site.home))

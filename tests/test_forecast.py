@@ -10,13 +10,14 @@ from rig import BEGINNING
 import tsbridge
 from tsbridge.cli import agenda
 from tsbridge.db.holds import Holds
-from tsbridge.db.models import Hold, HoldKind
+from tsbridge.db.models import Hold, HoldKind, Queue
 from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.queues import QueueDefinition
 from tsbridge.reports import playback
 from tsbridge.reports.forecast import forecast
 from tsbridge.reports.playback import Task, Work
 from tsbridge.scheduler.new_runs import new_run
+from tsbridge.scheduler.view import StoredView
 from tsbridge.states import Origin
 
 NOON = BEGINNING - 30
@@ -31,7 +32,8 @@ def work(name, at, takes, times=1, origin=Origin.SCHEDULE, **keys):
 def play(all_work, slots=1, paused_until=0):
     holds = Holds.__new__(Holds)  # with no database
     holds.all = [Hold(id=1, kind=HoldKind.QUEUE, name="q", since=0, until=paused_until)]
-    playback.play(all_work, playback.Surroundings({"q": QueueDefinition(slots=slots)}, holds), 0)
+    view = StoredView("host", 0, holds, {"q": Queue(definition=QueueDefinition(slots=slots))})
+    playback.play(all_work, playback.Surroundings(view), 0)
     return all_work
 
 

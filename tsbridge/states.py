@@ -22,6 +22,7 @@ ACTIVE = (State.QUEUED, State.RUNNING)
 RETRIED = (State.FAILED, State.TIMEOUT, State.LOST)
 FAILURES = (*RETRIED, State.MISSED, State.STALLED)
 FIXED_CODES = {State.SUCCEEDED: 0, State.TIMEOUT: 124, State.LOST: 125, State.STALLED: 125, State.CANCELLED: 143}
+FILE_VARIABLE = "TSBRIDGE_FILE"
 CODE_MEANINGS = {126: " (not executable)", 127: " (not found)"}
 
 
@@ -35,6 +36,7 @@ class Waits(StrEnum):
     PAUSE = "pause"
     RESTORE = "restore"  # the user's word, after the database went back
     OVERLAP = "overlap"  # an earlier run of its job
+    AFTER = "after"  # the success of other work
     WINDOW = "window"
     LOCK = "lock"
     CUT_OFF = "cut_off"  # for a clean-up: the other steps that its chain is stopping
@@ -49,6 +51,7 @@ class Origin(StrEnum):
     SCHEDULE = "schedule"
     REQUEST = "request"  # `run`, `retry` or `resume` of a job
     BACKFILL = "backfill"
+    EVENT = "event"  # another job's success, or a file
     ONE_OFF = "one_off"
     BY_HAND = "by_hand"  # with plain ts
     STEP = "step"
@@ -69,8 +72,14 @@ class SkippedBy(StrEnum):
     HOLIDAY = "holiday"
     ONLY_IF = "only_if"
     SKIP_CODE = "skip_code"
+    FILE = "file"  # it had gone or changed
     SKIP_KEY = "skip_key"
     DEPENDENCY = "dependency"  # a step that it comes after did not succeed
+
+
+def is_done(state: str, skipped_by: str | None) -> bool:
+    """It succeeded, or found that there was nothing to do."""
+    return state == State.SUCCEEDED or skipped_by in (SkippedBy.ONLY_IF, SkippedBy.FILE)
 
 
 def exit_status(state: str, code: int | None) -> int:

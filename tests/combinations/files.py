@@ -9,6 +9,7 @@ QUEUES = ["default", "side"]
 CHANNELS = ["ops", "chat"]
 SECRETS = {"one.env": "first-s3cret", "two.env": "second-s3cret"}  # the value of TOKEN in each
 HERE = "this-host"
+INBOX = "inbox/*"
 
 # A step's name says what it is in every chain, so that a check needs to know no chain's definition.
 ORDER = ["mount", "dump", "ship"]  # those that a chain has follow one another
@@ -72,6 +73,7 @@ SCHEDULES = [
     {"cron": ["30 12 * * *", "0 3 * * *"]},
     {"every": "7h"},
     {},
+    {},
 ]
 OF_SCHEDULE = {
     "starts": seldom("2026-03-03"),
@@ -115,6 +117,10 @@ def jobs(draw, nestable):
     job = draw(keys(OF_ANY_RUN | OF_WHOLE_RUN | OF_JOB))
     if schedule := draw(st.sampled_from(SCHEDULES)):
         job |= schedule | draw(keys(OF_SCHEDULE))
+    if nestable and chance(draw, 4):
+        job["after"] = nestable if schedule else nestable[0]
+    elif not schedule and draw(st.booleans()):
+        job |= {"on_file": INBOX} | draw(keys({"settle": sometimes("0s")}))
     if draw(st.booleans()):
         return job | draw(keys({"command": COMMANDS, "skip_codes": sometimes([75])} | OF_COMMAND))
     if not chance(draw, 3):  # or else too few chains would get as far as their steps
@@ -169,6 +175,6 @@ def rich_files(draw):
 def plain_files(draw):
     """Like a crontab: jobs that differ in little but their times, and so stand in one line."""
     shared = draw(keys({"command": COMMANDS, "catch_up": OF_JOB["catch_up"], "only_if": OF_ANY_RUN["only_if"]}))
-    schedules = draw(st.permutations(SCHEDULES[:-1]))
+    schedules = draw(st.permutations(SCHEDULES[:-2]))
     jobs = {name: shared | schedule for name, schedule in zip(JOBS, schedules, strict=False)}
     return {"queues": {name: draw(keys({"slots": OF_QUEUE["slots"]})) for name in QUEUES}, "jobs": jobs}

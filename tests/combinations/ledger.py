@@ -69,6 +69,7 @@ class Ledger:
         self.commands = []  # the keys beside each command, by the number that it has as its argument
         self.jobs = {}  # the keys of each job, as they are now
         self.slots = {}
+        self.files = []  # that were put in the inbox
         self.rated = {}  # the queues that have the rate, each with the number of starts before it was set
         self.requests = {}  # by run
         self.cancelled = set()
@@ -153,8 +154,19 @@ class Ledger:
                 run = self.runs[number] = self.api.get(number)
                 unread += self._new_steps(run)
                 unread += [run.parent] if run.parent and run.parent not in self.runs else []
+        for run in sorted(self.just_made(), key=lambda run: run.id):
+            self._note_event(run)
         for number in self.runs:
             self.made_in.setdefault(number, self.moves)
+
+    def _note_event(self, run):
+        if run.parent or run.id in self.requests:
+            return
+        if run.file:
+            self.requests[run.id] = Request("event", {"file": run.file})
+        elif run.caused_by:
+            is_backfill = any(each.kind == "backfill" for each in self.requests_behind(self.runs[run.caused_by]))
+            self.requests[run.id] = Request("backfill" if is_backfill else "event")
 
     def _note_held_up(self):
         open_runs = [run for run in self.runs.values() if self.ends.get(run.id, self.moves) == self.moves]
@@ -163,7 +175,7 @@ class Ledger:
         for run in open_runs:
             others = [each for each in open_runs if each.job == run.job and each.id != run.id]
             keys = self.keys_of_whole(run) or {}
-            if self.locks_of(keys) or "window" in keys:
+            if self.locks_of(keys) or keys.keys() & {"window", "after"}:
                 self.were_held_up.add(run.id)
             if has_nested_job or self.is_paused(run) or not all(self._are_in_one_line(run, each) for each in others):
                 self.were_held_up.add(run.id)
@@ -238,7 +250,7 @@ class Ledger:
         return max((self.ends[run.id] for run in runs if not self._has_other_values(run)), default=0)
 
     def _has_other_values(self, run):
-        return any(request.keys.keys() & {"env", "params"} for request in self.requests_behind(run))
+        return any(request.keys.keys() & {"env", "params", "file"} for request in self.requests_behind(run))
 
     def standing_failures(self, job):
         """Of the job's ordinary runs. A missed due time is not among them, since a later one may make up for it."""
@@ -263,7 +275,7 @@ class Ledger:
     def may_be_blocked(self, run):
         """By a lock, a window, a rate or a kept slot."""
         keys = self.keys_of_whole(run)
-        if keys is None or run.queue in self.rated or self.locks_of(keys) or "window" in keys:
+        if keys is None or run.queue in self.rated or self.locks_of(keys) or keys.keys() & {"window", "after"}:
             return True
         return any(each.steps and not each.ended_at for each in self.runs.values())
 

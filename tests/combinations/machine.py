@@ -28,6 +28,7 @@ MOVES = {
     "pass_time": 5,
     "submit": 2,
     "submit_a_list": 1,
+    "put_a_file": 2,
     "cancel": 2,
     "cancel_many": 1,
     "retry": 4,
@@ -56,6 +57,7 @@ class Machine(RuleBasedStateMachine):
         self.ledger = Ledger(self.rig)
         self.story = []
         self.is_sound = False  # the latest move was made and checked to its end
+        (self.rig.dir / "inbox").mkdir()
         for name, secret in SECRETS.items():
             (self.rig.dir / name).write_text(f"TOKEN={secret}\n")
 
@@ -119,8 +121,14 @@ class Machine(RuleBasedStateMachine):
         for pause in self._pauses():
             self._call("unpause", **pause)
         for job in self.ledger.jobs:
-            self._set(job, {"enabled": False})
+            if "on_file" not in self.ledger.jobs[job]:
+                self._set(job, {"enabled": False})
+            if self.ledger.jobs[job].pop("after", None):
+                self._call("set", job, unset="after")
         self._check()
+        for _ in range(2):
+            self._tick_after(MINUTE)
+            self._check()
         for _ in range(MOST_LAST_MOVES):
             if self.ledger.running:
                 self.story.append("all commands succeed")
@@ -170,6 +178,8 @@ class Machine(RuleBasedStateMachine):
             keys["steps"] = {name: self._for_this_home(step) for name, step in keys["steps"].items()}
         if "env_file" in keys:
             keys["env_file"] = str(self.rig.dir / keys["env_file"])
+        if "on_file" in keys:
+            keys["on_file"] = str(self.rig.dir / keys["on_file"])
         if keys.get("host") == HERE:
             keys["host"] = self.api.host_name()
         if not self.has_channels:
@@ -263,8 +273,16 @@ class Machine(RuleBasedStateMachine):
 
     def submit(self):
         command, options = self._one_off()
-        extra = self._pick([{}, {"key": "a"}, {"at": "1h"}, {"batch": "list"}])
-        self._note(self._call("submit", command, **extra, **options), Request("submit", options=options))
+        extra = self._pick(
+            [{}, {"key": "a"}, {"at": "1h"}, {"batch": "list"}, {"after": max(self.ledger.runs, default=1)}]
+        )
+        self._note(self._call("submit", command, **extra, **options), Request("submit", options=options | extra))
+
+    def put_a_file(self):
+        path = self.rig.dir / "inbox" / f"file {len(self.ledger.files)}"
+        path.write_text("data")
+        self.ledger.files.append(str(path))
+        self.story.append(f"{path.name} arrives")
 
     def submit_a_list(self):
         command, options = self._one_off()
@@ -359,6 +377,12 @@ class Machine(RuleBasedStateMachine):
         old, new = self._job(), self._pick([*JOBS, "renamed"])
         self._call("rename", old, new)
         self.ledger.jobs[new] = self.ledger.jobs.pop(old)
+        for keys in self.ledger.jobs.values():
+            if keys.get("after") == old:
+                keys["after"] = new
+            for step in keys.get("steps", {}).values():
+                if step.get("job") == old:
+                    step["job"] = new
         self._note_edit()
         if any(run.job == new for run in self.ledger.runs.values()):  # those were a job's that has been removed
             self.ledger.jobs_changed_at = self.ledger.edited_at

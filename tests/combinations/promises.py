@@ -40,6 +40,36 @@ def each_due_time_has_a_run_or_a_reason(ledger):
 
 
 @after_each_move
+def each_success_makes_one_run_of_the_job_that_follows_it(ledger):
+    for job, keys in ledger.jobs.items():
+        if keys.get("after") and keys.get("enabled", True) and not keys.keys() & {"cron", "every"}:
+            causes = [run.id for run in ledger.just_finished() if (run.job, run.state) == (keys["after"], "succeeded")]
+            made = [run for run in ledger.just_made() if run.job == job and not run.parent and run.caused_by in causes]
+            assert sorted(run.caused_by for run in made) == sorted(causes)
+            assert all(run.due_at == ledger.runs[run.caused_by].due_at for run in made)
+
+
+@after_each_move
+def a_one_off_starts_only_after_the_success_that_it_waits_for(ledger):
+    for run in [ledger.runs[ran.run] for ran in ledger.just_started if ran.attempt == 1]:
+        if not run.job and not run.parent and (earlier := ledger.keys_of_whole(run).get("after")):
+            while ledger.runs[earlier].exit_status and ledger.runs[earlier].retried_as:
+                earlier = ledger.runs[earlier].retried_as
+            assert ledger.runs[earlier].exit_status == 0
+
+
+@at_the_end
+def each_file_has_had_one_run(ledger):
+    for job, keys in ledger.jobs.items():
+        if "on_file" in keys and keys.get("enabled", True):
+            runs = [run for run in ledger.runs.values() if run.job == job and run.file and not run.parent]
+            firsts = [run for run in runs if not ledger.requests[run.id].repeats]
+            assert {run.file for run in firsts} == set(ledger.files)
+            since_it_came = [run.file for run in firsts if run.id > ledger.jobs_changed_at]
+            assert len(since_it_came) == len(set(since_it_came))
+
+
+@after_each_move
 def a_run_that_never_started_says_why(ledger):
     for run in ledger.just_finished():
         if run.state in ("skipped", "missed"):
@@ -84,7 +114,7 @@ def only_clean_ups_start_after_a_cancel(ledger):
 
 @at_the_end
 def every_run_ends(ledger):
-    assert [run for run in ledger.runs.values() if not run.ended_at] == []
+    assert all(run.ended_at for run in ledger.runs.values()), [(run.id, run.why) for run in ledger.status.waiting]
 
 
 # 3. A result is never put on the wrong run, and one that the worker saw is never lost.

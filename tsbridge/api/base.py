@@ -74,6 +74,6 @@ def as_here(definition: Definition, host: Host) -> Definition:
     except FileNotFoundError:
         raise InvalidInput("the current directory no longer exists") from None
     env = {"PATH": os.environ.get("PATH", JOB_PATH), **definition.env}
-    if definition.cwd or definition.env_file or definition.is_chain:
+    if definition.cwd or definition.env_file or definition.on_file or definition.is_chain:
         definition = definition.anchored(here)
     return definition.with_keys(cwd=definition.cwd or here, env=env)

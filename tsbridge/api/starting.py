@@ -230,4 +230,6 @@ def _like_run_of_job(run: Run, job: Job, plan: ChainPlan | None, now: float) -> 
     origin = Origin.BACKFILL if run.origin == Origin.BACKFILL else Origin.REQUEST
     new = new_runs.of_job(job, origin, now, now, run.variables, params, plan, is_forced=run.is_forced)
     new.due_at = run.due_at
+    new.is_ad_hoc = run.is_ad_hoc
+    new.caused_by = run.caused_by
     return new

@@ -132,11 +132,23 @@ def _one_off(me: Host, definition: Definition, at: When | None, batch: str | Non
     for name in definition.channels or ():
         if name not in host.channels:
             raise NotFound(unknown("channel", name, host.channels))
+    with values.at("after"):
+        for work in definition.after:
+            _check_earlier_work(host.name, work, batch)
     run = new_runs.new_run(host.name, as_here(definition, me), Origin.ONE_OFF, due, now)
     if batch is not None:
         with values.at("batch"):
             run.batch = batches.batch_name(batch)
     return run
+
+
+def _check_earlier_work(host: str, work: str, own_batch: str | None) -> None:
+    if work.isdecimal():
+        run = lookup.run_by_id(lookup.id_in(work))
+        values.require(work == str(run.id), f"write {work} as {run.id}")
+    else:
+        values.require(batches.find_batch(host, work).host == host, f"the batch {work} is another host's")
+        values.require(work != own_batch, "a run cannot come after its own batch")
 
 
 def _other_host(name: str) -> Host:

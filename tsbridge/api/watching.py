@@ -14,8 +14,7 @@ from tsbridge.db.selection import IDS_AT_ONCE, with_ids
 from tsbridge.errors import Unavailable, WaitTimeout
 from tsbridge.home import Home
 from tsbridge.reports import endless
-from tsbridge.reports.history import is_done
-from tsbridge.states import UNFINISHED, State
+from tsbridge.states import UNFINISHED, State, is_done
 from tsbridge.text import counted
 
 T = TypeVar("T")

@@ -166,6 +166,8 @@ def _facts(details: RunDetails) -> list[str]:
         "Key": run.key,
         "Command": command_line(run.command),
         "Params": assignments(run.params),
+        "File": run.file,
+        "After": run.caused_by and f"run {run.caused_by}",
         "Directory": run.cwd,
         "Queue": f"{run.queue} on {run.host}" + ("" if run.ts_id is None else f", ts id {run.ts_id}"),
         "Due": screen.when(run.due_at),

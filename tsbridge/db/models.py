@@ -18,7 +18,7 @@ from tsbridge.jobs.channels import Channel, Settings
 from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.queues import QueueDefinition
 from tsbridge.runner.secrets import masker_of
-from tsbridge.states import Origin, Precedence, SkippedBy, State, Waits
+from tsbridge.states import FILE_VARIABLE, Origin, Precedence, SkippedBy, State, Waits
 
 
 class Version(Row):
@@ -59,6 +59,18 @@ class Job(Row):
     source = json_column(str)  # the file with that line, unless it is in the user's crontab
     next_due = DoubleField(null=True, index=True)
     last_due = DoubleField(default=0)  # the latest due time ever accounted for
+    follows = CharField(64, null=True, index=True)  # as its definition says
+    watches = BooleanField(default=False, index=True)  # it is enabled, and has `on_file`
+    trouble = json_column(str)  # why its files could not be looked at
+
+
+class SeenFile(Row):
+    """A file that matches a job's `on_file`. The row goes when the file does."""
+
+    job = BigIntegerField()
+    path = BlobField()
+    stamp = CharField(60)  # its size and its modification time
+    settling_since = DoubleField(null=True)  # when a tick first saw that stamp; None once it has had its run
 
 
 class Run(Row):
@@ -70,6 +82,9 @@ class Run(Row):
     variables = json_column(dict[str, str])  # from `run --env`; a step has its chain's, and the TSBRIDGE_ ones
     params = json_column(dict[str, str])  # the value of each parameter that its job declares
     due_at = DoubleField()
+    is_ad_hoc = BooleanField(default=False)  # its due time is when a person asked or a file came, and no schedule's
+    caused_by = BigIntegerField(null=True)  # the run whose success made it
+    file_stamp = CharField(60, null=True)  # what its file must still have when it starts
     times = BigIntegerField(default=1)  # how many due times a missed or skipped row stands for
     batch = CharField(64, null=True)
     position = BigIntegerField(null=True)  # in its batch, from 1
@@ -127,6 +142,10 @@ class Run(Row):
     def owner(self) -> str | None:
         """The job that it belongs to: for a step, that is the chain."""
         return self.chain_job or self.job
+
+    @property
+    def file(self) -> str | None:
+        return (self.variables or {}).get(FILE_VARIABLE)
 
     @property
     def title(self) -> str:
@@ -246,3 +265,4 @@ Job.add_index(Job.name, Job.host, unique=True)
 Batch.add_index(Batch.name, Batch.host, unique=True)
 Lock.add_index(Lock.name, Lock.host, unique=True)
 Start.add_index(Start.queue, Start.host, Start.at)
+SeenFile.add_index(SeenFile.job, SeenFile.settling_since)

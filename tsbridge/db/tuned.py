@@ -4,7 +4,7 @@ from peewee import SQL, ModelSelect, fn
 
 from tsbridge.db.alert_models import JobStats
 from tsbridge.db.fields import db
-from tsbridge.db.models import READY_ORDER, Attempt, Batch, Hold, Host, KeptSlot, Lock, Queue, Run, Start, Version
+from tsbridge.db.models import READY_ORDER, Attempt, Batch, Hold, Host, Job, KeptSlot, Lock, Queue, Run, Start, Version
 from tsbridge.db.statements import Statement, given, up_to_now
 from tsbridge.states import ACTIVE, UNFINISHED, Origin, State, Waits
 
@@ -134,7 +134,7 @@ OPEN_STEPS = Statement(Run, lambda: Run.select().where(Run.parent == given("chai
 
 # What has waited longest, at a cost that does not grow with the number of one-offs
 
-_OF_JOBS = (Origin.SCHEDULE, Origin.REQUEST, Origin.BACKFILL, Origin.STEP)
+_OF_JOBS = (Origin.SCHEDULE, Origin.REQUEST, Origin.BACKFILL, Origin.EVENT, Origin.STEP)
 OLDEST_OF_JOBS = Statement(
     Run,
     lambda: Run.select().where(
@@ -196,4 +196,8 @@ STATS_TO_REVIEW = Statement(
         JobStats.review_at.between(0, given("now")) | JobStats.review_at.between(given("far"), 1e18),
         JobStats.host == given("host"),
     ),
+)
+FOLLOWERS = Statement(Job, lambda: Job.select().where(Job.follows == given("job"), Job.host == given("host")))
+ONE_OFF_THAT_FOLLOWS = Statement(
+    Run, lambda: Run.select(Run.id).where(Run.origin == Origin.ONE_OFF, Run.waits == Waits.AFTER).limit(1)
 )

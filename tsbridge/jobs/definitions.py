@@ -1,5 +1,6 @@
 """What a job, a step or a one-off is. A new key is one field of `Definition`."""
 
+import glob
 import json
 import re
 import shlex
@@ -107,6 +108,20 @@ class Definition(Written):
     every: float | None = key(
         None, timing.check_every, seconds, on=On.JOB, option=Option("DURATION", "A true interval, in place of --cron.")
     )
+    on_file: tuple[str, ...] = key(
+        (),
+        values.one_or_list_of(values.words),
+        values.as_tuple,
+        on=On.JOB,
+        option=Option("GLOB", "Run once for each such file, in place of --cron.", Takes.SEVERAL),
+    )
+    settle: float = key(
+        60.0,
+        values.delay,
+        seconds,
+        on=On.JOB,
+        option=Option("DURATION", "How long a file must stay the same before it is ready. Default: 1m."),
+    )
     starts: str | None = key(None, timing.check_moment, on=On.JOB, option=Option("DATE", "The schedule's beginning."))
     ends: str | None = key(None, timing.check_moment, on=On.JOB, option=Option("DATE", "The schedule's last day."))
     not_on: tuple[str, ...] = key(
@@ -154,7 +169,13 @@ class Definition(Written):
         None, values.host_name, on=NOT_ON_STEPS, option=Option("NAME", "The host that runs it. Default: this one.")
     )
 
-    # What else it waits for.
+    # What else it waits for. `after` names other steps on a step, jobs on a job, and runs or batches on a one-off.
+    after: tuple[str, ...] = key(
+        (),
+        values.one_or_list_of(values.name_or_id),
+        values.as_tuple,
+        option=Option("NAME", "Wait for its success: a job's, or for a one-off a run's or a batch's.", Takes.SEVERAL),
+    )
     lock: tuple[str, ...] = key(
         (),
         values.one_or_list_of(values.lock_name),
@@ -259,7 +280,6 @@ class Definition(Written):
     # A step of a chain.
     job: str | None = key(None, values.job_name, on=On.STEP)
     skip: bool = key(False, values.flag, on=On.STEP)
-    after: tuple[str, ...] = key((), values.one_or_list_of(values.words), values.as_tuple, on=On.STEP)
     cleans_up: str | None = key(None, values.words, on=On.STEP)
     # A step's run keeps the queue of each of its clean-ups.
     clean_up_queues: Mapping[str, str] = key({}, values.flag, on=On.NOTHING)
@@ -273,6 +293,11 @@ class Definition(Written):
         return bool(self.cron or self.every)
 
     @property
+    def follows(self) -> str | None:
+        """For a job: the one whose each success makes it due."""
+        return self.after[0] if self.after and not self.has_schedule else None
+
+    @property
     def command_line(self) -> str:
         return command_line(self.command)
 
@@ -283,11 +308,13 @@ class Definition(Written):
         return {name.lower() for name in self.lock}.union(*nested)
 
     def anchored(self, folder: str) -> "Definition":
-        """Make `cwd` and `env_file` absolute, so that they mean the same whoever starts the job."""
+        """Make its paths absolute, so that they mean the same whoever starts the job."""
         changes: Table = {}
         for name, path in (("cwd", self.cwd), ("env_file", self.env_file)):
             if path is not None:
                 changes[name] = values.absolute(path, folder)
+        if any(not pattern.startswith("/") for pattern in self.on_file):
+            changes["on_file"] = [values.absolute(pattern, glob.escape(folder)) for pattern in self.on_file]
         if self.is_chain:
             changes["steps"] = {name: step.anchored(folder).written for name, step in self.steps.items()}
         return self.with_keys(**changes)
@@ -306,7 +333,7 @@ class Definition(Written):
         step = self.steps[name]
         if step.job:
             base = self.jobs[step.job]
-            merged = dict(base.written)
+            merged = {key: value for key, value in base.written.items() if key not in ("after", "on_file")}
         else:
             base = self
             inherited = [name for name, key in self.declared().items() if key.inherited]
@@ -352,8 +379,8 @@ def _with_defaults(own: Table, defaults: Mapping[str, object]) -> Table:
     unfit: list[str] = []
     if "steps" in own:
         unfit += NOT_ON_CHAINS
-    if "cron" in own or "every" in own:
-        unfit += ["cron", "every"]
+    if own.keys() & {"cron", "every", "on_file"}:
+        unfit += ["cron", "every", "on_file"]
     elif "cron" not in defaults and "every" not in defaults:
         unfit += timing.NEED_A_SCHEDULE
     fitting = {name: value for name, value in defaults.items() if name not in unfit}
@@ -371,6 +398,9 @@ def parse_job(value: object, defaults: Mapping[str, object] | None = None) -> De
     else:
         require(job.rules is None, "`rules` needs `steps`")
     timing.check_together(written)
+    has_other_trigger = job.has_schedule or job.after
+    require(not (job.on_file and has_other_trigger), "`on_file` cannot go with `cron`, `every` or `after`")
+    require(len(job.after) < 2 or job.has_schedule, "`after` can name several jobs only with `cron` or `every`")
     require(
         not re.search("[\udc80-\udcff]", json.dumps(written, ensure_ascii=False)), "it has bytes that are not UTF-8"
     )

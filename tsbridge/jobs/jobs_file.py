@@ -84,6 +84,8 @@ def needs(job: Definition) -> Iterator[tuple[Section, str]]:
     """The channels, queues and jobs that a job names."""
     for channel in job.channels or ():
         yield Section.CHANNELS, channel
+    for name in job.after:
+        yield Section.JOBS, name
     for part in (job, *job.steps.values()):
         if "queue" in part.written:
             yield Section.QUEUES, part.queue

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
 
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs.definitions import Definition
@@ -21,7 +22,7 @@ class _Size:
 
 
 def examine(document: Document) -> list[Problem]:
-    """All that the jobs name must exist, and no chain may contain itself."""
+    """All that the jobs name must exist, and no job may contain itself or come after itself."""
     problems: list[Problem] = []
     for name, job in document.jobs.items():
         for section, needed in dict.fromkeys(needs(job)):
@@ -30,6 +31,11 @@ def examine(document: Document) -> list[Problem]:
                 continue
             cause = unknown(section.noun, needed, known if len(problems) < MOST_SUGGESTIONS else ())
             problems.append(Problem(f"jobs.{name}: {cause}", name))
+    try:
+        TopologicalSorter({name: job.after for name, job in document.jobs.items() if job.after}).prepare()
+    except CycleError as error:
+        circle = error.args[1]
+        problems.append(Problem(f"jobs.{circle[0]}.after: a cycle: {' -> '.join(circle)}", circle[0]))
     sizes: dict[str, _Size] = {}
     for name in document.jobs:
         try:

@@ -39,7 +39,7 @@ def catch_up(policy: CatchUp, due: list[float], now: float) -> list[float]:
 
 def describe(definition: Definition) -> str:
     """The schedule in words, like "At 02:30 every day (Europe/Amsterdam), except on 12-25"."""
-    if not definition.has_schedule:
+    if not triggers.of(definition).kinds:
         return "Only when asked"
     words = "; ".join(kind.words() for kind in triggers.of(definition).kinds)
     if definition.tz:
@@ -52,6 +52,8 @@ def describe(definition: Definition) -> str:
         words += f", except on {text.clip(', '.join(definition.not_on), 80)}"
     if definition.jitter:
         words += f", up to {text.span(definition.jitter)} late"
+    if definition.after and definition.has_schedule:
+        words += f", after {', '.join(definition.after)}"
     if not definition.enabled:
         words += " (disabled)"
     return words[0].upper() + words[1:]

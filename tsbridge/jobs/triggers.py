@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from datetime import date, datetime, timedelta, tzinfo
 from functools import cached_property, lru_cache
 from heapq import merge
-from itertools import chain, count, filterfalse, groupby, repeat
+from itertools import chain, count, filterfalse, groupby, repeat, takewhile
 from operator import itemgetter
 
 from tsbridge import text
@@ -21,6 +21,7 @@ from tsbridge.jobs.definitions import Definition
 from tsbridge.localtime import host_zone
 from tsbridge.text import DAY, LATEST_TIME
 
+LONGEST_PERIOD = 20 * 365 * DAY
 MOST_HOLIDAYS_IN_A_ROW = 3660  # After that many, `not_on` is taken to cover the whole schedule.
 
 # Due times come in sorted lists of about a day, so that the years that a wrong clock jumps are quick to count.
@@ -117,6 +118,19 @@ class Reboot(Kind):
         return [cron.REBOOT]
 
 
+@dataclass(frozen=True)
+class Event(Kind):
+    """Another job's success (`scheduler/after.py`), or a file's arrival (`scheduler/arrivals.py`)."""
+
+    awaits: str = ""
+
+    def words(self) -> str:
+        return self.awaits
+
+    def crontab_schedules(self) -> list[str]:
+        raise InvalidInput(f"cron cannot start a job {self.awaits}")
+
+
 def _kinds(job: Definition, scheduled_at: float) -> Iterator[Kind]:
     if any(map(cron.is_reboot, job.cron)):
         yield Reboot()
@@ -124,6 +138,10 @@ def _kinds(job: Definition, scheduled_at: float) -> Iterator[Kind]:
         yield Cron(expressions)
     if job.every:
         yield Every(str(job.written["every"]), job.starts, scheduled_at)
+    if job.follows:
+        yield Event(f"after {job.follows}")
+    if job.on_file:
+        yield Event("when a file arrives")
 
 
 @dataclass(frozen=True)
@@ -195,6 +213,16 @@ class Trigger:
             holidays_in_a_row += 1
             if holidays_in_a_row > MOST_HOLIDAYS_IN_A_ROW:
                 return
+
+    def time_before(self, due: float) -> float:
+        """The due time before this one, also if that was a holiday or before `starts`. With none, a day earlier."""
+        back = DAY / 24
+        while self.has_times and back < min(LONGEST_PERIOD, due):
+            times = chain.from_iterable(chain.from_iterable(kind.chunks(due - back, self.zone) for kind in self.kinds))
+            if earlier := list(takewhile(lambda time: time < due, times)):
+                return earlier[-1]
+            back *= 8
+        return due - DAY
 
     def holiday(self, time: float) -> date | None:
         """The day of this time, if it is in `not_on`."""

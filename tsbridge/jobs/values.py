@@ -82,6 +82,10 @@ def words(value: object) -> str:
     return checked
 
 
+def name_or_id(value: object) -> str:
+    return str(value) if type(value) is int else words(value)
+
+
 def flag(value: object) -> bool:
     require(isinstance(value, bool), "must be true or false")
     return bool(value)

@@ -26,7 +26,7 @@ from tsbridge.errors import InvalidInput
 from tsbridge.home import Home
 from tsbridge.jobs.definitions import Definition, Overlap
 from tsbridge.runner import records, tickets
-from tsbridge.states import ACTIVE, UNFINISHED, State
+from tsbridge.states import ACTIVE, UNFINISHED, Origin, State
 
 END = "it needs the end of run {}, whose own command is waiting"
 TURN = "the job {} has one run at a time, and the one under way is waiting"
@@ -166,6 +166,7 @@ def _needs(run: Run, claimed: set[str]) -> Iterator[Need]:
         return
     yield Need(END, run.host, run.id)
     if run.state == State.PENDING:
+        yield from _needs_of_earlier_work(run, claimed)
         yield from _needs_to_start(run.host, run.job, run.definition)
     elif run.state == State.QUEUED and run.token not in claimed:
         yield Need(SLOT, run.host, run.queue)
@@ -174,6 +175,13 @@ def _needs(run: Run, claimed: set[str]) -> Iterator[Need]:
         for step in steps:
             yield from _needs(step, claimed)
         yield from _needs_of_steps(run.host, run.definition, but={step.step for step in steps})
+
+
+def _needs_of_earlier_work(run: Run, claimed: set[str]) -> Iterator[Need]:
+    for work in run.definition.after if run.origin == Origin.ONE_OFF else ():
+        is_named = Run.id == int(work) if work.isdecimal() else (Run.batch == work) & (Run.state << ACTIVE)
+        for other in Run.select().where(is_named, Run.id < run.id):
+            yield from _needs(other, claimed)
 
 
 def _needs_to_start(host: str, job: str | None, definition: Definition) -> Iterator[Need]:

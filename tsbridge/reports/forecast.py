@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cache
 from itertools import chain, takewhile
 
 from peewee import SQL, fn
@@ -18,6 +17,7 @@ from tsbridge.db.statements import tuples
 from tsbridge.jobs import schedules, triggers
 from tsbridge.reports.playback import Fate, Surroundings, Work, play
 from tsbridge.reports.tasks import Durations
+from tsbridge.scheduler.after import follower_of
 from tsbridge.scheduler.new_runs import new_run
 from tsbridge.scheduler.view import StoredView
 from tsbridge.states import ACTIVE, Origin, State, Waits
@@ -66,6 +66,7 @@ def forecast(host: str, now: float, until: float, most_due_times: int = MOST_DUE
 
     to_play = [work for _, work in entries if not (work.is_new and reader.holds.job_pause(work.name, work.run.due_at))]
     play(to_play, reader.surroundings(), now)
+    entries += reader.followers
     for expected, work in entries:
         expected.fate = work.fate
         expected.starts_at = local(work.starts_at)
@@ -87,6 +88,11 @@ class _Reader:
         self.until = until
         self.holds = Holds(host, now)
         self.durations = Durations(host, now)
+        self.followers: list[Entry] = []  # the runs that successes make, as the work is played
+        self._following: dict[str | None, list[Job]] = defaultdict(list)
+        for job in Job.select().where(Job.follows > "", Job.host == host):
+            if job.definition.enabled:
+                self._following[job.follows].append(job)
 
     def surroundings(self) -> Surroundings:
         view = StoredView(self.host, self.now, self.holds, queues_of(self.host))
@@ -94,7 +100,16 @@ class _Reader:
         latest = Start.select(Start.queue, Start.at).where(Start.host == self.host)
         for queue, time in tuples(latest.order_by(Start.at)):
             starts[queue].append(time)
-        return Surroundings(view.queue_definitions, self.holds, cache(view.job), starts)
+        return Surroundings(view, starts, self.followers_of)
+
+    def followers_of(self, cause: Run, time: float) -> list[Work]:
+        made = []
+        for job in self._following[cause.job] if cause.due_at <= self.until else ():
+            run = follower_of(job, cause, time)
+            made.append(Work(job.name, run, self.durations.tasks(job.name, job.definition), is_new=True))
+            expected = Expected(job.name, job.name, run.queue, local(run.due_at), self.durations.usual(job.name))
+            self.followers.append((expected, made[-1]))
+        return made
 
     def due_times(self, most: int) -> tuple[dict[Job, list[float]], list[str]]:
         """The jobs take turns, so that a limit cuts short only those that are due most often."""

@@ -9,8 +9,8 @@ from peewee import chunked
 from tsbridge.db.models import Attempt, Run
 from tsbridge.db.selection import IDS_AT_ONCE
 from tsbridge.jobs.definitions import command_line
-from tsbridge.states import SkippedBy, State, exit_status, result_in_words
-from tsbridge.text import clip, local, tell_apart
+from tsbridge.states import SkippedBy, State, exit_status, is_done, result_in_words
+from tsbridge.text import clip, local, printable, tell_apart
 
 NOT_STARTED = "not_started"
 NARROWEST_COMMAND = 12
@@ -79,6 +79,8 @@ class RunInfo:
     params: Mapping[str, str]
     outputs: Mapping[str, str]  # a step's, with secrets masked
     skipped_by: SkippedBy | None
+    file: str | None  # whose arrival made it
+    caused_by: int | None  # the run whose success made it
 
     @property
     def exit_status(self) -> int:
@@ -88,11 +90,6 @@ class RunInfo:
     @property
     def result(self) -> str:
         return result_in_words(self.state, self.exit_code, self.signal, self.reason)
-
-
-def is_done(state: str, skipped_by: str | None) -> bool:
-    """It succeeded, or its `only_if` found that there was nothing to do."""
-    return state == State.SUCCEEDED or skipped_by == SkippedBy.ONLY_IF
 
 
 def infos(runs: Sequence[Run]) -> list[RunInfo]:
@@ -135,6 +132,8 @@ def _info(run: Run, rows: Mapping[str | None, Run] | None) -> RunInfo:
         params=run.params or {},
         outputs=run.masked_outputs,
         skipped_by=run.skipped_by,
+        file=run.file,
+        caused_by=run.caused_by,
     )
 
 
@@ -194,6 +193,10 @@ def labels(runs: Sequence[RunInfo], width: int) -> list[str]:
 
 def _job_label(run: RunInfo) -> str:
     name = f"{run.job}.{run.step}" if run.step else str(run.job)
+    if run.file:
+        name += f" {printable(run.file.rpartition('/')[2])}"
+    if run.caused_by:
+        name += f" after {run.caused_by}"
     return f"{name} {assignments(run.params)}".rstrip()
 
 

@@ -7,16 +7,16 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from functools import partial
+from functools import cache, partial
 from itertools import count
 
-from tsbridge.db.holds import Holds
 from tsbridge.db.models import Run
 from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.queues import QueueDefinition
 from tsbridge.jobs.schedules import MOST_WAITING
 from tsbridge.scheduler import blockers, order, overlap
-from tsbridge.scheduler.blockers import Blocker
+from tsbridge.scheduler.blockers import Blocker, Progress
+from tsbridge.scheduler.view import StoredView
 from tsbridge.states import DELAYS, Origin, Precedence, State, Waits
 
 NOTICEABLE_WAIT = 1.0
@@ -87,10 +87,11 @@ class _Use:
 
 @dataclass(frozen=True)
 class Surroundings:
-    queues: Mapping[str, QueueDefinition]
-    holds: Holds
-    job: Callable[[str], Definition | None] = lambda name: None
+    """What is stored, and does not change as the work is played."""
+
+    view: StoredView
     starts: Mapping[str, list[float]] = field(default_factory=dict)  # the latest in each queue with a rate, in order
+    followers: Callable[[Run, float], list[Work]] = lambda run, now: []  # what a success at that time makes
 
 
 def play(work: Iterable[Work], host: Surroundings, now: float) -> None:
@@ -115,9 +116,14 @@ class _Playback:
 
     def __init__(self, host: Surroundings, now: float) -> None:
         self.now = now
-        self.holds = host.holds
-        self.queue_definitions = host.queues
-        self._job = host.job
+        self.holds = host.view.holds
+        self.queue_definitions = host.view.queue_definitions
+        self._host = host
+        self._job = cache(host.view.job)
+        self._stored_for_period = cache(host.view.stored_for_period)
+        self._period_of = cache(host.view.period_of)
+        self._played: dict[str | None, list[Run]] = defaultdict(list)  # by job
+        self._one_offs: dict[str, list[Work]] = defaultdict(list)  # by id, and by batch
         self._starts = defaultdict(list, host.starts)
         self._locks: dict[str, Run] = {}
         self._keepers: dict[Run, dict[str, str]] = {}  # by chain: the queue of each clean-up that it owes
@@ -127,7 +133,9 @@ class _Playback:
         self._numbers = count(1 << 62)
         self._arrivals: list[float] = []
         self._unseen: list[_Waiting] = []  # these have just become ready
-        self._ready: dict[str, list[_Waiting]] = defaultdict(list, {name: [] for name in host.queues})  # in order
+        self._ready: dict[str, list[_Waiting]] = defaultdict(
+            list, {name: [] for name in self.queue_definitions}
+        )  # in order
         self._blocked: dict[str | None, list[_Waiting]] = defaultdict(list)  # by what they wait for, oldest first
         self._unfinished: dict[str | None, list[Work]] = defaultdict(list)  # by job
         self._under_way: dict[str | None, list[Run]] = defaultdict(list)
@@ -145,6 +153,20 @@ class _Playback:
 
     def is_cleaning_up(self, run: Run) -> bool:
         return run.definition.cleans_up is not None
+
+    def runs_for_period(self, run: Run, job: str) -> list[Run]:
+        begins, ends = self._period_of(run)
+        stored = {other.id: other for other in self._stored_for_period(run, job)}
+        played = (other for other in self._played[job] if other.id in stored or begins < other.due_at <= ends)
+        return list((stored | {other.id: other for other in played}).values())
+
+    def progress(self, work: str) -> Progress:
+        played = self._one_offs[work]
+        if not played:
+            return self._host.view.progress(work)
+        if not all(each.is_over for each in played):
+            return Progress.UNFINISHED
+        return Progress.SUCCEEDED if all(each.fate == Fate.RUNS for each in played) else Progress.FAILED
 
     def holder(self, lock: str) -> Run | None:
         return self._locks.get(lock)
@@ -199,10 +221,16 @@ class _Playback:
         earlier = self._unfinished[run.job]
         if work.is_new:
             run.id = next(self._numbers)
+            for other in list(earlier) if run.definition.after else ():
+                if (other.run.waits, other.run.origin) == (Waits.AFTER, Origin.SCHEDULE):
+                    self._miss(other)
             if overlap.why_skipped(run, (other.run for other in earlier)):
                 work.fate = Fate.SKIPPED
                 work.waits_for = work.name
                 return
+        self._played[run.job].append(run)
+        for name in () if work.is_new else filter(None, (str(run.id), run.batch)):
+            self._one_offs[name].append(work)
         if run.job:
             insort(earlier, work, key=lambda each: (each.run.origin == Origin.BACKFILL, each.run.id))
         work.unended = {task.name: task.times for task in work.tasks}
@@ -248,6 +276,9 @@ class _Playback:
         run = waiting.run
         run.waits = found.kind
         self._note_obstacle(waiting.work, found)
+        if found.is_for_good:
+            self._miss(waiting.work)
+            return
         if found.until is not None:
             self._plan(found.until, self._end_wait, waiting)
         else:
@@ -263,6 +294,8 @@ class _Playback:
             return
         if found.behind:
             work.waits_for = found.behind.title
+        elif found.kind == Waits.AFTER:
+            work.waits_for = ", ".join(work.run.definition.after)
         elif found.is_wanted:
             work.waits_for = "its window" if found.kind == Waits.WINDOW else "the queue's rate"
 
@@ -461,6 +494,14 @@ class _Playback:
     def _end(self, work: Work) -> None:
         run = work.run
         work.is_over = True
+        run.state = State.SUCCEEDED if work.fate == Fate.RUNS else State.MISSED
+        run.ended_at = self.now
+        for follower in self._host.followers(run, self.now) if work.fate == Fate.RUNS else ():
+            self._arrive(follower)
+        things = [blockers.success_of(run.job or ""), *map(blockers.end_of_work, (str(run.id), run.batch or ""))]
+        for thing in things:
+            for waiting in self._blocked.pop(thing, []):
+                self._end_wait(waiting)
         if run.job:
             self._unfinished[run.job].remove(work)
         if run in self._under_way[run.job]:

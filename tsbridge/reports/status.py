@@ -6,13 +6,13 @@ from datetime import datetime
 from tsbridge.db.alert_models import JobStats, LastRun, new_stats
 from tsbridge.db.batches import BatchProgress, open_batches
 from tsbridge.db.holds import in_force
-from tsbridge.db.models import Hold, HoldKind, Host, Job, Run
+from tsbridge.db.models import Hold, HoldKind, Host, Job, Run, SeenFile
 from tsbridge.home import Home
 from tsbridge.jobs import triggers
 from tsbridge.monitor.health import verdict as health
 from tsbridge.monitor.health.waiting import IN_LINE, Snapshot
 from tsbridge.states import State, Waits
-from tsbridge.text import local
+from tsbridge.text import counted, local
 
 SHOWN = 8  # waiting runs
 RECENT = 10  # results of one-offs
@@ -64,6 +64,7 @@ class JobStatus:
     running: bool
     next_due: datetime | None
     instead_of_next: str | None  # why it has no next time, in words
+    settling: int  # how many of its files have not stayed the same for long enough yet
     recent: list[str]
     last: LastResult | None
     last_success: datetime | None
@@ -218,6 +219,7 @@ def _jobs(work: Snapshot) -> list[JobStatus]:
 def _job(job: Job, stats: JobStats, work: Snapshot, is_running: bool) -> JobStatus:
     is_paused = work.holds.job_pause(job.name, work.now) is not None
     next_due = triggers.of(job.definition, job.scheduled_at).next_run(job.next_due)
+    settling = _settling(job) if job.watches else 0
     return JobStatus(
         name=job.name,
         cron=job.definition.written.get("cron"),
@@ -227,7 +229,8 @@ def _job(job: Job, stats: JobStats, work: Snapshot, is_running: bool) -> JobStat
         enabled=job.definition.enabled,
         running=is_running,
         next_due=local(next_due),
-        instead_of_next=_instead_of_next(job, is_paused, next_due),
+        instead_of_next=_instead_of_next(job, is_paused, next_due, settling),
+        settling=settling,
         recent=stats.recent or [],
         last=_last(stats.last),
         last_success=local(stats.last_success),
@@ -237,11 +240,17 @@ def _job(job: Job, stats: JobStats, work: Snapshot, is_running: bool) -> JobStat
     )
 
 
-def _instead_of_next(job: Job, is_paused: bool, next_due: float | None) -> str | None:
+def _settling(job: Job) -> int:
+    return int(SeenFile.select().where(SeenFile.job == job.id, SeenFile.settling_since >= 0).count())
+
+
+def _instead_of_next(job: Job, is_paused: bool, next_due: float | None, settling: int) -> str | None:
     if not job.definition.enabled:
         return "disabled"
     if is_paused:
         return "paused"
+    if settling:
+        return f"{counted(settling, 'file')} settling"
     if job.standby:
         return "cron still runs it"
     if next_due is not None:

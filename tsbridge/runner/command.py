@@ -57,7 +57,10 @@ class Execution:
             output = self._new_output()
             if len(self._ticket.commands) == 1:  # a ticket of many short commands cannot afford a log for each
                 self._keep_output_safe(output)
-            self._run_guard_and_command(env, output)
+            if self._command.file and _has_changed(*self._command.file):
+                result.cause = tickets.FILE_CHANGED
+            else:
+                self._run_guard_and_command(env, output)
         except CannotStart as error:
             result.code = error.code
             result.cause = tickets.CANNOT_START
@@ -254,6 +257,15 @@ class Execution:
             os.unlink(self._outputs_file)
         except OSError as error:  # the step has put something else there, which retention will clear away
             print(error, file=sys.stderr)
+
+
+def _has_changed(path: str, stamp: str) -> bool:
+    try:
+        return records.stamp_of(os.stat(path)) != stamp
+    except (FileNotFoundError, NotADirectoryError):
+        return True
+    except OSError as error:
+        raise CannotStart(f"cannot look at its file: {error.strerror}") from None
 
 
 def _find_program(name: str, search_path: str) -> str:

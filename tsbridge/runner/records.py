@@ -42,6 +42,11 @@ def read_all(fd: int) -> bytes:
     return os.pread(fd, os.fstat(fd).st_size, 0)
 
 
+def stamp_of(status: os.stat_result) -> str:
+    """A file whose stamp stays the same is taken to be the same."""
+    return f"{status.st_size} {status.st_mtime_ns}"
+
+
 def private(path: str, flags: int) -> int:
     """An opener for files that no other user may read."""
     return os.open(path, flags, 0o600)

@@ -29,6 +29,7 @@ ROOM = 700  # bytes set aside for the worker's records of each command, so that 
 TIMED_OUT = "timeout"
 SIGNALLED = "signal"
 CANNOT_START = "start"
+FILE_CHANGED = "file"
 NOT_WANTED = "only_if"  # its `only_if` did not exit with 0
 
 
@@ -49,6 +50,7 @@ class Command(Record):
     max_output: int
     is_step: bool  # it gets a scratch directory, and a file for its outputs
     secrets: list[str] = []  # noqa: RUF012 - these are masked along with the values of the `env_file`
+    file: tuple[str, str] | None = None  # the path and the stamp of a file that must not have changed
     ok_codes: tuple[int, ...] = ()  # besides 0; only after a success does an output count without its newline
 
 

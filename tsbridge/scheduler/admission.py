@@ -9,7 +9,8 @@ from tsbridge.scheduler.blockers import Blocker, View, blocker
 from tsbridge.scheduler.chains import driver
 from tsbridge.scheduler.context import Cycle
 from tsbridge.scheduler.order import place_of
-from tsbridge.states import Waits
+from tsbridge.scheduler.transitions import Outcome
+from tsbridge.states import State, Waits
 
 PAGE = 40
 MOST_BLOCKED_AT_ONCE = 1000  # in one cycle, for which the database's other writers must wait
@@ -80,6 +81,9 @@ def _stay_ready(cycle: Cycle, run: Run, found: Blocker) -> None:
 
 def _block(cycle: Cycle, run: Run, found: Blocker) -> None:
     cycle.blocked += 1
+    if found.is_for_good:
+        transitions.finish(cycle, run, Outcome(State.MISSED, cycle.now, reason=found.words))
+        return
     transitions.block(run, found, cycle.now)
     cycle.changed |= dict.fromkeys([*blockers.things_of(run), *reservations.locks_kept_for(run)])
     if found.kind != Waits.OVERLAP or found.behind is None:
@@ -113,6 +117,7 @@ def unblock_next(cycle: Cycle) -> bool:
             transitions.give_turn(run, cycle.now)
             unblocked.append(run)
         else:
+            cycle.blocked += 1
             transitions.unblock(Run.id == run.id)
             unblocked.append(run)
     return bool(unblocked)

@@ -6,14 +6,15 @@ It is pure: all that it knows of other runs comes from a `View`, which reads the
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Protocol
 
 from tsbridge.db.holds import Holds
 from tsbridge.db.models import Hold, Run
-from tsbridge.jobs import windows
+from tsbridge.jobs import triggers, windows
 from tsbridge.jobs.definitions import Definition, Overlap
 from tsbridge.jobs.queues import QueueDefinition
-from tsbridge.states import ACTIVE, Origin, Precedence, State, Waits
+from tsbridge.states import ACTIVE, Origin, Precedence, SkippedBy, State, Waits
 from tsbridge.text import span, stamp, zone
 
 MOST_CHAINS = 100  # of one job at once, beyond the host's slots
@@ -28,6 +29,13 @@ class Blocker:
     behind: Run | None = None  # the run in the way
     until: float | None = None  # when it ends by itself
     is_wanted: bool = False  # the user has asked for this wait, so it makes nothing overdue
+    is_for_good: bool = False  # the run can never start
+
+
+class Progress(Enum):
+    UNFINISHED = auto()
+    SUCCEEDED = auto()
+    FAILED = auto()
 
 
 class View(Protocol):
@@ -50,6 +58,12 @@ class View(Protocol):
 
     def is_cleaning_up(self, run: Run) -> bool:
         """Whether it is a clean-up, or a step of a chain that is one."""
+
+    def runs_for_period(self, run: Run, job: str) -> Sequence[Run] | None:
+        """The job's runs that count for this one's period. None if a due time of it there has yet to get its row."""
+
+    def progress(self, work: str) -> Progress:
+        """Of a run that is named by its id, or of a batch."""
 
     def holder(self, lock: str) -> Run | None:
         """The run that has the lock, or for which it is kept."""
@@ -99,6 +113,19 @@ def end_of(hold: Hold) -> str:
     return f"hold {hold.id}"
 
 
+def success_of(job: str) -> str:
+    return f"success {job}"
+
+
+def end_of_work(id_or_batch: str) -> str:
+    return f"end {id_or_batch}"
+
+
+def period_of(run: Run, scheduled_at: float) -> tuple[float, float]:
+    """After the first of these times, and up to the second."""
+    return triggers.of(run.definition, scheduled_at).time_before(run.due_at), run.due_at
+
+
 def turn_of(job: str, is_backfill: bool) -> str:
     return f"back-fill {job}" if is_backfill else f"job {job}"
 
@@ -138,6 +165,38 @@ def _queue_pause(run: Run, view: View) -> Blocker | None:
     hold = view.holds.queue_pause(run.queue, view.now)
     if hold and run.precedence != Precedence.UNDER_WAY:
         return Blocker(Waits.PAUSE, f"the queue {run.queue} is paused", end_of(hold), until=hold.until)
+    return None
+
+
+def _after_jobs(run: Run, view: View) -> Blocker | None:
+    """All of a job's runs for the period must have ended, and the latest must have succeeded."""
+    if run.origin not in (Origin.SCHEDULE, Origin.BACKFILL) or run.attempt > 1 or not run.definition.has_schedule:
+        return None
+    for job in run.definition.after:
+        runs = [other for other in view.runs_for_period(run, job) or () if other.skipped_by != SkippedBy.OVERLAP]
+        unended = next((other for other in runs if other.ended_at is None), None)
+        latest = max(runs, key=lambda other: (other.due_at, other.id), default=None)
+        if unended:
+            words = f"it waits for {job}, whose run {unended.id} has not ended"
+            return Blocker(Waits.AFTER, words, success_of(job), unended)
+        if latest is None:
+            return Blocker(Waits.AFTER, f"it waits for {job}, which has not run for this period", success_of(job))
+        if latest.state != State.SUCCEEDED:
+            return Blocker(Waits.AFTER, f"it waits for {job}, whose run {latest.id} is {latest.state}", success_of(job))
+    return None
+
+
+def _after_runs(run: Run, view: View) -> Blocker | None:
+    if not run.definition.after or run.origin != Origin.ONE_OFF or run.attempt > 1:
+        return None
+    for progress in (Progress.UNFINISHED, Progress.FAILED):
+        for work in run.definition.after:
+            if view.progress(work) != progress:
+                continue
+            name = f"run {work}" if work.isdecimal() else f"the batch {work}"
+            if progress == Progress.UNFINISHED:
+                return Blocker(Waits.AFTER, f"it waits for {name}", end_of_work(work), is_wanted=True)
+            return Blocker(Waits.AFTER, f"it comes after {name}, which did not succeed", is_for_good=True)
     return None
 
 
@@ -193,7 +252,7 @@ def _window(run: Run, view: View) -> Blocker | None:
     return Blocker(Waits.WINDOW, words, until=stretch.opens_at, is_wanted=True)
 
 
-_AT_ANY_TIME = (_delay, _cut_off, _restore, _job_pause, _overlap, _window, _queue_pause)
+_AT_ANY_TIME = (_delay, _cut_off, _restore, _job_pause, _after_jobs, _after_runs, _overlap, _window, _queue_pause)
 
 
 def _lock(run: Run, view: View) -> Blocker | None:

@@ -29,6 +29,9 @@ DATABASE_TROUBLES = (peewee.OperationalError, peewee.InterfaceError, peewee.Inte
 MakeSpooler = Callable[[Home, Queue], Spooler]
 
 
+Task = Callable[["Cycle"], object]
+
+
 class RunFault(Exception):
     """Handling one run raised the exception that is this one's cause."""
 
@@ -61,9 +64,10 @@ class Cycle:
         self.may_be_deadlocked = False  # a step has been blocked by another run
         self.alerts = Alerter(home, self.host, self.now, self.holds)
         self.errors: dict[str, str] = {}  # what each queue's spooler has refused in this cycle
+        self.ended: list[Run] = []  # the runs whose followers have yet to hear of them
         self.ended_steps: dict[int, list[Run]] = defaultdict(list)  # by their chains, which have yet to hear of them
         self.look_again_at = math.inf  # when a rate next lets a run start
-        self.blocked = 0  # how many runs it has blocked
+        self.blocked = 0  # how many runs it has blocked or unblocked, one by one
         self.has_handed_over = False
         self.has_more = False  # another cycle should follow at once
         self.is_clearing = False  # very many runs must end, which will take many cycles

@@ -8,7 +8,6 @@ be killed at any point and run again, so recovery is the ordinary path.
 import math
 import time
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 
@@ -19,9 +18,9 @@ from tsbridge.db.fields import Damaged
 from tsbridge.db.models import Host, Run
 from tsbridge.home import Home
 from tsbridge.runner import receipts
-from tsbridge.scheduler import admission, exits, faults, reservations, restore, results, stops
+from tsbridge.scheduler import admission, after, exits, faults, reservations, restore, results, stops
 from tsbridge.scheduler.chains import deadlocks, driver
-from tsbridge.scheduler.context import Cycle, MakeSpooler, RunFault, spooler_of
+from tsbridge.scheduler.context import Cycle, MakeSpooler, RunFault, Task, spooler_of
 from tsbridge.scheduler.dispatch import Pace, dispatch
 from tsbridge.scheduler.exits import Poll, Poller
 from tsbridge.scheduler.idle import NEXT_TICK
@@ -33,8 +32,6 @@ from tsbridge.states import ACTIVE
 CHAINS_AT_ONCE = 100
 LOCK_GAP = 0.003  # in which a tick or a command that waits for the cycle lock gets it
 MOST_FAULTS = 3  # for one run: it is cut off, failed, and then abandoned
-
-Task = Callable[[Cycle], object]
 
 
 @dataclass(frozen=True)
@@ -110,11 +107,16 @@ class Scheduler:
             admission.end_delays_and_holds(cycle)
             if force:
                 reservations.forget_ended(host.name)
+                after.look_again(cycle)
             if force or self._was_clearing:
                 admission.look_again(cycle)
             _process_ready(cycle, stopper)
             queues = list(cycle.queues.values())
             handovers = [dispatch(cycle, queue, survey.loads[queue.name], self._pace) for queue in queues]
+            if cycle.ended:  # admission has ended what could never start
+                after.follow_ends(cycle)
+                admission.unblock_next(cycle)
+                cycle.has_more = True
             if cycle.may_be_deadlocked or force:
                 deadlocks.break_one(cycle)
             cycle.alerts.remind()
@@ -139,8 +141,13 @@ class Scheduler:
 
 def _process_ready(cycle: Cycle, stopper: Stopper) -> None:
     """Do all that needs no spooler. One change can lead to another, so go on until nothing does."""
-    while stopper.act() or _move_chains_on(cycle) or admission.unblock_next(cycle) or _begin_chains(cycle):
-        continue
+    while True:
+        if stopper.act() or _move_chains_on(cycle):
+            continue
+        after.follow_ends(cycle)
+        admission.unblock_next(cycle)
+        if not _begin_chains(cycle) and not cycle.ended:
+            return
 
 
 def _move_chains_on(cycle: Cycle) -> bool:

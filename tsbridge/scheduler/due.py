@@ -20,7 +20,7 @@ from tsbridge.jobs.schedules import MOST_WAITING
 from tsbridge.jobs.triggers import Trigger
 from tsbridge.localtime import host_zone
 from tsbridge.runner import processes
-from tsbridge.scheduler import new_runs, transitions
+from tsbridge.scheduler import after, new_runs, transitions
 from tsbridge.scheduler.context import Cycle
 from tsbridge.scheduler.elapsed import Elapsed, Excused, sort_out
 from tsbridge.scheduler.transitions import Outcome
@@ -123,6 +123,8 @@ def make_due_runs(cycle: Cycle, limit: int, broken: set[int]) -> bool:
         if elapsed is None:
             broken.add(job.id)  # It stays due.
             continue
+        if job.definition.after:
+            after.miss_waiting(cycle, job)
         runs.account_for(job, elapsed)
         job.next_due = elapsed.next_look
         job.last_due = max(job.last_due, elapsed.cursor)

@@ -9,7 +9,7 @@ from tsbridge.db.fields import Damaged
 from tsbridge.db.models import Host, Job, Run
 from tsbridge.home import Home
 from tsbridge.jobs.definitions import Definition
-from tsbridge.scheduler import admission, transitions
+from tsbridge.scheduler import admission, after, transitions
 from tsbridge.scheduler.chains import driver
 from tsbridge.scheduler.context import Cycle, RunFault
 from tsbridge.scheduler.transitions import Outcome
@@ -76,6 +76,7 @@ def _fail(cycle: Cycle, run: Run, reason: str) -> None:
         transitions.finish(cycle, run, Outcome(State.FAILED, cycle.now, reason=reason))
         for chain, steps in cycle.ended_steps.items():
             driver.steps_ended(cycle, chain, steps)
+        after.follow_ends(cycle)
         admission.unblock_next(cycle)
 
 

@@ -25,6 +25,7 @@ SIGNS_OF_WORK = (
     "tsbridge_version WHERE number != :format",
     "tsbridge_job WHERE next_due <= :now",
     "tsbridge_job WHERE standby > 0",
+    "tsbridge_job WHERE watches = 1",
     "tsbridge_run WHERE state IN ('queued', 'running')",
     f"tsbridge_run WHERE waits IN {tuple(kind.value for kind in Waits if kind not in DELAYS)}",
     "tsbridge_run WHERE stop > ''",

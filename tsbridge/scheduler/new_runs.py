@@ -26,6 +26,7 @@ def new_run(
     start = due if start is None else start
     run = Run(host=host, origin=origin, due_at=due, state=State.PENDING, waits=Waits.SLOT, ready_at=max(start, now))
     run.definition = definition
+    run.is_ad_hoc = origin == Origin.REQUEST
     run.queue = definition.queue
     run.priority = definition.priority
     run.has_command = _has_command(definition)
@@ -64,9 +65,13 @@ def of_job(
     run = new_run(job.host, job.definition, origin, due, now, start, job=job.name, plan=plan, **columns)
     run.variables = dict(variables) if variables else None
     run.params = {**job.definition.params, **(params or {})} or None
-    if origin == Origin.BACKFILL or job.definition.overlap not in (Overlap.SKIP, Overlap.MERGE):
+    return unless_it_overlaps(run, now, another_waits)
+
+
+def unless_it_overlaps(run: Run, now: float, another_waits: bool = False) -> Run:
+    if run.origin == Origin.BACKFILL or run.file or run.definition.overlap not in (Overlap.SKIP, Overlap.MERGE):
         return run
-    earlier = overlap.unfinished(job.host, job.name, with_backfills=False)
+    earlier = overlap.unfinished(run.host, str(run.job), with_backfills=False)
     if another_waits:
         earlier.append(run)
     if reason := overlap.why_skipped(run, earlier):

@@ -21,4 +21,4 @@ def may_wait_in_line(run: Run, queue: QueueDefinition) -> bool:
     """In the spooler's own line: only if nothing can come up that the scheduler would have to decide first."""
     if run.job is None or run.parent is not None or run.is_catching_up:
         return False
-    return not (run.definition.lock or run.definition.window or queue.rate)
+    return not (run.definition.lock or run.definition.window or run.definition.after or queue.rate)

@@ -18,7 +18,7 @@ def unfinished(host: str, job: str, with_backfills: bool) -> list[Run]:
 
 def why_skipped(run: Run, earlier: Iterable[Run]) -> str | None:
     """Why its overlap policy skips a run, given the job's unfinished runs."""
-    if run.origin == Origin.BACKFILL:
+    if run.origin == Origin.BACKFILL or run.file:
         return None
     others = [other for other in earlier if other.origin != Origin.BACKFILL]
     if run.definition.overlap == Overlap.SKIP and others:

@@ -7,10 +7,11 @@ from tsbridge.db.models import Run
 from tsbridge.home import Home
 from tsbridge.runner import tickets
 from tsbridge.scheduler import admission, results, transitions
+from tsbridge.scheduler.blockers import blocker
 from tsbridge.scheduler.chains import driver
 from tsbridge.scheduler.context import Cycle
 from tsbridge.scheduler.transitions import Outcome
-from tsbridge.states import Origin, State
+from tsbridge.states import Origin, State, Waits
 
 # No transaction may keep the database's other writers waiting for long.
 MOST_AT_ONCE = 1000
@@ -64,7 +65,9 @@ class Stopper:
     def _outcome_of(self, run: Run) -> Outcome:
         if run.stop:
             return Outcome(run.stop, self._cycle.now, reason=run.reason)
-        return Outcome(State.MISSED, self._cycle.now, reason=transitions.LATE)
+        found = blocker(run, self._cycle.view) if run.waits in (Waits.AFTER, Waits.LOCK, Waits.WINDOW) else None
+        reason = f"{transitions.LATE}: {found.words}" if found else transitions.LATE
+        return Outcome(State.MISSED, self._cycle.now, reason=reason)
 
     def _interrupt(self, run: Run) -> None:
         if run.token is None:

@@ -8,7 +8,7 @@ from tsbridge.home import Home
 from tsbridge.monitor.alerts import send
 from tsbridge.monitor.health import verdict
 from tsbridge.runner import wakeup
-from tsbridge.scheduler import due, faults, long_lists, restore
+from tsbridge.scheduler import arrivals, due, faults, long_lists, restore
 from tsbridge.scheduler.context import Cycle, MakeSpooler, changing, spooler_of
 from tsbridge.scheduler.cycle import Scheduler
 from tsbridge.scheduler.idle import RETENTION_EVERY, TickResult
@@ -36,6 +36,8 @@ def _tick(home: Home, make_spooler: MakeSpooler) -> TickResult:
     result = scheduler.run_cycle(force_poll=True, before=due_runs.begin)
     while due_runs.has_more:
         result = scheduler.run_cycle(before=due_runs.go_on)
+    for task in arrivals.look(home):
+        result = scheduler.run_cycle(before=task)
     for _ in range(MOST_CYCLES):
         if result.has_more and not result.is_clearing:
             result = scheduler.run_cycle()

@@ -309,6 +309,7 @@ def _make_known(cycle: "Cycle", run: Run) -> None:
     """Tell those who wait for the run's end: its job's next run, its chain, and the people who are alerted."""
     cycle.note_change(blockers.things_of(run))
     reservations.release_locks(cycle, run)
+    cycle.ended.append(run)
     if run.parent:
         cycle.ended_steps[run.parent].append(run)
         cycle.alerts.step_ended(run)

@@ -4,14 +4,16 @@ from collections.abc import Collection
 from copy import copy
 from functools import cached_property
 
+from peewee import fn
+
 from tsbridge.db import tuned
 from tsbridge.db.holds import Holds
-from tsbridge.db.models import Job, KeptSlot, Queue, Run
-from tsbridge.db.reads import chains_around
+from tsbridge.db.models import Attempt, Job, KeptSlot, Queue, Run
+from tsbridge.db.reads import chains_around, run_with_id
 from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.queues import QueueDefinition
-from tsbridge.scheduler.blockers import turn_of
-from tsbridge.states import Precedence, State
+from tsbridge.scheduler.blockers import Progress, period_of, turn_of
+from tsbridge.states import FAILURES, UNFINISHED, Origin, Precedence, State, is_done
 
 
 class StoredView:
@@ -23,6 +25,7 @@ class StoredView:
         self.holds = holds
         self.queues = queues
         self.starting: list[Run] = []  # these are about to be handed over
+        self._progress: dict[str, Progress] = {}
 
     def with_started(self, runs: list[Run]) -> "StoredView":
         """As it would be if these runs had started too."""
@@ -35,8 +38,53 @@ class StoredView:
         return {name: queue.definition for name, queue in self.queues.items()}
 
     def job(self, name: str) -> Definition | None:
-        job: Job | None = Job.get_or_none(Job.name == name, Job.host == self.host)
+        job = self._job(name)
         return job.definition if job else None
+
+    def _job(self, name: str | None) -> Job | None:
+        job: Job | None = Job.get_or_none(Job.name == name, Job.host == self.host)
+        return job
+
+    def runs_for_period(self, run: Run, job: str) -> list[Run] | None:
+        other = self._job(job)
+        if other and other.next_due is not None and other.next_due <= run.due_at:
+            return None
+        return self.stored_for_period(run, job)
+
+    def period_of(self, run: Run) -> tuple[float, float]:
+        own = self._job(run.job)
+        return period_of(run, own.scheduled_at if own else 0)
+
+    def stored_for_period(self, run: Run, job: str) -> list[Run]:
+        """A run by hand or by file counts for the scheduled run that waits when it comes, and not for the next."""
+        begins, ends = self.period_of(run)
+        of_job = Run.select().where(Run.job == job, Run.due_at > begins, Run.host == self.host)
+        if run.origin != Origin.SCHEDULE:
+            return list(of_job.where(Run.due_at <= ends))
+        is_in_period = ~Run.is_ad_hoc & (Run.due_at <= ends)
+        return list(of_job.where(is_in_period | (Run.is_ad_hoc & (Run.due_at > self._end_of_wait(run, begins)))))
+
+    def _end_of_wait(self, run: Run, due_before: float) -> float:
+        """Of the job's run for the due time before."""
+        same = Run.job == run.job, Run.due_at == due_before, Run.origin == Origin.SCHEDULE, Run.host == self.host
+        earlier: Run | None = Run.select().where(*same).first()
+        if earlier is None or (earlier.started_at is None and earlier.state == State.SKIPPED):
+            return due_before
+        first_start = Attempt.select(fn.MIN(Attempt.started_at)).where(Attempt.run == earlier.id).scalar()
+        return first_start or earlier.started_at or min(earlier.ended_at or run.due_at, run.due_at)
+
+    def progress(self, work: str) -> Progress:
+        if work not in self._progress:
+            self._progress[work] = _progress_of_run(int(work)) if work.isdecimal() else self._progress_of_batch(work)
+        return self._progress[work]
+
+    def _progress_of_batch(self, name: str) -> Progress:
+        """A run that was retried counts as its retry."""
+        runs = Run.select(Run.id).where(Run.batch == name, Run.host == self.host)
+        if runs.where(Run.state << UNFINISHED).exists():
+            return Progress.UNFINISHED
+        has_failed = runs.where(Run.state << (*FAILURES, State.CANCELLED), Run.retried_as.is_null()).exists()
+        return Progress.FAILED if has_failed else Progress.SUCCEEDED
 
     @cached_property
     def _stored_active(self) -> dict[int, Run]:
@@ -94,6 +142,15 @@ class StoredView:
         chains = _cut_off_around(clean_up)
         # Further out only commands count, or two nested chains would each wait for the other's clean-up.
         return bool(chains) and (bool(_being_stopped(chains[0])) or _is_stopping_a_command(chains[-1]))
+
+
+def _progress_of_run(number: int) -> Progress:
+    run = run_with_id(number)
+    while run and run.retried_as:
+        run = run_with_id(run.retried_as)
+    if run and run.ended_at is None:
+        return Progress.UNFINISHED
+    return Progress.SUCCEEDED if run and is_done(run.state, run.skipped_by) else Progress.FAILED
 
 
 def _cut_off_around(run: Run) -> list[Run]:

@@ -7,7 +7,7 @@ from peewee import chunked
 from tsbridge.db import reads
 from tsbridge.db.access import ensure_queue, host_named
 from tsbridge.db.alert_models import JobStats, step_subject
-from tsbridge.db.models import Hold, HoldKind, Host, Job, Run
+from tsbridge.db.models import Hold, HoldKind, Host, Job, Run, SeenFile
 from tsbridge.db.statements import change, insert_all, save_all
 from tsbridge.home import Home, remembered
 from tsbridge.jobs import schedules, triggers
@@ -111,6 +111,8 @@ def _load_jobs(me: str, changes: list[Change], now: float, standby: Standby | No
             continue
         old = rows[each.host, each.name] if each.old else leaving.get(each.name)
         job = Job(host=each.host, name=each.name, definition=each.new, defined_by=me)
+        job.follows = each.new.follows
+        job.watches = bool(each.new.on_file and each.new.enabled)
         job.scheduled_at, job.next_due = _schedule(each.new, old, now)
         if old and old.host == job.host:
             job.id = old.id
@@ -121,7 +123,7 @@ def _load_jobs(me: str, changes: list[Change], now: float, standby: Standby | No
         if standby:
             job.standby, job.source, job.next_due = standby.since, standby.source, None
         fresh.append(job)
-    save_all(altered, "definition", "defined_by", "scheduled_at", "next_due")
+    save_all(altered, "definition", "defined_by", "scheduled_at", "next_due", "follows", "watches")
     for job in _with_waiting_runs(altered):
         new_runs.redefine(job.host, job.name, job.definition, now)
     hosts = {each.host for each in changes}
@@ -163,6 +165,8 @@ def _schedule(new: Definition, job: Job | None, now: float) -> tuple[float, floa
 def _remove(host: str, jobs: list[Job]) -> None:
     for part in chunked((job.name for job in jobs), NAMES_AT_ONCE):
         Hold.delete().where(Hold.kind << JOB_HOLDS, Hold.name << part, Hold.host == host).execute()
+        removed = Job.select(Job.id).where(Job.name << part, Job.host == host)
+        SeenFile.delete().where(SeenFile.job << removed).execute()
         Job.delete().where(Job.name << part, Job.host == host).execute()
     for job in _with_waiting_runs(jobs):
         # A step of a chain that is under way may be waiting for the job's pause to end.

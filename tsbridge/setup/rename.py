@@ -9,7 +9,7 @@ from tsbridge.db.statements import change, save_all
 from tsbridge.errors import InvalidInput
 from tsbridge.home import Home
 from tsbridge.jobs.definitions import Definition
-from tsbridge.scheduler import context, stops, transitions
+from tsbridge.scheduler import context, overlap, stops, transitions
 from tsbridge.setup.apply import JOB_HOLDS
 from tsbridge.setup.stored import NAMES_AT_ONCE, chains_naming, rows_named
 from tsbridge.states import ACTIVE, State, Waits
@@ -35,7 +35,12 @@ def rename(home: Home, me: Host, job: Job, new: str) -> list[str]:
         transitions.unblock_job(job.host, new)
         chains = chains_naming(job.host, old)
         for chain in chains:
-            change(chain, definition=_renamed_inside(chain.definition, old, new))
+            renamed = _renamed_after(_renamed_inside(chain.definition, old, new), old, new)
+            change(chain, definition=renamed, follows=renamed.follows)
+            for run in overlap.unfinished(job.host, chain.name, with_backfills=True):
+                if run.parent is None:
+                    change(run, definition=_renamed_after(run.definition, old, new))
+            transitions.unblock_job(job.host, chain.name)
         _rename_in_unfinished_chains(job.host, old, new)
         _rename_stats(job.host, old, new)
         Hold.update(name=new).where(Hold.kind << JOB_HOLDS, Hold.name == old, Hold.host == job.host).execute()
@@ -83,6 +88,13 @@ def _rename_in_unfinished_chains(host: str, old: str, new: str) -> None:
             run.revision += 1
             changed.append(run)
     save_all(changed, "definition", "revision")
+
+
+def _renamed_after(job: Definition, old: str, new: str) -> Definition:
+    if old not in job.after:
+        return job
+    names = [new if name == old else name for name in job.after]
+    return job.with_keys(after=new if isinstance(job.written["after"], str) else names)
 
 
 def _renamed_inside(definition: Definition, old: str, new: str) -> Definition:

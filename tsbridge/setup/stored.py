@@ -56,7 +56,7 @@ def rows_named(names: Iterable[str]) -> list[Job]:
 
 def chains_naming(host_name: str, name: str) -> list[Job]:
     """The database omits the rows whose text cannot name it, so that those are never parsed."""
-    pattern = Value(f'%"job":%"{name}"%', converter=False)
+    pattern = Value(f'%"{name}"%', converter=False)
     candidates = Job.select().where(Job.definition**pattern, Job.host == host_name)
     return [job for job in candidates if (Section.JOBS, name) in needs(job.definition)]
 
@@ -71,7 +71,7 @@ def _definitions(host_name: str, names: Collection[str]) -> dict[str, Definition
 
 
 def _inner_jobs(jobs: Iterable[Definition]) -> set[str]:
-    return {step.job for job in jobs for step in job.steps.values() if step.job}
+    return {name for job in jobs for section, name in needs(job) if section == Section.JOBS}
 
 
 def _document(host_name: str, jobs: Mapping[str, Definition]) -> Document:

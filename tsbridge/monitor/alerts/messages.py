@@ -134,6 +134,7 @@ def about_run(run: Run, kind: AlertKind, count: int, now: float, note: str = "")
             "Job": run.job,
             "Host": run.host,
             "Latest run" if is_repeat else "Run": f"{run.id} (tsbridge show {run.id})",
+            "File": run.file and printable(run.file),
             "Due": stamp(run.due_at) if run.origin in (Origin.SCHEDULE, Origin.BACKFILL) else None,
             "Command": run.definition.command_line,
             "Parameters": parameters(run),

@@ -93,6 +93,7 @@ def assess(home: Home, host: Host, now: float) -> Verdict:
     found += [_overdue_problem(each) for each in late]
     found += _of_queues_and_channels(host, work)
     found += _holes(host)
+    found += _of_folders(host)
     if is_here:
         found += _of_machines(home, host, now)
         if nobody := channels.reach_nobody(home, host):
@@ -167,6 +168,15 @@ def _holes(host: Host) -> list[Problem]:
         found.append(
             _problem(f"{text} Run `tsbridge backfill` again for those days, or with `--give-up`.", holes[0].run)
         )
+    return found
+
+
+def _of_folders(host: Host) -> list[Problem]:
+    found = []
+    for job in Job.select(Job.name, Job.trouble).where(Job.watches == True, Job.host == host.name):  # noqa: E712
+        if job.trouble:
+            brief = f"The files of {job.name} cannot be looked at"
+            found.append(Problem(f"{brief}: {job.trouble}.", f"{brief}."))
     return found
 
 

@@ -15,7 +15,7 @@ from tsbridge.scheduler.blockers import blocker
 from tsbridge.scheduler.view import StoredView
 from tsbridge.states import ACTIVE, Origin, State, Waits
 
-OF_JOBS = (Origin.SCHEDULE, Origin.REQUEST, Origin.BACKFILL)
+OF_JOBS = (Origin.SCHEDULE, Origin.REQUEST, Origin.BACKFILL, Origin.EVENT)
 IN_LINE = (Waits.SLOT, Waits.OVERLAP, Waits.LOCK)
 
 
@@ -24,7 +24,7 @@ class Wait:
     reason: str
     behind: Run | None = None
     is_explained: bool = True  # if not, the run should start at any moment
-    is_wanted: bool = False  # it is for a window or a rate
+    is_wanted: bool = False  # it is for a window, a rate or the runs that a one-off follows
 
 
 class Snapshot:

@@ -45,7 +45,7 @@ def begin(cycle: Cycle, run: Run) -> None:
     )
     rows = [chain_rows.kept_row(run, step) for name, step in kept.items() if name not in plan.marks]
     rows += [chain_rows.marked_row(run, name, code, cycle.now, kept.get(name)) for name, code in plan.marks.items()]
-    if run.definition.only_if:
+    if run.definition.only_if or (run.file_stamp and run.attempt == 1):
         rows.append(chain_rows.condition_row(run, cycle.now))
         cycle.queue(run.queue)
     insert_all(rows)
@@ -258,7 +258,7 @@ def _end(cycle: Cycle, progress: Progress) -> None:
     chain = cache.whole_row(progress.chain.id)
     cache.forget(cycle, chain.id)
     result = _result(chain, progress)
-    skipped_by = SkippedBy.ONLY_IF if result.state == State.SKIPPED else None
+    skipped_by = progress.condition.skipped_by if progress.condition and result.state == State.SKIPPED else None
     outcome = Outcome(result.state, cycle.now, result.exit_code, reason=result.reason, skipped_by=skipped_by)
     outcome = transitions.unless_it_has_failed(chain, outcome)
     _keep_outputs(chain, progress, outcome)

@@ -34,10 +34,12 @@ def _began_at(step: Run) -> float | None:
 
 
 def condition_row(chain: Run, now: float) -> Run:
-    """A chain has no command, so its `only_if` is put in front of one that does nothing."""
+    """A chain has no command, so its `only_if` and the look at its file are put in front of one that does nothing."""
     written = {"command": DOES_NOTHING, "only_if": chain.definition.only_if}
     definition = chain.definition.with_keys(steps={CONDITION_STEP: written}).of_step(CONDITION_STEP)
-    return _row(chain, CONDITION_STEP, definition, StepCause("the chain's only_if"), now)
+    row = _row(chain, CONDITION_STEP, definition, StepCause("the chain's only_if"), now)
+    row.file_stamp = chain.file_stamp
+    return row
 
 
 def started_row(chain: Run, move: StartStep, now: float, is_under_way: bool, clean_ups: list[str]) -> Run:
@@ -115,6 +117,7 @@ def _row(chain: Run, name: str, definition: Definition, cause: StepCause, now: f
         definition = definition.with_keys(window=None)
     row = new_run(chain.host, definition, Origin.STEP, now, now, start=cause.delayed_until)
     row.due_at = chain.due_at
+    row.is_ad_hoc = chain.is_ad_hoc
     row.precedence = chain.precedence
     row.job = definition.job
     row.parent = chain.id

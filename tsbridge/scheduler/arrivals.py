@@ -1,0 +1,110 @@
+"""Gives each file of a job's `on_file` one run. That is committed together with the note that it has had it."""
+
+import os
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+from peewee import chunked
+
+from tsbridge.db import statements
+from tsbridge.db.access import open_home
+from tsbridge.db.fields import db
+from tsbridge.db.models import Job, Run, SeenFile
+from tsbridge.db.selection import IDS_AT_ONCE
+from tsbridge.home import Home
+from tsbridge.scheduler import folders, new_runs
+from tsbridge.scheduler.context import Cycle, Task
+from tsbridge.scheduler.folders import Listing
+from tsbridge.states import FILE_VARIABLE, Origin
+from tsbridge.text import DAY, clip, printable
+
+PART = 2000  # in one transaction
+HUNG = "its folder has not answered since the last tick, as happens with a dead mount"
+
+
+class Sighting(NamedTuple):
+    row: int | None  # the one that it replaces
+    path: bytes
+    stamp: str
+    is_ready: bool
+
+
+def look(home: Home) -> Iterator[Task]:
+    """For the tick, which runs each task in a cycle. No lock is held while folders are read."""
+    with open_home(home) as host:
+        jobs = {job.id: job for job in Job.select().where(Job.watches == True, Job.host == host.name)}  # noqa: E712
+    if not jobs:
+        return
+    for number, listing in folders.list_all(home, {job.id: job.definition.on_file for job in jobs.values()}).items():
+        job = jobs[number]
+        trouble = clip(printable("; ".join(listing.faults)), 500) if listing else HUNG
+        if trouble or job.trouble:
+            yield partial(_note_trouble, job, trouble or None)
+        if listing is None:
+            continue
+        with open_home(home):
+            gone, sightings = _compare(job, listing)
+        for rows in chunked(gone, 10 * PART):
+            yield partial(_forget, rows)
+        for part in chunked(sightings, PART):
+            yield partial(_record, job.id, listing.time, part)
+
+
+def _compare(job: Job, listing: Listing) -> tuple[list[int], list[Sighting]]:
+    """The rows of the files that have gone; and the files that are new, changed or ready, the oldest first."""
+    stamps = dict(listing.stamps)
+    settle = job.definition.settle
+    gone = []
+    sightings = []
+    seen = SeenFile.select(SeenFile.id, SeenFile.path, SeenFile.stamp, SeenFile.settling_since)
+    for row, stored_path, old_stamp, since in db.execute(seen.where(SeenFile.job == job.id)):
+        path = bytes(stored_path)
+        stamp = stamps.pop(path, None)
+        if stamp is None:
+            gone.append(row)
+        elif stamp != old_stamp or (since is not None and since > listing.time):  # or the clock went back
+            sightings.append(Sighting(row, path, stamp, is_ready=not settle))
+        elif since is not None and listing.time - since >= settle:
+            sightings.append(Sighting(row, path, stamp, is_ready=True))
+    sightings += [Sighting(None, path, stamp, is_ready=not settle) for path, stamp in stamps.items()]
+    sightings.sort(key=lambda each: (int(each.stamp.split()[1]), each.path))
+    return [] if listing.faults else gone, sightings
+
+
+def _note_trouble(job: Job, trouble: str | None, cycle: Cycle) -> None:
+    statements.change(job, trouble=trouble)
+    subject = f"files {job.name}"
+    if trouble:
+        cycle.alerts.system_alert(subject, f"the files of the job {job.name} cannot be looked at", trouble, every=DAY)
+    else:
+        cycle.alerts.forget_system_alert(subject)
+
+
+def _forget(rows: list[int], cycle: Cycle) -> None:
+    for part in chunked(rows, IDS_AT_ONCE):
+        SeenFile.delete().where(SeenFile.id << part).execute()
+
+
+def _record(job_id: int, time: float, sightings: list[Sighting], cycle: Cycle) -> None:
+    job: Job | None = Job.get_or_none(Job.id == job_id)
+    if job is None or not job.watches:  # it has changed meanwhile
+        return
+    _forget([each.row for each in sightings if each.row], cycle)
+    statements.insert_all(
+        SeenFile(job=job.id, path=each.path, stamp=each.stamp, settling_since=None if each.is_ready else time)
+        for each in sightings
+    )
+    statements.insert_all(_run(job, each, cycle.now) for each in sightings if each.is_ready)
+
+
+def _run(job: Job, file: Sighting, now: float) -> Run:
+    variables = {FILE_VARIABLE: os.fsdecode(file.path)}
+    return new_runs.of_job(job, Origin.EVENT, now, now, variables, file_stamp=file.stamp, is_ad_hoc=True)
+
+
+def forget_skipped(run: Run) -> None:
+    """Its file had gone. Should the very same come back before a tick has missed it, it still needs its run."""
+    of_job = Job.select(Job.id).where(Job.name == run.job, Job.host == run.host)
+    same = (SeenFile.path == os.fsencode(run.file or "")) & (SeenFile.stamp == run.file_stamp)
+    SeenFile.delete().where(SeenFile.job << of_job, SeenFile.settling_since.is_null(), same).execute()
