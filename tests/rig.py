@@ -91,6 +91,7 @@ class Work:
         self.started = started
         self.run = self.command.run
         self.printed = b""
+        self.listed = b""  # by a `for_each`, on its standard output
         self.ended = self.code = self.cause = None
 
     @cached_property
@@ -111,6 +112,8 @@ class Pretence(Execution):
 
     def _run_guard_and_command(self, env, output):
         output.write(self.work.printed)
+        if self._list:
+            self._list.write(self.work.listed)
         self._result.code = self.work.code
         self._result.cause = self.work.cause
 
@@ -252,6 +255,11 @@ class Rig:
         self.write(run, output, outputs)
         self._end(run, code, **fields)
         self.cycle()
+
+    def list_items(self, run, *items):
+        """A `for_each` command prints these, and succeeds."""
+        self.work[run].listed = "".join(f"{item}\n" for item in items).encode()
+        self.finish(run)
 
     def _end(self, run, code, cause=None, **fields):
         work = self._take(run, code, cause)

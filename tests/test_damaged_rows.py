@@ -5,6 +5,7 @@ from scheduling import HOUR, define, tick_at
 
 import tsbridge
 from tsbridge.db.fields import db
+from tsbridge.scheduler.chains import driver
 
 
 def damage(rig, table, column, value, where):
@@ -71,3 +72,13 @@ def test_a_wait_sets_damage_aside_and_goes_on(rig):
     rig.drain()
     damage(rig, "run", "origin", "rubbish", f"id = {run}")
     assert rig.api.wait(run, timeout=30).state == "succeeded"
+
+
+def test_a_fault_in_a_step_that_was_never_stored_fails_its_chain(rig, monkeypatch):
+    rig.api.define("inner", steps={"work": "true"})
+    rig.api.define("outer", steps={"nested": {"job": "inner"}})
+    begin = driver.begin
+    monkeypatch.setattr(driver, "begin", lambda cycle, run: 1 / 0 if run.parent else begin(cycle, run))
+    run = rig.api.run("outer")
+    rig.cycle()
+    assert (rig.state(run), "ZeroDivisionError" in rig.api.get(run).reason) == ("failed", True)

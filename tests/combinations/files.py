@@ -83,6 +83,8 @@ OF_SCHEDULE = {
 }
 OF_QUEUE = {"slots": sometimes(2, 3), "rate": seldom("4/m")}
 ON_SLURM = {"engine": "slurm", "sbatch": ["--time=10"]}
+FOR_EACH = [{}] * 6 + [{"for_each": "list"}, {"for_each": "list", "parallel": 1}]
+ITEMS = ["a", "b", "c"]
 COMMANDS = ["work", ["work"]]  # the ledger gives each a number of its own
 
 
@@ -122,6 +124,7 @@ def jobs(draw, nestable):
     elif not schedule and draw(st.booleans()):
         job |= {"on_file": INBOX} | draw(keys({"settle": sometimes("0s")}))
     if draw(st.booleans()):
+        job |= draw(st.sampled_from(FOR_EACH))
         return job | draw(keys({"command": COMMANDS, "skip_codes": sometimes([75])} | OF_COMMAND))
     if not chance(draw, 3):  # or else too few chains would get as far as their steps
         job.pop("only_if", None)
@@ -134,6 +137,8 @@ def chains(draw, nestable):
     steps = {name: draw(commands()) for name in line}
     if "dump" in steps and nestable and chance(draw, 2):
         steps["dump"] = {"job": draw(st.sampled_from(nestable))}
+    for name in [name for name in ORDER[1:] if "command" in steps.get(name, {})]:
+        steps[name] |= draw(st.sampled_from(FOR_EACH))
     if "ship" in steps and chance(draw, 6):
         steps["ship"]["skip"] = True
     has_rules = chance(draw, 4)

@@ -6,7 +6,8 @@ from datetime import UTC, datetime
 
 from rig import BY_GUARD, STOPPED
 
-from combinations.files import CLEAN_UPS
+from combinations.files import CLEAN_UPS, ITEMS
+from tsbridge.db.models import Run
 
 FAILURES = ("failed", "timeout", "lost", "missed", "stalled")
 
@@ -130,6 +131,7 @@ class Ledger:
         for what, work in self.rig.events[self._events_seen :]:
             if what == "start":
                 ran = Ran(work, self._keys_of(work.command.argv), list(self.running.values()), dict(self.slots))
+                work.listed = "\n".join(ITEMS).encode()  # which counts only if it is a `for_each`
                 self.running[ran.run] = ran
                 self.ran.append(ran)
                 self.just_started.append(ran)
@@ -224,6 +226,10 @@ class Ledger:
         """The run, its chain, and the chains around that."""
         return [run, *self.around(self.runs[run.parent])] if run.parent else [run]
 
+    def has_command(self, run):
+        with self.rig.session():
+            return Run.get_by_id(run.id).has_command
+
     def starts_of(self, run):
         return [ran for ran in self.ran if ran.run == run.id]
 
@@ -237,7 +243,7 @@ class Ledger:
         """What is equal for two starts that try the same work: the first run that was to do it, and the step."""
         *steps, outermost = self.around(self.runs[ran.run])
         repeated = [request.repeats for request in self.requests_behind(outermost) if request.repeats]
-        return [outermost.id, *repeated], [step.step for step in steps]
+        return [outermost.id, *repeated], [step.step for step in steps] + [ran.work.env.get("TSBRIDGE_ITEM")]
 
     def earlier_tries(self, ran):
         runs, steps = self.work_of(ran)

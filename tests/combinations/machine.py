@@ -214,7 +214,7 @@ class Machine(RuleBasedStateMachine):
             return
         text = f"run {ran.run}, attempt {ran.attempt}\n{env.get('TOKEN')} {env.get('PASSED')}\n"
         text += "filler\n" * self._pick([0, 0, 0, 6000])
-        if "TSBRIDGE_OUTPUT" in env:
+        if "TSBRIDGE_STEP" in env:
             ran.outputs = {env["TSBRIDGE_STEP"].upper(): f"of-{ran.run}-{ran.attempt}"}
             if "TOKEN" in env:
                 ran.outputs["PASSED"] = f"user:{env['TOKEN']}"

@@ -5,7 +5,7 @@ from zoneinfo import ZoneInfo
 
 from rig import BY_GUARD, KILLED, STOPPED, TIMED_OUT
 
-from combinations.files import CLEAN_UPS, ORDER, SECRETS
+from combinations.files import CLEAN_UPS, ITEMS, ORDER, SECRETS
 from combinations.ledger import FAILURES
 
 DAY = 24 * 3600
@@ -43,7 +43,8 @@ def each_due_time_has_a_run_or_a_reason(ledger):
 def each_success_makes_one_run_of_the_job_that_follows_it(ledger):
     for job, keys in ledger.jobs.items():
         if keys.get("after") and keys.get("enabled", True) and not keys.keys() & {"cron", "every"}:
-            causes = [run.id for run in ledger.just_finished() if (run.job, run.state) == (keys["after"], "succeeded")]
+            whole = [run for run in ledger.just_finished() if not run.parent]
+            causes = [run.id for run in whole if (run.job, run.state) == (keys["after"], "succeeded")]
             made = [run for run in ledger.just_made() if run.job == job and not run.parent and run.caused_by in causes]
             assert sorted(run.caused_by for run in made) == sorted(causes)
             assert all(run.due_at == ledger.runs[run.caused_by].due_at for run in made)
@@ -105,6 +106,18 @@ def attempts_start_once_and_in_order(ledger):
 
 
 @after_each_move
+def items_start_once_in_order_and_no_more_than_parallel_at_once(ledger):
+    for ran in ledger.just_started:
+        if "for_each" in ran.keys and ran.attempt == 1:
+            starts = ledger.starts_within(ledger.runs[ledger.runs[ran.run].parent])
+            items = [each for each in starts if each.keys and each.attempt == 1]
+            names = [each.work.env["TSBRIDGE_ITEM"] for each in items]
+            assert len(names) == len(set(names) & set(ITEMS))
+            assert names == sorted(names) or "parallel" not in ran.keys  # two slots take quick items in slices
+            assert len(set(starts) & set(ran.beside)) < ran.keys.get("parallel", len(ITEMS))
+
+
+@after_each_move
 def only_clean_ups_start_after_a_cancel(ledger):
     for ran in ledger.just_started:
         if any(run.id in ledger.cancelled for run in ledger.around(ledger.runs[ran.run])[1:]):
@@ -149,7 +162,7 @@ def a_result_never_changes(ledger):
 
 @after_each_move
 def just_what_runs_is_called_running(ledger):
-    called_running = {run.id for run in ledger.runs.values() if run.state == "running" and run.steps is None}
+    called_running = {run.id for run in ledger.runs.values() if run.state == "running" and ledger.has_command(run)}
     assert called_running == set(ledger.running)
 
 
@@ -367,6 +380,16 @@ def a_run_succeeds_only_if_its_commands_did(ledger):
             assert starts[-1].succeeded
         if run.state == "succeeded":
             assert [step for step in run.steps or [] if step.state in FAILURES] == []
+
+
+@after_each_move
+def a_list_succeeds_only_if_each_item_did(ledger):
+    for run in ledger.just_finished():
+        items = [ran for ran in ledger.ran if "for_each" in ran.keys and ledger.runs[ran.run].parent == run.id]
+        last = {ran.work.env["TSBRIDGE_ITEM"]: ran for ran in items}
+        if run.state == "succeeded" and items:
+            assert not any(ran.failed for ran in last.values())
+            assert len(last) == len(ITEMS) or ledger.requests_behind(ledger.around(run)[-1])[0].repeats
 
 
 @after_each_move

@@ -10,7 +10,7 @@ from tsbridge.chains.progress import CONDITION_STEP, ChainPlan, Seen
 from tsbridge.db.models import Job, Run
 from tsbridge.db.reads import steps_of
 from tsbridge.errors import InvalidInput
-from tsbridge.jobs.values import at
+from tsbridge.jobs.values import at, require
 from tsbridge.scheduler.chains.rows import ending_of
 from tsbridge.states import Origin, State
 
@@ -25,6 +25,10 @@ def start_plan(job: Job, start: Sequence[str], marks: Mapping[str, int]) -> Chai
 
 def resume_plan(run: Run, job: Job, start: Sequence[str], marks: Mapping[str, int]) -> ChainPlan:
     """`run` has ended, and `job` has the definition that the new run will have."""
+    if run.items and run.plan and job.definition.for_each and not start and not marks:
+        require(run.state != State.SUCCEEDED, f"run {run.id} succeeded; `tsbridge retry {run.id}` runs it again")
+        _refuse_if_overtaken(run)
+        return ChainPlan(resumes=run.id, scratch=run.plan.scratch)
     has_begun = run.started_at is not None and run.definition.is_chain
     if not (has_begun and run.plan and job.definition.is_chain):
         raise InvalidInput(f"run {run.id} is not a chain that has started; use `tsbridge retry {run.id}`")

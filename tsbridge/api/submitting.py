@@ -159,12 +159,11 @@ def _other_host(name: str) -> Host:
 
 
 def _runs(like: Run, entries: Sequence[Entry]) -> list[Run]:
-    """The rows are copied and their definitions left unparsed, since making each afresh takes three times as long."""
+    """Their definitions are left unparsed, for speed."""
     shared = like.definition.written
     runs = []
     for entry in entries:
-        run = Run(__no_default__=True)
-        run.__data__ = {**like.__data__, "definition": Written({**shared, "command": entry.command})}
+        run = like.copy(definition=Written({**shared, "command": entry.command}))
         one_offs.give_key(run, entry.key)
         runs.append(run)
     return runs

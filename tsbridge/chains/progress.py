@@ -50,6 +50,18 @@ class StepCause:
 
 
 @dataclass(frozen=True)
+class ItemList:
+    """The list of a run with `for_each`, and how far its items have been made."""
+
+    path: str
+    batch: str  # that of its items
+    size: int | None = None  # once the list is known
+    made: int = 0  # the position of the latest item
+    offset: int = 0  # in the file, after that item
+    resumes: list[int] = field(default_factory=list)  # the earlier runs of this list
+
+
+@dataclass(frozen=True)
 class Inputs:
     """The outputs that a step gets from those before it."""
 

@@ -99,6 +99,7 @@ def progress_of(batch: Batch, now: float) -> BatchProgress:
     )
     total = batch.size - batch.absent
     counts = Counter(dict(tuples(query.group_by(Run.state))))
+    counts[State.PENDING] += batch.unmade
     waiting = counts[State.PENDING] + counts[State.QUEUED]
     return BatchProgress(
         name=batch.name,

@@ -4,7 +4,7 @@ from enum import StrEnum
 
 from peewee import BigIntegerField, BlobField, BooleanField, CharField, DoubleField, IntegerField
 
-from tsbridge.chains.progress import ChainPlan, Seen, StepCause
+from tsbridge.chains.progress import ChainPlan, ItemList, Seen, StepCause
 from tsbridge.db.fields import (
     Row,
     data_column,
@@ -18,7 +18,7 @@ from tsbridge.jobs.channels import Channel, Settings
 from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.queues import QueueDefinition
 from tsbridge.runner.secrets import masker_of
-from tsbridge.states import FILE_VARIABLE, Origin, Precedence, SkippedBy, State, Waits
+from tsbridge.states import FILE_VARIABLE, ITEM_VARIABLE, Origin, Precedence, SkippedBy, State, Waits
 
 
 class Version(Row):
@@ -97,7 +97,7 @@ class Run(Row):
     # Its place in the ready order.
     queue = CharField(32)
     has_command = BooleanField(default=True)  # a chain and a skipped step have none, and need no slot
-    is_forced = BooleanField(default=False)  # it was asked for with --force, so its job's pause does not hold it
+    is_forced = BooleanField(default=False)  # it was asked for with --force, or is an item of a chain that is under way
     is_catching_up = BooleanField(default=False)  # it was made by the first tick after downtime
     priority = IntegerField(default=0)
     precedence = IntegerField(default=Precedence.ORDINARY.value)
@@ -123,13 +123,14 @@ class Run(Row):
 
     # For a chain. Its progress is the rows of its steps.
     plan = data_column(ChainPlan)
+    items = data_column(ItemList)  # if it has `for_each`
     end_code = IntegerField(null=True)  # once its rules have decided it
     revision = IntegerField(default=0)  # rises with each change of its steps, so that a process may cache them
     skips_clean_up = BooleanField(default=False)
     clean_up_failed = BooleanField(default=False)  # one of its own, or of a chain nested in it
 
     # For a step.
-    parent = BigIntegerField(null=True, index=True)
+    parent = BigIntegerField(null=True)  # for an item too, which unlike a step has a batch and a position
     parent_attempt = IntegerField(null=True)
     step = CharField(64, null=True)
     chain_job = CharField(64, null=True)  # the job of the outermost chain
@@ -142,6 +143,13 @@ class Run(Row):
     def owner(self) -> str | None:
         """The job that it belongs to: for a step, that is the chain."""
         return self.chain_job or self.job
+
+    @property
+    def item(self) -> str | None:
+        """As it may be shown."""
+        if self.parent is None or self.position is None:
+            return None
+        return masker_of(frozenset(self.secrets or ())).mask((self.variables or {})[ITEM_VARIABLE])
 
     @property
     def file(self) -> str | None:
@@ -189,6 +197,7 @@ class Batch(Row):
     name = CharField(64)
     size = BigIntegerField(default=0)  # the highest position given out
     absent = BigIntegerField(default=0)  # the positions whose runs were not stored, or were pruned without being done
+    unmade = BigIntegerField(default=0)  # the positions of a `for_each` whose runs are yet to be made
     touched_at = DoubleField(index=True)  # when runs last joined it
 
 
@@ -252,6 +261,7 @@ READY_ORDER = (Run.priority.desc(), Run.precedence.desc(), Run.ready_at, Run.id)
 Run.add_index(Run.index(Run.waits, Run.host, Run.has_command, Run.queue, *READY_ORDER, name="tsbridge_run_line"))
 Run.add_index(Run.job, Run.waits, Run.id)
 Run.add_index(Run.job, Run.id)
+Run.add_index(Run.parent, Run.position)
 Run.add_index(Run.job, Run.due_at)
 Run.add_index(Run.origin, Run.waits)
 Run.add_index(Run.waits_on, Run.id, where=Run.waits_on.is_null(False))

@@ -38,7 +38,9 @@ QUEUES = Statement(Queue, lambda: Queue.select().where(Queue.host == given("host
 ACTIVE_RUNS = Statement(Run, lambda: Run.select(*_BRIEF).where(_IS_ACTIVE))
 ON_TICKETS = Statement(
     Run,
-    lambda: Run.select(Run.id, Run.token, Run.state, Run.stop, Run.origin).where(_IS_ACTIVE, Run.token.is_null(False)),
+    lambda: Run.select(Run.id, Run.token, Run.state, Run.stop, Run.origin, Run.position).where(
+        _IS_ACTIVE, Run.token.is_null(False)
+    ),
 )
 ON_TICKET = Statement(Run, lambda: Run.select().where(_IS_ACTIVE, Run.token == given("token")))
 
@@ -124,13 +126,17 @@ TO_STOP = Statement(Run, _asked_to_stop_or_expired)
 
 # Chains
 
-STEPS_OF_CHAIN = Statement(Run, lambda: Run.select().where(Run.parent == given("chain")))  # of all its attempts
+STEPS_OF_CHAIN = Statement(
+    Run, lambda: Run.select().where(Run.parent == given("chain"), Run.position.is_null())
+)  # of all its attempts
 CHANGES_OF_CHAIN = Statement(
     Run, lambda: Run.select(*(getattr(Run, name) for name in CHANGING)).where(Run.id == given("id"))
 )
 # NOT IN keeps the database to the index of parents.
 _ENDED = [state for state in State if state not in UNFINISHED]
-OPEN_STEPS = Statement(Run, lambda: Run.select().where(Run.parent == given("chain"), Run.state.not_in(_ENDED)))
+OPEN_STEPS = Statement(
+    Run, lambda: Run.select().where(Run.parent == given("chain"), Run.position.is_null(), Run.state.not_in(_ENDED))
+)
 
 # What has waited longest, at a cost that does not grow with the number of one-offs
 
@@ -200,4 +206,7 @@ STATS_TO_REVIEW = Statement(
 FOLLOWERS = Statement(Job, lambda: Job.select().where(Job.follows == given("job"), Job.host == given("host")))
 ONE_OFF_THAT_FOLLOWS = Statement(
     Run, lambda: Run.select(Run.id).where(Run.origin == Origin.ONE_OFF, Run.waits == Waits.AFTER).limit(1)
+)
+OPEN_ITEMS = Statement(
+    Run, lambda: Run.select(Run.id).where(Run.batch == given("batch"), Run.state << UNFINISHED, _HERE)
 )

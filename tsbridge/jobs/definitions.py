@@ -17,8 +17,9 @@ from tsbridge.text import printable, seconds, unknown
 CRON_QUEUE = "cron"  # of the jobs that were lines of a crontab
 NOT_ON_STEPS = On.JOB | On.ONE_OFF
 MERGED_KEYS = ("env", "params")  # tables that are changed variable by variable
-NOT_ON_CHAINS = ("stdin", "ok_codes", "skip_codes")
-NOT_IN_DEFAULTS = ("command", "steps", "rules")
+NOT_ON_CHAINS = ("for_each", "parallel", "stdin", "ok_codes", "skip_codes")
+OF_THE_WHOLE_LIST = ("for_each", "parallel", "job", "after", "cleans_up", "clean_up_queues", "deadline", "warn_after")
+NOT_IN_DEFAULTS = ("for_each", "parallel", "command", "steps", "rules")
 
 
 class Overlap(StrEnum):
@@ -41,6 +42,13 @@ class AlertOn(StrEnum):
     NEVER = "never"
 
 
+class ListPart(StrEnum):
+    """What a run does for the `for_each` that is its parent."""
+
+    LIST = "list"
+    ITEM = "item"
+
+
 @dataclass(frozen=True)
 class WrittenRule:
     when: str
@@ -60,6 +68,7 @@ def _load_rules(written: list[dict[str, str]]) -> tuple[WrittenRule, ...]:
 def _check_step(value: object) -> Table:
     step = Definition.check(value if isinstance(value, Mapping) else {"command": value}, On.STEP)
     values.exactly_one(step, "command", "job")
+    require("parallel" not in step or "for_each" in step, "`parallel` needs `for_each`")
     return step
 
 
@@ -270,6 +279,18 @@ class Definition(Written):
         option=Option("NAME", "Alert only here.", Takes.SEVERAL, ("--channel", "--channels")),
     )
 
+    # A run for each item of a list.
+    for_each: str | list[str] | None = key(
+        None, values.command, on=On.JOB | On.STEP, option=Option("COMMAND", "Run once for each line that this prints.")
+    )
+    parallel: int | None = key(
+        None,
+        values.integer(1, 100_000),
+        on=On.JOB | On.STEP,
+        option=Option("N", "The most items at once. Default: as the slots allow.", Takes.NUMBER),
+    )
+    part_of_list: ListPart | None = key(None, values.words, ListPart, on=On.NOTHING)
+
     # A chain.
     steps: Mapping[str, "Definition"] = key({}, values.named(values.words, _check_step), _load_each, on=On.JOB)
     rules: tuple[WrittenRule, ...] | None = key(None, values.list_of(_check_rule), _load_rules, on=On.JOB)
@@ -286,7 +307,7 @@ class Definition(Written):
 
     @property
     def is_chain(self) -> bool:
-        return "steps" in self.written
+        return "steps" in self.written and not self.for_each
 
     @property
     def has_schedule(self) -> bool:
@@ -328,6 +349,20 @@ class Definition(Written):
             raise NotFound(unknown("step", str(name), self.steps))
         return by_lower_case[name.lower()]
 
+    def of_item(self) -> "Definition":
+        """What each item of its list runs. A job's own lock is each item's, and a step's is of the whole list."""
+        lock = self.written.get("lock") if self.job else None
+        return self.with_keys(**dict.fromkeys(OF_THE_WHOLE_LIST), lock=lock, part_of_list=ListPart.ITEM)
+
+    def of_list(self) -> "Definition":
+        """What prints its list."""
+        kept = self._passed_on("timeout", "retries", "retry_delay", "window")
+        return Definition.load(kept | {"command": self.for_each, "part_of_list": ListPart.LIST})
+
+    def _passed_on(self, *others: str) -> Table:
+        names = {*others, *(name for name, key in self.declared().items() if key.inherited)}
+        return {name: value for name, value in self.written.items() if name in names}
+
     def of_step(self, name: str) -> "Definition":
         """What a step runs: its own keys over those of its job, or else over those that the chain passes on."""
         step = self.steps[name]
@@ -336,8 +371,7 @@ class Definition(Written):
             merged = {key: value for key, value in base.written.items() if key not in ("after", "on_file")}
         else:
             base = self
-            inherited = [name for name, key in self.declared().items() if key.inherited]
-            merged = {name: value for name, value in self.written.items() if name in inherited}
+            merged = self._passed_on()
         if self.window:
             merged |= {"window": self.written["window"], "tz": self.tz}
         merged |= step.written
@@ -393,9 +427,10 @@ def parse_job(value: object, defaults: Mapping[str, object] | None = None) -> De
         written = _with_defaults(written, defaults)
     values.exactly_one(written, "command", "steps")
     job = Definition.load(written)
-    if job.is_chain:
+    if "steps" in written:
         _check_chain(job)
     else:
+        require(job.for_each or not job.parallel, "`parallel` needs `for_each`")
         require(job.rules is None, "`rules` needs `steps`")
     timing.check_together(written)
     has_other_trigger = job.has_schedule or job.after

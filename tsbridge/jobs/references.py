@@ -31,6 +31,10 @@ def examine(document: Document) -> list[Problem]:
                 continue
             cause = unknown(section.noun, needed, known if len(problems) < MOST_SUGGESTIONS else ())
             problems.append(Problem(f"jobs.{name}: {cause}", name))
+        for step_name, step in job.steps.items():
+            its_job = document.jobs.get(step.job or "")
+            if step.for_each and its_job and its_job.for_each:
+                problems.append(Problem(f"jobs.{name}.steps.{step_name}: its job has a `for_each` of its own", name))
     try:
         TopologicalSorter({name: job.after for name, job in document.jobs.items() if job.after}).prepare()
     except CycleError as error:

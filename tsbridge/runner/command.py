@@ -13,6 +13,8 @@ from tsbridge.runner.output import STDERR, STDOUT, Output
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from tsbridge.runner.item_list import ItemWriter
+
 ANNOUNCE_AFTER = 0.05  # a command that ends sooner is never recorded as running
 QUIET = 0.1  # once the command has ended, a silence this long ends its output, unless a filter is at work
 LONGEST_DRAIN = 10  # how long output may go on after the command has ended
@@ -42,6 +44,7 @@ class Execution:
         self._log = tickets.log_name(ticket.token, command.run)
         self._outputs_file = tickets.outputs_path(ticket.home, ticket.token, command.run)
         self._secrets = frozenset(command.secrets)
+        self._list: ItemWriter | None = None
         self._is_announced = False
         self._has_bequeathed = False
         self._begun = time.monotonic()
@@ -55,6 +58,7 @@ class Execution:
         try:
             env = self._environment(inherited)
             output = self._new_output()
+            self._open_list()
             if len(self._ticket.commands) == 1:  # a ticket of many short commands cannot afford a log for each
                 self._keep_output_safe(output)
             if self._command.file and _has_changed(*self._command.file):
@@ -73,7 +77,28 @@ class Execution:
         self._keep(output)
         if self._command.is_step:
             self._read_outputs()
+        self._close_list()
         return result
+
+    def _open_list(self) -> None:
+        if self._command.list_file:
+            from tsbridge.runner.item_list import ItemWriter
+
+            try:
+                self._list = ItemWriter(self._command.list_file, self._secrets)
+            except OSError as error:
+                raise CannotStart(f"the list cannot be kept: {error.strerror}") from None
+
+    def _close_list(self) -> None:
+        if self._list is None:
+            return
+        self._list.close()
+        result = self._result
+        result.items = self._list.count
+        result.secrets = sorted({*(result.secrets or ()), *self._list.secrets})
+        if self._list.fault:
+            result.cause = tickets.BAD_LIST
+            result.fault = self._list.fault
 
     def _new_output(self) -> Output:
         return Output(f"{self._ticket.home}/logs/{self._log}", self._command.max_output, self._secrets)
@@ -81,7 +106,7 @@ class Execution:
     def _keep_output_safe(self, output: Output) -> None:
         """From now on the output goes to the log, even if this process is killed."""
         output.spill()
-        if not self._secrets and not self._has_bequeathed:  # the keeper cannot mask
+        if not self._secrets and not self._list and not self._has_bequeathed:  # the keeper cannot mask
             self._has_bequeathed = True
             self._events.bequeath(self._log, min(self._command.max_output, MOST_AFTER_DEATH))
 
@@ -171,9 +196,9 @@ class Execution:
     def _spawn(self, argv: list[str], env: dict[str, str], stdin: str | None, output: Output) -> int:
         program = _find_program(argv[0], env.get("PATH", ""))
         reader = self._open_input(stdin)
-        out = self._events.open_output(output, STDOUT)
+        out = self._events.open_output(self._list or output, STDOUT)
         # One pipe keeps the exact order. With secrets it takes two, since each stream must be masked by itself.
-        err = self._events.open_output(output, STDERR) if self._secrets else os.dup(out)
+        err = self._events.open_output(output, STDERR) if self._secrets or self._list else os.dup(out)
         streams = [(os.POSIX_SPAWN_DUP2, reader, 0), (os.POSIX_SPAWN_DUP2, out, 1), (os.POSIX_SPAWN_DUP2, err, 2)]
         try:
             return os.posix_spawn(program, argv, env, file_actions=streams, setpgroup=0, setsigdef=ALL_SIGNALS)
@@ -218,6 +243,8 @@ class Execution:
             self._announce_once(output)
         if self._events.stop_asked:
             self._stop(pid, tickets.SIGNALLED)
+        elif self._list and self._list.fault:
+            self._stop(pid, tickets.BAD_LIST)
         elif self._command.timeout and elapsed >= self._command.timeout:
             self._stop(pid, tickets.TIMED_OUT)
 

@@ -11,6 +11,7 @@ from tsbridge.runner.output import STDERR, STDOUT
 if TYPE_CHECKING:
     from resource import struct_rusage
 
+    from tsbridge.runner.item_list import ItemWriter
     from tsbridge.runner.output import Output
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -42,7 +43,9 @@ class Events:
         self.command: int | None = None  # the pid to which signals are passed on
         self.ended: tuple[int, struct_rusage] | None = None  # the exit code and the usage of that command
         self._pipes: dict[int, int] = {}  # the reading end for each stream
-        self._open: dict[int, tuple[Output, int]] = {}  # where a pipe's bytes go, until it has no writer left
+        self._open: dict[
+            int, tuple[Output | ItemWriter, int]
+        ] = {}  # where a pipe's bytes go, until it has no writer left
         self._signals, wakeup = os.pipe()
         os.set_blocking(wakeup, False)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
@@ -78,7 +81,7 @@ class Events:
         os.close(listening)
         _adopt_orphans()
 
-    def open_output(self, output: "Output", stream: int) -> int:
+    def open_output(self, output: "Output | ItemWriter", stream: int) -> int:
         """A new writing end of a stream's pipe. Given a file instead, `echo >/dev/stderr` would empty it."""
         pipe = self._pipes[stream]
         os.fchmod(pipe, 0o600)  # the command before may have changed that

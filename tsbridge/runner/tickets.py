@@ -30,6 +30,7 @@ TIMED_OUT = "timeout"
 SIGNALLED = "signal"
 CANNOT_START = "start"
 FILE_CHANGED = "file"
+BAD_LIST = "list"
 NOT_WANTED = "only_if"  # its `only_if` did not exit with 0
 
 
@@ -51,6 +52,7 @@ class Command(Record):
     is_step: bool  # it gets a scratch directory, and a file for its outputs
     secrets: list[str] = []  # noqa: RUF012 - these are masked along with the values of the `env_file`
     file: tuple[str, str] | None = None  # the path and the stamp of a file that must not have changed
+    list_file: str | None = None  # its standard output is the list of a `for_each`, which goes here
     ok_codes: tuple[int, ...] = ()  # besides 0; only after a success does an output count without its newline
 
 
@@ -96,6 +98,7 @@ class Result(Record):
     output: bytes = b""  # all of it, or its ends
     has_log: bool = False
     outputs: dict[str, str] | None = None  # a step's whole and valid lines, however it ended
+    items: int | None = None  # how many its list has
     secrets: list[str] | None = None  # those of the command's secrets that occur in its outputs
 
 

@@ -163,7 +163,7 @@ def _job_pause(run: Run, view: View) -> Blocker | None:
 def _queue_pause(run: Run, view: View) -> Blocker | None:
     """A chain that is under way may finish."""
     hold = view.holds.queue_pause(run.queue, view.now)
-    if hold and run.precedence != Precedence.UNDER_WAY:
+    if hold and run.precedence != Precedence.UNDER_WAY and not (run.parent and run.is_forced):
         return Blocker(Waits.PAUSE, f"the queue {run.queue} is paused", end_of(hold), until=hold.until)
     return None
 

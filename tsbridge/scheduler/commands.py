@@ -59,6 +59,7 @@ class CommandMaker:
             deadline=min(filter(None, [run.expires_at, open_until(run, self._now)]), default=None),
             max_output=definition.max_output,
             file=(run.file, run.file_stamp) if run.file and run.file_stamp and run.attempt == 1 else None,
+            list_file=run.items.path if run.items else None,
             ok_codes=definition.ok_codes,
             is_step=run.parent is not None,
         )

@@ -8,6 +8,7 @@ from functools import partial
 
 import peewee
 
+from tsbridge.chains.progress import Inputs
 from tsbridge.db import locks
 from tsbridge.db.access import ensure_queue
 from tsbridge.db.fields import Damaged
@@ -35,9 +36,13 @@ Task = Callable[["Cycle"], object]
 class RunFault(Exception):
     """Handling one run raised the exception that is this one's cause."""
 
-    def __init__(self, run: int) -> None:
-        super().__init__(run)
-        self.run = run
+    def __init__(self, run: Run) -> None:
+        super().__init__(run.id)
+        self.lineage = [run.id]  # with the chains around it, since the rollback may undo the making of a step
+        parent = run.parent
+        while parent:
+            self.lineage.append(parent)
+            parent = Run.select(Run.parent).where(Run.id == parent).scalar()
 
 
 def spooler_of(home: Home, queue: Queue) -> Spooler:
@@ -65,6 +70,7 @@ class Cycle:
         self.alerts = Alerter(home, self.host, self.now, self.holds)
         self.errors: dict[str, str] = {}  # what each queue's spooler has refused in this cycle
         self.ended: list[Run] = []  # the runs whose followers have yet to hear of them
+        self.inputs: dict[int, Inputs] = {}  # for the items of each `for_each`
         self.ended_steps: dict[int, list[Run]] = defaultdict(list)  # by their chains, which have yet to hear of them
         self.look_again_at = math.inf  # when a rate next lets a run start
         self.blocked = 0  # how many runs it has blocked or unblocked, one by one
@@ -111,7 +117,7 @@ class Cycle:
         except (RunFault, Damaged, *DATABASE_TROUBLES):
             raise
         except Exception as error:
-            raise RunFault(run.id) from error
+            raise RunFault(run) from error
 
     def afterwards(self, effect: Callable[..., object], *arguments: object) -> None:
         """All file work waits for the commit, since it could be slow and cannot be rolled back."""

@@ -80,8 +80,8 @@ class Scheduler:
                 return self._cycle(host, poll, force, before)
             except BaseException as error:
                 driver.forget_cache()  # the transaction was rolled back
-                if isinstance(error, RunFault) and seen[error.run] < MOST_FAULTS:
-                    seen[error.run] += 1
+                if isinstance(error, RunFault) and seen[error.lineage[0]] < MOST_FAULTS:
+                    seen[error.lineage[0]] += 1
                     faults.fail_run(self._home, host, error)
                 elif isinstance(error, Damaged):
                     faults.set_aside(self._home, host, error)

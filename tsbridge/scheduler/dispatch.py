@@ -33,7 +33,7 @@ class Pace:
 
     def learn(self, survey: Survey) -> None:
         for claimed in survey.claimed:
-            if claimed.is_over and claimed.runs and claimed.runs[0].origin == Origin.ONE_OFF:
+            if claimed.is_over and claimed.runs and _is_one_of_many(claimed.runs[0]):
                 durations = self._durations[tickets.queue_of(claimed.token)]
                 durations.extend(result.ended - result.started for result in claimed.ticket.results.values())
 
@@ -113,8 +113,8 @@ def _ticket_size(queue: Queue, free: int, pace: Pace) -> int:
 def _grouped(ready: Iterator[Run], size: int, spooler: Spooler) -> Iterator[list[Run]]:
     group: list[Run] = []
     for run in ready:
-        may_share = run.origin == Origin.ONE_OFF and not run.definition.lock and spooler.may_share(run.definition)
-        if group and not (may_share and run.priority == group[0].priority and run.id > group[-1].id):
+        may_share = _is_one_of_many(run) and not run.definition.lock and spooler.may_share(run.definition)
+        if group and not (may_share and _may_follow(group[-1], run)):
             yield group
             group = []
         group.append(run)
@@ -123,3 +123,12 @@ def _grouped(ready: Iterator[Run], size: int, spooler: Spooler) -> Iterator[list
             group = []
     if group:
         yield group
+
+
+def _is_one_of_many(run: Run) -> bool:
+    """A one-off or an item."""
+    return run.origin == Origin.ONE_OFF or run.position is not None
+
+
+def _may_follow(before: Run, run: Run) -> bool:
+    return (run.priority, run.parent) == (before.priority, before.parent) and run.id > before.id

@@ -34,4 +34,10 @@ def _tries(run: Run) -> Iterator[Run]:
             earlier = run_with_id(earlier.retry_of) if earlier.retry_of else None
         return
     for chain in _tries(Run.get_by_id(run.parent)):
-        yield from Run.select().where(Run.parent == chain.id, Run.step == run.step).order_by(Run.id.desc())
+        if run.position is None:
+            steps = Run.parent == chain.id, Run.position.is_null(), Run.step == run.step
+            yield from Run.select().where(*steps).order_by(Run.id.desc())
+        elif chain.id == run.parent:
+            yield run
+        else:  # another list may have the same item elsewhere; adding 0 keeps the database to the index of keys
+            yield from Run.select().where(Run.key_hash == run.key_hash, Run.parent + 0 == chain.id)

@@ -29,15 +29,16 @@ def fail_run(home: Home, host: Host, fault: RunFault) -> None:
     """After the rollback, and under the cycle lock."""
     home.log_error("".join(traceback.format_exception(fault.__cause__)))
     reason = clip(printable(f"tsbridge could not handle it: {fault.__cause__!r}"), 500)
+    stored = next(run for run in fault.lineage if Run.select().where(Run.id == run).exists())
     try:
         cycle = Cycle(home, host)
         with cycle.transaction():
-            _fail(cycle, Run.get_by_id(fault.run), reason)
+            _fail(cycle, Run.get_by_id(stored), reason)
     except RunFault:
         driver.forget_cache()
         cycle = Cycle(home, host)
         with cycle.transaction():
-            _abandon(cycle, fault.run, reason)
+            _abandon(cycle, stored, reason)
 
 
 def set_aside(home: Home, host: Host, damage: Damaged) -> None:
@@ -68,7 +69,7 @@ def _report_job(cycle: Cycle, row: int, damage: Damaged) -> None:
 
 def _fail(cycle: Cycle, run: Run, reason: str) -> None:
     with cycle.handling(run):
-        if run.state == State.RUNNING and run.definition.is_chain and run.stop is None:
+        if run.state == State.RUNNING and not run.has_command and run.stop is None:
             # It is cut off rather than ended, so that its clean-ups still run.
             transitions.stop_for(run, State.FAILED, reason)
             return

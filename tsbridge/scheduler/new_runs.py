@@ -46,7 +46,7 @@ def new_run(
 
 
 def _has_command(definition: Definition) -> bool:
-    return not definition.is_chain and not definition.skip
+    return not (definition.is_chain or definition.for_each or definition.skip)
 
 
 def of_job(

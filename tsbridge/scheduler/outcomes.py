@@ -20,6 +20,8 @@ def outcome_of(run: Run, result: Result) -> Outcome:
         return Outcome(run.stop, ended_at, code, signal, run.reason)
     if result.cause == tickets.SIGNALLED:
         return Outcome(State.FAILED, ended_at, code, signal, "it was stopped from outside")
+    if result.cause == tickets.BAD_LIST:
+        return Outcome(State.FAILED, ended_at, 1, reason=result.fault)
     if result.cause == tickets.FILE_CHANGED:
         return Outcome(State.SKIPPED, ended_at, reason="its file had gone or changed", skipped_by=SkippedBy.FILE)
     if result.cause == tickets.NOT_WANTED and code == 1:

@@ -1,5 +1,7 @@
 """Records what the tickets say has started, ended or died."""
 
+from dataclasses import replace
+
 from tsbridge.db import statements, tuned
 from tsbridge.db.models import Attempt, Run
 from tsbridge.runner import records, step_outputs, tickets
@@ -73,6 +75,8 @@ def _ending(cycle: Cycle, token: str, run: Run, result: Result) -> Ending:
         outcome = transitions.unless_it_has_failed(run, outcomes.outcome_of(run, result))
     run.started_at = result.started
     transitions.take_outputs(run, outcome, result.outputs or {}, step_outputs.secrets_of(result))
+    if run.items:
+        statements.change(run, items=replace(run.items, size=result.items), secrets=result.secrets or None)
     if result.dropped:
         cycle.alerts.output_cut(run, result.dropped)
     return run, outcome, outcomes.attempt_of(result, tickets.log_name(token, run.id))

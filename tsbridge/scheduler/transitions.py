@@ -92,6 +92,11 @@ def unblock_job(host: str, job: str) -> None:
     unblock(Run.job == job, Run.waits << kinds, Run.host == host)
 
 
+def force(*which: Expression) -> None:
+    Run.update(is_forced=True).where(*which).execute()
+    unblock(Run.waits << (Waits.PAUSE, Waits.WINDOW), *which)
+
+
 def end_delays(host: str, now: float) -> None:
     tuned.END_DELAYS.execute(host=host, now=now)
 
@@ -207,7 +212,7 @@ def allow_retry(chain: Run) -> None:
 
 def retry_delay(definition: Definition, attempt: int, state: State, exit_code: int | None) -> float | None:
     """How long to wait after this attempt, or None if it is the last. The delay doubles each time."""
-    if state not in RETRIED or attempt > definition.retries:
+    if state not in RETRIED or attempt > definition.retries or definition.for_each:  # its items have the retries
         return None
     if definition.retry_on is not None and exit_status(state, exit_code) not in definition.retry_on:
         return None

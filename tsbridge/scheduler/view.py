@@ -160,7 +160,7 @@ def _cut_off_around(run: Run) -> list[Run]:
 
 
 def _being_stopped(chain: Run) -> list[Run]:
-    return [step for step in Run.select(Run.id, Run.stop, Run.has_command).where(Run.parent == chain.id) if step.stop]
+    return list(Run.select(Run.id, Run.has_command).where(Run.parent == chain.id, Run.stop.is_null(False)))
 
 
 def _is_stopping_a_command(chain: Run) -> bool:

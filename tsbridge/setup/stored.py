@@ -34,7 +34,7 @@ def stored_around(host_name: str, edits: Mapping[str, Definition | None]) -> Doc
         return stored(host_name)
     jobs = _definitions(host_name, edits)
     # A chain can only be broken by a job that goes, or by one that has steps of its own.
-    upward = [name for name, new in edits.items() if name in jobs and (new is None or new.is_chain)]
+    upward = [name for name, new in edits.items() if name in jobs and (new is None or new.is_chain or new.for_each)]
     while upward:
         outer = [chain for chain in chains_naming(host_name, upward.pop()) if chain.name not in jobs]
         jobs |= {chain.name: chain.definition for chain in outer}

@@ -128,7 +128,7 @@ def pauses_of(run: Run, holds: Holds) -> list[Hold]:
 
 def _steps_within(chain: int) -> list[Run]:
     """Those of the chains that it nests too."""
-    steps = list(Run.select(*_STEP_COLUMNS).where(Run.parent == chain))
+    steps = list(Run.select(*_STEP_COLUMNS).where(Run.parent == chain, Run.position.is_null()))
     nested = [step for step in steps if not step.has_command and step.started_at is not None]
     return steps + [inner for step in nested for inner in _steps_within(step.id)]
 

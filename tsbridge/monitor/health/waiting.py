@@ -13,7 +13,7 @@ from tsbridge.db.reads import queues_of, run_with_id
 from tsbridge.db.statements import tuples
 from tsbridge.scheduler.blockers import blocker
 from tsbridge.scheduler.view import StoredView
-from tsbridge.states import ACTIVE, Origin, State, Waits
+from tsbridge.states import ACTIVE, UNFINISHED, Origin, State, Waits
 
 OF_JOBS = (Origin.SCHEDULE, Origin.REQUEST, Origin.BACKFILL, Origin.EVENT)
 IN_LINE = (Waits.SLOT, Waits.OVERLAP, Waits.LOCK)
@@ -138,5 +138,8 @@ class Snapshot:
         if run.has_command:
             return None
         steps = tuned.OPEN_STEPS.rows(chain=run.id)
+        if run.items:
+            unfinished = Run.batch == run.items.batch, Run.state << UNFINISHED, Run.host == self.host
+            steps = [*steps, *Run.select().where(*unfinished)]
         steps.sort(key=lambda step: (step.id not in self.suspects, step.state != State.RUNNING, step.id))
         return steps[0] if steps else None

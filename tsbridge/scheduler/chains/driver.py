@@ -1,8 +1,6 @@
 """Carries out a chain's course. A chain's run holds no slot: only its steps, which are ordinary runs, do."""
 
 import os
-import shutil
-from contextlib import suppress
 from dataclasses import replace
 
 from tsbridge.chains.course import HastenStep, Move, SeeStep, SkipStep, StartStep
@@ -13,7 +11,7 @@ from tsbridge.db.reads import steps_of
 from tsbridge.db.statements import change, insert, insert_all
 from tsbridge.jobs.definitions import Definition
 from tsbridge.scheduler import reservations, transitions
-from tsbridge.scheduler.chains import cache
+from tsbridge.scheduler.chains import cache, items, scratch
 from tsbridge.scheduler.chains import rows as chain_rows
 from tsbridge.scheduler.chains.cache import Progress
 from tsbridge.scheduler.context import Cycle
@@ -28,6 +26,9 @@ def begin(cycle: Cycle, run: Run) -> None:
         transitions.finish(cycle, run, outcome)
         return
     plan = _fitted_plan(cycle, run)
+    if run.definition.for_each:
+        items.begin(cycle, run, plan)
+        return
     kept = _kept_steps(plan)
     if len(kept) < len(plan.keeps):
         reason = f"the steps of run {plan.resumes}, which it resumes, are no longer in the history"
@@ -53,6 +54,9 @@ def begin(cycle: Cycle, run: Run) -> None:
 
 
 def steps_ended(cycle: Cycle, chain_id: int, ended: list[Run]) -> None:
+    if ended[0].definition.part_of_list:
+        items.carry_on(cycle, cache.whole_row(chain_id))
+        return
     progress = cache.progress_of(cycle, chain_id)
     if progress is None:
         return
@@ -63,6 +67,9 @@ def steps_ended(cycle: Cycle, chain_id: int, ended: list[Run]) -> None:
 
 def cut_off(cycle: Cycle, run: Run) -> None:
     """A running chain has been asked to stop, or has reached its deadline or its timeout."""
+    if run.definition.for_each:
+        items.carry_on(cycle, run)
+        return
     if run.stop is None:
         _reach_limit(cycle, run)
     elif run.expires_at is not None:
@@ -77,12 +84,23 @@ def cut_off(cycle: Cycle, run: Run) -> None:
 
 def inputs_of(cycle: Cycle, run: Run) -> Inputs:
     """What the chains around a step give it. Storing that with each step would take the square of their number."""
+    if run.parent and run.definition.part_of_list:
+        return _inputs_of_items(cycle, run.parent)
     progress = cache.progress_of(cycle, run.parent) if run.parent else None
     if progress is None or run.step is None:
         return Inputs({}, set())
     outer = inputs_of(cycle, progress.chain)
     own = progress.course.inputs_of(run.step) if run.step != CONDITION_STEP else {}
     return Inputs(outer.values | own, outer.secrets | progress.course.secrets)
+
+
+def _inputs_of_items(cycle: Cycle, parent: int) -> Inputs:
+    """They are the same for all, and include the secrets that the list holds."""
+    if parent not in cycle.inputs:
+        whole = cache.whole_row(parent)
+        outer = inputs_of(cycle, whole)
+        cycle.inputs[parent] = Inputs(outer.values, outer.secrets | {*(whole.secrets or ())})
+    return cycle.inputs[parent]
 
 
 def forget_cache() -> None:
@@ -95,18 +113,18 @@ def _fitted_plan(cycle: Cycle, run: Run) -> ChainPlan:
     plan = run.plan or ChainPlan()
     steps = run.definition.steps
     if run.parent:
-        scratch = (run.variables or {})["TSBRIDGE_SCRATCH"]
+        folder = (run.variables or {})["TSBRIDGE_SCRATCH"]
     elif plan.resumes and plan.scratch:
-        scratch = plan.scratch
+        folder = plan.scratch
     else:
-        scratch = f"{cycle.home.path}/scratch/{run.id}-{os.urandom(3).hex()}"
+        folder = f"{cycle.home.path}/scratch/{run.id}-{os.urandom(3).hex()}"
     return replace(
         plan,
         start=[name for name in plan.start if name in steps],
         marks={name: code for name, code in plan.marks.items() if name in steps},
         keeps={name: row for name, row in plan.keeps.items() if name in steps},
         passes_over=[name for name in plan.passes_over if name in steps],
-        scratch=scratch,
+        scratch=folder,
     )
 
 
@@ -218,7 +236,8 @@ def promote(rows: list[int]) -> None:
     while rows:
         Run.update(precedence=Precedence.UNDER_WAY.value).where(Run.id << rows).execute()
         transitions.unblock(Run.id << rows, Run.waits << (Waits.PAUSE, Waits.WINDOW))
-        inner = Run.select(Run.id, Run.ended_at).where(Run.parent << rows)
+        items.let_finish(rows)
+        inner = Run.select(Run.id, Run.ended_at).where(Run.parent << rows, Run.position.is_null())
         rows = [step.id for step in inner if step.ended_at is None]
 
 
@@ -268,8 +287,7 @@ def _end(cycle: Cycle, progress: Progress) -> None:
         transitions.forbid_retry(chain)
     elif chain.stop == State.TIMEOUT:
         transitions.allow_retry(chain)
-    if chain.parent is None and chain.plan and chain.plan.scratch:
-        cycle.afterwards(_clear_scratch, chain.plan.scratch, outcome.state in (State.SUCCEEDED, State.SKIPPED))
+    scratch.clear_after(cycle, chain, outcome.state)
     transitions.end_attempt(cycle, chain, outcome)
     if chain.ended_at is None:  # its retry may have no delay, and this cycle has ended the delays already
         cycle.has_more = True
@@ -295,13 +313,3 @@ def _result(chain: Run, progress: Progress) -> ChainResult:
         return ChainResult(State.SKIPPED, condition.exit_code, condition.reason)
     words = result_in_words(condition.state, condition.exit_code, condition.signal, condition.reason)
     return ChainResult(State.FAILED, chain_rows.ending_of(condition).step.code, f"its only_if {words}")
-
-
-def _clear_scratch(path: str, is_done: bool) -> None:
-    """What a failed run has left stays for `resume`."""
-    if is_done:
-        shutil.rmtree(path, ignore_errors=True)
-        with suppress(OSError):
-            os.unlink(path)  # a step may have put a file or a link in its place
-    with suppress(OSError):
-        os.rmdir(path)
