@@ -24,6 +24,7 @@ from tsbridge.errors import WaitTimeout as WaitTimeout
 from tsbridge.reports.history import AttemptInfo as AttemptInfo
 from tsbridge.reports.history import RunInfo as RunInfo
 from tsbridge.reports.history import StepInfo as StepInfo
+from tsbridge.reports.items import ItemsInfo as ItemsInfo
 from tsbridge.reports.status import Status as Status
 from tsbridge.reports.summary import Summary as Summary
 from tsbridge.setup.review import Review as Review

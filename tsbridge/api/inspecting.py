@@ -144,7 +144,7 @@ class Inspecting(Base):
         with self._watch(timeout) as watch:
             (number,) = self.ids([run])
             watching.wait_for(watch, [number], follows_retries=False, report=None)
-            return watch.read(lambda: history.infos([lookup.run_by_id(number)])[0])
+            return watch.read(lambda: history.info_with_items(lookup.run_by_id(number), self.home.now()))
 
     @contextmanager
     def about_to_wait(self, make: Callable[[], list[int]], is_trial: bool = False) -> Iterator[list[int]]:
@@ -204,7 +204,7 @@ class Inspecting(Base):
 
 
 def _info(run: Run, now: float) -> RunInfo:
-    (info,) = history.infos([run])
+    info = history.info_with_items(run, now)
     if run.state in (State.PENDING, State.QUEUED):
         return replace(info, reason=Snapshot(run.host, now).why_waiting(run))
     return info

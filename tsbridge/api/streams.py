@@ -6,22 +6,28 @@ from contextlib import suppress
 from tsbridge.api.watching import Watch
 from tsbridge.db import lookup
 from tsbridge.db.models import Attempt, Run
+from tsbridge.db.reads import steps_of
 from tsbridge.errors import NotFound
 from tsbridge.home import Home
+from tsbridge.monitor.alerts.messages import heading_of
 from tsbridge.reports.output import file_from, latest_attempt, live_log, stored_attempt
 from tsbridge.states import SkippedBy
+
+ROWS_AT_ONCE = 200
 
 
 def step_of(chain: Run, name: str) -> Run:
     name = chain.definition.step_name(name)
-    for row in _steps_after(chain.id, chain.attempt, 0):
+    for row in steps_of(chain):
         if row.step == name and (step := _with_output(row)):
             return step
     raise NotFound(f"the step {name} of run {chain.id} has not started")
 
 
 def _steps_after(chain: int, attempt: int, after: int) -> list[Run]:
-    return list(Run.select().where(Run.parent == chain, Run.parent_attempt == attempt, Run.id > after).order_by(Run.id))
+    """The next few of its steps or items."""
+    later = Run.select().where(Run.parent == chain, Run.parent_attempt == attempt, Run.id > after)
+    return list(later.order_by(Run.id).limit(ROWS_AT_ONCE))
 
 
 def _with_output(step: Run) -> Run | None:
@@ -48,7 +54,8 @@ class _Reader:
         self._watch = watch
 
     def attempts(self, run: Run, number: int, go_on: bool) -> Iterator[bytes]:
-        read_attempt = self._of_chain if run.definition.is_chain else self._of_command
+        has_parts = run.definition.is_chain or run.definition.for_each
+        read_attempt = self._of_chain if has_parts else self._of_command
         while True:
             yield from read_attempt(run.id, number)
             if not go_on or self._watch.read(lookup.run_by_id, run.id).attempt == number:
@@ -59,13 +66,16 @@ class _Reader:
         last = 0
         while True:
             chain = self._watch.read(lookup.run_by_id, chain_id)
-            for row in self._watch.read(_steps_after, chain_id, number, last):
+            rows = self._watch.read(_steps_after, chain_id, number, last)
+            for row in rows:
                 last = row.id
                 step = self._watch.read(_with_output, row)
                 if step is not None and step.skipped_by != SkippedBy.DEPENDENCY:
                     note = "" if step.id == row.id else f" (kept from run {step.parent})"
-                    yield f"==> {step.step}{note} <==\n".encode()
+                    yield f"==> {heading_of(step)}{note} <==\n".encode()
                     yield from self.attempts(step, latest_attempt(step), go_on=self._follow)
+            if rows:
+                continue
             if self._is_over(chain, number):
                 return
             self._watch.sleep()

@@ -14,9 +14,10 @@ from tsbridge.cli.waiting import bridge
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs.definitions import command_line
 from tsbridge.reports.history import AttemptInfo, RunInfo, assignments, labels
+from tsbridge.reports.items import ItemsInfo
 from tsbridge.reports.summary import Summary
 from tsbridge.states import FAILURES, State
-from tsbridge.text import printable, size_in_words
+from tsbridge.text import clip, printable, size_in_words
 
 ROWS_AT_ONCE = 10_000
 FIXED_COLUMNS = 39  # what the code, the two times and the gaps take of a line of the history
@@ -153,7 +154,7 @@ def show(run: Which, json: Json = False) -> None:
         screen.print_json(screen.fields_of(info) | more)
         return
     print(f"Run {info.id}: {screen.state(info.state, info.result).coloured}")
-    blocks = [_facts(details), _steps(info), _outputs(info), _attempts(details), _output(details)]
+    blocks = [_facts(details), _steps(info), *_all_items(info), _outputs(info), _attempts(details), _output(details)]
     print("\n\n".join("\n".join(block) for block in blocks if block))
 
 
@@ -163,6 +164,7 @@ def _facts(details: RunDetails) -> list[str]:
         "Job": run.job,
         "Step": run.step and f"{run.step} of run {run.parent}",
         "Batch": run.batch and f"{run.batch}, number {run.position}",
+        "Item": run.item,
         "Key": run.key,
         "Command": command_line(run.command),
         "Params": assignments(run.params),
@@ -202,6 +204,34 @@ def _steps(run: RunInfo) -> list[str]:
     ]
 
 
+def _all_items(run: RunInfo) -> list[list[str]]:
+    named = [("Items", run.items), *((f"Items of {step.name}", step.items) for step in run.steps or ())]
+    return [_items(heading, items) for heading, items in named if items]
+
+
+def _items(heading: str, items: ItemsInfo) -> list[str]:
+    progress = items.progress
+    if progress is None:
+        return [f"{heading}: no list from run {items.list_run}"]
+    counts = {word: getattr(progress, word) for word in ("failed", "cancelled", "running", "waiting")}
+    parts = [f"{progress.done:,} of {progress.total:,} done"]
+    parts += [f"{count:,} {word}" for word, count in counts.items() if count]
+    rows = [
+        [
+            each.position,
+            clip(printable(each.item or ""), WIDEST_LABEL),
+            screen.state(each.state),
+            each.exit_code,
+            each.run,
+        ]
+        for each in items.first_failed
+    ]
+    lines = [f"{heading}: {', '.join(parts)}", *screen.table(["POSITION", "ITEM", "STATE", "CODE", "RUN"], rows)]
+    if (more := progress.failed + progress.cancelled - len(rows)) > 0:
+        lines.append(f"And {more:,} more.")
+    return lines
+
+
 def _outputs(run: RunInfo) -> list[str]:
     rows = [[step.name, f"{name}={value}"] for step in run.steps or () for name, value in step.outputs.items()]
     return screen.table(["STEP", "OUTPUT"], rows)
@@ -227,7 +257,7 @@ def _attempts(details: RunDetails) -> list[str]:
 
 def _output(details: RunDetails) -> list[str]:
     run = details.run
-    if run.steps is not None:
+    if run.steps is not None or run.items:
         return waiting.tails(run, [State.RUNNING, State.CANCELLED, *FAILURES])
     lines = waiting.tail_lines(run, details.output)
     if run.ended_at and details.attempts and (dropped := details.attempts[-1].output_dropped):

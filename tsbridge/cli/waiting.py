@@ -120,13 +120,17 @@ def tail_lines(run: RunInfo, output: bytes) -> list[str]:
 
 
 def _heading(run: RunInfo) -> str:
+    name = run.step if run.item is None else f"item {run.position}"
     if run.ended_at is None:
-        return f"The latest output of {run.step}" if run.step else "Its latest output"
-    return f"The output of {run.step} ends" if run.step else "Its output ends"
+        return f"The latest output of {name}" if name else "Its latest output"
+    return f"The output of {name} ends" if name else "Its output ends"
 
 
 def tails(run: RunInfo, states: Collection[str]) -> list[str]:
     """The end of a run's output; for a chain, that of its first few steps which started and are in these states."""
+    if run.items:
+        part = next((each.run for each in run.items.first_failed), run.items.list_run)
+        return tails(bridge.get(part), states) if part else []
     if run.steps is None:
         return tail_lines(run, bridge.show(run.id).output)
     steps = [step.run for step in run.steps if step.run and step.started_at and step.state in states]

@@ -7,6 +7,7 @@ from peewee import SQL, ModelSelect, fn
 
 from tsbridge.db import tuned
 from tsbridge.db.models import Batch, Queue, Run
+from tsbridge.db.reads import run_with_id
 from tsbridge.db.statements import tuples
 from tsbridge.errors import InvalidInput, NotFound
 from tsbridge.jobs import values
@@ -121,7 +122,7 @@ def usual_in_batch(host: str, name: str) -> float | None:
 
 
 def _runs_of(host: str, name: str, state: State) -> "ModelSelect[Run]":
-    columns = (Run.queue, Run.started_at, Run.ended_at)
+    columns = (Run.queue, Run.parent, Run.started_at, Run.ended_at)
     return Run.select(*columns).where(Run.batch == name, Run.state == state, Run.host == host)
 
 
@@ -140,4 +141,7 @@ def _time_left(batch: Batch, waiting: int, now: float) -> float | None:
 def _slots(batch: Batch) -> int:
     latest = _runs_of(batch.host, batch.name, State.SUCCEEDED).order_by(Run.id.desc()).first()
     queue = latest and Queue.get_or_none(Queue.host == batch.host, Queue.name == latest.queue)
-    return queue.definition.slots if queue else 1
+    slots = queue.definition.slots if queue else 1
+    whole = run_with_id(latest.parent) if latest and latest.parent else None
+    parallel = whole.definition.parallel if whole else None
+    return min(slots, parallel or slots)

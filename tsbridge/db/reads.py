@@ -3,6 +3,7 @@
 from tsbridge.db import tuned
 from tsbridge.db.alert_models import JobStats
 from tsbridge.db.models import Queue, Run
+from tsbridge.states import FAILURES, State
 
 
 def run_with_id(number: int | None) -> Run | None:
@@ -21,6 +22,14 @@ def steps_of(chain: Run) -> list[Run]:
     """Those of its current attempt, in the order in which they were made."""
     steps = [step for step in tuned.STEPS_OF_CHAIN.rows(chain=chain.id) if step.parent_attempt == chain.attempt]
     return sorted(steps, key=lambda step: step.id)
+
+
+def failed_items(run: Run, most: int) -> list[Run]:
+    """The first in the list of a run with `for_each` that failed or were cancelled."""
+    if run.items is None:
+        return []
+    failed = Run.select().where(Run.batch == run.items.batch, Run.state << (*FAILURES, State.CANCELLED))
+    return list(failed.where(Run.host == run.host).order_by(Run.position).limit(most))
 
 
 def chains_around(run: Run) -> list[Run]:

@@ -49,7 +49,7 @@ class _Pruner:
         self._host = host.name
         self._give_up = give_up
         self._oldest_kept_success = cache(self._find_oldest_kept_success)
-        self._unfinished = list(Run.select(Run.id, Run.state, Run.plan).where(*self._has_work_under_way()))
+        self._unfinished = list(Run.select(Run.id, Run.state, Run.plan, Run.items).where(*self._has_work_under_way()))
         self._spared = set(_with_steps(self._runs_to_spare()))
         self.logs = 0
         self.runs = 0
@@ -81,6 +81,8 @@ class _Pruner:
         """Each job's latest run and latest failure, what is running, and what a resume is going to read."""
         ids = [run.id for run in self._unfinished]
         ids += [run.plan.resumes for run in self._unfinished if run.plan and run.plan.resumes]
+        earlier_lists = {number for run in self._unfinished if run.items for number in run.items.resumes}
+        ids += [top for top, _ in _outermost(earlier_lists).values()]
         for stats in JobStats.select(JobStats.last, JobStats.last_failure).where(JobStats.host == self._host):
             if stats.last:
                 ids.append(stats.last.run)

@@ -170,6 +170,12 @@ def _needs(run: Run, claimed: set[str]) -> Iterator[Need]:
         yield from _needs_to_start(run.host, run.job, run.definition)
     elif run.state == State.QUEUED and run.token not in claimed:
         yield Need(SLOT, run.host, run.queue)
+    elif run.definition.for_each and run.items:
+        items = Run.select().where(Run.batch == run.items.batch, Run.state << UNFINISHED, Run.host == run.host)
+        for child in (*steps_of(run), *items):
+            yield from _needs(child, claimed)
+        if run.items.made != run.items.size:
+            yield from _needs_to_start(run.host, None, run.definition.of_item())
     elif run.definition.is_chain:
         steps = steps_of(run)
         for step in steps:
@@ -190,6 +196,8 @@ def _needs_to_start(host: str, job: str | None, definition: Definition) -> Itera
     yield from (Need(LOCK, host, lock) for lock in definition.all_locks(definition.jobs.get))
     if job and definition.overlap != Overlap.ALLOW:
         yield Need(TURN, host, job)
+    if definition.for_each:
+        yield from _needs_to_start(host, None, definition.of_item())
     if definition.is_chain:
         yield from _needs_of_steps(host, definition, but=())
     else:

@@ -1,14 +1,16 @@
 """Runs as the API and `--json` show them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 
 from peewee import chunked
 
 from tsbridge.db.models import Attempt, Run
+from tsbridge.db.reads import steps_of
 from tsbridge.db.selection import IDS_AT_ONCE
 from tsbridge.jobs.definitions import command_line
+from tsbridge.reports.items import ItemsInfo, items_info
 from tsbridge.states import SkippedBy, State, exit_status, is_done, result_in_words
 from tsbridge.text import clip, local, printable, tell_apart
 
@@ -30,6 +32,7 @@ class StepInfo:
     started_by: str | None = None
     reason: str | None = None
     outputs: Mapping[str, str] = field(default_factory=dict)  # with secrets masked
+    items: ItemsInfo | None = None
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,8 @@ class RunInfo:
     skipped_by: SkippedBy | None
     file: str | None  # whose arrival made it
     caused_by: int | None  # the run whose success made it
+    item: str | None  # with secrets masked
+    items: ItemsInfo | None = None  # if it has `for_each`; a list of runs leaves them out
 
     @property
     def exit_status(self) -> int:
@@ -96,10 +101,18 @@ def infos(runs: Sequence[Run]) -> list[RunInfo]:
     chains = {run.id: run for run in runs if run.definition.is_chain}
     steps: dict[int, dict[str | None, Run]] = {number: {} for number in chains}
     for ids in chunked(chains, IDS_AT_ONCE):
-        for step in Run.select().where(Run.parent << ids):
+        for step in Run.select().where(Run.parent << ids, Run.position.is_null()):
             if step.parent is not None and step.parent_attempt == chains[step.parent].attempt:
                 steps[step.parent][step.step] = step
     return [_info(run, steps.get(run.id)) for run in runs]
+
+
+def info_with_items(run: Run, now: float) -> RunInfo:
+    (info,) = infos([run])
+    if info.steps is None:
+        return replace(info, items=items_info(run, now))
+    items = {row.step: items_info(row, now) for row in steps_of(run)}
+    return replace(info, steps=[replace(step, items=items.get(step.name)) for step in info.steps])
 
 
 def _info(run: Run, rows: Mapping[str | None, Run] | None) -> RunInfo:
@@ -134,6 +147,7 @@ def _info(run: Run, rows: Mapping[str | None, Run] | None) -> RunInfo:
         skipped_by=run.skipped_by,
         file=run.file,
         caused_by=run.caused_by,
+        item=run.item,
     )
 
 

@@ -47,7 +47,7 @@ class Preflight:
         if not os.path.isdir(cwd):
             yield f"the directory {cwd} does not exist; make it, or change `cwd`"
             return
-        for program in (part.shell, program_of(part.only_if), program_of(part.command)):
+        for program in (part.shell, *map(program_of, (part.for_each, part.only_if, part.command))):
             if program and (fault := self._missing_program(program, cwd, env["PATH"])):
                 yield fault
                 return

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass, field, replace
 
+from peewee import fn
+
 from tsbridge.db import reads, tuned
 from tsbridge.db.alert_models import AlertKind, Payload
-from tsbridge.db.models import Run
+from tsbridge.db.models import Attempt, Run
 from tsbridge.jobs.definitions import AlertOn
 from tsbridge.states import FAILURES, Origin, State, result_in_words
 from tsbridge.text import clip, counted, local, printable, size_in_words, span, stamp
@@ -12,6 +14,8 @@ from tsbridge.text import clip, counted, local, printable, size_in_words, span, 
 TAIL = 2000  # bytes of output in an alert
 LONGEST_OUTPUT = 100_000  # of all of a chain's steps, with alert = "output"
 LONGEST_LINE = 500
+LONGEST_ITEM = 80
+MOST_ITEMS = 100  # whose output is in one alert
 ENDINGS = {
     State.TIMEOUT: "timed out",
     State.LOST: "was lost",
@@ -41,6 +45,13 @@ def facts(lines: dict[str, object]) -> str:
 
 def name_of(run: Run) -> str:
     return run.title if run.owner else f"one-off run {run.id}"
+
+
+def heading_of(part: Run) -> str:
+    """What stands above the output of a step or an item."""
+    if part.item is None:
+        return str(part.step)
+    return f"item {part.position}: {clip(printable(part.item), LONGEST_ITEM)} (run {part.id})"
 
 
 def parameters(run: Run) -> str:
@@ -99,20 +110,37 @@ def _result_of(run: Run) -> str:
 
 def output_of(run: Run, steps: StepReport) -> str:
     """All that was kept if the job alerts on output; otherwise the end of it, from the steps that went wrong."""
-    is_whole = run.definition.alert == AlertOn.OUTPUT
-    most = None if is_whole else TAIL
-    if not run.definition.is_chain:
-        return _tail(run, most)
+    return _output(run, steps, is_whole=run.definition.alert == AlertOn.OUTPUT)
+
+
+def _output(run: Run, steps: StepReport, is_whole: bool) -> str:
+    wants_all = is_whole or run.state == State.SUCCEEDED
+    if run.definition.for_each:
+        parts = [(heading_of(part), part) for part in _parts_of_list(run, wants_all)]
+    elif run.definition.is_chain:
+        wrong = {*steps.failed, *steps.stopped}
+        in_order = sorted(steps.commands.items(), key=lambda each: each[1].id)
+        parts = [(name, step) for name, step in in_order if wants_all or name in wrong]
+    else:
+        return _tail(run, None if is_whole else TAIL)
     longest = LONGEST_OUTPUT if is_whole else 10 * TAIL
-    wrong = {*steps.failed, *steps.stopped}
     text = ""
-    for name, step in sorted(steps.commands.items(), key=lambda each: each[1].id):
+    for name, part in parts:
         if len(text) > longest:
             break
-        if is_whole or name in wrong or run.state == State.SUCCEEDED:
-            tail = _tail(step, most).rstrip()
-            text += f"==> {name} <==\n{tail}\n" if tail else ""
+        tail = _output(part, steps_of(part), is_whole).rstrip()
+        text += f"==> {name} <==\n{tail}\n" if tail else ""
     return clip(text, longest)
+
+
+def _parts_of_list(run: Run, wants_all: bool) -> list[Run]:
+    """The first item that failed, or else what printed the list; for all output, the first that may have some too."""
+    first = reads.failed_items(run, 1) or reads.steps_of(run)
+    if not wants_all:
+        return first
+    printed = Attempt.select(Attempt.id).where(Attempt.run == Run.id, Attempt.size > 0)
+    others = Run.select().where(Run.parent == run.id, ~Run.has_command | fn.EXISTS(printed))
+    return list(dict.fromkeys([*first, *others.order_by(Run.position).limit(MOST_ITEMS)]))
 
 
 def _tail(run: Run, most: int | None) -> str:

@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 
 from tsbridge.chains.graph import layout
 from tsbridge.db.models import Attempt, Run
-from tsbridge.db.reads import steps_of
+from tsbridge.db.reads import failed_items, steps_of
 from tsbridge.errors import InvalidInput
 from tsbridge.home import Home
 from tsbridge.monitor.alerts.durations import stats_of, usual_duration
 from tsbridge.monitor.health.waiting import Snapshot
 from tsbridge.reports import output
 from tsbridge.reports.history import AttemptInfo, StepInfo, assignments, attempt_info, infos
+from tsbridge.reports.items import items_info
 from tsbridge.reports.page.drawing import Drawing, draw
 from tsbridge.states import ACTIVE, FAILURES, State, result_in_words
 from tsbridge.text import clip, counted, size_in_words, span, stamp
@@ -70,6 +71,8 @@ class Reader:
             if run is None:  # it has been pruned
                 continue
             steps = steps_of(run) if run.definition.is_chain else []
+            if run.definition.for_each:
+                steps = failed_items(run, 1) or steps_of(run)
             notable = [step for step in steps if step.state in (*FAILURES, *ACTIVE)][:MOST_STEPS_WITH_OUTPUT]
             details = self._details(run, notable)
             if with_steps:
@@ -119,6 +122,9 @@ class Reader:
         yield Fact("Queue", run.queue if run.ts_id is None else f"{run.queue}, ts id {run.ts_id}")
         if run.batch:
             yield Fact("Batch", f"{run.batch}, number {run.position}")
+        if (items := items_info(run, self.work.now)) and items.progress:
+            yield Fact("Items", f"{items.progress.done:,} of {items.progress.total:,} done")
+            yield from (Fact(f"Item {each.position}", each.state, run=each.run) for each in items.first_failed[:1])
         if run.parent:
             yield Fact("Step of", f"run {run.parent}", run=run.parent)
         if run.retried_as:

@@ -67,6 +67,8 @@ class Exporter:
     def _why_no_line(self, name: str, job: Definition) -> str | None:
         if job.is_chain:
             return "cron has no chains"
+        if job.for_each:
+            return "cron has no for_each"
         if not job.has_schedule:
             return "it has no schedule"
         if not job.enabled:
