@@ -156,3 +156,13 @@ def test_a_secret_in_an_item_is_masked(site):
 def test_what_is_refused(rig, text, message):
     with pytest.raises(tsbridge.InvalidInput, match=message):
         rig.api.apply_text(text)
+
+
+def test_the_batch_of_a_list_can_be_read_but_is_changed_through_its_run(rig):
+    rig.api.define("job", "true", **EACH)
+    run = rig.api.run("job")
+    give_list(rig, "a", "b")
+    assert [each.position for each in rig.api.history(batch=f"job#{run}")] == [2, 1]
+    for call in (rig.api.cancel_many, rig.api.retry_many, rig.api.wait_all):
+        with pytest.raises(tsbridge.InvalidInput, match=f"give its run, {run}"):
+            call(batch=f"job#{run}")

@@ -54,6 +54,14 @@ def select_some(
 ) -> Selection:
     """For a change, which must not reach every run because a filter was forgotten."""
     selection = select(host, now, runs, filters, prefers_unfinished)
+    refuse_items(selection)
     if selection.is_everything:
         raise InvalidInput("name some runs, or choose them by job, batch, queue, since or state")
     return selection
+
+
+def refuse_items(selection: Selection) -> None:
+    """The runs of a list's items are made a few at a time, so only the list's own run stands for them all."""
+    name, _, whole = (selection.batch or "").partition("#")
+    if whole:
+        raise InvalidInput(f"those are the items of {name}: give its run, {whole}, or the chain around that")

@@ -10,7 +10,7 @@ from peewee import Expression
 
 from tsbridge.api import streams, watching
 from tsbridge.api.base import Base, Which
-from tsbridge.api.filters import BesideJob, Filters, select
+from tsbridge.api.filters import BesideJob, Filters, refuse_items, select
 from tsbridge.api.watching import Progress, Watch
 from tsbridge.db import batches, lookup
 from tsbridge.db.batches import BatchProgress
@@ -166,7 +166,9 @@ class Inspecting(Base):
         with self._opened() as (home, host):
             if runs is not None and not _any_given(filters):
                 return list(ids_of(host.name, runs))
-            return _awaited(select(host, home.now(), runs, filters), home.now())
+            selection = select(host, home.now(), runs, filters)
+            refuse_items(selection)
+            return _awaited(selection, home.now())
 
     def wait_all(
         self,
@@ -233,7 +235,7 @@ def _in_history(
     if all_hosts:
         # A name that several hosts have is not ambiguous here.
         job, batch = filters.pop("job", None), filters.pop("batch", None)
-        values.table({"job": job, "batch": batch}, {"job": values.job_name, "batch": batches.batch_name})
+        values.table({"job": job, "batch": batch}, {"job": values.job_name, "batch": batches.any_batch_name})
         selection = replace(select(host, now, runs, filters), host=None, job=job, batch=batch)
     else:
         selection = select(host, now, runs, filters)

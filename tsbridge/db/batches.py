@@ -17,6 +17,7 @@ from tsbridge.text import unknown
 SAMPLE = 100  # how many of its latest successes the time left is reckoned from
 
 batch_name = values.matching(r"\w[\w.-]{0,63}", "is not a batch's name: use up to 64 letters, digits, _ . and -")
+any_batch_name = values.matching(r"\w[\w.#-]{0,63}", "is not a batch's name")  # with # it is a `for_each`'s
 
 _IS_NOT_DONE = (Run.state << (*UNFINISHED, *FAILURES, State.CANCELLED), Run.retried_as.is_null())
 
@@ -75,7 +76,7 @@ def note_pruned(ids: list[int]) -> None:
 
 def find_batch(host: str, name: str) -> Batch:
     """This host's batch of that name, or else another host's, if only one has it."""
-    batches = list(Batch.select().where(Batch.name == batch_name(name)))
+    batches = list(Batch.select().where(Batch.name == any_batch_name(name)))
     for batch in batches:
         if batch.host == host or len(batches) == 1:
             return batch
