@@ -7,7 +7,7 @@ import resource
 import statistics
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 
 import psutil
@@ -26,6 +26,8 @@ from bench import (
 )
 from peers import Floor, Huey, Prefect, gnu_parallel
 
+import tsbridge
+from tsbridge.db.batches import last_run_id
 from tsbridge.db.models import Attempt, Job, Run
 
 EMPTY_TYPER = "import typer; app = typer.Typer(); app.command('x')(lambda: None); app([])"
@@ -81,6 +83,28 @@ def chain(site, name, count):
     return took / count
 
 
+def items(site, count, watch=lambda: None):
+    """`watch` is called twice a second while they run."""
+
+    def work():
+        run = site.api.run("each")
+        while True:
+            try:
+                return site.api.wait_all([run], timeout=0.5)
+            except tsbridge.WaitTimeout:
+                watch()
+
+    site.define("each", steps={"each": {"for_each": f"seq {count}", "command": JOB}})
+    with idle(site).session():
+        before = last_run_id()
+    took = timed(work)
+    with site.session():
+        ids = [run.id for run in Run.select(Run.id).where(Run.id > before, Run.position.is_null(False))]
+    assert len(ids) == count
+    check(site, ids)
+    return took / count
+
+
 def batches():
     with scratch() as site, ExitStack() as stack:
         huey = Huey(stack, site.dir)
@@ -129,6 +153,39 @@ def chains(with_prefect=True):
             **{name: partial(peer.chain, 200) for name, peer in peers.items()},
         )
         report("Chain of 200, a step", figures)
+
+
+def for_each():
+    with scratch() as site, ExitStack() as stack:
+        huey = Huey(stack, site.dir)
+        figures = alternate(
+            3, tsbridge=partial(items, site, 10_000), batch=partial(burst, site), Huey=partial(huey.map, 10_000)
+        )
+        report("A list of 10,000, an item", figures)
+
+
+def short_list():
+    with scratch() as site, ExitStack() as stack:
+        prefect = Prefect(stack, site.dir)
+        figures = alternate(3, tsbridge=partial(items, site, 100), Prefect=partial(prefect.map, 100))
+        report("A list of 100, an item", figures)
+
+
+def long_list():
+    def measure(count):
+        def watch():
+            for each in site.processes():
+                with suppress(psutil.NoSuchProcess):
+                    sizes.append(each.memory_info().rss)
+
+        sizes = []
+        with scratch() as site:
+            return items(site, count, watch) * count, max(sizes) / 2**20
+
+    short_time, short_peak = measure(10_000)
+    long_time, long_peak = measure(100_000)
+    report("A list of 100,000, in all", {"tsbridge": long_time, "of 10,000": short_time})
+    report("Its largest process in MiB", {"tsbridge": long_peak, "of 10,000": short_peak})
 
 
 def servers():
@@ -294,6 +351,9 @@ PARTS = {
         batches,
         untuned,
         chains,
+        for_each,
+        short_list,
+        long_list,
         many_due,
         mass_endings,
         idle_cost,

@@ -132,6 +132,13 @@ class Huey:
         assert got == [b"ok\n"] * count
         return took / count
 
+    def map(self, count):
+        self._wake()
+        got = []
+        took = timed(lambda: got.extend(self.tasks.job.map(range(count)).get(blocking=True, max_delay=0.02)))
+        assert got == [b"ok\n"] * count
+        return took / count
+
     def work(self, commands):
         self._wake()
         got = []
@@ -180,10 +187,11 @@ class Prefect:
         self.api = stack.enter_context(
             httpx.Client(base_url=os.environ["PREFECT_API_URL"], transport=httpx.HTTPTransport(retries=10), timeout=120)
         )
-        job = prefect.task(name="job")(lambda: subprocess.run(JOB, capture_output=True).stdout)
+        job = prefect.task(name="job")(lambda item=None: subprocess.run(JOB, capture_output=True).stdout)
         flow = prefect.flow(name="benchmark", task_runner=ThreadPoolTaskRunner(max_workers=2))
         self.flows = {
             "burst": flow(lambda count: [future.result() for future in [job.submit() for _ in range(count)]]),
+            "map": flow(lambda count: job.map(list(range(count))).result()),
             "chain": flow(lambda count: [job() for _ in range(count)]),
         }
         self._run("chain", 2)
@@ -204,6 +212,9 @@ class Prefect:
 
     def burst(self, count):
         return self._run("burst", count)
+
+    def map(self, count):
+        return self._run("map", count)
 
     def chain(self, count):
         return self._run("chain", count)

@@ -12,13 +12,14 @@ from tsbridge.states import FAILURES, UNFINISHED, Origin, State
 SLOTS = {"default": 1, "two": 2, "three": 3}
 RATE = 25  # a second, in the queue `two`
 MAX_OUTPUT = 100_000
+ITEMS = [f"item-{number}" for number in range(1, 9)]
 # work QUEUE MANNER. A short one starts no other program, so that many fit on one ticket.
 WORK = """
 me="$TSBRIDGE_RUN $TSBRIDGE_ATTEMPT" queue=$1 manner=$2
 trap 'echo "end $me 143" >> ledger; exit 143' TERM
 read -r stat < /proc/$$/stat
 set -- $stat
-echo "start $me $queue ${19} ${HANDED_ON:-0} $manner" >> ledger
+echo "start $me $queue ${19} ${HANDED_ON:-0} $manner ${TSBRIDGE_ITEM:--}" >> ledger
 echo "$me"
 case $manner in
     slow) sleep 0.$((TSBRIDGE_RUN % 3 + 1)) ;;
@@ -45,6 +46,7 @@ class Start(NamedTuple):
     niceness: int
     handed_on: int
     manner: str
+    item: str
     beside: list[tuple[int, int]]  # the attempts that were under way
 
 
@@ -64,7 +66,8 @@ class Ledger:
             elif word == "lost":
                 lost.add(attempt)
             elif word == "start":
-                self.starts[attempt].append(Start(fields[2], int(fields[3]), int(fields[4]), fields[5], sorted(active)))
+                queue, niceness, handed_on, manner, item = fields[2:]
+                self.starts[attempt].append(Start(queue, int(niceness), int(handed_on), manner, item, sorted(active)))
                 active.add(attempt)
             else:
                 self.codes[attempt] = int(fields[2])
@@ -110,6 +113,8 @@ class Campaign:
         self.define_chain("backup", self.backup("slow"))
         self.define_chain("hurried", self.backup("slow"), timeout="0.3s")
         self.define_chain("vandal", {"a": self.work("two", "vandal"), "b": {"job": "backup", "after": "a"}})
+        self.define_chain("few", self.for_each("long", parallel=2, retries=1, retry_delay="0.1s"))
+        self.define_chain("all", self.for_each("short"))
 
     def work(self, queue, manner):
         return {"command": [self._program, queue, manner], "queue": queue}
@@ -119,6 +124,12 @@ class Campaign:
             "stop": self.work(queue, "hand-on"),
             "copy": self.work(queue, manner) | {"after": "stop"},
             "start": self.work(queue, "short") | {"after": "copy", "cleans_up": "stop"},
+        }
+
+    def for_each(self, manner, **keys):
+        return {
+            "each": self.work("three", manner) | {"for_each": f"printf '%s\\n' {' '.join(ITEMS)}"} | keys,
+            "merge": self.work("three", "short") | {"after": "each"},
         }
 
     def define_chain(self, name, steps, **keys):
@@ -185,10 +196,13 @@ class Campaign:
         found = [*ledger.breaches(), *self._forgotten(ledger, attempts), *self._unalerted(alerts)]
         found += self._too_fast(attempts)
         for attempt in attempts:
-            found += self._wrong_result(ledger, attempt)
+            if not self._is_lister(self.runs[attempt.run]):
+                found += self._wrong_result(ledger, attempt)
         for chain in self.runs.values():
             if "start" in chain.definition.steps:
                 found += self._wrong_backup(ledger, chain)
+            if "each" in chain.definition.steps:
+                found += self._wrong_items(ledger, chain)
         if self.states["lost"] > may_lose:
             found.append(f"{self.states['lost']} were lost, but only {may_lose} were killed")
         return found
@@ -264,6 +278,42 @@ class Campaign:
                 yield f"clean-up beside another step: {chain.id}"
         if "copy" in starts and starts["copy"].handed_on != steps["stop"].id:
             yield f"wrong value handed on: {chain.id}"
+
+    def _children(self, parent):
+        return [run for run in self.runs.values() if run.parent == parent.id]
+
+    def _is_lister(self, run):
+        """It prints a list, and so keeps no ledger."""
+        return run.step == "each(list)"
+
+    def _wrong_items(self, ledger, chain):
+        """Each item has one run, at most `parallel` run at once, and the step ends after them with their result."""
+        steps = {run.step: run for run in self._children(chain)}
+        if "each" not in steps:
+            if not self._may_be_stopped(chain):
+                yield f"forgotten: the list of {chain.id}"
+            return
+        each = steps["each"]
+        children = self._children(each)
+        items = {run.id: run for run in children if not self._is_lister(run)}
+        has_list = any(self._is_lister(run) and run.state == State.SUCCEEDED for run in children)
+        expected = list(enumerate(ITEMS, 1)) if has_list else []
+        if self._may_be_stopped(each):
+            expected = expected[: len(items)]
+        if sorted((run.position, run.item) for run in items.values()) != expected:
+            yield f"forgotten or doubled: items of {chain.id}"
+        for attempt, (start, *_) in ledger.starts.items():
+            run = self.runs[attempt[0]]
+            beside = [other for other, _ in start.beside if other in items]
+            if run.id in items and start.item != run.item:
+                yield f"wrong item: {attempt} got {start.item}"
+            if run.id in items and len(beside) >= (each.definition.parallel or len(ITEMS)):
+                yield f"parallel exceeded: {attempt} beside {beside}"
+            if run.parent == chain.id and beside:
+                yield f"merged too early: {chain.id}"
+        has_succeeded = has_list and all(run.state == State.SUCCEEDED for run in items.values())
+        if (each.state == State.SUCCEEDED) != has_succeeded and not self._may_be_stopped(each):
+            yield f"wrong result: the list of {chain.id} is {each.state}"
 
     def _unalerted(self, alerts):
         """Promise 6. The failures of a batch share their alerts."""

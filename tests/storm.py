@@ -31,6 +31,8 @@ WORK = {
     "backup": 3,
     "hurried": 1,
     "vandal": 1,
+    "few": 2,
+    "all": 2,
     "cancel": 4,
     "pause": 1,
 }

@@ -13,6 +13,8 @@ from storm import Storm
 
 def test_a_short_storm_breaks_no_promise(make_site):
     storm = Storm(make_site(), seed=1)
+    for chain in ("few", "all"):  # chance may pick no list in so short a storm
+        storm.run(chain)
     storm.blow(runs=150, faults=30)
     assert storm.calm() == []
 
@@ -69,6 +71,23 @@ def test_the_audit_notices_an_attempt_that_starts_twice(campaign_without):
     campaign = campaign_without("runner/tickets.py", "self.current = record", "pass")
     held = kill_the_worker_of_a_held_run(campaign)
     assert f"started twice: {(held, 1)}" in first_breaches(campaign)
+
+
+@pytest.mark.parametrize(
+    ("safeguard", "instead", "starts", "breach"),
+    [
+        ("run.definition.parallel or ", "", 2, "parallel exceeded"),
+        ("file.seek(offset)", "pass", 1, "forgotten or doubled"),
+    ],
+)
+def test_the_audit_notices_a_list_that_goes_wrong(campaign_without, safeguard, instead, starts, breach):
+    campaign = campaign_without("scheduler/chains/items.py", safeguard, instead)
+    campaign.define_chain("held", campaign.for_each("held", parallel=1))
+    chain = campaign.run("held")
+    until(lambda: len(campaign.ledger().starts) >= starts)
+    campaign.site.release()
+    campaign.site.wait(chain)
+    assert any(found.startswith(breach) for found in campaign.breaches(may_lose=0))
 
 
 def test_the_audit_notices_a_missing_clean_up(campaign_without):
