@@ -146,13 +146,13 @@ def test_frequent_jobs_and_batches_are_bands_that_show_their_failures_and_gaps(r
         return {"job": "often", "state": State.FAILED if n == 99 else State.SUCCEEDED}
 
     add_runs(rig, 1400, columns)
-    found = [(look, words.split(",")[0].split(" ")[0]) for look, words in marks(rig.api.page())]
+    found = [(look, words.split(" ")[0]) for look, words in marks(rig.api.page())]
     assert found == [
         ("band good", "200"),
         ("band good", "599"),
         ("bad", "failed"),
         ("band good", "600"),
-        ("band planned", "720"),
+        ("band planned", "1,440"),
     ]
 
 
@@ -161,7 +161,7 @@ def test_a_busy_host_s_page_stays_under_2_mb(rig):
     add_runs(rig, 4800, lambda n: {"job": f"job-{n % 199}", "state": State.FAILED if n % 5 else State.SUCCEEDED})
     page = rig.api.page()
     assert len(page.encode()) < 2_000_000
-    assert page.count('<div class="lane" data-name') == 200
+    assert len(re.findall(r'<div class="lane[ a-z]*" data-name', page)) == 200
 
 
 def test_rules_that_loop_and_stop_are_drawn(rig):

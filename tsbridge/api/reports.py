@@ -35,7 +35,7 @@ class Reports(Base):
             return forecast(host.name, now, _future(until, now))
 
     @before_any_fork()
-    def page(self, *, since: When = "24h", until: When = "12h", no_output: bool = False) -> str:
+    def page(self, *, since: When = "24h", until: When = "24h", no_output: bool = False) -> str:
         """One self-contained HTML page. `no_output` leaves out commands, parameters, reasons and output."""
         from tsbridge.reports.page.axis import Axis
         from tsbridge.reports.page.render import render
@@ -45,7 +45,7 @@ class Reports(Base):
             return render(home, host, Axis(_past(since, now), now, _future(until, now)), no_output)
 
     @before_any_fork()
-    def report(self, path: Path, *, since: When = "24h", until: When = "12h", no_output: bool = False) -> None:
+    def report(self, path: Path, *, since: When = "24h", until: When = "24h", no_output: bool = False) -> None:
         """Write the page in one step. A new file is private; one that exists keeps its permissions."""
         from tsbridge.reports.page.publish import publish
 

@@ -83,7 +83,7 @@ def metrics() -> None:
 def report(
     path: Annotated[str, option("The HTML file to write, or - for standard output.", "FILE", "--output", "-o")],
     since: Annotated[str, option("How far back the timeline goes. Default: 24h.", "TIME")] = "24h",
-    until: Annotated[str, option("How far ahead the forecast goes. Default: 12h.", "TIME")] = "12h",
+    until: Annotated[str, option("How far ahead the forecast goes. Default: 24h.", "TIME")] = "24h",
     no_output: Annotated[bool, switch("--no-output", "Leave out commands, parameters, reasons and output.")] = False,
 ) -> None:
     """Write a web page: the verdict, a timeline with the forecast, the jobs and their runs.

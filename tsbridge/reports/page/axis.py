@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from itertools import pairwise
 
 from tsbridge.text import DAY, HOUR, MINUTE
 
@@ -33,6 +34,13 @@ class Tick:
 
 
 @dataclass(frozen=True)
+class Day:
+    left: float
+    width: float
+    label: str
+
+
+@dataclass(frozen=True)
 class Axis:
     since: float
     now: float
@@ -51,6 +59,21 @@ class Axis:
 
     def between(self, start: float, end: float) -> str:
         return f"{self.clock(start)} to {self.clock(end)}"
+
+    def days(self) -> list[Day]:
+        """Each with its zone. Where there are too many, the ticks are dates, and only the zone is left to say."""
+        if self.until - self.since > MOST_TICKS * DAY:
+            return [Day(0, 100, f"{datetime.fromtimestamp(self.now).astimezone():%Z}")]
+        first = datetime.fromtimestamp(self.since).replace(hour=0, minute=0, second=0, microsecond=0)
+        midnights = [first + timedelta(days=number) for number in range(MOST_TICKS + 3)]
+        days = []
+        for start, end in pairwise(midnights):
+            left = self.place(start.timestamp())
+            width = round(self.place(end.timestamp()) - left, 2)
+            zones = dict.fromkeys(f"{moment.astimezone():%Z}" for moment in (start, end))
+            if width:
+                days.append(Day(left, width, f"{start:%a} {start.day}, {'/'.join(zones)}"))
+        return days
 
     def ticks(self) -> list[Tick]:
         """They follow the clock on the wall, also when it changes."""

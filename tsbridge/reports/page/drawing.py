@@ -7,7 +7,6 @@ from itertools import pairwise
 from statistics import fmean
 
 from tsbridge.chains.graph import Edge, Layout, Node, NodeKind
-from tsbridge.text import clip
 
 LONGEST_LABEL = 24
 LETTER_WIDTH = 7.6
@@ -91,11 +90,19 @@ def _box(node: Node) -> Box:
     height = HEIGHTS[node.kind]
     if node.kind == NodeKind.RULE:
         return Box(node, height, height)
-    label = clip(node.label, LONGEST_LABEL)
+    label = _shortened(node.label)
     text_width = len(label) * LETTER_WIDTH
     if node.kind == NodeKind.STEP:
         return Box(node, max(112, round(text_width) + 24), height, label)
     return Box(node, round(text_width) + 16, height, label)
+
+
+def _shortened(label: str) -> str:
+    """Like names mostly differ at one end, so the middle goes."""
+    if len(label) <= LONGEST_LABEL:
+        return label
+    half = LONGEST_LABEL // 2
+    return f"{label[: half - 1]}…{label[-half:]}"
 
 
 def _place(rows: list[list[Box]]) -> tuple[float, float]:

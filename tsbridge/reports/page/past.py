@@ -13,7 +13,7 @@ from tsbridge.reports.page.tones import Tone, tone_of
 from tsbridge.states import State
 
 MOST_IN_A_LANE = 60
-MOST_SINGLE = {Tone.GOOD: 2400, Tone.BAD: 1000, Tone.IDLE: 400}
+MOST_SINGLE = {Tone.GOOD: 2400, Tone.BAD: 2000, Tone.IDLE: 400}
 MOST_SLICES = 3000  # of all jobs together
 MOST_BATCHES = 20  # that get lanes of their own
 
@@ -46,7 +46,9 @@ def ended_since(host: str, since: float, now: float, queue_of_job: Mapping[str, 
     single: list[Stretch] = []
     for tone, lanes in groups.items():
         counts = [sum(each.count for each in slices) for slices in lanes.values()]
-        limit = most_in_a_lane(counts, MOST_SINGLE[tone])
+        # A band of failures would also cover the successes between them.
+        most_in_one = MOST_SINGLE[tone] if tone == Tone.BAD else MOST_IN_A_LANE
+        limit = most_in_a_lane(counts, MOST_SINGLE[tone], most_in_one)
         for slices, count in zip(lanes.values(), counts, strict=True):
             is_batch = tone != Tone.BAD and slices[0].batch is not None
             if count > limit or is_batch:
@@ -56,13 +58,13 @@ def ended_since(host: str, since: float, now: float, queue_of_job: Mapping[str, 
     return stretches + _singly(host, since, single)
 
 
-def most_in_a_lane(counts: Iterable[int], most_in_all: int) -> int:
+def most_in_a_lane(counts: Iterable[int], most_in_all: int, most_in_one: int = MOST_IN_A_LANE) -> int:
     """The most runs that a lane may have and still show each. The fullest lanes are the first to become bands."""
     for count in sorted(counts):
         most_in_all -= count
-        if count > MOST_IN_A_LANE or most_in_all < 0:
-            return min(count - 1, MOST_IN_A_LANE)
-    return MOST_IN_A_LANE
+        if count > most_in_one or most_in_all < 0:
+            return min(count - 1, most_in_one)
+    return most_in_one
 
 
 def bands(stretches: list[Stretch], whole: float, joins_regular: bool = True) -> list[Stretch]:

@@ -19,6 +19,7 @@ from tsbridge.monitor.health.waiting import Snapshot
 from tsbridge.reports.forecast import forecast
 from tsbridge.reports.page import past
 from tsbridge.reports.page.axis import Axis
+from tsbridge.reports.page.collisions import collisions
 from tsbridge.reports.page.details import Reader
 from tsbridge.reports.page.job_table import job_rows
 from tsbridge.reports.page.timeline import QueueLanes, Timeline
@@ -30,7 +31,7 @@ from tsbridge.text import clip, counted, printable, size_in_words, span
 TEMPLATES = Path(__file__).with_name("templates")
 LARGEST_PAGE = 1_900_000  # bytes; the details of runs get what the rest leaves
 LEAST_FOR_DETAILS = 100_000
-MOST_DUE_TIMES = 3000
+MOST_DUE_TIMES = 20_000
 MOST_DETAILED = 300
 MOST_PRESENT = 12
 MOST_FAILURES = 5  # that the verdict says more of
@@ -51,7 +52,8 @@ def render(home: Home, host: Host, axis: Axis, no_output: bool) -> str:
     timeline = Timeline(axis)
     timeline.add_past(ended)
     timeline.add_running(work.running)
-    timeline.add_forecast(forecast(host.name, axis.now, axis.until, MOST_DUE_TIMES))
+    ahead = forecast(host.name, axis.now, axis.until, MOST_DUE_TIMES)
+    timeline.add_forecast(ahead)
     queues = timeline.by_queue(status.queues, troubled)
     present = _present(status)
     failures = _last_failures(status)[:MOST_FAILURES]
@@ -67,6 +69,8 @@ def render(home: Home, host: Host, axis: Axis, no_output: bool) -> str:
         totals=_totals(ended, status),
         axis=axis,
         queues=queues,
+        collisions=collisions(ahead),
+        more_failures=len(_last_failures(status)) - len(failures),
         present=present,
         jobs=job_rows(status, troubled),
         no_output=no_output,

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from tsbridge.db.models import Run
 from tsbridge.reports.forecast import Expected, Forecast, name_of
 from tsbridge.reports.page.axis import Axis
+from tsbridge.reports.page.collisions import is_held_up, wait_of
 from tsbridge.reports.page.past import Stretch, bands, most_in_a_lane
 from tsbridge.reports.page.tones import WORDS, Tone, tone_of
 from tsbridge.reports.playback import NOTICEABLE_WAIT, Fate
@@ -15,6 +16,8 @@ from tsbridge.states import State
 from tsbridge.text import counted, span
 
 MOST_PLANNED = 1500
+MOST_WAITS = 5  # that are drawn on the band of a frequent job
+MOST_CROSSES = 12  # more failures than this would hide their lane behind their signs
 UNFOLDED = 16  # lanes of a queue that are shown at first
 THINNEST_WAIT = 0.05  # in percent of the axis
 
@@ -41,6 +44,10 @@ class Lane:
     @property
     def has_failures(self) -> bool:
         return any(mark.tone == Tone.BAD for mark in self.marks)
+
+    @property
+    def is_crowded(self) -> bool:
+        return sum(mark.tone == Tone.BAD for mark in self.marks) > MOST_CROSSES
 
     @property
     def weight(self) -> tuple[bool, bool, float]:
@@ -124,9 +131,20 @@ class Timeline:
                 self._add_waiting([run for run in waiting if run.due_at.timestamp() < self.axis.now])
             if len(runs) > limit or name in forecast.cut_short:
                 self._add_planned_bands(runs, goes_on=name in forecast.cut_short)
-                continue
+                runs = self._longest_waits(runs)
             for run in runs:
                 self._add_planned(run)
+
+    def _longest_waits(self, runs: list[Expected]) -> list[Expected]:
+        """Of the runs that wait together, the first stands for all."""
+        now = self.axis.now
+        firsts = []
+        free_at = now
+        for run in runs:
+            if run.starts_at and is_held_up(run, now) and max(run.due_at.timestamp(), now) >= free_at:
+                firsts.append(run)
+                free_at = run.starts_at.timestamp()
+        return sorted(firsts, key=lambda run: wait_of(run, now), reverse=True)[:MOST_WAITS]
 
     def _add_waiting(self, runs: list[Expected]) -> None:
         if runs:

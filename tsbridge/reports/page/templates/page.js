@@ -85,7 +85,10 @@ function hideTip() {
 }
 
 function showTipOfFocus() {
-  if (document.activeElement.matches(".lane .mark")) showTip(document.activeElement);
+  // A finger leaves the focus on a mark too, but only the keyboard's focus keeps the tip.
+  const mark = one(".lane .mark:focus-visible");
+  const top = mark?.getBoundingClientRect().top;
+  if (top > 0 && top < innerHeight) showTip(mark);
   else hideTip();
 }
 
@@ -133,14 +136,16 @@ function moveByKey(event) {
 function setUpZoom(timeline) {
   let zoom = 1;
   function zoomBy(factor) {
-    // The time in the middle of the view stays there.
-    const names = one(".grid").offsetLeft;
-    const half = (timeline.clientWidth - names) / 2;
-    const middle = timeline.scrollLeft + half;
+    // Now stays where it is. If it is out of view, the time in the middle does.
+    const grid = one(".grid");
+    const view = timeline.clientWidth - grid.offsetLeft;
+    const now = one(".now", grid).offsetLeft - timeline.scrollLeft;
+    const fixed = now >= 0 && now <= view ? now : view / 2;
+    const share = (timeline.scrollLeft + fixed) / grid.offsetWidth;
     zoom *= factor;
     timeline.style.setProperty("--zoom", zoom);
     timeline.classList.toggle("zoomed", zoom >= 4);
-    timeline.scrollLeft = middle * factor - half;
+    timeline.scrollLeft = share * grid.offsetWidth - fixed;
     one("#zoom-in").disabled = zoom >= MOST_ZOOM;
     one("#zoom-out").disabled = zoom <= 1;
   }
@@ -159,7 +164,7 @@ function setUpTimeline(timeline) {
   timeline.addEventListener("keydown", moveByKey);
   timeline.addEventListener("focusin", (event) => {
     if (event.target.matches(".mark")) makeTabStop(event.target);
-    showTipOfFocus();
+    if (event.target.matches(":focus-visible")) showTipOfFocus();
   });
   timeline.addEventListener("focusout", hideTip);
   timeline.addEventListener("mouseover", (event) => {
@@ -167,12 +172,15 @@ function setUpTimeline(timeline) {
     else hideTip();
   });
   timeline.addEventListener("mouseleave", hideTip);
+  addEventListener("pointerdown", (event) => {
+    if (!event.target.matches(".mark")) hideTip();
+  });
   all("details", timeline).forEach((fold) => fold.addEventListener("toggle", resetTabStop));
   addEventListener("scroll", showTipOfFocus, { capture: true, passive: true });
   setUpZoom(timeline);
   // Where the whole does not fit, as on a phone, begin with the hours before now in view.
   const now = one(".grid").offsetLeft + one(".grid .now").offsetLeft;
-  timeline.scrollLeft = now - timeline.clientWidth * 0.85;
+  timeline.scrollLeft = now - timeline.clientWidth * 0.8;
 }
 
 // The jobs
