@@ -74,6 +74,7 @@ class Ledger:
         self.rated = {}  # the queues that have the rate, each with the number of starts before it was set
         self.requests = {}  # by run
         self.cancelled = set()
+        self.acked = set()
         self.waived = set()  # the runs that were cancelled without their clean-ups
         self.edited_at = 0  # the id of the latest run when a definition last changed
         self.jobs_changed_at = 0  # the same for when a job last came or went
@@ -262,6 +263,7 @@ class Ledger:
         """Of the job's ordinary runs. A missed due time is not among them, since a later one may make up for it."""
         since = self.last_success(job)
         runs = [run for run in self.runs.values() if run.job == job and run.state in FAILURES and run.state != "missed"]
+        runs = [run for run in runs if run.id not in self.acked]
         return [
             run for run in runs if self.is_ordinary(run) and self.ends[run.id] > since and run.id > self.jobs_changed_at
         ]

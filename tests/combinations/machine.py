@@ -38,6 +38,7 @@ MOVES = {
     "pause": 1,
     "unpause": 3,
     "silence": 1,
+    "ack": 2,
     "set": 1,
     "set_slots": 1,
     "apply": 1,
@@ -341,6 +342,18 @@ class Machine(RuleBasedStateMachine):
             self._call("end_silence", job)
         else:
             self._call("silence", job, duration=self._pick(["2h", "3d"]))
+
+    def ack(self):
+        target = self._pick(
+            [{"run": self._job()}, {"batch": "list"}, *({"run": run.id} for run in self._ended_badly())]
+        )
+        acked = self._call("ack", **target)
+        self.ledger.acked.update(acked)
+        for run in (self.ledger.runs[number] for number in acked):
+            if run.job and self.ledger.is_ordinary(run):  # it stands for the failures of the same work before it
+                self.ledger.acked.update(each.id for each in self.ledger.standing_failures(run.job))
+        if target.get("run") in self.ledger.jobs:
+            assert target["run"] not in self.api.status().failing
 
     # The operator edits
 

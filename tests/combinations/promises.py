@@ -416,7 +416,9 @@ def a_one_off_is_reported_for_a_day_or_until_a_retry_succeeds(ledger):
         tries = [run]
         while tries[-1].retried_as:
             tries.append(ledger.runs[tries[-1].retried_as])
-        is_settled = not tries[-1].ended_at or tries[-1].state in ("succeeded", "cancelled")
+        is_settled = (
+            not tries[-1].ended_at or tries[-1].state in ("succeeded", "cancelled") or tries[-1].id in ledger.acked
+        )
         is_quiet = any(ledger.requests_behind(each)[-1].options.get("alert") == "never" for each in tries)
         if not is_settled and not is_quiet:
             assert not ledger.status.ok, f"run {run.id} is forgotten"

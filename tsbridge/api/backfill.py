@@ -8,6 +8,7 @@ from peewee import chunked
 
 from tsbridge.api.base import Base
 from tsbridge.db import lookup
+from tsbridge.db.acts import Actor
 from tsbridge.db.fields import db
 from tsbridge.db.holes import open_holes
 from tsbridge.db.models import Job, Run
@@ -48,6 +49,9 @@ class Backfills(Base):
                 with db.atomic():  # Short transactions keep nobody else waiting.
                     for due in part:
                         made[due] = insert(_new_run(job, due, home.now())).id
+                    Actor().record_runs(
+                        home.now(), "backfill", [made[due] for due in part], [f"from {first} to {last}"]
+                    )
             place = zone(job.definition.tz)
         return [covered.get(due) or BackfilledTime(datetime.fromtimestamp(due, place), made.get(due)) for due in times]
 
@@ -67,6 +71,15 @@ class Backfills(Base):
                     for due in times:
                         run = transitions.never_ran(_new_run(job, due, cycle.now), outcome)
                         cycle.alerts.run_ended(insert(run))  # That ends the reminders of its failure.
+                    if times:
+                        Actor().record(
+                            job.host,
+                            cycle.now,
+                            "give up",
+                            name,
+                            f"the back-fill of {name}",
+                            [f"from {first} to {last}"],
+                        )
             return [datetime.fromtimestamp(due, zone(job.definition.tz)) for due in times]
 
 

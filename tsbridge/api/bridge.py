@@ -1,7 +1,9 @@
 """The names at the top of the package: the types, `Bridge`, and the methods of a `Bridge` to the default home."""
 
+from tsbridge.api import acks as _acks
 from tsbridge.api import alerts as _alerts
 from tsbridge.api import backfill as _backfill
+from tsbridge.api import changes as _changes
 from tsbridge.api import control as _control
 from tsbridge.api import definitions as _definitions
 from tsbridge.api import inspecting as _inspecting
@@ -11,6 +13,7 @@ from tsbridge.api import setup as _setup
 from tsbridge.api import starting as _starting
 from tsbridge.api import submitting as _submitting
 from tsbridge.api.alerts import AlertInfo as AlertInfo
+from tsbridge.api.changes import ChangeRecord as ChangeRecord
 from tsbridge.api.control import Pause as Pause
 from tsbridge.api.control import Unpaused as Unpaused
 from tsbridge.api.inspecting import RunDetails as RunDetails
@@ -36,6 +39,8 @@ class Bridge(
     _starting.Starting,
     _backfill.Backfills,
     _control.Control,
+    _acks.Acks,
+    _changes.Changes,
     _inspecting.Inspecting,
     _definitions.Definitions,
     _schedules.Schedules,
@@ -62,6 +67,8 @@ pause = _default.pause
 unpause = _default.unpause
 silence = _default.silence
 end_silence = _default.end_silence
+ack = _default.ack
+changes = _default.changes
 
 get = _default.get
 show = _default.show

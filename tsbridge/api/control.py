@@ -10,6 +10,7 @@ from peewee import Expression, chunked
 from tsbridge.api.base import Base, Which
 from tsbridge.api.filters import Filters, select_some
 from tsbridge.db import locks, lookup
+from tsbridge.db.acts import Actor
 from tsbridge.db.holds import Holds
 from tsbridge.db.models import Hold, HoldKind, Host, Job, Run
 from tsbridge.db.selection import with_ids
@@ -40,13 +41,13 @@ class Unpaused:
 
 
 class Control(Base):
-    def cancel(self, run: Which, *, cleanup: bool = True) -> int:
+    def cancel(self, run: Which, *, cleanup: bool = True, reason: str | None = None) -> int:
         """Ask a run to stop, and return its id. It ends once its processes have gone and a chain has cleaned up."""
         with self._opened() as (_, host):
             found = lookup.find_run(host.name, run, prefers_unfinished=True)
         if found.ended_at is not None:
             raise InvalidInput(f"run {found.id} has ended already: {found.state}")
-        self._cancel([found.id], cleanup)
+        self._cancel([found.id], cleanup, Actor(reason))
         return found.id
 
     def cancel_many(
@@ -55,20 +56,23 @@ class Control(Base):
         *,
         cleanup: bool = True,
         dry_run: bool = False,
+        reason: str | None = None,
         **filters: Unpack[Filters],
     ) -> list[int]:
         """Ask those that have not ended to stop, and return their ids."""
         with self._opened() as (home, host):
             ids = select_some(host, home.now(), runs, filters, prefers_unfinished=True).among(UNFINISHED).matching()
         if ids and not dry_run:
-            self._cancel(ids, cleanup)
+            self._cancel(ids, cleanup, Actor(reason))
         return ids
 
-    def _cancel(self, ids: Sequence[int], cleanup: bool) -> None:
+    def _cancel(self, ids: Sequence[int], cleanup: bool, actor: Actor) -> None:
         """Once this has returned, none of this host's runs among them will start. The cycle of its host ends each."""
         try:
             for part in chunked(ids, PART):
-                with self._opened(), locks.all_hosts():
+                with self._opened() as (home, _), locks.all_hosts():
+                    Run.update(cancelled_by=actor.signature).where(with_ids(part), Run.ended_at.is_null()).execute()
+                    actor.record_runs(home.now(), "cancel", part, [] if cleanup else ["without clean-up"])
                     if not cleanup:
                         Run.update(skips_clean_up=True).where(with_ids(part)).execute()
                     transitions.ask_to_stop(State.CANCELLED, with_ids(part))
@@ -92,7 +96,7 @@ class Control(Base):
         `paused=False` is the older way to say `unpause`.
         """
         if not paused:
-            self.unpause(job, queue=queue, all=all)
+            self.unpause(job, queue=queue, all=all, reason=reason)
             return Pause(job, queue, local(self.home.now()), reason)
         with self._changing() as (home, host):
             pause = _target(host, job, queue, all)
@@ -107,13 +111,21 @@ class Control(Base):
         return _described(pause)
 
     def unpause(
-        self, job: str | None = None, *, queue: str | None = None, all: bool = False, restored: bool = False
+        self,
+        job: str | None = None,
+        *,
+        queue: str | None = None,
+        all: bool = False,
+        restored: bool = False,
+        reason: str | None = None,
     ) -> Unpaused:
         """End one pause. `restored` lets go the runs that were held because the database had gone back in time."""
         with self._changing() as (home, host):
             pause = _target(host, job, queue, all, restored)
             with locks.all_hosts():
                 was_paused = _end(pause, home.now(), Hold.name == pause.name)
+                if was_paused:
+                    _record("unpause", pause, home.now(), reason)
                 if restored and not was_paused:
                     raise InvalidInput("nothing is held because of a restored database")
             return Unpaused(was_paused, [_described(other) for other in _remaining(pause, home.now())])
@@ -127,16 +139,17 @@ class Control(Base):
             _begin(silence, home.now(), duration, reason)
         return local(silence.until)
 
-    def end_silence(self, job: str | None = None) -> bool:
+    def end_silence(self, job: str | None = None, *, reason: str | None = None) -> bool:
         """End a job's silence, or every silence. Returns whether there was one. What is still wrong then alerts."""
         with self._changing() as (home, host), locks.all_hosts():
             silence = _silence_of(host, job)
             now = home.now()
-            if job is None:
-                return _end(silence, now)
-            if Holds(silence.host, now).silence(None, now):
+            if job is not None and Holds(silence.host, now).silence(None, now):
                 raise InvalidInput("all alerts are silenced; `tsbridge silence --off` with no name ends that")
-            return _end(silence, now, Hold.name == job)
+            was_silenced = _end(silence, now) if job is None else _end(silence, now, Hold.name == job)
+            if was_silenced:
+                _record("unsilence", silence, now, reason)
+            return was_silenced
 
 
 def _target(host: Host, job: str | None, queue: str | None, everything: bool, restored: bool = False) -> Hold:
@@ -164,6 +177,18 @@ def _begin(hold: Hold, now: float, duration: str | None, reason: str | None) -> 
     with locks.all_hosts():
         _end(hold, now, Hold.name == hold.name)
         hold.save()
+        action = "silence" if hold.kind == HoldKind.SILENCE else "pause"
+        _record(action, hold, now, reason, [f"for {duration}"] if duration else [])
+
+
+def _record(action: str, hold: Hold, now: float, reason: str | None, details: Sequence[str] = ()) -> None:
+    if hold.kind == HoldKind.QUEUE:
+        job, what = None, f"queue {hold.name}"
+    elif hold.kind == HoldKind.RESTORED:
+        job, what = None, "what was held after a restore"
+    else:
+        job, what = hold.name, f"job {hold.name}" if hold.name else "everything"
+    Actor(reason).record(hold.host, now, action, job, what, details)
 
 
 def _end(like: Hold, now: float, *which: Expression) -> bool:

@@ -8,6 +8,7 @@ from datetime import datetime
 
 from tsbridge.api.base import Base, Command, Path, as_here, before_any_fork
 from tsbridge.chains import graph
+from tsbridge.db.acts import Actor
 from tsbridge.db.lookup import find_job
 from tsbridge.db.models import Host, Job
 from tsbridge.errors import InvalidInput
@@ -35,13 +36,23 @@ class Defined(Review):
 
 
 class Definitions(Base):
-    def define(self, name: str, command: Command | None = None, **keys: object) -> list[str]:
+    def define(
+        self, name: str, command: Command | None = None, *, reason: str | None = None, **keys: object
+    ) -> list[str]:
         """Define a job, or replace its definition. The keys are the jobs file's. Return the warnings about it."""
-        defined = self.add(name, command, replace=True, **keys)
+        defined = self.add(name, command, replace=True, reason=reason, **keys)
         return [str(problem) for problem in defined.problems]
 
     @before_any_fork()
-    def add(self, name: str, command: Command | None = None, *, replace: bool = False, **keys: object) -> Defined:
+    def add(
+        self,
+        name: str,
+        command: Command | None = None,
+        *,
+        replace: bool = False,
+        reason: str | None = None,
+        **keys: object,
+    ) -> Defined:
         """Like `define`, but unless `replace` is true it refuses to drop a key that the job has."""
         job = parse_job({"command": command, **keys})
         problems = _proved(values.job_name(name), job)
@@ -49,30 +60,38 @@ class Definitions(Base):
             job = as_here(job, host)
             if not replace:
                 _refuse_loss(host, name, job)
-            return _define(home, host, name, job, problems)
+            return _define(home, host, name, job, problems, reason)
 
     @before_any_fork()
-    def set(self, name: str, command: Command | None = None, *, unset: Sequence[str] = (), **keys: object) -> Defined:
+    def set(
+        self,
+        name: str,
+        command: Command | None = None,
+        *,
+        unset: Sequence[str] = (),
+        reason: str | None = None,
+        **keys: object,
+    ) -> Defined:
         """Change only these keys of a job. `env` and `params` change by variable, and `unset` may name `env.NAME`."""
         given = Definition.load(Definition.check({"command": command, **keys}, On.JOB)).anchored(os.curdir)
         paths = [values.words(path) for path in ([unset] if isinstance(unset, str) else unset)]
         values.require(given.written or paths, "name a key to set or to unset")
         with self._editing() as (home, host):
             job = edits.edited(_own_job(host, name).definition, given, paths)
-            return _define(home, host, name, job, _proved(name, job))
+            return _define(home, host, name, job, _proved(name, job), reason)
 
-    def rename(self, old: str, new: str) -> list[str]:
+    def rename(self, old: str, new: str, *, reason: str | None = None) -> list[str]:
         """Its history, pause, next due time and runs go with it. Return the chains that now name it so."""
         values.job_name(new)
         with self._editing() as (home, host):
-            return rename(home, host, _own_job(host, old), new)
+            return rename(home, host, _own_job(host, old), new, Actor(reason))
 
-    def remove(self, name: str) -> None:
+    def remove(self, name: str, *, reason: str | None = None) -> None:
         """Remove a job, and cancel its runs that have not started. Its history stays."""
         with self._editing() as (home, host):
             _own_job(host, name)
             try:
-                load(home, host, Document(removed_jobs=(name,)))
+                load(home, host, Document(removed_jobs=(name,)), reason=reason)
             except InvalidInput as error:
                 raise InvalidInput(f"without {name}, {error}") from None
 
@@ -80,22 +99,24 @@ class Definitions(Base):
         """Define a queue, or change its slots at once."""
         self.set_queue(queue, slots=slots)
 
-    def set_queue(self, queue: str, **keys: object) -> None:
+    def set_queue(self, queue: str, *, reason: str | None = None, **keys: object) -> None:
         """Define a queue, or change some of its keys, such as `rate`. None removes a key."""
         values.short_name(queue)
         with self._editing() as (home, host):
             old = stored.queue_definitions(host.name).get(queue, QueueDefinition())
             with values.at("queues", queue):
                 new = parse_queue({name: value for name, value in {**old.written, **keys}.items() if value is not None})
-            load(home, host, Document(queues={queue: new}))
+            load(home, host, Document(queues={queue: new}), reason=reason)
 
-    def apply(self, file: Path, *, prune: bool = False, dry_run: bool = False) -> Review:
+    def apply(self, file: Path, *, prune: bool = False, dry_run: bool = False, reason: str | None = None) -> Review:
         """Load a jobs file, all or nothing. `prune` removes this host's definitions that it lacks."""
-        return _accepted(self._review_file(os.fspath(file), prune, dry_run))
+        return _accepted(self._review_file(os.fspath(file), prune, dry_run, reason))
 
-    def apply_text(self, text: str, *, prune: bool = False, dry_run: bool = False, folder: Path = ".") -> Review:
+    def apply_text(
+        self, text: str, *, prune: bool = False, dry_run: bool = False, folder: Path = ".", reason: str | None = None
+    ) -> Review:
         """The same for a file's text. Relative paths start at `folder`."""
-        return _accepted(self._review(text, os.fspath(folder), prune, dry_run))
+        return _accepted(self._review(text, os.fspath(folder), prune, dry_run, reason))
 
     def check(self, file: Path, *, prune: bool = False) -> Review:
         """All that `apply` would say of a jobs file, as a result and not as an exception. It creates no home."""
@@ -129,23 +150,23 @@ class Definitions(Base):
         with self._changing() as (home, host), home.lock("definitions"):
             yield home, host
 
-    def _review_file(self, file: str, prune: bool, dry_run: bool) -> Review:
+    def _review_file(self, file: str, prune: bool, dry_run: bool, reason: str | None = None) -> Review:
         try:
             text = read_text(file, LARGEST_FILE)
         except InvalidInput as error:
             return Review([Problem(str(error))])
-        found = self._review(text, os.path.dirname(file), prune, dry_run)
+        found = self._review(text, os.path.dirname(file), prune, dry_run, reason)
         problems = [replace(problem, message=f"{file}: {problem.message}") for problem in found.problems]
         return replace(found, problems=problems)
 
     @before_any_fork()
-    def _review(self, text: str, folder: str, prune: bool, dry_run: bool) -> Review:
+    def _review(self, text: str, folder: str, prune: bool, dry_run: bool, reason: str | None = None) -> Review:
         document, faults = jobs_file.parse(text.removeprefix("\ufeff"), folder)
         proofs = Review(faults + review.proofs(document.jobs))
         if faults:  # A reference to a faulty part would only be a second message about it.
             return proofs
         only_looks = dry_run or not proofs.ok
-        found = self._look(document, prune) if only_looks else self._load(document, prune)
+        found = self._look(document, prune) if only_looks else self._load(document, prune, reason)
         return Review(proofs.problems + found.problems, found.changes, found.notes + _doubled_by_cron(document, found))
 
     def _look(self, document: Document, prune: bool) -> Review:
@@ -159,11 +180,11 @@ class Definitions(Base):
             problems = twins.problems(host.name, document, prune) + planned.problems
             return _reviewed(home, host, document, planned.changes, problems)
 
-    def _load(self, document: Document, prune: bool) -> Review:
+    def _load(self, document: Document, prune: bool, reason: str | None) -> Review:
         with self._editing() as (home, host):
             try:
                 refuse(twins.problems(host.name, document, prune))
-                changes = load(home, host, document, prune)
+                changes = load(home, host, document, prune, reason=reason)
             except jobs_file.Refused as refused:
                 return Review(refused.problems)
             return _reviewed(home, host, document, changes, [])
@@ -205,9 +226,9 @@ def _reviewed(home: Home, host: Host, document: Document, changes: list[Change],
     )
 
 
-def _define(home: Home, host: Host, name: str, job: Definition, problems: list[Problem]) -> Defined:
+def _define(home: Home, host: Host, name: str, job: Definition, problems: list[Problem], reason: str | None) -> Defined:
     document = Document(jobs={name: job})
-    found = _reviewed(home, host, document, load(home, host, document), problems)
+    found = _reviewed(home, host, document, load(home, host, document, reason=reason), problems)
     schedule = schedules.describe(job) if job.has_schedule else None
     row = find_job(job.host or host.name, name)
     next_due = local(triggers.of(job, row.scheduled_at).next_run(row.next_due))

@@ -39,6 +39,8 @@ class RunDetails:
     output: bytes  # the end of it while the run is running; afterwards what the database has of its last attempt
     elapsed: float | None  # while it is running
     usual_duration: float | None
+    cancelled_by: str | None  # who, and their reason if they gave one
+    acked_by: str | None
 
 
 class Inspecting(Base):
@@ -66,6 +68,8 @@ class Inspecting(Base):
                 output=output.ends(found) if since is None else output.tail(home, found),
                 elapsed=None if since is None else max(0, home.now() - since),
                 usual_duration=_usual_duration(found),
+                cancelled_by=found.cancelled_by,
+                acked_by=found.acked_by,
             )
 
     def attempts(self, run: Which) -> list[AttemptInfo]:

@@ -11,6 +11,7 @@ from tsbridge.api.base import Base, Which
 from tsbridge.api.filters import Filters, select_some
 from tsbridge.chains.progress import ChainPlan
 from tsbridge.db import locks, lookup
+from tsbridge.db.acts import Actor
 from tsbridge.db.holds import Holds
 from tsbridge.db.models import HoldKind, Host, Job, Run
 from tsbridge.db.reads import queues_of
@@ -19,6 +20,7 @@ from tsbridge.db.statements import change, insert
 from tsbridge.errors import InvalidInput, NotFound
 from tsbridge.jobs.definitions import Definition
 from tsbridge.scheduler import new_runs
+from tsbridge.setup.differences import differences
 from tsbridge.states import FAILURES, Origin, State
 from tsbridge.text import unknown
 
@@ -37,6 +39,7 @@ class Starting(Base):
         start: Sequence[str] = (),
         mark: Mapping[str, int] | None = None,
         force: bool = False,
+        reason: str | None = None,
     ) -> int:
         """Run a job now; with `force`, also if it is paused or disabled.
 
@@ -56,9 +59,15 @@ class Starting(Base):
             now = home.now()
             with locks.one_host(job.host):
                 new = new_runs.of_job(job, Origin.REQUEST, now, now, given.env, given.params, plan, is_forced=force)
-                return insert(new).id
+                number = insert(new).id
+                asked: dict[str, object] = {"env": given.env, "params": given.params, "force": force or None}
+                asked |= {"start": list(start) or None, "mark": mark}
+                Actor(reason).record(
+                    job.host, now, "run", job.name, f"job {name} as run {number}", differences({}, asked)
+                )
+                return number
 
-    def retry(self, run: Which, *, dry_run: bool = False) -> int:
+    def retry(self, run: Which, *, dry_run: bool = False, reason: str | None = None) -> int:
         """Make a new run like one that has ended, and return its id; or that of an unfinished retry of it.
 
         With `dry_run`, return the id of the run that would be retried.
@@ -71,7 +80,11 @@ class Starting(Base):
                 latest = _latest_retry(found)
                 if latest.stop is not None:
                     raise InvalidInput(f"its retry, run {latest.id}, is being stopped; ask again when that has ended")
-                return latest.id if latest.ended_at is None else _again(found, latest, job, home.now())
+                if latest.ended_at is None:
+                    return latest.id
+                number = _again(found, latest, job, home.now())
+                Actor(reason).record_runs(home.now(), "retry", [found.id], [f"as run {number}"])
+                return number
 
     def retry_many(
         self,
@@ -79,6 +92,7 @@ class Starting(Base):
         *,
         dry_run: bool = False,
         passed_over: Callable[[int, str], object] | None = None,
+        reason: str | None = None,
         **filters: Unpack[Filters],
     ) -> list[int]:
         """Retry those that have ended, unless they succeeded or were retried, and return the ids of the new runs.
@@ -92,7 +106,7 @@ class Starting(Base):
             if selection.ids is not None or selection.states is not None:
                 states.append(State.SKIPPED)
             ids = selection.among(states).matching(*_MAY_BE_RETRIED)
-        retries = _Retries(are_named=runs is not None, dry_run=dry_run)
+        retries = _Retries(are_named=runs is not None, dry_run=dry_run, actor=Actor(reason))
         try:
             for part in chunked(ids, PART):
                 with self._opened(), locks.all_hosts():
@@ -100,11 +114,13 @@ class Starting(Base):
         finally:
             self._wake()
         if passed_over:
-            for number, reason in retries.left_out.items():
-                passed_over(number, reason)
+            for number, objection in retries.left_out.items():
+                passed_over(number, objection)
         return retries.ids
 
-    def resume(self, run: Which, *, start: Sequence[str] = (), mark: Mapping[str, int] | None = None) -> int:
+    def resume(
+        self, run: Which, *, start: Sequence[str] = (), mark: Mapping[str, int] | None = None, reason: str | None = None
+    ) -> int:
         """Make a new run of a chain, which keeps the steps that succeeded."""
         with self._changing() as (home, host):
             from tsbridge.api.chain_plans import resume_plan
@@ -114,13 +130,17 @@ class Starting(Base):
             found, job = _to_run_again(host, run, "resume")
             plan = resume_plan(found, job, start, mark or {})
             with locks.one_host(found.host):
-                return _again(found, _latest_retry(found), job, home.now(), plan)
+                number = _again(found, _latest_retry(found), job, home.now(), plan)
+                asked = differences({}, {"start": list(start) or None, "mark": mark})
+                Actor(reason).record_runs(home.now(), "resume", [found.id], [f"as run {number}", *asked])
+                return number
 
 
 class _Retries:
     """Those of one request, oldest first."""
 
-    def __init__(self, are_named: bool, dry_run: bool) -> None:
+    def __init__(self, are_named: bool, dry_run: bool, actor: Actor) -> None:
+        self._actor = actor
         self._are_named = are_named
         self._dry_run = dry_run
         self._taken_keys: set[str] = set()
@@ -144,6 +164,7 @@ class _Retries:
                 self.ids.append(number)
             else:
                 self.left_out[run.id] = f"the overlap policy of {run.job} skipped the retry"
+        self._actor.record_runs(now, "retry", [run.id for run in runs if run.retried_as])
 
     def _objection(self, run: Run, job: Job) -> str | None:
         if run.job and not self._are_named:

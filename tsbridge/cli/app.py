@@ -31,7 +31,7 @@ GROUPS = {
         "retry": "runs",
         "resume": "runs",
     },
-    "Steer": {"cancel": "control", "pause": "control", "unpause": "control", "silence": "control"},
+    "Steer": {"cancel": "control", "pause": "control", "unpause": "control", "silence": "control", "ack": "changes"},
     "Look": {
         "status": "reports",
         "history": "views",
@@ -40,6 +40,7 @@ GROUPS = {
         "next": "schedules",
         "graph": "jobs",
         "alerts": "alerts",
+        "changes": "changes",
         "report": "reports",
         "metrics": "reports",
     },

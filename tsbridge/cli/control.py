@@ -7,7 +7,7 @@ from typing import Annotated
 from tsbridge.api.control import Control, Pause
 from tsbridge.api.filters import Filters
 from tsbridge.cli import filters, waiting
-from tsbridge.cli.common import named, option, say, switch
+from tsbridge.cli.common import Reason, named, option, say, switch
 from tsbridge.errors import InvalidInput, WaitTimeout
 from tsbridge.states import State
 from tsbridge.text import counted
@@ -27,6 +27,7 @@ def cancel(
     chosen: Filters,
     dry_run: filters.DryRun = False,
     no_cleanup: Annotated[bool, switch("--no-cleanup", "Do not run a chain's clean-up steps.")] = False,
+    reason: Reason = None,
 ) -> None:
     """Cancel waiting runs, and stop running ones. All that they started is stopped too.
 
@@ -34,9 +35,9 @@ def cancel(
     """
     one = filters.only_one(runs, chosen)
     if one and not dry_run:
-        _cancel_one(one, cleanup=not no_cleanup)
+        _cancel_one(one, cleanup=not no_cleanup, reason=reason)
         return
-    ids = bridge.cancel_many(runs or None, cleanup=not no_cleanup, dry_run=dry_run, **chosen)
+    ids = bridge.cancel_many(runs or None, cleanup=not no_cleanup, dry_run=dry_run, reason=reason, **chosen)
     if dry_run:
         filters.print_ids(ids)
         say(f"Would cancel {counted(len(ids), 'run')}.")
@@ -46,8 +47,8 @@ def cancel(
         say(f"Asked {counted(len(ids), 'run')} to stop; some have not ended yet.")
 
 
-def _cancel_one(run: str, cleanup: bool) -> None:
-    number = bridge.cancel(run, cleanup=cleanup)
+def _cancel_one(run: str, cleanup: bool, reason: str | None) -> None:
+    number = bridge.cancel(run, cleanup=cleanup, reason=reason)
     if _have_ended([number]):
         ended = waiting.bridge.get(number)
         say(f"Run {number}: {ended.result}")
@@ -96,12 +97,13 @@ def unpause(
     queue: PausedQueue = None,
     everything: Annotated[bool, switch("--all", "End `pause --all`. Other pauses stay.")] = False,
     restored: Annotated[bool, switch("--restored", "Let go what was held after the database was restored.")] = False,
+    reason: Reason = None,
 ) -> None:
     """Let what was paused go on.
 
     Example: tsbridge unpause --queue default
     """
-    result = bridge.unpause(name, queue=queue, all=everything, restored=restored)
+    result = bridge.unpause(name, queue=queue, all=everything, restored=restored, reason=reason)
     if restored:
         say("The runs that were held go on.")
     elif result.was_paused:
@@ -137,11 +139,11 @@ def silence(
 
     Example: tsbridge silence backup --for 2h
     """
-    if off and (duration is not None or reason is not None):
-        raise InvalidInput("--off takes neither --for nor --reason")
+    if off and duration is not None:
+        raise InvalidInput("--off takes no --for")
     whose = f"The alerts of {job}" if job else "Alerts"
     if off:
-        say(f"{whose} are on again." if bridge.end_silence(job) else f"{whose} were not silenced.")
+        say(f"{whose} are on again." if bridge.end_silence(job, reason=reason) else f"{whose} were not silenced.")
     elif duration is None:
         raise InvalidInput("say for how long, like --for 2h; or end a silence with --off")
     else:

@@ -6,7 +6,7 @@ from typer import Argument, Context, Exit, Option
 
 from tsbridge.api.definitions import Defined, Definitions
 from tsbridge.cli import screen
-from tsbridge.cli.common import Json, Name, after_dashes, command_of, named, option, say, switch
+from tsbridge.cli.common import Json, Name, Reason, after_dashes, command_of, named, option, say, switch
 from tsbridge.cli.options import with_keys
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs.keys import On
@@ -26,6 +26,7 @@ def add(
     name: Name,
     words: Annotated[list[str], Argument(metavar="-- COMMAND", help="One string for the shell, or several words.")],
     replace: Annotated[bool, switch("--replace", "Replace a job that exists, even if it loses keys.")] = False,
+    reason: Reason = None,
     *,
     keys: dict[str, object],
 ) -> None:
@@ -37,7 +38,7 @@ def add(
     """
     if words != (after_dashes(context) or words[:1]):
         raise InvalidInput(MISPLACED_WORDS)
-    defined = bridge.add(name, command_of(words), replace=replace, **keys)
+    defined = bridge.add(name, command_of(words), replace=replace, reason=reason, **keys)
     is_new = [change.action for change in defined.changes if change.section == "jobs"] == [Action.ADDED]
     _tell(f"Defined {name}" if is_new else f"Replaced {name}", defined)
 
@@ -50,6 +51,7 @@ def set_(
     unset: Annotated[
         list[str] | None, option("Remove a key, or one variable as env.NAME. May be repeated.", "KEY")
     ] = None,
+    reason: Reason = None,
     *,
     keys: dict[str, object],
 ) -> None:
@@ -59,7 +61,7 @@ def set_(
     """
     if (words or []) != (after_dashes(context) or []):
         raise InvalidInput(MISPLACED_WORDS)
-    defined = bridge.set(name, command_of(words) if words else None, unset=unset or (), **keys)
+    defined = bridge.set(name, command_of(words) if words else None, unset=unset or (), reason=reason, **keys)
     _tell(f"Changed {name}" if defined.changes else f"Nothing to change in {name}", defined)
 
 
@@ -81,6 +83,7 @@ def _warn(review: Review) -> None:
 def rename(
     old: Annotated[str, named("OLD", "A job's name.")],
     new: Annotated[str, Argument(metavar="NEW", help="Its new name.", show_default=False)],
+    reason: Reason = None,
 ) -> None:
     """Rename a job.
 
@@ -88,16 +91,16 @@ def rename(
 
     Example: tsbridge rename backup nightly-backup
     """
-    chains = bridge.rename(old, new)
+    chains = bridge.rename(old, new, reason=reason)
     say(f"Renamed {old} to {new}, also in {', '.join(chains)}." if chains else f"Renamed {old} to {new}.")
 
 
-def remove(name: Name) -> None:
+def remove(name: Name, reason: Reason = None) -> None:
     """Remove a job. Its history stays, and its runs that have not started are cancelled.
 
     Example: tsbridge remove backup
     """
-    bridge.remove(name)
+    bridge.remove(name, reason=reason)
     say(f"Removed {name}.")
 
 
@@ -105,6 +108,7 @@ def queue(
     name: Annotated[str, Argument(metavar="QUEUE", help="The queue's name.")],
     slots: Annotated[int | None, option("How many commands it runs at once.", "N")] = None,
     rate: Annotated[list[str] | None, option("The most starts: 10/s, 300/m, 1000/h, 500/d, or none.", "RATE")] = None,
+    reason: Reason = None,
 ) -> None:
     """Define a queue, or change its slots or its rate at once.
 
@@ -123,7 +127,7 @@ def queue(
         said.append(f"a rate of {' and '.join(rate)}")
     if not keys:
         raise InvalidInput("give --slots, --rate or both")
-    bridge.set_queue(name, **keys)
+    bridge.set_queue(name, reason=reason, **keys)
     say(f"The queue {name} has {', and '.join(said)}.")
 
 
@@ -131,12 +135,13 @@ def apply(
     file: File,
     prune: Annotated[bool, switch("--prune", "Remove this host's definitions that the file lacks.")] = False,
     dry_run: Annotated[bool, switch("--dry-run", "Show the old and new values, and change nothing.")] = False,
+    reason: Reason = None,
 ) -> None:
     """Load a jobs file, all or nothing, and show what changes.
 
     Example: tsbridge apply jobs.toml --prune
     """
-    review = bridge.apply(file, prune=prune, dry_run=dry_run)
+    review = bridge.apply(file, prune=prune, dry_run=dry_run, reason=reason)
     for change in review.changes:
         print(_line(change))
         if dry_run:

@@ -12,7 +12,7 @@ from tsbridge.api.filters import Filters
 from tsbridge.api.starting import Starting
 from tsbridge.api.submitting import Submitting
 from tsbridge.cli import common, filters, waiting
-from tsbridge.cli.common import Name, Wait, Which, option, pairs, say, switch
+from tsbridge.cli.common import Name, Reason, Wait, Which, option, pairs, say, switch
 from tsbridge.cli.options import with_keys
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs.keys import On
@@ -65,6 +65,7 @@ def run(
     force: Annotated[
         bool, switch("--force", "Run it even if the job is paused or disabled. A paused queue still holds it.")
     ] = False,
+    reason: Reason = None,
     wait: Wait = False,
     follow: Follow = False,
 ) -> None:
@@ -75,7 +76,14 @@ def run(
     variables = dict(pairs(env, "--env"))
     params = dict(pairs(param, "--param"))
     make = partial(
-        Starting().run, name, env=variables, params=params, start=start or (), mark=_marks(mark), force=force
+        Starting().run,
+        name,
+        env=variables,
+        params=params,
+        start=start or (),
+        mark=_marks(mark),
+        force=force,
+        reason=reason,
     )
     _start(make, wait, follow)
 
@@ -193,6 +201,7 @@ def retry(
     *,
     chosen: Filters,
     dry_run: filters.DryRun = False,
+    reason: Reason = None,
     wait: Wait = False,
     follow: Follow = False,
 ) -> None:
@@ -203,7 +212,7 @@ def retry(
     left: dict[str, list[int]] = defaultdict(list)  # by the reason
     one = filters.only_one(runs, chosen)
     if one and not dry_run:
-        _start(partial(Starting().retry, one), wait, follow)
+        _start(partial(Starting().retry, one, reason=reason), wait, follow)
         return
     if follow and not one:
         raise InvalidInput("--follow is for one run")
@@ -212,24 +221,31 @@ def retry(
         if one:
             return [Starting().retry(one, dry_run=True)]
         return Starting().retry_many(
-            runs or None, dry_run=dry_run, passed_over=lambda run, why: left[why].append(run), **chosen
+            runs or None, dry_run=dry_run, reason=reason, passed_over=lambda run, why: left[why].append(run), **chosen
         )
 
     will_wait = wait and not dry_run
     with waiting.making(make, will_wait) as ids:
         filters.print_ids(ids)
         say(f"{'Would retry' if dry_run else 'Retried'} {counted(len(ids), 'run')}.")
-        for reason, numbers in left.items():
-            say(f"Passed over {counted(len(numbers), 'run')} ({some_ids(numbers)}): {reason}.")
+        for why, numbers in left.items():
+            say(f"Passed over {counted(len(numbers), 'run')} ({some_ids(numbers)}): {why}.")
         if will_wait:
             waiting.wait_for(ids)
 
 
-def resume(run: Which, start: Start = None, mark: Mark = None, wait: Wait = False, follow: Follow = False) -> None:
+def resume(
+    run: Which,
+    start: Start = None,
+    mark: Mark = None,
+    reason: Reason = None,
+    wait: Wait = False,
+    follow: Follow = False,
+) -> None:
     """Run a chain again, keeping the steps that succeeded. Print the new run's id.
 
     To end a pause, use `unpause`.
 
     Example: tsbridge resume 42 --mark upload=succeeded
     """
-    _start(partial(Starting().resume, run, start=start or (), mark=_marks(mark)), wait, follow)
+    _start(partial(Starting().resume, run, start=start or (), mark=_marks(mark), reason=reason), wait, follow)

@@ -150,6 +150,8 @@ def show(run: Which, json: Json = False) -> None:
             "output": details.output.decode(errors="replace"),
             "elapsed": details.elapsed,
             "usual_duration": details.usual_duration,
+            "cancelled_by": details.cancelled_by,
+            "acked_by": details.acked_by,
         }
         screen.print_json(screen.fields_of(info) | more)
         return
@@ -179,6 +181,8 @@ def _facts(details: RunDetails) -> list[str]:
         "Usually": screen.length(details.usual_duration),
         "Used": _usage(details.attempts[-1]) if run.ended_at and details.attempts else None,
         "Outputs": assignments(run.outputs),
+        "Cancelled": details.cancelled_by and f"by {details.cancelled_by}",
+        "Acked": details.acked_by and f"by {details.acked_by}",
         "Retried": run.retried_as and f"as run {run.retried_as}",
     }
     return [f"{label + ':':<11}{printable(str(value))}" for label, value in facts.items() if value]

@@ -11,7 +11,7 @@ from tsbridge.states import FAILURES, UNFINISHED, Origin, State
 
 @dataclass(frozen=True)
 class Hole:
-    """A due time whose back-fill ended badly, and which nothing has filled since."""
+    """A due time whose back-fill ended badly, and which nothing has filled since. One that was acknowledged is none."""
 
     job: str
     due_at: float
@@ -37,7 +37,7 @@ def open_holes(host: str) -> list[Hole]:
     holes = (
         Run.select(Run.job, Run.due_at, Run.id, Run.state)
         .where(Run.origin == Origin.BACKFILL, Run.waits.is_null(), Run.state << FAILURES, Run.host == host)
-        .where(fn.EXISTS(job), ~fn.EXISTS(closing))
+        .where(Run.acked_by.is_null(), fn.EXISTS(job), ~fn.EXISTS(closing))
         .order_by(Run.job, Run.due_at)
     )
     return [Hole(*row) for row in tuples(holes)]

@@ -121,6 +121,10 @@ class Run(Row):
     reason = json_column(str)
     skipped_by = optional_word_column(SkippedBy)
 
+    # Who, and their reason if they gave one.
+    cancelled_by = json_column(str)
+    acked_by = json_column(str)
+
     # For a chain. Its progress is the rows of its steps.
     plan = data_column(ChainPlan)
     items = data_column(ItemList)  # if it has `for_each`
@@ -256,6 +260,20 @@ class Hold(Row):
     reason = json_column(str)
 
 
+class Act(Row):
+    """Something that a person did."""
+
+    host = CharField(100)
+    at = DoubleField(index=True)
+    user = json_column(str, "account")
+    sudo_user = json_column(str)
+    action = CharField(20)
+    job = CharField(64, null=True)
+    what = json_column(str)
+    details = json_column(list[str])
+    reason = json_column(str)
+
+
 # No index on runs begins with the host: SQLite would choose it, and then sort the whole history.
 READY_ORDER = (Run.priority.desc(), Run.precedence.desc(), Run.ready_at, Run.id)
 Run.add_index(Run.index(Run.waits, Run.host, Run.has_command, Run.queue, *READY_ORDER, name="tsbridge_run_line"))
@@ -271,6 +289,8 @@ Run.add_index(Run.state, Run.id)
 Run.add_index(Run.batch, Run.id, where=Run.step.is_null())
 Run.add_index(Run.queue, Run.id, where=Run.step.is_null())
 Queue.add_index(Queue.host, Queue.name, unique=True)
+Act.add_index(Act.host, Act.id)
+Act.add_index(Act.job, Act.host, Act.id)
 Job.add_index(Job.name, Job.host, unique=True)
 Batch.add_index(Batch.name, Batch.host, unique=True)
 Lock.add_index(Lock.name, Lock.host, unique=True)

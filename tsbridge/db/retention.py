@@ -12,7 +12,7 @@ from tsbridge.db import batches, leftovers, locks
 from tsbridge.db.alert_models import Alert, JobStats
 from tsbridge.db.dialects import Sqlite
 from tsbridge.db.fields import db
-from tsbridge.db.models import Attempt, Batch, Hold, Host, Job, LongList, Run
+from tsbridge.db.models import Act, Attempt, Batch, Hold, Host, Job, LongList, Run
 from tsbridge.db.statements import change, tuples
 from tsbridge.home import Home
 from tsbridge.jobs.channels import Settings
@@ -22,6 +22,7 @@ from tsbridge.states import UNFINISHED, State
 ROWS_AT_ONCE = 200
 SUCCESSES_KEPT = 100  # of each job, whatever their age
 HOLDS_KEPT_FOR = 90 * 86400.0
+ACTS_KEPT_FOR = 365 * 86400.0
 EMPTY_BATCH_KEPT_FOR = 3600.0
 TICK_SHARE = 10.0  # the seconds that one tick spends on this; the next goes on with the rest
 REMOVED = b"[the output was removed after keep_logs]\n"
@@ -67,6 +68,7 @@ class _Pruner:
         self._remove_output(logs_before)
         self._forget_batches(now - EMPTY_BATCH_KEPT_FOR)
         self._forget_holds(now - HOLDS_KEPT_FOR)
+        self._forget_acts(now - ACTS_KEPT_FOR)
         leftovers.clear_logs(self._home.path, logs_before, now)
         in_use = {run.plan.scratch for run in self._unfinished if run.plan and run.plan.scratch}
         leftovers.clear_scratch(self._home.path, logs_before, in_use)
@@ -173,6 +175,13 @@ class _Pruner:
         )
         for ids in chunked((number for (number,) in tuples(old)), ROWS_AT_ONCE):
             Alert.delete().where(Alert.id << ids).execute()
+
+    def _forget_acts(self, before: float) -> None:
+        # The function keeps the database to the index of the times.
+        old = Act.select(Act.at, Act.id).where(Act.at < before, fn.COALESCE(Act.host, "") == self._host)
+        for page in self._pages(old, Act.at, Act.id):
+            Act.delete().where(Act.id << [number for _, number in page]).execute()
+            self.has_changed = True
 
     def _forget_batches(self, before: float) -> None:
         runs = Run.select(Run.id).where(Run.batch == Batch.name, Run.host == Batch.host)

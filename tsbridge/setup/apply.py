@@ -6,8 +6,9 @@ from peewee import chunked
 
 from tsbridge.db import reads
 from tsbridge.db.access import ensure_queue, host_named
+from tsbridge.db.acts import Actor
 from tsbridge.db.alert_models import JobStats, step_subject
-from tsbridge.db.models import Hold, HoldKind, Host, Job, Run, SeenFile
+from tsbridge.db.models import Act, Hold, HoldKind, Host, Job, Run, SeenFile
 from tsbridge.db.statements import change, insert_all, save_all
 from tsbridge.home import Home, remembered
 from tsbridge.jobs import schedules, triggers
@@ -16,6 +17,7 @@ from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.jobs_file import Document, Section, refuse
 from tsbridge.monitor.alerts import send
 from tsbridge.scheduler import context, new_runs, stops, transitions
+from tsbridge.setup.differences import differences
 from tsbridge.setup.plan import Change, plan
 from tsbridge.setup.stored import NAMES_AT_ONCE, rows_named
 from tsbridge.states import ACTIVE, State, Waits
@@ -39,11 +41,13 @@ def load(
     prune: bool = False,
     standby: Standby | None = None,
     keep_runs: bool = False,
+    reason: str | None = None,
 ) -> list[Change]:
     """Make the changes and return them. Raises InvalidInput, with nothing changed, if there is a problem.
 
     With `keep_runs`, the runs of a job that is removed go on.
     """
+    actor = Actor(reason)
     with context.changing(home, host) as cycle:
         planned = plan(host.name, document, prune)
         refuse(planned.problems)
@@ -52,6 +56,7 @@ def load(
         for each in planned.changes:
             _load_other(hosts[each.host], each, cycle.now)
         _load_jobs(host.name, planned.changes, cycle.now, standby, keep_runs)
+        insert_all([_as_act(actor, each, cycle.now) for each in planned.changes])
         cycle.afterwards(_limit_slots, home, planned.changes)
         cycle.afterwards(send.copy_channels, home, hosts[host.name])
     if any(each.section in (Section.QUEUES, Section.CHANNELS) for each in planned.changes):
@@ -59,6 +64,14 @@ def load(
         found_by = {name: value for name, value in remembered().items() if name in FINDS_PROGRAMS}
         home.save(env={**home.settings.env, **found_by})
     return planned.changes
+
+
+def _as_act(actor: Actor, each: Change, now: float) -> Act:
+    action = "add" if each.old is None else "remove" if each.new is None else "change"
+    old, new = ({} if table is None else table.written for table in (each.old, each.new))
+    job = each.name if each.section == Section.JOBS else None
+    what = f"{each.section.noun} {each.name}" if each.name else str(each.section)
+    return actor.act(each.host, now, action, job, what, differences(old, new))
 
 
 def _revoke_altered(home: Home, changes: list[Change]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from tsbridge.db import connection, locks, lookup
 from tsbridge.db.access import file_errors
 from tsbridge.db.alert_models import Alert, Incident, JobStats
-from tsbridge.db.models import Batch, Hold, Host, Job, KeptSlot, Lock, LongList, Queue, Run, Start
+from tsbridge.db.models import Act, Batch, Hold, Host, Job, KeptSlot, Lock, LongList, Queue, Run, Start
 from tsbridge.db.statements import change, save_all
 from tsbridge.errors import InvalidInput, NotFound
 from tsbridge.home import Home, remembered, this_machine
@@ -19,7 +19,7 @@ from tsbridge.states import UNFINISHED
 from tsbridge.text import unknown
 
 SILENT_FOR = 3600  # how long a host must have gone without a tick before it may be forgotten
-HOST_TABLES = (Queue, Job, Hold, Lock, KeptSlot, Start, LongList, JobStats, Alert, Incident)
+HOST_TABLES = (Act, Queue, Job, Hold, Lock, KeptSlot, Start, LongList, JobStats, Alert, Incident)
 HISTORY_TABLES = (Run, Batch)
 
 

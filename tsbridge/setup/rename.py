@@ -3,8 +3,9 @@
 from peewee import chunked
 
 from tsbridge.db import locks
+from tsbridge.db.acts import Actor
 from tsbridge.db.alert_models import Incident, JobStats, is_step_of, step_subject
-from tsbridge.db.models import Hold, Host, Job, Run
+from tsbridge.db.models import Act, Hold, Host, Job, Run
 from tsbridge.db.statements import change, save_all
 from tsbridge.errors import InvalidInput
 from tsbridge.home import Home
@@ -17,7 +18,7 @@ from tsbridge.states import ACTIVE, State, Waits
 RUNS_AT_ONCE = 5000
 
 
-def rename(home: Home, me: Host, job: Job, new: str) -> list[str]:
+def rename(home: Home, me: Host, job: Job, new: str, actor: Actor) -> list[str]:
     """Return the names of the chains that were changed with it."""
     _refuse_if_impossible(me, job, new)
     old = job.name
@@ -45,6 +46,8 @@ def rename(home: Home, me: Host, job: Job, new: str) -> list[str]:
         _rename_stats(job.host, old, new)
         Hold.update(name=new).where(Hold.kind << JOB_HOLDS, Hold.name == old, Hold.host == job.host).execute()
         Incident.update(job=new).where(Incident.job == old, Incident.host == job.host).execute()
+        Act.update(job=new).where(Act.job == old, Act.host == job.host).execute()
+        actor.record(job.host, home.now(), "rename", new, f"job {old} to {new}")
         change(job, name=new)
     return [chain.name for chain in chains]
 

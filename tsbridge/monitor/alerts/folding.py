@@ -81,9 +81,14 @@ def job_succeeded(streak: Streak, unmended: Sequence[Failure], success: Failure)
         return Streak(), [], streak.alerts > 0 and not was_only_forgotten
     if len(left) == len(unmended):
         return streak, left, False
+    return of_only(streak, left), left, any(each.was_reported for each in mended)
+
+
+def of_only(streak: Streak, left: Sequence[Failure]) -> Streak:
+    """The streak once only these of its failures stand."""
     failures = sum(each.count for each in left)
     unreported = min(streak.unreported, sum(each.count for each in left if not each.was_reported))
-    return replace(streak, failures=failures, unreported=unreported), left, any(each.was_reported for each in mended)
+    return replace(streak, failures=failures, unreported=unreported)
 
 
 def _is_forgotten(failure: Failure, now: float) -> bool:

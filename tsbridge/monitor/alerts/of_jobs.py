@@ -104,6 +104,24 @@ def _make_good(ledger: Ledger, stats: JobStats, run: Run, is_quiet: bool) -> Non
         _set_streak(stats, Streak(0, count, before.alerts, ledger.now))  # so it is told when the silence ends
 
 
+def standing(stats: JobStats) -> list[int]:
+    """The runs for which the job is failing."""
+    latest = [stats.last_failure] if stats.failures and stats.last_failure else []
+    return [each.run for each in stats.unmended or []] or latest
+
+
+def acknowledge(stats: JobStats, runs: list[int]) -> None:
+    """Their failures end as if they had been mended, but nobody is told of a recovery."""
+    if not set(runs) & set(standing(stats)):
+        return
+    left = [each for each in stats.unmended or [] if each.run not in runs]
+    _set_streak(stats, folding.of_only(stats.streak, left) if left else Streak())
+    stats.unmended = left
+    stats.alerted_at = None
+    if left:
+        stats.last_failure = left[-1].run
+
+
 def review(ledger: Ledger, stats: JobStats) -> None:
     """Tell what was folded or silenced."""
     streak = stats.streak

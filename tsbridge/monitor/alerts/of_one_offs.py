@@ -1,11 +1,13 @@
 """When one-offs alert: a few singly, and the rest in summaries."""
 
+from tsbridge.db import failed_one_offs
 from tsbridge.db.alert_models import ONE_OFFS, AlertKind, JobStats, Streak
 from tsbridge.db.models import Run
 from tsbridge.jobs.definitions import AlertOn
 from tsbridge.monitor.alerts import folding
 from tsbridge.monitor.alerts.ledger import Ledger, note_failure, note_latest
 from tsbridge.states import ACTIVE, FAILURES, Origin, Waits
+from tsbridge.text import HOUR
 
 
 def ended(ledger: Ledger, run: Run) -> None:
@@ -37,6 +39,13 @@ def review(ledger: Ledger, stats: JobStats) -> None:
         return
     _set_streak(stats, streak, ledger.now)
     ledger.tell_of(stats.last_failure, AlertKind.SUMMARY, count)
+
+
+def begin_afresh_if_settled(stats: JobStats, now: float) -> None:
+    """Once no failure of the streak's hour stands, no summary is owed, and the next failure alerts at once."""
+    hour_ends = stats.streak.remind_at
+    if hour_ends is not None and not failed_one_offs.standing(stats.host, hour_ends - HOUR, now):
+        _set_streak(stats, Streak(), now)
 
 
 def _set_streak(stats: JobStats, streak: Streak, now: float) -> None:

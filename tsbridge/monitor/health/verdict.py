@@ -4,28 +4,22 @@ import json
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from peewee import Expression, fn
-
-from tsbridge.db import batches
+from tsbridge.db import failed_one_offs
 from tsbridge.db.alert_models import ONE_OFFS, JobStats
-from tsbridge.db.batches import BatchProgress
 from tsbridge.db.holes import Hole, open_holes
-from tsbridge.db.models import Host, Job, Run
+from tsbridge.db.models import Host, Job
 from tsbridge.home import Home
-from tsbridge.jobs.definitions import AlertOn
 from tsbridge.monitor.alerts import channels, send, survival
 from tsbridge.monitor.health import backlog, incidents, overdue, ticks
 from tsbridge.monitor.health.overdue import Overdue
 from tsbridge.monitor.health.ticks import TICK_LATE
 from tsbridge.monitor.health.ticks import tick_problem as tick_problem
-from tsbridge.monitor.health.waiting import OF_JOBS, Snapshot
-from tsbridge.states import FAILURES, Origin, State
+from tsbridge.monitor.health.waiting import Snapshot
 from tsbridge.text import DAY, clip, counted, stamp
 
 if TYPE_CHECKING:
     from tsbridge.scheduler.context import Cycle
 
-MOST_PASSED_OVER = 1000  # failed one-offs that asked for no alert, in the search for one that did not
 TICK_EXPECTED = "tick_expected.json"
 
 
@@ -41,14 +35,18 @@ class Verdict:
     found: list[Problem]  # all that is wrong, but for failures
     overdue: list[Overdue]
     failing: list[str]  # jobs
-    failed_one_off: int | None  # the latest within a day that no retry has made good
-    failed_batch: BatchProgress | None  # that one-off's
+    one_offs: Problem | None  # those that failed within a day, and were neither made good nor acknowledged
     ticking: bool
     warnings: list[str]  # worth saying, though all may be well
 
     @property
     def ok(self) -> bool:
         return not (self.found or self.failing or self.failed_one_off)
+
+    @property
+    def failed_one_off(self) -> int | None:
+        """The latest."""
+        return self.one_offs.run if self.one_offs else None
 
     @property
     def problems(self) -> list[str]:
@@ -61,16 +59,9 @@ class Verdict:
             verb = "is" if len(self.failing) == 1 else "are"
             names = clip(", ".join(self.failing), 55)
             found.append(_problem(f"{counted(len(self.failing), 'job')} {verb} failing: {names}"))
-        if run := self.failed_one_off:
-            found.append(_problem(self._of_failed_one_off(), run))
+        if self.one_offs:
+            found.append(self.one_offs)
         return found
-
-    def _of_failed_one_off(self) -> str:
-        batch = self.failed_batch
-        if batch and batch.failed > 1:
-            listing = f"tsbridge history --batch {batch.name} --problems"
-            return f"{batch.failed:,} runs of a batch failed: see `{listing}`."
-        return f"A one-off failed within the last day: see `tsbridge show {self.failed_one_off}`."
 
     @property
     def lines(self) -> list[str]:
@@ -98,9 +89,8 @@ def assess(home: Home, host: Host, now: float) -> Verdict:
         found += _of_machines(home, host, now)
         if nobody := channels.reach_nobody(home, host):
             warnings.append(nobody)
-    one_off = _failed_one_off(host, now)
     ticking = not tick_problem(host, now)
-    return Verdict(found, late, _failing(host), one_off, _batch_of(one_off, now), ticking, warnings)
+    return Verdict(found, late, _failing(host), _failed_one_offs(host, now), ticking, warnings)
 
 
 def watch(cycle: "Cycle") -> None:
@@ -197,34 +187,19 @@ def _failing(host: Host) -> list[str]:
     return sorted(stats.subject for stats in rows if stats.failures)
 
 
-def _failed_one_off(host: Host, now: float) -> int | None:
+def _failed_one_offs(host: Host, now: float) -> Problem | None:
     rows = JobStats.select().where(JobStats.subject.startswith(ONE_OFFS), JobStats.host == host.name)
-    latest = [stats.last.run for stats in rows if stats.last and (stats.last.ended_at or 0) > now - DAY]
-    if not latest:
+    if not any(stats.last and (stats.last.ended_at or 0) > now - DAY for stats in rows):
+        return None  # which spares the search of the day's runs
+    runs = failed_one_offs.standing(host.name, now - DAY, now)
+    if not runs:
         return None
-    # The day's runs are searched only if the latest failure has been retried.
-    return _standing_failure(host, Run.id << latest) or _standing_failure(host, Run.ended_at.between(now - DAY, now))
-
-
-def _batch_of(run_id: int | None, now: float) -> BatchProgress | None:
-    run = Run.select(Run.host, Run.batch).where(Run.id == run_id).first() if run_id else None
-    if run is None or run.batch is None:
-        return None
-    return batches.progress_of(batches.find_batch(run.host, run.batch), now)
-
-
-def _standing_failure(host: Host, among: Expression) -> int | None:
-    """A retry that failed stands for itself. NOT IN keeps the database to the index that `among` uses."""
-    retry = Run.alias()
-    outcome = retry.select(retry.id).where(retry.id == Run.retried_as, retry.state << (State.SUCCEEDED, *FAILURES))
-    failed = Run.select(Run.id, Run.definition).where(
-        among,
-        Run.state.not_in([state for state in State if state not in FAILURES]),
-        Run.origin.not_in([*OF_JOBS, Origin.STEP]),
-        Run.host == host.name,
-        ~fn.EXISTS(outcome),
-    )
-    for run in failed.order_by(Run.ended_at.desc(), Run.id.desc()).limit(MOST_PASSED_OVER):
-        if run.definition.alert != AlertOn.NEVER:
-            return int(run.id)
-    return None
+    latest = runs[0]
+    count = f"{len(runs):,} or more" if len(runs) == failed_one_offs.MOST_LOOKED_AT else f"{len(runs):,}"
+    if len(runs) == 1:
+        text = f"A one-off failed within the last day: see `tsbridge show {latest.id}`."
+    elif latest.batch and all(run.batch == latest.batch for run in runs):
+        text = f"{count} runs of a batch failed: see `tsbridge history --batch {latest.batch} --problems`."
+    else:
+        text = f"{count} one-offs failed within the last day: see `tsbridge history --problems --since 24h`."
+    return _problem(text, latest.id)
