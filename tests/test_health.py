@@ -10,7 +10,8 @@ from tsbridge.db.models import Hold, HoldKind, Host, Job, Queue, Run
 from tsbridge.monitor.alerts.folding import DAY, HOUR
 from tsbridge.monitor.health import backlog
 from tsbridge.monitor.health import verdict as health
-from tsbridge.scheduler import due
+from tsbridge.runner.tickets import NOT_WANTED, TIMED_OUT
+from tsbridge.scheduler import due, idle
 from tsbridge.spoolers.protocol import BEHIND_PLAIN_TS, Entry
 
 MINUTE = 60
@@ -608,3 +609,117 @@ def test_the_remedy_for_a_run_behind_plain_ts_is_not_to_cancel_that_run(rig):
     tick_after(rig, MINUTE, MINUTE, HOUR)
     (alert,) = rig.alerts()
     assert "tsp -l" in alert["body"] and "cancel" not in alert["body"]
+
+
+@pytest.mark.parametrize("is_scheduled", [True, False])
+def test_retries_neither_reset_the_clock_nor_pass_for_a_recovery(rig, is_scheduled):
+    daily(
+        rig, "job", MINUTE if is_scheduled else 20 * HOUR, warn_after="1h", timeout="50m", retries=10, retry_delay="20m"
+    )
+    if not is_scheduled:
+        rig.api.run("job")
+    tick_after(rig, MINUTE)
+    for attempt in range(4):
+        while not rig.running():
+            tick_after(rig, 10 * MINUTE)
+        tick_after(rig, 15 * MINUTE, 35 * MINUTE)
+        rig.finish(latest(rig, "job"), -15, cause=TIMED_OUT)
+        tick_after(rig, 0)
+        assert kinds(rig) == (["overdue"] if attempt else [])
+
+
+@pytest.mark.parametrize("is_job", [True, False])
+def test_a_written_limit_counts_the_wait_behind_a_hung_one_off(rig, is_job):
+    hung = rig.api.submit("hangs")
+    rig.api.define("job", "work", warn_after="10m")
+    rig.cycle()
+    run = rig.api.run("job") if is_job else rig.api.submit("work", warn_after="10m")
+    tick_after(rig, 0, 9 * MINUTE)
+    assert kinds(rig) == []
+    tick_after(rig, MINUTE)
+    assert [(alert["kind"], alert["run"], alert["waiting"]) for alert in rig.alerts()] == [("overdue", hung, [run])]
+
+
+def test_a_job_whose_guard_keeps_saying_no_goes_stale_until_it_succeeds(rig):
+    daily(rig, "backup", MINUTE, only_if="mounted", stale_after="36h")
+    for wait in (MINUTE, DAY):
+        tick_after(rig, wait)
+        rig.finish(latest(rig, "backup"), 1, cause=NOT_WANTED)
+    tick_after(rig, 11 * HOUR)
+    assert verdict(rig).ok
+    tick_after(rig, HOUR)
+    assert (kinds(rig), verdict(rig).ok) == (["overdue"], False)
+    tick_after(rig, 12 * HOUR)
+    rig.drain()
+    tick_after(rig, MINUTE)
+    assert (kinds(rig), verdict(rig).ok) == (["overdue", "recovery"], True)
+
+
+def test_staleness_ends_the_idle_ticks_and_a_success_puts_it_off(rig):
+    rig.api.define("job", "work", stale_after="3m")
+    tick_after(rig, 2 * MINUTE)
+    rig.api.run("job")
+    rig.drain()
+    tick_after(rig, MINUTE)
+    rig.advance(MINUTE)
+    assert idle.tick(rig.home)
+    rig.advance(MINUTE)
+    assert idle.tick(rig.home) is None
+    rig.tick()
+    assert kinds(rig) == ["overdue"]
+
+
+@pytest.mark.parametrize("target", [{"job": "job"}, {"queue": "default"}, {"all": True}])
+def test_a_pause_with_no_end_reminds_weekly_of_who_set_it_and_why(rig, monkeypatch, target):
+    monkeypatch.setenv("SUDO_USER", "alice")
+    rig.api.define("job", "work")
+    rig.api.define("other", "work")
+    rig.api.pause("other", duration="30d")
+    rig.api.pause(**target, reason="new disks")
+    tick_after(rig, 7 * DAY - MINUTE)
+    assert idle.tick(rig.home)
+    rig.advance(MINUTE)
+    assert idle.tick(rig.home) is None
+    tick_after(rig, 0, 6 * DAY)
+    (alert,) = rig.alerts()
+    assert "alice" in alert["body"] and "new disks" in alert["body"]
+    tick_after(rig, DAY)
+    assert kinds(rig) == ["reminder"] * 2
+
+
+def test_a_month_of_ordinary_schedules_gives_no_false_alarm(rig):
+    """The hourly job waits behind the backup each night, and is then skipped by its guard."""
+    tick_after(rig, HOUR - rig.now % HOUR - MINUTE)
+    rig.api.define("backup", "work", cron="0 2 * * *", tz="UTC", stale_after="36h")
+    rig.api.define("report", "work", cron="0 6 * * mon", tz="UTC", stale_after="8d")
+    rig.api.define("sync", "work", cron="0 * * * *", tz="UTC", only_if="daytime", priority=-1, stale_after="12h")
+    rig.advance(MINUTE)
+    for _ in range(30 * 24):
+        rig.tick()
+        for job, minutes in (("backup", 45), ("report", 20)):
+            if rig.now % DAY // HOUR in (2, 6) and latest_running(rig) == job:
+                tick_after(rig, minutes * MINUTE)
+                rig.finish(rig.running()[0])
+                rig.tick()
+        is_night = rig.now % DAY < 6 * HOUR
+        rig.advance(30)
+        rig.finish(rig.running()[0], int(is_night), cause=NOT_WANTED if is_night else None)
+        rig.advance(HOUR - rig.now % HOUR)
+    assert rig.alerts() == []
+
+
+def latest_running(rig):
+    return rig.api.get(rig.running()[0]).job
+
+
+def test_a_long_nightly_wait_is_learnt_from_skipped_runs_too(rig):
+    daily(rig, "sync", 2 * MINUTE, only_if="wanted")
+    daily(rig, "backup", MINUTE, warn_after="3h")
+    for _ in range(3):
+        tick_after(rig, MINUTE, MINUTE, 2 * HOUR)
+        rig.finish(latest(rig, "backup"))
+        rig.finish(latest(rig, "sync"), 1, cause=NOT_WANTED)
+        rig.api.run("sync")
+        rig.drain()
+        tick_after(rig, DAY - 2 * HOUR - 2 * MINUTE)
+    assert kinds(rig) == ["overdue", "recovery"]

@@ -64,6 +64,7 @@ OF_JOB = {
     "overlap": sometimes("merge", "skip", "allow"),
     "catch_up": sometimes("all", "none", "latest"),
     "alert_after": seldom(2),
+    "stale_after": seldom("36h"),
     "tz": seldom("Asia/Tokyo"),
 }
 SCHEDULES = [

@@ -59,6 +59,7 @@ class Job(Row):
     source = json_column(str)  # the file with that line, unless it is in the user's crontab
     next_due = DoubleField(null=True, index=True)
     last_due = DoubleField(default=0)  # the latest due time ever accounted for
+    stale_at = DoubleField(null=True, index=True)  # its `stale_after` cannot run out before this
     follows = CharField(64, null=True, index=True)  # as its definition says
     watches = BooleanField(default=False, index=True)  # it is enabled, and has `on_file`
     trouble = json_column(str)  # why its files could not be looked at
@@ -257,6 +258,8 @@ class Hold(Row):
     name = CharField(64, null=True)
     since = DoubleField()
     until = DoubleField(null=True, index=True)
+    set_by = json_column(str)
+    reminded_at = DoubleField(null=True)
     reason = json_column(str)
 
 

@@ -258,6 +258,9 @@ class Definition(Written):
         values.seconds_or_never,
         option=Option("DURATION", "Overdue if not ended by then, or never. Default: learnt."),
     )
+    stale_after: float | None = key(
+        None, values.limit, seconds, on=On.JOB, option=Option("DURATION", "Overdue after this long without a success.")
+    )
     alert: AlertOn = key(
         AlertOn.FAILURE,
         values.choice(*AlertOn),

@@ -24,6 +24,8 @@ BUSY_FOLDERS = ("tickets", "receipts")
 SIGNS_OF_WORK = (
     "tsbridge_version WHERE number != :format",
     "tsbridge_job WHERE next_due <= :now",
+    "tsbridge_job WHERE stale_at <= :now",
+    "tsbridge_hold WHERE until IS NULL AND COALESCE(reminded_at, since) <= :now - 7 * 86400",
     "tsbridge_job WHERE standby > 0",
     "tsbridge_job WHERE watches = 1",
     "tsbridge_run WHERE state IN ('queued', 'running')",

@@ -126,6 +126,7 @@ def _load_jobs(me: str, changes: list[Change], now: float, standby: Standby | No
         job = Job(host=each.host, name=each.name, definition=each.new, defined_by=me)
         job.follows = each.new.follows
         job.watches = bool(each.new.on_file and each.new.enabled)
+        job.stale_at = _stale_at(each.new, old, now)
         job.scheduled_at, job.next_due = _schedule(each.new, old, now)
         if old and old.host == job.host:
             job.id = old.id
@@ -136,7 +137,7 @@ def _load_jobs(me: str, changes: list[Change], now: float, standby: Standby | No
         if standby:
             job.standby, job.source, job.next_due = standby.since, standby.source, None
         fresh.append(job)
-    save_all(altered, "definition", "defined_by", "scheduled_at", "next_due", "follows", "watches")
+    save_all(altered, "definition", "defined_by", "scheduled_at", "next_due", "stale_at", "follows", "watches")
     for job in _with_waiting_runs(altered):
         new_runs.redefine(job.host, job.name, job.definition, now)
     hosts = {each.host for each in changes}
@@ -157,6 +158,13 @@ def _bring_along(old: Job, job: Job) -> None:
     """What a job keeps when it moves to another host."""
     job.last_due = old.last_due
     Hold.update(host=job.host).where(Hold.kind << JOB_HOLDS, Hold.name == job.name, Hold.host == old.host).execute()
+
+
+def _stale_at(new: Definition, job: Job | None, now: float) -> float | None:
+    """A new `stale_after` counts from now."""
+    if job and job.definition.stale_after == new.stale_after:
+        return job.stale_at
+    return now + new.stale_after if new.stale_after else None
 
 
 def _schedule(new: Definition, job: Job | None, now: float) -> tuple[float, float | None]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from tsbridge.db.alert_models import JobStats, step_subject
 from tsbridge.db.holds import Holds, time_held
-from tsbridge.db.models import Hold, HoldKind, Run
+from tsbridge.db.models import Attempt, Hold, HoldKind, Run
 from tsbridge.db.reads import find_stats
 from tsbridge.jobs.definitions import Definition
 from tsbridge.states import Origin, State
@@ -17,7 +17,7 @@ LEAST_MARGIN = 15 * 60
 WITHOUT_HISTORY = HOUR
 OF_A_ONE_OFF = DAY
 
-_STEP_COLUMNS = (Run.id, Run.job, Run.queue, Run.has_command, Run.started_at, Run.ended_at, Run.delayed)
+_STEP_COLUMNS = (Run.id, Run.job, Run.queue, Run.has_command, Run.started_at, Run.ended_at, Run.delayed, Run.not_before)
 
 
 def subject_of(run: Run) -> str | None:
@@ -41,9 +41,15 @@ def learn(stats: JobStats, run: Run) -> None:
     if run.duration is None or run.ended_at is None or (run.plan and run.plan.resumes):
         return
     stats.durations = remember(stats.durations, run.duration)
-    if run.origin == Origin.SCHEDULE:  # a back-fill must not make it forget how long it waits each night
+    learn_wait(stats, run)
+
+
+def learn_wait(stats: JobStats, run: Run) -> None:
+    """From a success, or a run that had its turn and found nothing to do."""
+    if run.origin == Origin.SCHEDULE and run.ended_at:  # a back-fill must not make it forget its nightly wait
         turnaround = time_taken(run, Holds(run.host, run.due_at), run.ended_at)
-        stats.turnarounds = remember(stats.turnarounds, turnaround)
+        if run.state == State.SUCCEEDED:
+            stats.turnarounds = remember(stats.turnarounds, turnaround)
         if turnaround > SLOW:
             _remember_slow_hour(stats, int(run.due_at // HOUR), turnaround)
 
@@ -101,24 +107,58 @@ def _granted_to_steps(chain: Definition) -> float:
 
 
 def time_taken(run: Run, holds: Holds, now: float) -> float:
-    """From its due time if it is scheduled, and else from its start, without pauses and the delays asked for."""
-    began = None if run.state in (State.PENDING, State.QUEUED) else run.started_at
-    steps = []
-    if began is not None and not run.has_command:
-        steps = _steps_within(run.id)
-        began = _work_began(began, steps)
-    retry_delays = sum(step.delayed for step in steps if step.has_command)
-
+    """Since it was due or asked for, without pauses and the delays asked for. It is never less than it has worked."""
+    worked = time_worked(run, now)
     if run.origin == Origin.SCHEDULE:
-        # A pause holds up only what has not begun.
-        pauses = [pause for each in (run, *steps) for pause in pauses_of(each, holds)]
-        paused = time_held(pauses, run.due_at, now if began is None else began)
-        return max(0, now - run.due_at - paused - run.delayed - retry_delays)
+        since, delays = run.due_at, _delayed_so_far(run, now)
+    elif _is_expected_to_wait(run):
+        return worked
+    else:
+        since, delays = run.ready_at, 0 if run.has_command else run.delayed
+    began, steps = _beginning(run)
+    delays += sum(_delayed_so_far(step, now) for step in steps if step.has_command)
+    pauses = [pause for each in (run, *steps) for pause in pauses_of(each, holds)]
+    paused = time_held(pauses, since, now if began is None else began)  # a pause holds up only what has not begun
+    return max(worked, now - since - paused - delays)
+
+
+def _is_expected_to_wait(run: Run) -> bool:
+    """Nobody has said by when it must end, or it is one of many, or it follows other runs."""
+    is_one_of_many = run.batch is not None or run.origin == Origin.BACKFILL
+    follows_others = run.origin == Origin.ONE_OFF and bool(run.definition.after)
+    return run.definition.warn_after is None or is_one_of_many or follows_others
+
+
+def time_worked(run: Run, now: float) -> float:
+    """In all of its attempts."""
+    earlier = Attempt.select(Attempt.started_at, Attempt.ended_at).where(
+        Attempt.run == run.id, Attempt.number < run.attempt
+    )
+    worked: float = (
+        sum(each.ended_at - each.started_at for each in earlier if each.started_at) if run.attempt > 1 else 0
+    )
+    began, steps = _beginning(run)
     if began is None:
-        return 0
-    if run.has_command:  # it started after its delays
-        return max(0, now - began)
-    return max(0, now - began - run.delayed - retry_delays)
+        return worked
+    delays = sum(_delayed_so_far(step, now) for step in steps if step.has_command)
+    if not run.has_command:  # a command starts after its delays, and a chain has them within it
+        delays += run.delayed
+    return worked + max(0, now - began - delays)
+
+
+def _beginning(run: Run) -> tuple[float | None, list[Run]]:
+    """When its present attempt began to work, and its steps."""
+    began = None if run.state in (State.PENDING, State.QUEUED) else run.started_at
+    if began is None or run.has_command:
+        return began, []
+    steps = _steps_within(run.id)
+    return _work_began(began, steps), steps
+
+
+def _delayed_so_far(run: Run, now: float) -> float:
+    """A delay stops the run's clock, and must not turn it back."""
+    still_to_wait = max(0, (run.not_before or now) - now)
+    return max(0, run.delayed - still_to_wait)
 
 
 def pauses_of(run: Run, holds: Holds) -> list[Hold]:

@@ -33,6 +33,8 @@ def ended(ledger: Ledger, run: Run, stats: JobStats) -> None:
             _make_good(ledger, stats, run, is_quiet=unfolded is not None)
     elif run.state == State.SKIPPED and run.origin == Origin.BACKFILL and stats.failures:
         _make_good(ledger, stats, run, is_quiet=True)  # its hole was given up, or `only_if` found nothing to do
+    elif run.state == State.SKIPPED and run.started_at is not None:
+        durations.learn_wait(stats, run)
 
 
 def _unfolded_kind(ledger: Ledger, run: Run, steps: StepReport, is_partial: bool) -> AlertKind | None:

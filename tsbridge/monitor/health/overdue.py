@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 from tsbridge.db.holds import time_held
 from tsbridge.db.models import Job, Run
-from tsbridge.db.reads import chains_around
+from tsbridge.db.reads import chains_around, find_stats
 from tsbridge.jobs import triggers
 from tsbridge.jobs.definitions import AlertOn, Definition
 from tsbridge.monitor.alerts import durations
 from tsbridge.monitor.health.waiting import Snapshot
 from tsbridge.spoolers.protocol import BEHIND_PLAIN_TS
 from tsbridge.states import Origin, State, Waits
-from tsbridge.text import DAY, clip, counted, span, stamp
+from tsbridge.text import DAY, HOUR, clip, counted, span, stamp
 
 PATIENCE = 5 * 60  # with what should happen at once
 CROWDED = "crowded "  # begins the cause when the run in the way is not slow itself
@@ -31,7 +31,7 @@ class Overdue:
     run: Run | None = None  # in the way
     late: list[Run] = field(default_factory=list)
     behind: list[Run] = field(default_factory=list)  # the oldest of those that wait for it, late or not
-    jobs: list[Job] = field(default_factory=list)  # whose due times have no run
+    jobs: list[Job] = field(default_factory=list)  # whose due times have no run, or that are stale
 
 
 class Unserved(NamedTuple):
@@ -59,7 +59,12 @@ def find(work: Snapshot) -> list[Overdue]:
         if culprit.id in by_culprit and run != by_culprit[culprit.id].run:
             by_culprit[culprit.id].behind.append(run)
     passed_over = {} if by_cause else {run.queue: run for run in work.waiting if _is_passed_over(work, run)}
-    return [*by_cause.values(), *(_passed_over(work, run) for run in passed_over.values()), *_without_runs(work)]
+    return [
+        *by_cause.values(),
+        *(_passed_over(work, run) for run in passed_over.values()),
+        *_without_runs(work),
+        *_stale(work),
+    ]
 
 
 def audience_of(work: Snapshot, found: Overdue) -> list[tuple[str | None, Definition]]:
@@ -79,6 +84,8 @@ def _is_late(work: Snapshot, run: Run) -> bool:
         return False
     if run.definition.warn_after is None and _written_limit(work, run) is not None:
         return False  # its chain's limit stands in for its own
+    if run.definition.warn_after is None and taken < HOUR:  # so short a wait is ordinary, even the first time
+        taken = durations.time_worked(run, work.now)
     return taken >= durations.allowance(run)
 
 
@@ -178,6 +185,7 @@ def _caused_by(work: Snapshot, run: Run, is_stuck: bool) -> Overdue:
         title += "" if usual is None else f", and usually takes {span(usual)}"
         if run.origin == Origin.SCHEDULE and run.id in work.suspects and not is_slow:
             title += f"; it was due {span(work.now - run.due_at)} ago"
+        title += f"; this is attempt {run.attempt}" if run.attempt > 1 else ""
     else:
         title = f"{named} has not started: {work.why_waiting(run)}"
         if work.why_waiting(run) == BEHIND_PLAIN_TS:
@@ -191,12 +199,27 @@ def _caused_by(work: Snapshot, run: Run, is_stuck: bool) -> Overdue:
 
 def _is_slow(work: Snapshot, run: Run) -> bool:
     """It is late by its own doing, and not because it had to wait."""
-    if run.id not in work.suspects or run.state != State.RUNNING:
+    if run.id not in work.suspects:
         return False
-    if run.origin != Origin.SCHEDULE:
-        return True
     allowed = durations.allowance(run, from_start=True)
-    return work.now - (run.started_at or work.now) >= allowed
+    return durations.time_worked(run, work.now) >= allowed
+
+
+def _stale(work: Snapshot) -> list[Overdue]:
+    found = []
+    for job in Job.select().where(Job.stale_at.between(0, work.now), Job.host == work.host):
+        limit = job.definition.stale_after or math.inf
+        stats = find_stats(work.host, job.name)
+        last = stats.last_success if stats else None
+        if last is not None and work.now < last + limit:
+            continue
+        title = f"{job.name} has had no success " + (f"since {stamp(last)}" if last else "yet")
+        title += f", and needs one every {span(limit)}"
+        remedy = f"`tsbridge history {job.name}` shows what became of its runs"
+        if work.holds.job_pause(job.name, work.now):
+            remedy = "It is paused, and `tsbridge status` shows why"
+        found.append(Overdue(f"stale {job.name}", title, remedy, jobs=[job]))
+    return found
 
 
 def _without_runs(work: Snapshot) -> list[Overdue]:

@@ -10,7 +10,7 @@ from tsbridge.db.holes import Hole, open_holes
 from tsbridge.db.models import Host, Job
 from tsbridge.home import Home
 from tsbridge.monitor.alerts import channels, send, survival
-from tsbridge.monitor.health import backlog, incidents, overdue, ticks
+from tsbridge.monitor.health import backlog, incidents, overdue, reminders, ticks
 from tsbridge.monitor.health.overdue import Overdue
 from tsbridge.monitor.health.ticks import TICK_LATE
 from tsbridge.monitor.health.ticks import tick_problem as tick_problem
@@ -99,6 +99,8 @@ def watch(cycle: "Cycle") -> None:
     late = overdue.find(work)
     incidents.review(cycle.alerts, work, late)
     backlog.review(cycle.alerts, work, {each.queue for each in late if overdue.audience_of(work, each)})
+    reminders.put_off_staleness(cycle.host.name, cycle.now)
+    reminders.remind_of_pauses(cycle.alerts)
     ticks.review(cycle.alerts, cycle.host, cycle.now)
 
 
