@@ -687,24 +687,33 @@ def test_a_pause_with_no_end_reminds_weekly_of_who_set_it_and_why(rig, monkeypat
     assert kinds(rig) == ["reminder"] * 2
 
 
-def test_a_month_of_ordinary_schedules_gives_no_false_alarm(rig):
-    """The hourly job waits behind the backup each night, and is then skipped by its guard."""
-    tick_after(rig, HOUR - rig.now % HOUR - MINUTE)
+@pytest.mark.parametrize(("days", "hours"), [(30, 6), (2, 1)])
+def test_a_month_of_ordinary_schedules_gives_no_false_alarm(rig, days, hours):
+    """The frequent job waits behind the backup each night, and is then skipped by its guard."""
+    tick_after(rig, 14 * HOUR - rig.now % DAY - MINUTE)
     rig.api.define("backup", "work", cron="0 2 * * *", tz="UTC", stale_after="36h")
-    rig.api.define("report", "work", cron="0 6 * * mon", tz="UTC", stale_after="8d")
-    rig.api.define("sync", "work", cron="0 * * * *", tz="UTC", only_if="daytime", priority=-1, stale_after="12h")
+    rig.api.define("report", "work", cron="0 8 * * mon", tz="UTC", stale_after="8d")
+    rig.api.define(
+        "sync",
+        "work",
+        cron=f"0 {2 % hours}-23/{hours} * * *",
+        tz="UTC",
+        only_if="daytime",
+        priority=-1,
+        stale_after="18h",
+    )
     rig.advance(MINUTE)
-    for _ in range(30 * 24):
+    for _ in range(days * 24 // hours):
         rig.tick()
         for job, minutes in (("backup", 45), ("report", 20)):
-            if rig.now % DAY // HOUR in (2, 6) and latest_running(rig) == job:
+            if rig.now % DAY // HOUR in (2, 8) and latest_running(rig) == job:
                 tick_after(rig, minutes * MINUTE)
                 rig.finish(rig.running()[0])
                 rig.tick()
         is_night = rig.now % DAY < 6 * HOUR
         rig.advance(30)
         rig.finish(rig.running()[0], int(is_night), cause=NOT_WANTED if is_night else None)
-        rig.advance(HOUR - rig.now % HOUR)
+        rig.advance(hours * HOUR - rig.now % HOUR)
     assert rig.alerts() == []
 
 

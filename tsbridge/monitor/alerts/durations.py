@@ -111,7 +111,7 @@ def time_taken(run: Run, holds: Holds, now: float) -> float:
     worked = time_worked(run, now)
     if run.origin == Origin.SCHEDULE:
         since, delays = run.due_at, _delayed_so_far(run, now)
-    elif _is_expected_to_wait(run):
+    elif run.attempt > 1 or _is_expected_to_wait(run):  # a retry moves `ready_at`
         return worked
     else:
         since, delays = run.ready_at, 0 if run.has_command else run.delayed

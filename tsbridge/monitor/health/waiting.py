@@ -61,7 +61,7 @@ class Snapshot:
         """Those that have waited longest, of each job and of each queue. If these move, the rest do."""
         runs = [run for run in self.active if run.state == State.QUEUED]
         runs += [run for run in tuned.OLDEST_OF_JOBS.rows() if run.host == self.host]
-        for waits in (Waits.SLOT, Waits.LOCK):
+        for waits in (Waits.SLOT, Waits.LOCK, Waits.RETRY):
             runs += tuned.OLDEST_ONE_OFF.rows(host=self.host, waits=waits.value)
         runs += tuned.LONGEST_PAST_ITS_TIME.rows(host=self.host, now=self.now)
         for queue in self.backlog:
