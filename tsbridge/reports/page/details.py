@@ -1,7 +1,7 @@
 """What the page says of a chosen run. With `no_output`, what must stay private never gets into these types."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from tsbridge.chains.graph import layout
@@ -12,11 +12,14 @@ from tsbridge.home import Home
 from tsbridge.monitor.alerts.durations import stats_of, usual_duration
 from tsbridge.monitor.health.waiting import Snapshot
 from tsbridge.reports import output
+from tsbridge.reports.forecast import name_of
 from tsbridge.reports.history import AttemptInfo, StepInfo, assignments, attempt_info, infos
 from tsbridge.reports.items import items_info
 from tsbridge.reports.page.drawing import Drawing, draw
-from tsbridge.states import ACTIVE, FAILURES, State, result_in_words
-from tsbridge.text import clip, counted, size_in_words, span, stamp
+from tsbridge.reports.page.listing import bare_result, remedy, zoned
+from tsbridge.reports.page.tones import Tone, tone_of
+from tsbridge.states import ACTIVE, FAILURES, SkippedBy, State, result_in_words
+from tsbridge.text import clip, counted, size_in_words, span
 
 MOST_ATTEMPTS = 20
 MOST_STEPS_DRAWN = 100
@@ -38,11 +41,14 @@ class Fact:
 class Details:
     id: int
     title: str
-    state: State
+    lane: str
+    tone: Tone
     result: str
+    remedy: str
     facts: list[Fact]
     outputs: dict[str | None, str]  # by the step, for a chain
     steps: dict[str, StepInfo]
+    notes: dict[str, str]  # on its steps
     drawing: Drawing | None
     attempts: list[AttemptInfo]
 
@@ -57,6 +63,7 @@ class Reader:
     home: Home
     work: Snapshot
     no_output: bool
+    mended: Collection[int]
 
     def of_runs(self, wanted: Iterable[int], with_steps: bool = True) -> Iterator[Details]:
         """The steps that went wrong or still run follow their chain at once, and the other steps come last."""
@@ -84,7 +91,6 @@ class Reader:
         latest = Attempt.select().where(Attempt.run == run.id).order_by(Attempt.id.desc()).limit(MOST_ATTEMPTS)
         attempts = [attempt_info(row) for row in latest][::-1]
         steps = infos([run])[0].steps if run.definition.is_chain else None
-        reason = run.skipped_by if self.no_output else run.reason
         facts = [*self._when(run), *self._where(run), *_cost(attempts)]
         tails = {}
         if not self.no_output:
@@ -93,26 +99,66 @@ class Reader:
         return Details(
             id=run.id,
             title=run.title,
-            state=run.state,
-            result=clip(result_in_words(run.state, run.exit_code, run.signal, reason), LONGEST_FACT),
+            lane=name_of(run.owner, run.batch),
+            tone=tone_of(run.state, run.id in self.mended),
+            result=clip(self._result(run), LONGEST_FACT),
+            remedy=self._remedy(run),
             facts=[fact for fact in facts if fact.text],
             outputs={step: text for step, text in tails.items() if text},
             steps={step.name: replace(step, started_by=None, reason=None, outputs={}) for step in steps or ()},
+            notes=self._notes(run),
             drawing=_drawing(run),
             attempts=attempts if run.attempt > 1 else [],
         )
+
+    def _result(self, run: Run) -> str:
+        if run.id in self.mended:
+            return f"mended by a retry; it ended as {self._ending(run)}"
+        return self._ending(run)
+
+    def _ending(self, run: Run) -> str:
+        """An exit code is explained only if there is no reason, not if the reason is left out."""
+        if self.no_output and run.reason:
+            return ": ".join(filter(None, [bare_result(run.state, run.exit_code, run.signal), self._reason(run)]))
+        return result_in_words(run.state, run.exit_code, run.signal, self._reason(run))
+
+    def _reason(self, run: Run) -> str | None:
+        if run.reason and not self.no_output:
+            return run.reason
+        if run.clean_up_failed:
+            return "a clean-up failed"
+        return "a step before it did not succeed" if run.skipped_by == SkippedBy.DEPENDENCY else run.skipped_by
+
+    def _remedy(self, run: Run) -> str:
+        """A step is run again through its chain."""
+        if run.state not in FAILURES:
+            return ""
+        while run.parent and (parent := Run.get_or_none(Run.id == run.parent)):
+            run = parent
+        verb = remedy(run)
+        return verb and f"tsbridge {verb} {run.id}"
+
+    def _notes(self, run: Run) -> dict[str, str]:
+        if not run.definition.is_chain:
+            return {}
+        skipped = {step.step: self._reason(step) for step in steps_of(run) if step.state == State.SKIPPED}
+        notes = {}
+        for name, step in run.definition.steps.items():
+            clauses = [step.cleans_up and f"clean-up of {step.cleans_up}", skipped.get(name)]
+            notes[name] = clip("; ".join(filter(None, clauses)), LONGEST_FACT)
+        return notes
 
     def _when(self, run: Run) -> Iterator[Fact]:
         if run.state in (State.PENDING, State.QUEUED) and not self.no_output:
             yield Fact("Waits", self.work.why_waiting(run))
         due = run.ready_at if run.step else run.due_at
         if not run.step:
-            yield Fact("Due", stamp(due) + (f", the first of {counted(run.times, 'time')}" if run.times > 1 else ""))
+            yield Fact("Due", zoned(due) + (f", the first of {counted(run.times, 'time')}" if run.times > 1 else ""))
         if run.started_at is not None and run.attempt > 1:
-            yield Fact("Started", f"{stamp(run.started_at)} (attempt {run.attempt})")
+            yield Fact("Started", f"{zoned(run.started_at)} (attempt {run.attempt})")
         elif run.started_at is not None:
             wait = run.started_at - due
-            yield Fact("Started", stamp(run.started_at) + (f", after waiting {span(wait)}" if wait >= 1 else ""))
+            yield Fact("Started", zoned(run.started_at) + (f", after waiting {span(wait)}" if wait >= 1 else ""))
         if run.duration is not None:
             yield Fact("Took", span(run.duration) + _usually(run))
         elif run.state == State.RUNNING and run.started_at:

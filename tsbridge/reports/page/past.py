@@ -1,7 +1,7 @@
 """Reads the runs that ended in a stretch of time: singly where they are few, and as bands where they are many."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from peewee import SQL, Case, chunked, fn
@@ -10,10 +10,10 @@ from tsbridge.db.models import Attempt, Run
 from tsbridge.db.statements import tuples
 from tsbridge.reports.forecast import name_of
 from tsbridge.reports.page.tones import Tone, tone_of
-from tsbridge.states import State
+from tsbridge.states import FAILURES, State
 
 MOST_IN_A_LANE = 60
-MOST_SINGLE = {Tone.GOOD: 2400, Tone.BAD: 2000, Tone.IDLE: 400}
+MOST_SINGLE = {Tone.GOOD: 2400, Tone.BAD: 2000, Tone.MENDED: 400, Tone.IDLE: 400}
 MOST_SLICES = 3000  # of all jobs together
 MOST_BATCHES = 20  # that get lanes of their own
 
@@ -35,12 +35,34 @@ class Stretch:
     job: str | None = None
     chain_job: str | None = None  # only of steps
     batch: str | None = None
+    retried_as: int | None = None
+    is_mended: bool = False
+
+    @property
+    def tone(self) -> Tone:
+        return tone_of(self.state, self.is_mended)
 
 
-def ended_since(host: str, since: float, now: float, queue_of_job: Mapping[str, str]) -> list[Stretch]:
+def mended_since(host: str, since: float) -> set[int]:
+    """The failures whose retry succeeded, or a retry of that."""
+    retries = Run.select(Run.id, Run.retry_of, Run.state).where(
+        Run.ended_at >= since, Run.host == host, Run.retry_of.is_null(False)
+    )
+    made_good: set[int] = set()
+    for number, earlier, state in sorted(tuples(retries), reverse=True):
+        if state == State.SUCCEEDED or number in made_good:
+            made_good.add(earlier)
+    failures = Run.select(Run.id).where(Run.state << FAILURES)
+    return {number for part in chunked(made_good, 500) for (number,) in tuples(failures.where(Run.id << part))}
+
+
+def ended_since(
+    host: str, since: float, now: float, queue_of_job: Mapping[str, str], mended: Collection[int]
+) -> list[Stretch]:
     groups: dict[Tone, dict[tuple[str, str], list[Stretch]]] = defaultdict(lambda: defaultdict(list))
     for each in _slices(host, since, now, queue_of_job):
-        groups[tone_of(each.state)][each.queue, each.name].append(each)
+        each.is_mended = each.run in mended
+        groups[each.tone][each.queue, each.name].append(each)
 
     stretches: list[Stretch] = []
     single: list[Stretch] = []
@@ -91,17 +113,20 @@ def _slices(host: str, since: float, now: float, queue_of_job: Mapping[str, str]
     """The database sums the runs up, since a day may have hundreds of thousands."""
     parts = min(96, max(8, MOST_SLICES // (len(queue_of_job) or 1)))
     part = fn.ROUND((Run.ended_at - since) / ((now - since) / parts))
-    kind = (Run.queue, Run.job, Run.chain_job, Run.batch, Run.state)
+    kind = (Run.queue, Run.job, Run.chain_job, Run.batch, Run.state, Run.retried_as)
     times = (fn.MIN(fn.COALESCE(Run.started_at, Run.ended_at)), fn.MAX(Run.ended_at))
     query = Run.select(*kind, *times, fn.MIN(Run.id), fn.MAX(Run.id), fn.COUNT(SQL("*"))).where(
         Run.ended_at >= since, Run.ended_at <= now + 60, Run.host == host, Run.step.is_null() | Run.has_command
     )
     slices = []
-    for queue, job, chain_job, batch, state, start, end, first, last, count in tuples(query.group_by(*kind, part)):
+    rows = tuples(query.group_by(*kind, part))
+    for queue, job, chain_job, batch, state, retry, start, end, first, last, count in rows:
         # A chain's own bar covers its steps, but for those that take slots in another queue.
         if chain_job is None or queue != queue_of_job.get(chain_job):
             name = name_of(chain_job or job, batch)
-            slices.append(Stretch(queue, name, state, start, end, last, count, None, first, job, chain_job, batch))
+            slices.append(
+                Stretch(queue, name, state, start, end, last, count, None, first, job, chain_job, batch, retry)
+            )
     _join_earlier_batches(slices)
     return slices
 
@@ -139,6 +164,7 @@ def _ids(host: str, since: float, stretch: Stretch) -> list[int]:
         Run.chain_job == stretch.chain_job,
         Run.batch == stretch.batch,
         Run.queue == stretch.queue,
+        Run.retried_as == stretch.retried_as,
         Run.host == host,
     )
     return [number for number, state, end in tuples(query) if state == stretch.state and (end or 0) >= since]

@@ -1,5 +1,6 @@
 """Puts the page together. All users' text goes through the templates, which escape it."""
 
+import json
 from base64 import b64encode
 from collections import Counter
 from collections.abc import Iterator
@@ -16,8 +17,8 @@ from tsbridge.db.models import Host
 from tsbridge.home import Home
 from tsbridge.monitor.health import verdict as health
 from tsbridge.monitor.health.waiting import Snapshot
-from tsbridge.reports.forecast import forecast
-from tsbridge.reports.page import past
+from tsbridge.reports.forecast import forecast, name_of
+from tsbridge.reports.page import listing, past
 from tsbridge.reports.page.axis import Axis
 from tsbridge.reports.page.collisions import collisions
 from tsbridge.reports.page.details import Reader
@@ -25,7 +26,6 @@ from tsbridge.reports.page.job_table import job_rows
 from tsbridge.reports.page.timeline import QueueLanes, Timeline
 from tsbridge.reports.page.tones import SIGNS, WORDS, Tone, tone_of
 from tsbridge.reports.status import RunStatus, Status, status_of
-from tsbridge.states import result_in_words
 from tsbridge.text import clip, counted, printable, size_in_words, span
 
 TEMPLATES = Path(__file__).with_name("templates")
@@ -48,7 +48,8 @@ def render(home: Home, host: Host, axis: Axis, no_output: bool) -> str:
         problems = [replace(problem, text=problem.brief) for problem in problems]
     troubled = {*verdict.failing, *(run.owner for cause in verdict.overdue for run in cause.late if run.owner)}
 
-    ended = past.ended_since(host.name, axis.since, axis.now, {job.name: job.queue for job in status.jobs})
+    mended = past.mended_since(host.name, axis.since)
+    ended = past.ended_since(host.name, axis.since, axis.now, {job.name: job.queue for job in status.jobs}, mended)
     timeline = Timeline(axis)
     timeline.add_past(ended)
     timeline.add_running(work.running)
@@ -58,7 +59,7 @@ def render(home: Home, host: Host, axis: Axis, no_output: bool) -> str:
     present = _present(status)
     failures = _last_failures(status)[:MOST_FAILURES]
 
-    reader = Reader(home, work, no_output)
+    reader = Reader(home, work, no_output, mended)
     templates = _templates(axis)
     script = (TEMPLATES / "page.js").read_text(encoding="utf-8")
     page = templates.get_template("page.html").render(
@@ -80,7 +81,10 @@ def render(home: Home, host: Host, axis: Axis, no_output: bool) -> str:
         script_hash=b64encode(sha256(script.encode()).digest()).decode(),
     )
 
-    room = max(LEAST_FOR_DETAILS, LARGEST_PAGE - len(page.encode()))
+    batches = {each.batch for each in ended if each.batch and each.name == name_of(None, each.batch)}
+    listed = listing.listed(host.name, [job.name for job in status.jobs], batches)
+    lines = listing.lines({*listing.linked_from(page), *listed}, mended)
+    room = max(LEAST_FOR_DETAILS, LARGEST_PAGE - len(page.encode()) - len(json.dumps(lines)))
     wanted = _most_wanted_first(problems, present, status, queues)
     dialogs = []
     for run in islice(reader.of_runs(wanted), MOST_DETAILED):
@@ -89,6 +93,8 @@ def render(home: Home, host: Host, axis: Axis, no_output: bool) -> str:
         if room < 0:
             break
         dialogs.append(dialog)
+    lines |= listing.lines(listing.linked_from("".join(dialogs)) - lines.keys(), mended)
+    dialogs.append(templates.get_template("lists.html").render(lines=lines))
     return page.replace(RUNS_GO_HERE, "".join(dialogs))
 
 
@@ -127,7 +133,7 @@ def _totals(ended: list[past.Stretch], status: Status) -> Counter[Tone]:
     counts: Counter[Tone] = Counter()
     for stretch in ended:
         if stretch.chain_job is None:
-            counts[tone_of(stretch.state)] += stretch.count
+            counts[stretch.tone] += stretch.count
     counts[Tone.LIVE] = sum(queue.running for queue in status.queues)
     counts[Tone.WAITING] = sum(queue.waiting for queue in status.queues)
     return counts
@@ -165,6 +171,7 @@ def _templates(axis: Axis) -> Environment:
         optimized=False,  # it costs more than it saves, for templates that are compiled each time
         finalize=_visible,
     )
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     templates.filters.update(
         clip=clip,
         clock=clock,
@@ -177,7 +184,7 @@ def _templates(axis: Axis) -> Environment:
         tone=tone_of,
         with_code=_with_code,
     )
-    templates.globals.update(result_in_words=result_in_words, words_of_tones=WORDS)
+    templates.globals.update(bare_result=listing.bare_result, words_of_tones=WORDS)
     return templates
 
 

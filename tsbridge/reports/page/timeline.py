@@ -9,7 +9,7 @@ from tsbridge.reports.forecast import Expected, Forecast, name_of
 from tsbridge.reports.page.axis import Axis
 from tsbridge.reports.page.collisions import is_held_up, wait_of
 from tsbridge.reports.page.past import Stretch, bands, most_in_a_lane
-from tsbridge.reports.page.tones import WORDS, Tone, tone_of
+from tsbridge.reports.page.tones import WORDS, Tone
 from tsbridge.reports.playback import NOTICEABLE_WAIT, Fate
 from tsbridge.reports.status import QueueStatus
 from tsbridge.states import State
@@ -90,7 +90,7 @@ class Timeline:
 
     def add_past(self, stretches: Iterable[Stretch]) -> None:
         for stretch in stretches:
-            tone = tone_of(stretch.state)
+            tone = stretch.tone
             if stretch.count == 1:
                 self._add(stretch, tone, self._result(stretch), stretch.run)
                 continue
@@ -99,6 +99,8 @@ class Timeline:
 
     def _result(self, run: Stretch) -> str:
         words = f"{run.state} {self.axis.clock(run.start)}"
+        if run.is_mended:
+            words += f", {WORDS[Tone.MENDED]}"
         if run.end > run.start:
             words += f", took {span(run.end - run.start)}"
         if run.due is not None and run.start - run.due >= 60:

@@ -8,6 +8,7 @@ from tsbridge.states import FAILURES, State
 class Tone(StrEnum):
     GOOD = "good"
     BAD = "bad"
+    MENDED = "mended"
     LIVE = "live"
     WAITING = "waiting"
     IDLE = "idle"
@@ -25,11 +26,12 @@ SIGNS = {Tone.GOOD: "✓", Tone.BAD: "✕", Tone.LIVE: "▸", Tone.WAITING: "…
 WORDS = {
     Tone.GOOD: "succeeded",
     Tone.BAD: "went wrong",
+    Tone.MENDED: "mended by a retry",
     Tone.IDLE: "skipped or cancelled",
     Tone.LIVE: "running",
     Tone.WAITING: "waiting",
 }
 
 
-def tone_of(state: str) -> Tone:
-    return _TONES.get(state, Tone.IDLE)
+def tone_of(state: str, is_mended: bool = False) -> Tone:
+    return Tone.MENDED if is_mended else _TONES.get(state, Tone.IDLE)

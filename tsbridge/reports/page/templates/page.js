@@ -28,43 +28,106 @@ function showAge() {
 
 // A chosen run
 
-function openRun(hash, summary) {
-  let dialog = document.getElementById(hash.slice(1));
-  if (!dialog) {
-    const number = hash.replace("#run-", "");
-    dialog = one("#other-run");
-    all(".number", dialog).forEach((place) => (place.textContent = number));
-    one(".result", dialog).textContent = summary;
-  }
-  one("dialog[open]")?.close();
-  hideTip();
-  dialog.showModal();
-  history.replaceState(null, "", hash);
+const LINES = new Map(
+  Object.entries(JSON.parse(one("#lines").textContent)).map(([id, [lane, part, tone, result, time, took, remedy]]) => [
+    id,
+    { id, lane, part, tone, result, time, took, remedy: remedy && `tsbridge ${remedy} ${id}` },
+  ]),
+);
+
+const addressOfList = (lane) => `#runs-${encodeURIComponent(lane)}`;
+
+function fill(element, line) {
+  all("[data-field]", element).forEach((place) => (place.textContent = line[place.dataset.field] ?? ""));
+  all("[data-if]", element).forEach((place) => (place.hidden = !line[place.dataset.if]));
+  all(".state", element).forEach((place) => (place.className = `state ${line.tone}`));
+  return element;
 }
 
-function openRunInAddress() {
-  if (/^#run-\d+$/.test(location.hash)) openRun(location.hash, "");
+function shortPanel(id) {
+  if (!LINES.has(id)) return fill(one("#missing-run"), { id });
+  one("#other-run .list").href = addressOfList(LINES.get(id).lane);
+  return fill(one("#other-run"), LINES.get(id));
+}
+
+// Failures come first, and then the newest.
+function listPanel(address) {
+  const lane = new URLSearchParams(`lane=${address}`).get("lane");
+  const isBad = (line) => line.tone === "bad";
+  const lines = [...LINES.values()].filter((line) => line.lane === lane);
+  lines.sort((a, b) => isBad(b) - isBad(a) || b.id - a.id);
+  const rows = lines.map((line) => {
+    const row = fill(one("#run-row").content.cloneNode(true), line);
+    one("a", row).href = `#run-${line.id}`;
+    return row;
+  });
+  one("#run-list h2").textContent = `Runs of ${lane}`;
+  one("#run-list tbody").replaceChildren(...rows);
+  return one("#run-list");
+}
+
+function panelAt(hash) {
+  if (/^#run-\d+$/.test(hash)) return one(hash) ?? shortPanel(hash.replace("#run-", ""));
+  return hash.startsWith("#runs-") ? listPanel(hash.replace("#runs-", "")) : null;
+}
+
+function showPanelInAddress() {
+  one("dialog[open]")?.close();
+  hideTip();
+  panelAt(location.hash)?.showModal();
+}
+
+// An open panel is one entry in the browser's history, so that Back closes it.
+function openPanel(hash) {
+  if (one("dialog[open]")) history.replaceState(history.state, "", hash);
+  else history.pushState("panel", "", hash);
+  showPanelInAddress();
+}
+
+function leavePanelAddress() {
+  if (one("dialog[open]") || !location.hash) return;
+  if (history.state === "panel") history.back();
+  else history.replaceState(null, "", location.href.split("#")[0]);
+}
+
+// Without HTTPS there is no clipboard, and the command is only selected.
+function copyCommand(button) {
+  const command = button.previousElementSibling;
+  getSelection().selectAllChildren(command);
+  navigator.clipboard?.writeText(command.textContent);
+}
+
+function setUpLists() {
+  for (const name of all(".lane[data-name] > :first-child, #jobs tbody th")) {
+    const open = () => openPanel(addressOfList(name.parentElement.dataset.name));
+    name.classList.add("opens-list");
+    name.addEventListener("click", open);
+  }
+  const lanes = new Set([...LINES.values()].map((line) => line.lane));
+  for (const band of all(".lane .band[href]")) {
+    const lane = band.closest(".lane").dataset.name;
+    if (lanes.has(lane)) band.href = addressOfList(lane);
+  }
 }
 
 function setUpRuns() {
   document.addEventListener("click", (event) => {
-    const link = event.target.closest('a[href^="#run-"]');
+    const link = event.target.closest('a[href^="#run"]');
     if (link) {
       event.preventDefault();
-      openRun(link.getAttribute("href"), link.getAttribute("aria-label") ?? link.textContent);
+      openPanel(link.getAttribute("href"));
+    } else if (event.target.matches(".copy")) {
+      copyCommand(event.target);
     } else if (event.target.matches("dialog, .close")) {
       // Only the backdrop counts as the dialog itself, since the article fills it.
       event.preventDefault();
       event.target.closest("dialog").close();
     }
   });
-  for (const dialog of all("dialog")) {
-    dialog.addEventListener("close", () => {
-      if (!one("dialog[open]")) history.replaceState(null, "", location.href.split("#")[0]);
-    });
-  }
-  addEventListener("hashchange", openRunInAddress);
-  openRunInAddress();
+  all("dialog").forEach((dialog) => dialog.addEventListener("close", leavePanelAddress));
+  addEventListener("hashchange", showPanelInAddress);
+  setUpLists();
+  showPanelInAddress();
 }
 
 // The timeline

@@ -1,0 +1,127 @@
+"""The page's panels and lists, in Chromium."""
+
+import time
+
+import browser as chromium
+import pytest
+from rig import Rig
+from selenium.webdriver.support.wait import WebDriverWait
+
+from tsbridge.db import connection
+from tsbridge.reports.page import render
+from tsbridge.runner import tickets
+
+pytestmark = pytest.mark.xdist_group("chromium")
+JOBS = """
+jobs.export.command = "x"
+jobs.lost.command = "x"
+[jobs.backup]
+steps.stop = "x"
+steps.copy = { command = "x", after = "stop" }
+steps.check = { command = "x", after = "copy" }
+steps.start = { command = "x", after = "check", cleans_up = "stop" }
+"""
+
+
+def end(rig, *codes, **result):
+    for code in codes:
+        run = rig.running()[0]
+        rig.advance(20)
+        rig.finish(run, code, **result)
+
+
+@pytest.fixture(scope="module")
+def show(need, tmp_path_factory):
+    need(chromium.is_present(), "chromium and chromedriver")
+    rig = Rig(tmp_path_factory.mktemp("panels"))
+    rig.api.apply_text(JOBS)
+    rig.api.run("export")
+    end(rig, 3)
+    rig.api.retry(1)
+    end(rig, 3)
+    rig.api.retry(2)
+    end(rig, 0)
+    rig.api.run("lost")
+    end(rig, 126, cause=tickets.CANNOT_START, fault="no such directory")
+    rig.api.run("backup")
+    end(rig, 0, 1, 4)
+    rig.api.submit_many(["x"] * 40, batch="photos")
+    end(rig, *[1] * 12, *[0] * 28)
+    rig.api.report(rig.dir / "whole.html")
+    rig.api.report(rig.dir / "private.html", no_output=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(render, "MOST_DETAILED", 0)
+        rig.api.report(rig.dir / "full.html")
+    rig.close()
+    connection.close()
+    with chromium.Browser() as browser:
+
+        def show(fragment="", page="whole"):
+            browser.show(rig.dir / f"{page}.html", rig.now, fragment=fragment)
+            return browser
+
+        yield show
+
+
+def panel(browser):
+    return browser.one("dialog[open]").text
+
+
+@pytest.mark.parametrize("page", ["whole", "full"])
+@pytest.mark.parametrize(("run", "command"), [(4, "tsbridge retry 4"), (5, "tsbridge resume 5")])
+def test_a_failure_has_its_command_ready_to_copy(show, page, run, command):
+    browser = show(f"#run-{run}", page)
+    browser.one("dialog[open] .copy").click()
+    assert browser.execute_script("return getSelection().toString()") == command
+
+
+def test_a_batch_lists_its_failures_first(show):
+    browser = show()
+    browser.one('.lane[data-name="batch photos"] > :first-child').click()
+    results = [cell.text for cell in browser.all("dialog[open] .state")]
+    assert results[:13] == ["failed, exit code 1"] * 12 + ["succeeded"]
+    browser.one("dialog[open] tbody a").click()
+    assert "photos, number 12" in panel(browser)
+
+
+def test_what_a_later_retry_made_good_is_mended(show):
+    browser = show()
+    marks = browser.all('.lane[data-name="export"] .mark')
+    assert [mark.get_attribute("class") for mark in marks] == ["mark mended", "mark mended", "mark good"]
+    browser.one('tr[data-name="export"] th').click()
+    results = [cell.text for cell in browser.all("dialog[open] .state")]
+    assert results == ["succeeded"] + ["failed, exit code 3, mended by a retry"] * 2
+    text = panel(show("#run-1"))
+    assert ("mended" in text, "tsbridge retry" in text) == (True, False)
+
+
+@pytest.mark.parametrize("page", ["whole", "full"])
+def test_a_shared_link_opens_with_the_job_the_result_and_the_zone(show, page):
+    text = panel(show("#run-3", page))
+    assert ("export" in text, "succeeded" in text, "20s" in text) == (True, True, True)
+    assert any(f" {zone}" in text for zone in time.tzname)
+    assert "Run 999 is not on this page" in panel(show("#run-999", page))
+
+
+def test_no_output_gives_no_wrong_cause(show):
+    assert "a clean-up failed" in panel(show("#run-5", "private"))
+    assert show("#run-4", "private").one("dialog[open] .result").text == "failed, exit code 126"
+
+
+@pytest.mark.parametrize("page", ["whole", "private"])
+def test_a_chain_names_its_clean_ups_and_why_a_step_was_skipped(show, page):
+    skipped, clean_up = [note.text for note in show("#run-5", page).all("dialog[open] th small")]
+    assert ("copy" if page == "whole" else "a step before it did not succeed") in skipped
+    assert clean_up == "clean-up of stop"
+
+
+def test_back_closes_the_panel_and_close_leaves_no_entry_behind(show):
+    browser = show()
+    address = browser.current_url
+    for leave in (browser.back, lambda: browser.one("dialog[open] .close").click()):
+        browser.one('tr[data-name="export"] th').click()
+        browser.one("dialog[open] tbody a").click()
+        leave()
+        WebDriverWait(browser, 30).until(lambda _: browser.current_url == address and not browser.all("dialog[open]"))
+    browser.back()
+    assert browser.current_url == "about:blank"
