@@ -97,6 +97,6 @@ class Axis:
 def _label(moment: datetime, is_day: bool, step: int) -> str:
     if step > 7 * DAY:
         return f"{moment:%Y-%m-%d}"
-    if is_day:
+    if is_day and step >= DAY:
         return f"{moment:%a} {moment.day}" if step <= DAY else f"{moment:%b} {moment.day}"
     return f"{moment:%H:%M:%S}" if moment.second else f"{moment:%H:%M}"
