@@ -125,3 +125,9 @@ def test_back_closes_the_panel_and_close_leaves_no_entry_behind(show):
         WebDriverWait(browser, 30).until(lambda _: browser.current_url == address and not browser.all("dialog[open]"))
     browser.back()
     assert browser.current_url == "about:blank"
+
+
+def test_a_chain_s_list_has_its_runs_and_not_their_steps(show):
+    browser = show("#run-5")
+    browser.find_element("link text", "Other runs of backup").click()
+    assert [link.text for link in browser.all("dialog[open] tbody a")] == ["5"]

@@ -34,6 +34,7 @@ class Line(NamedTuple):
     time: str
     took: str
     remedy: str
+    is_step: bool
 
 
 def zoned(time: float) -> str:
@@ -90,4 +91,5 @@ def _line(run: Run, is_mended: bool) -> Line:
         time=zoned(run.started_at or run.due_at),
         took="" if run.duration is None else span(run.duration),
         remedy=remedy(run),
+        is_step=run.step is not None,
     )

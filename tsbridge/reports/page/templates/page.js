@@ -28,12 +28,11 @@ function showAge() {
 
 // A chosen run
 
-const LINES = new Map(
-  Object.entries(JSON.parse(one("#lines").textContent)).map(([id, [lane, part, tone, result, time, took, remedy]]) => [
-    id,
-    { id, lane, part, tone, result, time, took, remedy: remedy && `tsbridge ${remedy} ${id}` },
-  ]),
-);
+function readLine([id, [lane, part, tone, result, time, took, verb, isStep]]) {
+  return [id, { id, lane, part, tone, result, time, took, remedy: verb && `tsbridge ${verb} ${id}`, isStep }];
+}
+
+const LINES = new Map(Object.entries(JSON.parse(one("#lines").textContent)).map(readLine));
 
 const addressOfList = (lane) => `#runs-${encodeURIComponent(lane)}`;
 
@@ -54,7 +53,7 @@ function shortPanel(id) {
 function listPanel(address) {
   const lane = new URLSearchParams(`lane=${address}`).get("lane");
   const isBad = (line) => line.tone === "bad";
-  const lines = [...LINES.values()].filter((line) => line.lane === lane);
+  const lines = [...LINES.values()].filter((line) => line.lane === lane && !line.isStep);
   lines.sort((a, b) => isBad(b) - isBad(a) || b.id - a.id);
   const rows = lines.map((line) => {
     const row = fill(one("#run-row").content.cloneNode(true), line);
