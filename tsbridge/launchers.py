@@ -7,6 +7,7 @@ from tsbridge.runner import processes, tickets, wakeup
 
 PACKAGE = os.path.dirname(os.path.abspath(__file__))
 LONGEST_SHEBANG = 100
+COMMAND = "bin/tsbridge"  # for this home, whatever the caller's PATH and variables
 
 
 def python() -> str:
@@ -29,6 +30,7 @@ def scripts(home: str) -> dict[str, str]:
         "bin/on_finish": _lean_python() + hook,
         "bin/background": _background(home),
         "bin/waiter": _waiter(home),
+        COMMAND: f'#!/bin/sh\nexport TSBRIDGE_HOME={quote(home)}\nexec {quote(python())} -P -m tsbridge "$@"\n',
     }
 
 

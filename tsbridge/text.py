@@ -19,14 +19,22 @@ LATEST_TIME = 32503680000  # the year 3000
 LARGEST_FILE = 100 << 20
 MOST_LISTED = 12  # names in a message
 ROOM_FOR_DIFFERENCE = 20  # a shortened command keeps its program's name only if this much is left beside it
+COLOUR_CODE = r"\x1b\[[0-9;:]*[mK]"  # grep and gcc follow each with a K
+SPACES = "\xa0\u1680\u2000\u2001\u2002\u2003\u2004\u2005\u2006\u2007\u2008\u2009\u200a\u202f\u205f\u3000"
+JOINERS_AND_BREAKS = "\xad\u200b\u200c\u200d\u2060"
 
 
 def printable(text: str | bytes, keep: str = "") -> str:
-    """Text that can neither steer a terminal nor break a line, but for the characters in `keep`."""
+    """Text that can neither steer a terminal nor break a line, but for the characters in `keep`. It has no colours."""
     if isinstance(text, bytes):
         text = text.decode(errors="backslashreplace").replace("\r\n", "\n")
     if text.isprintable():
         return text
+    return escaped(re.sub(COLOUR_CODE, "", text), keep + SPACES + JOINERS_AND_BREAKS)
+
+
+def escaped(text: str, keep: str = "") -> str:
+    """With all that cannot be seen spelled out, for where such a character may be the mistake."""
     return "".join(c if c.isprintable() or c in keep else c.encode("unicode_escape").decode() for c in text)
 
 
@@ -68,7 +76,7 @@ def _without_shared_start(lines: list[str], width: int) -> dict[str, str]:
 
 
 def quoted(value: object) -> str:
-    return f'"{printable(clip(str(value), 80))}"'
+    return f'"{escaped(clip(str(value), 80))}"'
 
 
 def counted(number: int, noun: str) -> str:

@@ -9,6 +9,7 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from tsbridge.cli.common import AFTER_DASHES
+from tsbridge.errors import InvalidInput
 
 # For each heading in `--help`: its commands, and the module that has each.
 GROUPS = {
@@ -48,6 +49,30 @@ GROUPS = {
 }
 MODULES = {name: module for group in GROUPS.values() for name, module in group.items()}
 BUILT_INS = ("next", "set")  # their functions end in an underscore
+# What people try who know other tools, and what does it here.
+OTHER_WORDS = {
+    (
+        "list",
+        "ls",
+        "jobs",
+        "ps",
+    ): "`tsbridge status` lists the jobs and the queues, and `tsbridge history` the runs",
+    (
+        "stop",
+        "kill",
+        "abort",
+    ): "`tsbridge cancel RUN` stops a run, and `tsbridge pause JOB` holds a job back",
+    ("start", "trigger"): "`tsbridge run JOB` runs a job now, and `tsbridge unpause JOB` ends a pause",
+    ("restart", "rerun"): "`tsbridge retry RUN` starts a run afresh, and `tsbridge resume RUN` goes on with a chain",
+    ("logs", "tail", "output"): "`tsbridge log RUN` prints a run's output",
+    ("info", "describe", "inspect"): "`tsbridge show RUN` shows a run, and `tsbridge export` the jobs' definitions",
+    ("rm", "delete"): "`tsbridge remove JOB` removes a job",
+    ("create", "new"): "`tsbridge add` defines a job, and `tsbridge submit` queues a one-off",
+    ("edit", "update"): "`tsbridge set JOB` changes a job",
+    ("disable", "enable"): "`tsbridge pause JOB` holds a job back, and `tsbridge unpause JOB` lets it run again",
+    ("mute", "snooze"): "`tsbridge silence` holds alerts back",
+    ("help",): "`tsbridge --help` lists the commands",
+}
 HELP = """Cron jobs with a history, alerts and chains, on task-spooler.
 
 Begin with `tsbridge init`, define a job with `add`, and see how all is going with `status`.
@@ -116,4 +141,7 @@ def _options(version: bool = typer.Option(False, "--version", help="Print the ve
 
 def run(arguments: list[str]) -> None:
     name = arguments[0] if arguments else None
+    for words, advice in OTHER_WORDS.items():
+        if name in words:
+            raise InvalidInput(f'there is no command "{name}"; {advice}')
     build(name if name in MODULES else None)(arguments, prog_name="tsbridge")

@@ -164,6 +164,7 @@ def _facts(details: RunDetails) -> list[str]:
     run = details.run
     facts = {
         "Job": run.job,
+        "About": run.description,
         "Step": run.step and f"{run.step} of run {run.parent}",
         "Batch": run.batch and f"{run.batch}, number {run.position}",
         "Item": run.item,
@@ -175,6 +176,7 @@ def _facts(details: RunDetails) -> list[str]:
         "Directory": run.cwd,
         "Queue": f"{run.queue} on {run.host}" + ("" if run.ts_id is None else f", ts id {run.ts_id}"),
         "Due": screen.when(run.due_at),
+        "Waited": run.waited_for and run.state not in (State.PENDING, State.QUEUED) and f"for {run.waited_for}",
         "Started": screen.when(run.started_at),
         "So far": screen.length(details.elapsed),
         "Ended": screen.when(run.ended_at) + (f", after {screen.length(run.duration)}" if run.duration else ""),

@@ -115,6 +115,8 @@ class Run(Row):
     not_before = DoubleField(null=True, index=True)
     expires_at = DoubleField(null=True, index=True)  # its deadline, or a chain's timeout
     delayed = DoubleField(default=0)  # the seconds that it has been made to wait by jitter, retries and AFTER
+    waited_for = json_column(str)  # what held up its first attempt, in words that hold nothing private
+    waited_behind = BigIntegerField(null=True)  # the run that was in its way then
     started_at = DoubleField(null=True)
     ended_at = DoubleField(null=True, index=True)
     exit_code = IntegerField(null=True)

@@ -82,7 +82,12 @@ class Definition(Written):
 
     # What runs, and in which surroundings.
     command: str | list[str] | None = key(None, values.command)
-    description: str | None = key(None, values.words, on=On.JOB, option=Option("TEXT", "What the job is for."))
+    description: str | None = key(
+        None,
+        values.words,
+        on=On.JOB | On.ONE_OFF,
+        option=Option("TEXT", "What it is for. Alerts and `show` repeat it."),
+    )
     only_if: str | list[str] | None = key(
         None, values.command, option=Option("COMMAND", "Runs first. If it exits with 1, the run is skipped.")
     )

@@ -9,7 +9,7 @@ import tomli_w
 
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs.values import Table, require
-from tsbridge.text import clip, printable, size_in_words
+from tsbridge.text import clip, escaped, size_in_words
 
 # tomllib takes up to 1 kB for each table, and a dotted key costs it the square of its length. A limit on the size
 # alone would have to be tiny to hold in 512 MiB, so the punctuation is counted as well.
@@ -45,7 +45,7 @@ def read_toml(text: str) -> Table:
         raise InvalidInput(TOO_DEEP) from None
     except ValueError as error:
         cause, at, place = str(error).rpartition(" (at ")
-        message = f"not valid TOML: {printable(clip(cause, 120))}{at}{clip(place, 120)}"
+        message = f"not valid TOML: {escaped(clip(cause, 120))}{at}{clip(place, 120)}"
         if character := _odd_character(text, place):
             message += f"; the character there is {character}"
         raise InvalidInput(message) from None

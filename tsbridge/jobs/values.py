@@ -8,7 +8,7 @@ from datetime import date
 
 from tsbridge import text
 from tsbridge.errors import InvalidInput
-from tsbridge.text import printable, quoted, unknown
+from tsbridge.text import escaped, quoted, unknown
 
 Check = Callable[[object], object]
 Table = dict[str, object]
@@ -42,7 +42,7 @@ def at(*keys: str) -> Iterator[None]:
 
 
 def _placed(error: InvalidInput, *keys: str) -> Misplaced:
-    path = tuple(printable(key[:80]) for key in keys)
+    path = tuple(escaped(key[:80]) for key in keys)
     if isinstance(error, Misplaced):
         return Misplaced(path + error.path, error.cause)
     return Misplaced(path, str(error))

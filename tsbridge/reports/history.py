@@ -11,8 +11,8 @@ from tsbridge.db.reads import steps_of
 from tsbridge.db.selection import IDS_AT_ONCE
 from tsbridge.jobs.definitions import command_line
 from tsbridge.reports.items import ItemsInfo, items_info
-from tsbridge.states import SkippedBy, State, exit_status, is_done, result_in_words
-from tsbridge.text import clip, local, printable, tell_apart
+from tsbridge.states import Origin, SkippedBy, State, exit_status, is_done, result_in_words
+from tsbridge.text import clip, local, printable, tell_apart, zone
 
 NOT_STARTED = "not_started"
 NARROWEST_COMMAND = 12
@@ -85,6 +85,10 @@ class RunInfo:
     file: str | None  # whose arrival made it
     caused_by: int | None  # the run whose success made it
     item: str | None  # with secrets masked
+    description: str | None
+    backfill_for: datetime | None  # the due time that it makes up for, in its job's time zone
+    waited_for: str | None  # what held up its start
+    waited_behind: int | None  # the run that was in its way then
     items: ItemsInfo | None = None  # if it has `for_each`; a list of runs leaves them out
 
     @property
@@ -148,7 +152,15 @@ def _info(run: Run, rows: Mapping[str | None, Run] | None) -> RunInfo:
         file=run.file,
         caused_by=run.caused_by,
         item=run.item,
+        description=run.definition.description,
+        backfill_for=_backfill_for(run),
+        waited_for=run.waited_for,
+        waited_behind=run.waited_behind,
     )
+
+
+def _backfill_for(run: Run) -> datetime | None:
+    return datetime.fromtimestamp(run.due_at, zone(run.definition.tz)) if run.origin == Origin.BACKFILL else None
 
 
 def _step_info(name: str, row: Run | None) -> StepInfo:
@@ -207,6 +219,8 @@ def labels(runs: Sequence[RunInfo], width: int) -> list[str]:
 
 def _job_label(run: RunInfo) -> str:
     name = f"{run.job}.{run.step}" if run.step else str(run.job)
+    if run.backfill_for:
+        name += f" for {run.backfill_for:%Y-%m-%d %H:%M}"
     if run.file:
         name += f" {printable(run.file.rpartition('/')[2])}"
     if run.caused_by:

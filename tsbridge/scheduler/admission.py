@@ -73,6 +73,8 @@ def _blocker(cycle: Cycle, run: Run, view: View) -> Blocker | None:
 
 
 def _stay_ready(cycle: Cycle, run: Run, found: Blocker) -> None:
+    if run.waited_for is None and run.attempt == 1:
+        transitions.note_wait("a slot" if found.behind else "its queue's rate", found.behind, Run.id == run.id)
     if found.until:
         cycle.look_again_at = min(cycle.look_again_at, found.until)
     if found.on:  # the queue of its clean-up, which would otherwise never have a free slot

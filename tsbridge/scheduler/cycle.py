@@ -18,7 +18,7 @@ from tsbridge.db.fields import Damaged
 from tsbridge.db.models import Host, Run
 from tsbridge.home import Home
 from tsbridge.runner import receipts
-from tsbridge.scheduler import admission, after, exits, faults, reservations, restore, results, stops
+from tsbridge.scheduler import admission, after, exits, faults, reservations, restore, results, slot_waits, stops
 from tsbridge.scheduler.chains import deadlocks, driver
 from tsbridge.scheduler.context import Cycle, MakeSpooler, RunFault, Task, spooler_of
 from tsbridge.scheduler.dispatch import Pace, dispatch
@@ -119,6 +119,8 @@ class Scheduler:
                 cycle.has_more = True
             if cycle.may_be_deadlocked or force:
                 deadlocks.break_one(cycle)
+            if force:
+                slot_waits.note(cycle)
             cycle.alerts.remind()
         self._was_clearing = cycle.is_clearing
         self._signal(cycle, stopper.in_hand)

@@ -27,6 +27,15 @@ CLEARED_AT_END = ("waits", "waits_on", "token", "open_key", "stop", "not_before"
 WRITTEN_AT_END = ("state", "ts_id", "started_at", "ended_at", "exit_code", "signal", "reason", "skipped_by")
 LATE = "it had not started by its deadline"
 LONGEST_RETRY_DELAY = 3600
+AWAITED = {
+    Waits.PAUSE: "the end of a pause",
+    Waits.RESTORE: "the go-ahead after a restore",
+    Waits.OVERLAP: "its job's turn",
+    Waits.AFTER: "the work that it comes after",
+    Waits.WINDOW: "its window",
+    Waits.LOCK: "a lock",
+    Waits.CUT_OFF: "its chain to stop other steps",
+}
 
 
 @dataclass(frozen=True)
@@ -78,7 +87,19 @@ def block(run: Run, blocker: Blocker, now: float) -> None:
     """No cycle looks at it again until it is unblocked."""
     if blocker.kind in DELAYS and blocker.until:
         statements.change(run, not_before=blocker.until, delayed=run.delayed + blocker.until - now)
-    statements.change(run, waits=blocker.kind, waits_on=blocker.on)
+    is_noted = run.attempt == 1 and blocker.kind in AWAITED
+    noted = _waited(AWAITED[blocker.kind], blocker.behind) if is_noted else {}
+    statements.change(run, waits=blocker.kind, waits_on=blocker.on, **noted)
+
+
+def note_wait(what: str, behind: Run | None, *which: Expression) -> None:
+    Run.update(**_waited(what, behind)).where(Run.attempt == 1, *which).execute()
+
+
+def _waited(what: str, behind: Run | None) -> dict[str, object]:
+    if behind is None:
+        return {"waited_for": what, "waited_behind": None}
+    return {"waited_for": f"{what}, behind run {behind.id} ({behind.title})", "waited_behind": behind.id}
 
 
 def unblock(*which: Expression) -> None:

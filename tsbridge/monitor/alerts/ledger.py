@@ -72,7 +72,8 @@ class Ledger:
         insert_all(stats for stats in self._stats.values() if stats.id is None)
         changed = [stats for stats in self._stats.values() if stats.id is not None and stats.is_dirty()]
         save_all(changed, *sorted({column.name for stats in changed for column in stats.dirty_fields}))
-        alerts = [alert for word, to in self._unsent for alert in outbox.post(self.host, self.now, word(), to)]
+        worded = [(messages.for_anyone(word(), self.home.path), to) for word, to in self._unsent]
+        alerts = [alert for payload, to in worded for alert in outbox.post(self.host, self.now, payload, to)]
         self._stats.clear()
         self._unsent.clear()
         return {alert.channel for alert in alerts if alert.channel}

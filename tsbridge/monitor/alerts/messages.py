@@ -1,12 +1,16 @@
 """The words and the JSON of an alert about a run."""
 
+import re
+import shlex
 from dataclasses import dataclass, field, replace
 
 from peewee import fn
 
+from tsbridge import launchers
 from tsbridge.db import reads, tuned
 from tsbridge.db.alert_models import AlertKind, Payload
 from tsbridge.db.models import Attempt, Run
+from tsbridge.home import account
 from tsbridge.jobs.definitions import AlertOn
 from tsbridge.states import FAILURES, Origin, State, result_in_words
 from tsbridge.text import clip, counted, local, printable, size_in_words, span, stamp
@@ -16,6 +20,9 @@ LONGEST_OUTPUT = 100_000  # of all of a chain's steps, with alert = "output"
 LONGEST_LINE = 500
 LONGEST_ITEM = 80
 MOST_ITEMS = 100  # whose output is in one alert
+OUTPUT_HEADING = "\nOutput:\n"
+USERS_TEXT = ("About:", "Command:", "File:", "Parameters:")  # the labels of facts that are never reworded
+OWN_COMMAND = r"(^(?:Look|Resume|Retry): +|[`(])tsbridge(?= )"
 ENDINGS = {
     State.TIMEOUT: "timed out",
     State.LOST: "was lost",
@@ -41,6 +48,29 @@ def facts(lines: dict[str, object]) -> str:
     return "".join(
         f"{label + ':':<11} {printable(clip(str(value), LONGEST_LINE))}\n" for label, value in lines.items() if value
     )
+
+
+def for_anyone(payload: Payload, home: str) -> Payload:
+    """Say whose tsbridge this is, and write its commands so that anyone with sudo can paste them."""
+    user = account().pw_name
+    program = printable(shlex.join(["sudo", "-u", user, f"{home}/{launchers.COMMAND}"]))
+    words, heading, output = payload.body.partition(OUTPUT_HEADING)
+    lines = [
+        line if line.startswith(USERS_TEXT) else re.sub(OWN_COMMAND, lambda found: found[1] + program, line)
+        for line in words.splitlines()
+    ]
+    whose = facts({"User": user, "Home": home})
+    return replace(payload, body="\n".join([*lines, "", whose]) + heading + output)
+
+
+def _commands(run: Run) -> dict[str, object]:
+    may_run_again = run.state in FAILURES and run.origin != Origin.BY_HAND
+    may_resume = may_run_again and run.definition.is_chain and run.started_at is not None
+    return {
+        "Look": f"tsbridge show {run.id}",
+        "Resume": may_resume and f"tsbridge resume {run.id}",
+        "Retry": may_run_again and f"tsbridge retry {run.id}",
+    }
 
 
 def name_of(run: Run) -> str:
@@ -160,8 +190,9 @@ def about_run(run: Run, kind: AlertKind, count: int, now: float, note: str = "")
     body = facts(
         {
             "Job": run.job,
+            "About": run.definition.description,
             "Host": run.host,
-            "Latest run" if is_repeat else "Run": f"{run.id} (tsbridge show {run.id})",
+            "Latest run" if is_repeat else "Run": run.id,
             "File": run.file and printable(run.file),
             "Due": stamp(run.due_at) if run.origin in (Origin.SCHEDULE, Origin.BACKFILL) else None,
             "Command": run.definition.command_line,
@@ -177,10 +208,11 @@ def about_run(run: Run, kind: AlertKind, count: int, now: float, note: str = "")
             "Cleaned up": ", ".join(steps.cleaned_up) if went_wrong else None,
             "Steps": every_step if run.state == State.STALLED else None,
             "Note": note,
+            **_commands(run),
         }
     )
     if output:
-        body += f"\nOutput:\n{output}"
+        body += OUTPUT_HEADING + output
     is_chain = run.definition.is_chain
     return replace(
         plain(run.host, now, kind, _title(run, kind, count), body),

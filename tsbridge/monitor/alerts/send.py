@@ -185,7 +185,7 @@ def alert_directly(home: Home, title: str, body: str) -> None:
     now = home.now()
     if os.path.exists(mark) and abs(now - os.stat(mark).st_mtime) < HOUR:
         return
-    payload = messages.plain(home.host, now, AlertKind.TROUBLE, title, body)
+    payload = messages.for_anyone(messages.plain(home.host, now, AlertKind.TROUBLE, title, body), home.path)
     errors = [_try(home, Channel.load(written), payload) for written in home.read(CHANNELS_FILE).values()]
     if None not in errors:
         channels.pass_on(home, payload)

@@ -159,6 +159,8 @@ class Reader:
         elif run.started_at is not None:
             wait = run.started_at - due
             yield Fact("Started", zoned(run.started_at) + (f", after waiting {span(wait)}" if wait >= 1 else ""))
+        if run.waited_for and run.state not in (State.PENDING, State.QUEUED):
+            yield Fact("Waited for", run.waited_for, run=run.waited_behind)
         if run.duration is not None:
             yield Fact("Took", span(run.duration) + _usually(run))
         elif run.state == State.RUNNING and run.started_at:

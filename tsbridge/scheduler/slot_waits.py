@@ -1,0 +1,33 @@
+"""Notes on the runs that wait for a slot which run has it. Only the tick does, so a short wait costs nothing."""
+
+from peewee import chunked
+
+from tsbridge.db import tuned
+from tsbridge.db.models import Queue, Run
+from tsbridge.db.selection import IDS_AT_ONCE
+from tsbridge.scheduler import transitions
+from tsbridge.scheduler.context import Cycle
+from tsbridge.states import State
+
+MOST_NOTED = 1000  # at the head of a queue, since other writers must wait meanwhile
+
+
+def note(cycle: Cycle) -> None:
+    active = tuned.ACTIVE_RUNS.rows(host=cycle.host.name)
+    for queue in cycle.queues.values():
+        commands = [run for run in active if run.queue == queue.name and run.has_command]
+        running = [run.id for run in commands if run.state == State.RUNNING]
+        if len(running) >= queue.definition.slots:
+            _note_queue(queue, running, [run.id for run in commands if run.state == State.QUEUED], cycle.now)
+
+
+def _note_queue(queue: Queue, running: list[int], in_line: list[int], now: float) -> None:
+    """The run that has had its slot longest is named. It replaces another cause once it is most of the wait."""
+    ready = tuned.READY_IDS.tuples(host=queue.host, queue=queue.name, has_command=True, limit=MOST_NOTED)
+    for ids in chunked([*in_line, *(number for (number,) in ready)], IDS_AT_ONCE):
+        holder = Run.select().where(Run.id << running).order_by(Run.started_at).get()
+        since = holder.started_at or now
+        is_most_of_wait = Run.due_at > since - (now - since)
+        is_news = Run.waited_behind.is_null() | (Run.waited_behind != holder.id)
+        is_cause = Run.waited_for.is_null() | (is_most_of_wait & is_news)
+        transitions.note_wait(f"a slot in {queue.name}", holder, Run.id << ids, is_cause)
