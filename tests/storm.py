@@ -35,6 +35,7 @@ WORK = {
     "all": 2,
     "cancel": 4,
     "pause": 1,
+    "ack": 2,
 }
 FAULTS = {
     "worker": 8,
@@ -93,6 +94,9 @@ class Storm(Campaign):
                     self.cancel(self.chance.choice(runs))
             case "pause":
                 self.site.api.pause(queue=queue, duration="1s")
+            case "ack":
+                for run in self.site.api.history(problems=True, limit=1):
+                    self.site.api.ack(run.job or run.id)
             case chain:
                 self.run(chain)
 
