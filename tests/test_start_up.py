@@ -27,6 +27,8 @@ TOUR = """
     cancel yearly
     unpause yearly
     silence --for 1h
+    ack chain
+    changes
     tick
     status
     history
