@@ -174,6 +174,7 @@ def _begin(hold: Hold, now: float, duration: str | None, reason: str | None) -> 
     hold.since = now
     hold.until = None if duration is None else now + seconds(duration)
     hold.reason = reason
+    hold.set_by = Actor().signature
     with locks.all_hosts():
         _end(hold, now, Hold.name == hold.name)
         hold.save()

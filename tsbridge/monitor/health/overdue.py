@@ -12,7 +12,7 @@ from tsbridge.jobs.definitions import AlertOn, Definition
 from tsbridge.monitor.alerts import durations
 from tsbridge.monitor.health.waiting import Snapshot
 from tsbridge.spoolers.protocol import BEHIND_PLAIN_TS
-from tsbridge.states import Origin, State, Waits
+from tsbridge.states import Origin, State
 from tsbridge.text import DAY, HOUR, clip, counted, span, stamp
 
 PATIENCE = 5 * 60  # with what should happen at once
@@ -41,7 +41,6 @@ class Unserved(NamedTuple):
 
 def find(work: Snapshot) -> list[Overdue]:
     late = [run for run in [*work.running, *work.waiting] if _is_late(work, run)]
-    late += [run for run in work.waiting if _is_starved(work, run)]
     late = [run for run in late if not work.waits_as_asked(run)]
     work.suspect(late)
     stuck = {run for run in work.waiting if _is_stuck(work, run)}
@@ -58,13 +57,9 @@ def find(work: Snapshot) -> list[Overdue]:
         culprit = work.in_the_way_of(run)
         if culprit.id in by_culprit and run != by_culprit[culprit.id].run:
             by_culprit[culprit.id].behind.append(run)
-    passed_over = {} if by_cause else {run.queue: run for run in work.waiting if _is_passed_over(work, run)}
-    return [
-        *by_cause.values(),
-        *(_passed_over(work, run) for run in passed_over.values()),
-        *_without_runs(work),
-        *_stale(work),
-    ]
+    explained = {each.queue for each in by_cause.values()}
+    starved = {run.queue: run for run in work.waiting[::-1] if run.queue not in explained and _is_starved(work, run)}
+    return [*by_cause.values(), *(_starved(work, run) for run in starved.values()), *_without_runs(work), *_stale(work)]
 
 
 def audience_of(work: Snapshot, found: Overdue) -> list[tuple[str | None, Definition]]:
@@ -96,32 +91,18 @@ def _written_limit(work: Snapshot, run: Run) -> float | None:
 
 
 def _is_starved(work: Snapshot, run: Run) -> bool:
-    """Its queue has stood still for a day, and nothing that runs ahead of it will ever be overdue in its stead."""
-    waited = _time_free_to_start(work, run)
-    if waited < DAY or waited < (_written_limit(work, run) or 0):
+    """For a day its line has not moved for it, and nothing in its way will ever be overdue in its stead."""
+    waited = _time_unpaused(work, run, since=0)
+    if waited < DAY or waited < (_written_limit(work, run) or 0) or work.waits_as_asked(run):
         return False
-    ahead = [other for other in work.running if other.queue == run.queue and other.has_command]
     culprit = work.in_the_way_of(run)
-    if culprit.state == State.RUNNING:
-        ahead.append(culprit)
-    elif culprit != run:
+    if culprit != run and culprit.state != State.RUNNING:
         return False  # that one is judged for itself
-    return all(_written_limit(work, other) == math.inf for other in ahead)
-
-
-def _is_passed_over(work: Snapshot, run: Run) -> bool:
-    """Its queue moves, but for a day it has served only what goes before this run."""
-    queue = work.queues.get(run.queue)
-    if queue is None or work.now - queue.progressed_at > DAY or run.origin == Origin.SCHEDULE:
-        return False
-    if run.state == State.PENDING and run.waits != Waits.SLOT:
-        return False
-    waited = work.now - run.ready_at - time_held(durations.pauses_of(run, work.holds), run.ready_at, work.now)
-    if waited < max(DAY, _written_limit(work, run) or 0) or work.wait_of(run).is_wanted:
-        return False
-    if work.holds.queue_pause(run.queue, work.now):
-        return False
-    if any(other.queue == run.queue and _rank(other) <= _rank(run) for other in work.running if other.has_command):
+    rivals = [other for other in work.running if other.queue == run.queue and other.has_command]
+    ahead = [other for other in rivals if _rank(other) <= _rank(run)]
+    if culprit != run and culprit not in rivals:
+        ahead.append(culprit)
+    if any(_written_limit(work, other) != math.inf for other in ahead):
         return False
     goes_no_sooner = (Run.priority < run.priority) | (
         (Run.priority == run.priority) & (Run.precedence <= run.precedence)
@@ -134,12 +115,9 @@ def _rank(run: Run) -> tuple[int, int]:
     return run.priority, run.precedence
 
 
-def _passed_over(work: Snapshot, run: Run) -> Overdue:
-    waited = span(work.now - run.ready_at)
-    title = (
-        f"run {run.id} ({run.title}) has waited {waited}, since other work always goes first in the queue {run.queue}"
-    )
-    remedy = f"Give the queue more slots with `tsbridge queue {run.queue} --slots N`"
+def _starved(work: Snapshot, run: Run) -> Overdue:
+    title = f"run {run.id} ({run.title}) has waited {span(work.now - run.ready_at)}: {work.why_waiting(run)}"
+    remedy = f"End what is in its way, or give the queue more slots with `tsbridge queue {run.queue} --slots N`"
     return Overdue(f"passed over {run.queue}", title, remedy, queue=run.queue, run=run, late=[run])
 
 
@@ -157,7 +135,11 @@ def _is_held_for_good(work: Snapshot, run: Run) -> bool:
 
 def _time_free_to_start(work: Snapshot, run: Run) -> float:
     queue = work.queues.get(run.queue)
-    since = max(run.ready_at, run.not_before or 0, run.due_at, queue.progressed_at if queue else 0)
+    return _time_unpaused(work, run, since=queue.progressed_at if queue else 0)
+
+
+def _time_unpaused(work: Snapshot, run: Run, since: float) -> float:
+    since = max(since, run.ready_at, run.not_before or 0, run.due_at)
     return work.now - since - time_held(durations.pauses_of(run, work.holds), since, work.now)
 
 

@@ -122,7 +122,7 @@ class Snapshot:
     def waits_as_asked(self, run: Run) -> bool:
         """Whether it is a window or a rate that holds it up in the end."""
         culprit = self.in_the_way_of(run)
-        return culprit.state == State.PENDING and culprit.waits != Waits.RETRY and self.wait_of(culprit).is_wanted
+        return culprit.state == State.PENDING and self.wait_of(culprit).is_wanted
 
     def in_the_way_of(self, run: Run) -> Run:
         """Follow who waits for whom, to the run that waits for no other. That may be the run itself."""
