@@ -171,7 +171,7 @@ class _NewRuns:
         for stretch in elapsed.excused:
             is_earliest = stretch.first == elapsed.earliest
             if is_earliest and (row := _row_to_join(job, stretch)):
-                change(row, times=row.times + stretch.count, ended_at=now)
+                transitions.add_due_times(row, stretch.count, now)
             else:
                 outcome = Outcome(State.SKIPPED, now, reason=stretch.reason, skipped_by=stretch.skipped_by)
                 self._add_never_ran(job, stretch.first, stretch.count, outcome)

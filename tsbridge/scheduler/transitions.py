@@ -70,6 +70,11 @@ def never_ran(run: Run, outcome: Outcome) -> Run:
     return run
 
 
+def add_due_times(run: Run, count: int, now: float) -> None:
+    """A row of skipped due times now stands for more of them."""
+    statements.change(run, times=run.times + count, ended_at=now)
+
+
 def hold_for_list(run: Run) -> None:
     """For a run that is not yet stored."""
     run.waits = Waits.LIST
