@@ -86,7 +86,7 @@ def test_bad_sizes(written):
         ({"warn_after": "always"}, "warn_after: "),
         ({"ok_codes": [0, 256]}, "ok_codes.2: "),
         ({"params": {"TSBRIDGE_RUN": "1"}}, "params: "),
-        ({"after": "other"}, 'unknown key "after"'),
+        ({"cleans_up": "other"}, 'unknown key "cleans_up"'),
     ],
 )
 def test_a_bad_value_is_refused_with_its_place(keys, message):
