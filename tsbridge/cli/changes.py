@@ -27,7 +27,7 @@ def ack(
 def changes(
     job: Annotated[str | None, named("[JOB]", "Only this job's.")] = None, limit: Limit = 20, json: Json = False
 ) -> None:
-    """List who changed, ran, cancelled, paused or acknowledged what. The newest come first.
+    """List who changed, ran or cancelled what. The newest come first.
 
     Example: tsbridge changes backup
     """
