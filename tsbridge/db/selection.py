@@ -35,11 +35,16 @@ class Selection:
     def is_everything(self) -> bool:
         return self == Selection(host=self.host)
 
+    @property
+    def is_of_items(self) -> bool:
+        """It names the batch of a `for_each`, whose runs are steps."""
+        return "#" in (self.batch or "")
+
     def parts(self) -> Iterator[list[Expression]]:
         """Lists of conditions, for newer runs first. There are several because a query holds only so many ids."""
         shared = self._conditions()
         if self.ids is None:
-            yield [*shared, self._id_range(), *_without_steps(is_of_batch=self.batch is not None)]
+            yield shared if self.is_of_items else [*shared, self._id_range(), Run.step.is_null()]
             return
         for ids in chunked(sorted(set(self.ids), reverse=True), IDS_AT_ONCE):
             yield [*shared, with_ids(ids)]
@@ -110,11 +115,6 @@ def with_ids(ids: Sequence[int]) -> Expression:
     return Run.id << ids
 
 
-def _without_steps(is_of_batch: bool) -> list[Expression]:
-    """The only steps that have a batch are the items of a `for_each`, and to name it is to ask for them."""
-    return [] if is_of_batch else [Run.step.is_null()]
-
-
 def _among(column: Field, values: Sequence[str]) -> Expression:
     """Given a single value, MariaDB would go back through all its runs, and ignore the range of ids."""
     if isinstance(db.obj, MariaDb):
@@ -129,9 +129,7 @@ def _ends(column: Field, values: Sequence[str]) -> tuple[int, int]:
     """
     looks = []
     for value in values:
-        nearest = Run.select(Case(column, [(value, Run.id)])).limit(1)
-        for condition in _without_steps(is_of_batch=column is Run.batch):
-            nearest = nearest.where(condition)
+        nearest = Run.select(Case(column, [(value, Run.id)])).where(Run.step.is_null()).limit(1)
         looks.append(nearest.where(column >= value).order_by(column, Run.id))
         looks.append(nearest.where(column <= value).order_by(column.desc(), Run.id.desc()))
     # It is one statement, so that no run can slip from one state into another between the looks.
