@@ -136,12 +136,16 @@ def apply(
     prune: Annotated[bool, switch("--prune", "Remove this host's definitions that the file lacks.")] = False,
     dry_run: Annotated[bool, switch("--dry-run", "Show the old and new values, and change nothing.")] = False,
     reason: Reason = None,
+    json: Json = False,
 ) -> None:
     """Load a jobs file, all or nothing, and show what changes.
 
     Example: tsbridge apply jobs.toml --prune
     """
     review = bridge.apply(file, prune=prune, dry_run=dry_run, reason=reason)
+    if json:
+        screen.print_json({"changed": review.changed, "changes": review.changes, "warnings": review.warnings})
+        return
     for change in review.changes:
         print(_line(change))
         if dry_run:

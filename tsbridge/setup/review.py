@@ -57,6 +57,11 @@ class Review:
         return not any(problem.fatal for problem in self.problems)
 
     @property
+    def changed(self) -> bool:
+        """After a dry run, whether anything would change."""
+        return bool(self.changes)
+
+    @property
     def warnings(self) -> list[str]:
         return [str(problem) for problem in self.problems if not problem.fatal] + self.notes
 
