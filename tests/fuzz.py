@@ -19,7 +19,7 @@ from tsbridge.jobs import jobs_file, schedules, triggers
 from tsbridge.jobs.channels import parse_channel
 from tsbridge.jobs.definitions import parse_job
 from tsbridge.jobs.queues import parse_queue
-from tsbridge.runner import env_file, step_outputs
+from tsbridge.runner import env_file, item_list, step_outputs
 from tsbridge.setup.crontab import syntax
 
 PIECES = [*"()*,-/%\\\"'=#@:.[]{}$&?~LW059 \t\r\n\0é\ufeff\x1b", "NOT ", " AND ", "9" * 12, "a", "٣", "1h", ".."]
@@ -50,6 +50,17 @@ def job_key(name, **others):
         schedules.warnings(job, NOW)
 
     return read
+
+
+def read_items(path):
+    with open(path, "rb") as file, tempfile.TemporaryDirectory() as folder:
+        writer = item_list.ItemWriter(f"{folder}/list", frozenset())
+        writer.write(file.read())
+        writer.close()
+        if writer.fault:
+            raise ValueError(writer.fault)
+        with open(f"{folder}/list", "rb") as kept:
+            assert len(kept.readlines()) == writer.count
 
 
 def read_after(source):
@@ -114,6 +125,12 @@ PARSERS = {
     "not_on": (job_key("not_on", cron="0 9 * * *"), ["2030-12-24", "12-24..01-02", "2030-08-02..2030-08-13"]),
     "jitter": (job_key("jitter", cron="@daily"), ["20m"]),
     "time zone": (job_key("tz", cron="@daily"), ["Europe/Amsterdam"]),
+    "window": (job_key("window", cron="@daily"), ["22:00-06:00", "09:30-17:00"]),
+    "rate": (lambda source: parse_queue({"rate": source}), ["14/s", "100/m", "5000/h"]),
+    "lock": (job_key("lock"), ["backup-disk"]),
+    "on_file": (job_key("on_file"), ["/srv/inbox/*.csv", "~/in/[a-c]?.txt"]),
+    "stale_after": (job_key("stale_after"), ["36h"]),
+    "list of items": (from_file(read_items), ["a b\r\n\nc\n"]),
     "after": (read_after, ["a\nb a\nc a\nd b c"]),
     "condition": (
         lambda source: rules.parse(["a", "b"], [(source, "END")]),
