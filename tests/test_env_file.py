@@ -1,7 +1,6 @@
 """How an `env_file` is read, and how its values are masked."""
 
 import os
-import sys
 
 import pytest
 from hypothesis import given
@@ -134,24 +133,21 @@ def test_what_would_stop_the_worker_is_refused(load, tmp_path):
         env_file.load(str(tmp_path / "pipe"), {})
 
 
-letters = st.text("abc", min_size=1, max_size=12).map(str.encode)
+letters = st.text("ab.", min_size=1, max_size=12).map(str.encode)
 
 
-@pytest.mark.parametrize("has_library", [True, False])
 @given(st.lists(letters, max_size=4), st.lists(letters, max_size=12))
-def test_every_byte_of_a_secret_is_masked_wherever_the_chunks_end(has_library, secrets, chunks):
+def test_every_byte_of_a_secret_is_masked_wherever_the_chunks_end(secrets, chunks):
     whole = b"".join(chunks + secrets)
     expected = bytearray(whole)
     for secret in secrets:
         for start in range(len(whole)):
             if whole.startswith(secret, start):
                 expected[start : start + len(secret)] = b"*" * len(secret)
-    with pytest.MonkeyPatch.context() as patch:
-        if not has_library:
-            patch.setitem(sys.modules, "ahocorasick_rs", None)
-        stream = Masker(secrets).start()
-        pieces = chunks + [bytes([byte]) for byte in b"".join(secrets)]
-        assert b"".join(map(stream.feed, pieces)) + stream.feed(b"", last=True) == expected
+    stream = Masker(secrets).start()
+    pieces = chunks + [bytes([byte]) for byte in b"".join(secrets)]
+    assert b"".join(map(stream.feed, pieces)) + stream.feed(b"", last=True) == expected
+    assert Masker(secrets).start().feed(whole, last=True) == expected
 
 
 def test_only_what_may_begin_a_secret_is_held_back():

@@ -2,13 +2,11 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property, lru_cache, partial
+from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
+from itertools import groupby
 
-Spans = list[tuple[int, int]]
-
-OPENING = 8  # the length of the beginnings that are looked up in a set, before a whole secret is compared
-DFA_LIMIT = 32 * 1024  # the fastest automaton takes up to 1 KiB of memory for each byte of the secrets
+OPENING = 8  # the length of the beginnings that are looked for, before a whole secret is compared
 
 
 class Masker:
@@ -18,6 +16,12 @@ class Masker:
         self.secrets = sorted(set(secrets) - {b""})
         self._longest = max(map(len, self.secrets), default=0)
         self._openings = {secret[:length] for secret in self.secrets for length in range(1, OPENING + 1)}
+        self._whole = set(self.secrets)
+        self._pattern = re.compile(_any_of([secret[:OPENING] for secret in self.secrets]))
+        self._lengths: dict[bytes, set[int]] = {}  # of the secrets that begin with what the pattern has matched
+        for secret in self.secrets:
+            if opening := self._pattern.match(secret):
+                self._lengths.setdefault(opening[0], set()).add(len(secret))
 
     def start(self) -> "Stream":
         return Stream(self)
@@ -26,17 +30,14 @@ class Masker:
         masked = self.start().feed(text.encode(errors="surrogateescape"), last=True)
         return masked.decode(errors="surrogateescape")
 
-    @cached_property
-    def find(self) -> Callable[[bytes], Spans]:
-        """Gives every place of every secret, overlapping ones too, in one pass however many secrets there are."""
-        try:
-            from ahocorasick_rs import BytesAhoCorasick, Implementation
-        except ImportError:  # it is compiled, and so is not to be had for every Python
-            return partial(_find_one_by_one, self.secrets)
-        small = sum(map(len, self.secrets)) <= DFA_LIMIT
-        kind = Implementation.DFA if small else Implementation.ContiguousNFA
-        search = BytesAhoCorasick(self.secrets, implementation=kind).find_matches_as_indexes
-        return lambda data: [(start, stop) for _, start, stop in search(data, overlapping=True)]
+    def find(self, data: bytes) -> Iterator[tuple[int, int]]:
+        """Every place of every secret, overlapping ones too, in one pass however many secrets there are."""
+        start = -1
+        while self.secrets and (opening := self._pattern.search(data, start + 1)):
+            start = opening.start()
+            for length in self._lengths[opening[0]]:
+                if start + length <= len(data) and data[start : start + length] in self._whole:
+                    yield start, start + length
 
     def undecided_from(self, data: bytes) -> int:
         """Where the longest ending of `data` starts that more bytes could make into a secret."""
@@ -88,11 +89,12 @@ class Stream:
         return bytes(masked)
 
 
-def _find_one_by_one(secrets: list[bytes], data: bytes) -> Spans:
-    spans = []
-    for secret in secrets:
-        start = data.find(secret)
-        while start >= 0:
-            spans.append((start, start + len(secret)))
-            start = data.find(secret, start + 1)
-    return spans
+def _any_of(texts: list[bytes]) -> bytes:
+    """A pattern for the shortest of these sorted texts that fits. It is a tree, or `re` would try each text in turn."""
+    if not all(texts):
+        return b""
+    branches = [
+        re.escape(first) + _any_of([text[1:] for text in group])
+        for first, group in groupby(texts, key=lambda text: text[:1])
+    ]
+    return b"(?:" + b"|".join(branches) + b")"
