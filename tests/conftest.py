@@ -18,6 +18,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 forked.preload()
+forked.limit_variables()
 
 SERVERS = {"postgresql": servers.Postgres, "mariadb": servers.MariaDB}
 

@@ -6,6 +6,7 @@ The imports are nine tenths of what a command costs, and the tests call many hun
 import multiprocessing
 import os
 import pkgutil
+import sqlite3
 import sys
 import tempfile
 import time
@@ -14,6 +15,7 @@ from subprocess import CompletedProcess
 
 import tsbridge
 from tsbridge.__main__ import main
+from tsbridge.db.dialects import Sqlite
 
 FORKS = multiprocessing.get_context("forkserver")
 LOADED_LATE = ["sh", "typer._adapters", "pydantic.plugin._schema_validator"]  # one that is missing is passed over
@@ -22,6 +24,11 @@ LOADED_LATE = ["sh", "typer._adapters", "pydantic.plugin._schema_validator"]  # 
 def preload():
     modules = [module.name for module in pkgutil.walk_packages(tsbridge.__path__, "tsbridge.")]
     FORKS.set_forkserver_preload([*modules, *LOADED_LATE])
+
+
+def limit_variables():
+    """Every test meets the limit of SQLite before 3.32."""
+    Sqlite._initialize_connection = lambda _, opened: opened.setlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER, 999)
 
 
 def run(argv, env, cwd, shift, timeout):
@@ -49,5 +56,6 @@ def _command(argv, env, cwd, shift, folder):
     if shift:
         now = time.time
         time.time = lambda: now() + shift
+    limit_variables()
     sys.argv = argv
     main()

@@ -2,8 +2,9 @@
 
 import fcntl
 import os
+import sqlite3
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -13,6 +14,7 @@ BUSY_WAIT = 40  # the seconds that a write waits for another's lock
 LONGEST_SILENCE = 30  # then a server ends a transaction, so that a host which dies or hangs in one holds nobody up
 LINE_WAIT = 0.7
 PAGES_AT_ONCE = 1000
+MOST_VARIABLES = 999  # in one statement, for SQLite before 3.32
 SCHEMA_LOCK_ID = 0x7473627269646765
 MARIADB_DEADLOCK = 1213
 
@@ -52,6 +54,12 @@ class Sqlite(_WritesInTransactions, peewee.SqliteDatabase):
         )
         self._line_path = f"{path}-line"
 
+    def execute_sql(self, sql: str, params: Sequence[object] | None = None) -> sqlite3.Cursor:
+        if params and len(params) > MOST_VARIABLES:
+            sql, params = _written_out(sql, params)
+        cursor: sqlite3.Cursor = super().execute_sql(sql, params)
+        return cursor
+
     def begin(self, lock_type: str | None = None) -> None:
         with self._first_in_line():
             super().begin(lock_type)
@@ -86,6 +94,23 @@ class Sqlite(_WritesInTransactions, peewee.SqliteDatabase):
             for _ in range(PAGES_AT_ONCE):  # Python's driver stops the statement after its first page
                 self.execute_sql("PRAGMA incremental_vacuum(1)").close()
         return True
+
+
+def _written_out(sql: str, values: Sequence[object]) -> tuple[str, list[object]]:
+    """Move ids and names, of which a list may hold any number, from the variables into the statement's text."""
+    first, *pieces = sql.split("?")
+    parts = [first]
+    variables = []
+    for value, piece in zip(values, pieces, strict=True):
+        if isinstance(value, int):
+            parts.append(str(int(value)))
+        elif isinstance(value, str) and "\0" not in value:
+            parts.append("'" + value.replace("'", "''") + "'")
+        else:
+            parts.append("?")
+            variables.append(value)
+        parts.append(piece)
+    return "".join(parts), variables
 
 
 def _is_anyone_ahead(line: int, place: int) -> bool:
