@@ -93,11 +93,15 @@ def _connect(target: _Target, home: Home) -> None:
         raise
 
 
+def sqlite_file(url: str, home: str) -> str | None:
+    if not url:
+        return f"{home}/tsbridge.db"
+    return url.removeprefix(SQLITE_URL) if url.startswith(f"{SQLITE_URL}/") else None
+
+
 def _database_at(target: _Target) -> Database:
-    if not target.url:
-        return Sqlite(f"{target.home}/tsbridge.db")
-    if target.url.startswith(f"{SQLITE_URL}/"):
-        return Sqlite(target.url.removeprefix(SQLITE_URL))
+    if path := sqlite_file(target.url, target.home):
+        return Sqlite(path)
     from tsbridge.db import urls  # urllib would add 5 ms to every command on SQLite
 
     return urls.server_at(target.url, target.variables)

@@ -14,6 +14,7 @@ from tsbridge.jobs import values
 from tsbridge.jobs.definitions import Definition
 from tsbridge.monitor.health import verdict
 from tsbridge.scheduler import restore, transitions
+from tsbridge.setup import mounts
 from tsbridge.setup.plan import Change
 from tsbridge.states import UNFINISHED
 from tsbridge.text import unknown
@@ -32,8 +33,10 @@ def initialize_home(home: Home, url: str | None, name: str | None) -> None:
     if name is not None:
         values.host_name(name)
     with file_errors(home):
+        url = url or os.environ.get("TSBRIDGE_DB") or home.read("settings.json").get("db") or ""
+        if path := connection.sqlite_file(url, home.path):
+            mounts.require_local(path)
         home.open()
-        url = url or os.environ.get("TSBRIDGE_DB") or home.settings.db or ""
         with connection.connected(url, home, _variables(home)), home.cycle_lock():
             if name is not None:
                 with locks.all_hosts():

@@ -1,0 +1,55 @@
+"""SQLite as some hosts have it: an old version, or under a home on NFS."""
+
+import sqlite3
+
+import pytest
+
+from tsbridge.db import connection
+from tsbridge.db.fields import db
+from tsbridge.errors import InvalidInput
+from tsbridge.home import Home
+from tsbridge.setup import hosts, mounts
+
+
+def test_values_beyond_the_limit_of_variables_arrive_unchanged(rig):
+    values = [0, -1, 1 << 62, True, "it's", "?", "'); --", "a\0b", "é\\", "", "7", 0.1, b"\xff", None] * 100
+    with rig.session():
+        assert db.connection().getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER) == 999
+        assert list(db.execute_sql(f"SELECT {', '.join('?' * len(values))}", values).fetchone()) == values
+
+
+def test_more_runs_than_variables_are_listed_retried_and_awaited(rig):
+    api = rig.api
+    ids = list(api.submit_many(["true"] * 1500, batch="many", at="+1h"))
+    api.cancel_many(runs=ids[1::5])
+    api.cancel_many(batch="many")
+    assert len(list(api.history(since="1h", limit=0))) == 1500
+    api.retry_many(batch="many")
+    assert len(api.ids(batch="many", state="pending")) == 1500
+
+
+@pytest.fixture
+def nfs(tmp_path, monkeypatch):
+    """A folder that the table of mounts shows on NFS, with a local disk mounted inside it."""
+    (tmp_path / "all homes/disk").mkdir(parents=True)
+    point = f"{tmp_path}/all\\040homes"
+    table = ["/dev/a / ext4 rw", f"auto {point} autofs rw", f"files:/ {point} nfs4 rw", f"/dev/b {point}/disk xfs rw"]
+    (tmp_path / "mounts").write_text("\n".join(table))
+    monkeypatch.setattr(mounts, "MOUNTS", tmp_path / "mounts")
+    yield tmp_path / "all homes"
+    connection.close()
+
+
+def test_init_refuses_sqlite_on_nfs_and_makes_nothing(nfs, tmp_path):
+    (tmp_path / "link").symlink_to(nfs)
+    for home, url in [(nfs / "me", None), (tmp_path / "link/me", None), (tmp_path / "me", f"sqlite:///{nfs}/a.db")]:
+        with pytest.raises(InvalidInput, match=r"network file system \(nfs4\).*init --db"):
+            hosts.initialize_home(Home(str(home)), url, None)
+        assert not home.exists()
+
+
+def test_a_home_on_nfs_may_keep_its_database_on_a_local_disk(nfs):
+    home, url = Home(str(nfs / "me")), f"sqlite:///{nfs}/disk/jobs.db"
+    hosts.initialize_home(home, url, None)
+    hosts.initialize_home(home, None, None)
+    assert home.settings.db == url
