@@ -17,7 +17,7 @@ from servers import free_port
 from tsbridge.db.alert_models import AlertKind
 from tsbridge.errors import InvalidInput, Unavailable
 from tsbridge.jobs.channels import parse_channel, parse_settings
-from tsbridge.monitor.alerts import channels, heartbeat, messages, outbox, push, send
+from tsbridge.monitor.alerts import channels, chat, heartbeat, messages, outbox, push, send
 from tsbridge.monitor.alerts import web as requests
 
 
@@ -33,6 +33,7 @@ def web():
             self.send_response(status)
             self.send_header("Location", "/moved")
             self.end_headers()
+            self.wfile.write(server.answer)
 
         do_POST = do_GET
 
@@ -41,6 +42,7 @@ def web():
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.status, server.heard, server.address = 200, [], f"127.0.0.1:{server.server_port}"
+        server.answer = b"OK"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -233,6 +235,9 @@ def test_a_bad_url_file_is_named_and_its_content_is_not(tmp_path, content, cause
         (parse_channel, {"webhook": "ntfy://hunter2"}, "http or https"),
         (parse_channel, {"webhook": "https://user:hunter2/x@host/"}, "bad host or port"),
         (parse_channel, {"webhook": "https://host/hunter2", "webhook_file": "x"}, "exactly one of"),
+        (parse_channel, {"mail": "root", "mail_from": "root"}, "one mail address"),
+        (parse_channel, {"mail": "root", "mail_from": "a@example.org\nBcc: b@example.org"}, "one mail address"),
+        (parse_channel, {"command": "true", "mail_from": "a@example.org"}, "needs `mail`"),
         (parse_settings, {"heartbeat": "https://host/hunter2", "heartbeat_file": "x"}, "both"),
     ],
 )
@@ -271,3 +276,49 @@ def test_an_alert_fits_its_service_and_keeps_its_end(monkeypatch, url, field, li
     assert limit / 5 < len(text) <= limit
     assert "Job: etl" in text
     assert "the cause" in text
+
+
+@pytest.mark.parametrize(("answer", "cause"), [(b"OK (not found)", "no such check"), (b"OK (rate limited)", "ignored")])
+def test_a_heartbeat_that_the_monitor_ignores_has_failed(site, web, answer, cause):
+    web.answer = answer
+    site.listen()
+    site.api.apply_text(f'settings.heartbeat = "http://{web.address}/ping"')
+    site.tick()
+    assert cause in site.alerts()[-1]["title"]
+
+
+@pytest.mark.parametrize(
+    ("key", "sender", "options"),
+    [("", None, ""), (', mail_from = "ts@example.org"', "tsbridge <ts@example.org>", " -f ts@example.org")],
+)
+def test_the_sender_is_the_channels_or_is_left_to_sendmail(site, key, sender, options):
+    site.program("sendmail", f'echo "$*" > "{site.dir}/options"; cat > "{site.dir}/mail"')
+    site.apply(f'channels.ops = {{ mail = "ops@example.org"{key} }}')
+    site.cli("alerts", "--test")
+    assert email.message_from_bytes((site.dir / "mail").read_bytes())["From"] == sender
+    assert site.lines("options") == [f"-oi -t -Ftsbridge{options}"]
+
+
+AWKWARD = replace(messages.test("db1", 0), body=f"Job: etl\n{'````<!channel> @everyone ' * 900}\nthe cause")
+
+
+def test_slack_gets_plain_text():
+    message = chat.message_for("https://hooks.slack.com/services/T0/B0/x", AWKWARD)
+    assert (message["mrkdwn"], "<" in message["text"], "&lt;!channel&gt;" in message["text"]) == (False, False, True)
+    assert message["text"].startswith(AWKWARD.title)
+    assert "the cause" in message["text"]
+
+
+@pytest.mark.parametrize("start", ["discord.com/api", "discordapp.com/api", "canary.discord.com/api/v10"])
+def test_discord_gets_one_code_block_that_fits(start):
+    message = chat.message_for(f"https://{start}/webhooks/1/x", AWKWARD)
+    before, text, after = message["content"].split("```")
+    assert (before, after, message["allowed_mentions"]) == ("", "", {"parse": []})
+    assert (AWKWARD.title in text, "the cause" in text, len(message["content"]) <= 2000) == (True, True, True)
+
+
+def test_a_chat_message_is_posted_in_place_of_the_json(rig, web, monkeypatch):
+    monkeypatch.setattr(chat, "SLACK", f"http://{web.address}/services/")
+    for path in ("services/x", "other"):
+        channels.send(rig.home, parse_channel({"webhook": f"http://{web.address}/{path}"}), AWKWARD)
+    assert [set(json.loads(body)) for _, body in web.heard] == [{"text", "mrkdwn"}, set(vars(AWKWARD))]

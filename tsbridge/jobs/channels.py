@@ -18,6 +18,9 @@ _any_url = values.matching(rf"{HIDDEN}|[\w+.-]+://[^\r\n]+", "must be an Apprise
 _mail = values.matching(
     r"[\w.+=%'/@-]+( *, *[\w.+=%'/@-]+)*", "must be a mail address, or several with commas between", secret=True
 )
+_sender = values.matching(
+    r"\w[\w+=%'/-]*(\.[\w+=%'/-]+)*@[\w-]+(\.[\w-]+)*", "must be one mail address, like tsbridge@example.org"
+)
 
 
 def _apprise_url(value: object) -> str:
@@ -63,6 +66,7 @@ class _WithUrls(Written):
 @dataclass(frozen=True)
 class Channel(_WithUrls):
     mail: str | None = key(None, _mail)
+    mail_from: str | None = key(None, _sender)
     command: str | list[str] | None = key(None, values.command)
     url: str | None = key(None, _apprise_url)
     url_file: str | None = key(None, values.words)
@@ -80,7 +84,8 @@ class Settings(_WithUrls):
 
 def parse_channel(value: object) -> Channel:
     written = Channel.check(value)
-    values.exactly_one(written, *Channel.declared())
+    values.exactly_one(written, *(name for name in Channel.declared() if name != "mail_from"))
+    values.require("mail" in written or "mail_from" not in written, "has `mail_from`, which needs `mail`")
     return Channel.load(written)
 
 

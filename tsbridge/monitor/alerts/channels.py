@@ -19,39 +19,46 @@ TIMER_MARK = "timer.json"  # in a home whose tick `init` has given to systemd
 
 def send(home: Home, channel: Channel, payload: Payload) -> None:
     """Raises Unavailable unless the channel took the alert."""
-    as_json = json.dumps(vars(payload)).encode() + b"\n"
     if channel.url or channel.url_file:
         from tsbridge.monitor.alerts import push
 
         push.notify(secret_url(channel.written, "url"), payload, SECONDS)
     elif channel.webhook or channel.webhook_file:
-        _post(secret_url(channel.written, "webhook"), as_json)
+        _post(secret_url(channel.written, "webhook"), payload)
     elif channel.mail:
-        _send_mail(home, channel.mail, payload)
+        _send_mail(home, channel.mail, payload, channel.mail_from)
     else:
         argv = channel.command if isinstance(channel.command, list) else ["/bin/sh", "-c", str(channel.command)]
-        programs.call(argv, home.environment(), stdin=as_json, seconds=SECONDS, name="the command")
+        programs.call(argv, home.environment(), stdin=_as_json(vars(payload)), seconds=SECONDS, name="the command")
 
 
-def _post(url: str, body: bytes) -> None:
-    from tsbridge.monitor.alerts import web
+def _as_json(message: dict[str, object]) -> bytes:
+    return json.dumps(message).encode() + b"\n"
+
+
+def _post(url: str, payload: Payload) -> None:
+    from tsbridge.monitor.alerts import chat, web
 
     try:
-        web.post_json(url, body, SECONDS)
+        web.post_json(url, _as_json(chat.message_for(url, payload)), SECONDS)
     except Unavailable as error:
         raise Unavailable(f"the webhook failed: {error}") from None
 
 
-def _send_mail(home: Home, to: str, payload: Payload) -> None:
+def _send_mail(home: Home, to: str, payload: Payload, sender: str | None = None) -> None:
+    """Without a sender, sendmail writes the From line: only it knows which address its relay accepts."""
     from email.message import EmailMessage
 
     message = EmailMessage()
-    message["From"] = f"tsbridge <{account().pw_name}>"
+    argv = ["sendmail", "-oi", "-t", "-Ftsbridge"]
+    if sender:
+        message["From"] = f"tsbridge <{sender}>"
+        argv += ["-f", sender]
     message["To"] = to
     message["Subject"] = printable(payload.title)
     message["Auto-Submitted"] = "auto-generated"
     message.set_content(payload.body)
-    programs.call(["sendmail", "-oi", "-t"], home.environment(), stdin=message.as_bytes(), seconds=SECONDS)
+    programs.call(argv, home.environment(), stdin=message.as_bytes(), seconds=SECONDS)
 
 
 def check(home: Home, channel: Channel) -> None:

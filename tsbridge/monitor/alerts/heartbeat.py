@@ -5,6 +5,11 @@ from collections.abc import Mapping
 from tsbridge.errors import Unavailable
 
 SECONDS = 10
+# Healthchecks answers with 200 also when it has ignored the request.
+REFUSALS = {
+    b"OK (not found)": "the monitor has no such check; look at the id in the URL",
+    b"OK (rate limited)": "the monitor ignored it, as this check gets too many",
+}
 
 
 def beat(settings_table: Mapping[str, object]) -> None:
@@ -15,6 +20,8 @@ def beat(settings_table: Mapping[str, object]) -> None:
     from tsbridge.monitor.alerts import web
 
     try:
-        web.get(secret_url(settings_table, "heartbeat"), SECONDS)
+        answer = web.get(secret_url(settings_table, "heartbeat"), SECONDS)
     except Unavailable as error:
         raise Unavailable(f"the heartbeat failed: {error}") from None
+    if refusal := REFUSALS.get(answer.strip()):
+        raise Unavailable(f"the heartbeat failed: {refusal}")

@@ -42,15 +42,15 @@ def fit(service: "NotifyBase", title: str, body: str) -> tuple[str, str]:
     if service.title_maxlen > 0:
         title = clip(title, service.title_maxlen)
     if service.overflow_mode == "split":
-        return title, _without_middle(body, LONGEST_PUSH)
+        return title, without_middle(body, LONGEST_PUSH)
     room = min(LONGEST_PUSH, service.body_maxlen)
     if service.title_maxlen <= 0 or service.overflow_amalgamate_title:
         title = clip(title, room // 2)
         room -= _size(service, title) + MARGIN
     length = min(len(body), room)
-    while length > 1 and _size(service, _without_middle(body, length)) > room:
+    while length > 1 and _size(service, without_middle(body, length)) > room:
         length = length * 19 // 20
-    return title, _without_middle(body, max(length, 1))
+    return title, without_middle(body, max(length, 1))
 
 
 def _size(service: "NotifyBase", text: str) -> int:
@@ -61,7 +61,7 @@ def _size(service: "NotifyBase", text: str) -> int:
     return len(converted.encode(errors="replace"))
 
 
-def _without_middle(text: str, length: int) -> str:
+def without_middle(text: str, length: int) -> str:
     if len(text) <= length:
         return text
     half = (length - len(CUT)) // 2

@@ -9,6 +9,8 @@ from urllib.request import HTTPRedirectHandler, Request, build_opener
 
 from tsbridge.errors import Unavailable
 
+LONGEST_ANSWER = 100  # bytes that are read
+
 
 class _NoRedirects(HTTPRedirectHandler):
     """urllib would follow a POST with a GET that has no body, and the alert would be lost with a 200."""
@@ -17,17 +19,19 @@ class _NoRedirects(HTTPRedirectHandler):
         return None
 
 
-def get(url: str, seconds: float) -> None:
-    _call(url, None, HTTPRedirectHandler(), seconds)
+def get(url: str, seconds: float) -> bytes:
+    """The start of the answer."""
+    return _call(url, None, HTTPRedirectHandler(), seconds, LONGEST_ANSWER)
 
 
 def post_json(url: str, body: bytes, seconds: float) -> None:
-    _call(url, body, _NoRedirects(), seconds)
+    _call(url, body, _NoRedirects(), seconds, 0)
 
 
-def _call(url: str, body: bytes | None, redirects: HTTPRedirectHandler, seconds: float) -> None:
+def _call(url: str, body: bytes | None, redirects: HTTPRedirectHandler, seconds: float, wanted: int) -> bytes:
     try:
-        build_opener(redirects).open(_request(url, body), timeout=seconds).close()
+        with build_opener(redirects).open(_request(url, body), timeout=seconds) as answer:
+            return bytes(answer.read(wanted))
     except (OSError, ValueError, HTTPException) as error:
         raise Unavailable(_cause(error)) from None
 
