@@ -123,7 +123,7 @@ def test_the_file_is_private_at_first_and_is_replaced_whole(rig, tmp_path):
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("missing/page.html", {}, "cannot write the page: No such file"),
+        ("missing/page.html", {}, "cannot write the file: No such file"),
         (".", {}, "name a plain file"),
         ("page.html", {"since": "soon"}, "is not a time"),
         ("page.html", {"since": "2999-01-01"}, "is not in the past"),

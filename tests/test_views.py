@@ -105,6 +105,31 @@ def test_metrics_pass_promtool(site, need):
     subprocess.run(["promtool", "check", "metrics"], input=text, text=True, check=True)
 
 
+def test_the_metrics_file_is_replaced_whole_and_others_can_read_it(rig):
+    path = rig.dir / "tsbridge.prom"
+    umask = os.umask(0o022)
+    try:
+        before = rig.api.metrics(path)
+    finally:
+        os.umask(umask)
+    rig.tick()
+    with path.open() as scraped:
+        rig.api.metrics(path)
+        assert scraped.read() == before
+    assert float(path.read_text().split("\ntsbridge_last_tick_timestamp_seconds ")[1].split()[0]) == round(rig.now, 3)
+    assert path.stat().st_mode & 0o777 == 0o644
+
+
+def test_metrics_say_not_ok_when_the_database_cannot_be_used(site):
+    home, path = site.dir / "broken", site.dir / "tsbridge.prom"
+    (site.dir / "garbage.db").write_text("not a database" * 100)
+    env = {"TSBRIDGE_HOME": str(home), "TSBRIDGE_DB": f"sqlite:///{site.dir}/garbage.db"}
+    printed = site.cli("metrics", env=env, code=1)
+    written = site.cli("metrics", "-o", path, env=env, code=1)
+    assert printed.stdout.endswith("\ntsbridge_ok 0\n")
+    assert (path.read_text(), written.stdout, "database" in written.stderr) == (printed.stdout, "", True)
+
+
 def shown(rig, room=1000):
     return "\n".join(dashboard.lines(rig.api.status(), room))
 

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 from tsbridge.api.base import Base, Path, When, before_any_fork
 from tsbridge.errors import InvalidInput
-from tsbridge.reports.metrics import metrics_of
+from tsbridge.reports.metrics import metrics_of, metrics_of_trouble
+from tsbridge.reports.publish import publish
 from tsbridge.reports.status import Status, gather
 from tsbridge.text import moment, quoted
 
@@ -21,9 +22,15 @@ class Reports(Base):
         with self._opened() as (home, host):
             return gather(home, host, home.now(), all_hosts)
 
-    def metrics(self) -> str:
-        """The status in the Prometheus text format."""
-        return metrics_of(self.status())
+    def metrics(self, path: Path | None = None) -> str:
+        """The status in the Prometheus text format. `path` gets it in one step, or `tsbridge_ok 0` if this raises."""
+        text = metrics_of_trouble()
+        try:
+            text = metrics_of(self.status())
+        finally:
+            if path is not None:
+                publish(os.fspath(path), text, 0o644)  # The collector is usually another user.
+        return text
 
     @before_any_fork()
     def forecast(self, *, until: When = "24h") -> "Forecast":
@@ -47,9 +54,7 @@ class Reports(Base):
     @before_any_fork()
     def report(self, path: Path, *, since: When = "24h", until: When = "24h", no_output: bool = False) -> None:
         """Write the page in one step. A new file is private; one that exists keeps its permissions."""
-        from tsbridge.reports.page.publish import publish
-
-        publish(os.fspath(path), self.page(since=since, until=until, no_output=no_output))
+        publish(os.fspath(path), self.page(since=since, until=until, no_output=no_output), 0o600)
 
 
 def _past(since: When, now: float) -> float:

@@ -10,6 +10,7 @@ from tsbridge.api.reports import Reports
 from tsbridge.cli import dashboard, screen
 from tsbridge.cli.common import AllHosts, Json, option, say, switch
 from tsbridge.errors import InvalidInput, Unavailable
+from tsbridge.reports.metrics import metrics_of_trouble
 from tsbridge.reports.status import Status
 from tsbridge.text import printable
 
@@ -72,12 +73,21 @@ def _lines(found: Status, json: bool, all_hosts: bool, room: int) -> list[str]:
     return [line for host in hosts for line in ("", f"== {host.host} ==", *dashboard.lines(host, each))][1:]
 
 
-def metrics() -> None:
+def metrics(
+    path: Annotated[str, option("Replace this file in one step, and print nothing.", "FILE", "--output", "-o")] = "-",
+) -> None:
     """Print metrics in the Prometheus text format.
 
-    Example: tsbridge metrics > tsbridge.prom
+    Example: tsbridge metrics -o tsbridge.prom
     """
-    print(bridge.metrics(), end="")
+    if path != "-":
+        bridge.metrics(path)
+        return
+    text = metrics_of_trouble()
+    try:
+        text = bridge.metrics()
+    finally:
+        print(text, end="")
 
 
 def report(

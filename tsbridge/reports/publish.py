@@ -1,27 +1,27 @@
-"""Replaces the page in one step, so that a web server never serves half of it."""
+"""Replaces a file in one step, so that a web server or a collector never reads half of it."""
 
 import os
 import shutil
 import stat
-import tempfile
 from contextlib import suppress
 
 from tsbridge.errors import InvalidInput
 from tsbridge.text import printable
 
 
-def publish(path: str, page: str) -> None:
+def publish(path: str, text: str, mode: int) -> None:
+    """A new file gets `mode`, less the umask. One that exists keeps its permissions."""
     try:
         if not os.path.basename(path) or (os.path.exists(path) and not os.path.isfile(path)):
-            raise InvalidInput(f"{printable(path)}: name a plain file for the page, or - for standard output")
-        _replace(os.path.realpath(path), page.encode())
+            raise InvalidInput(f"{printable(path)}: name a plain file, or - for standard output")
+        _replace(os.path.realpath(path), text.encode(), mode)
     except OSError as error:
-        raise InvalidInput(f"{printable(path)}: cannot write the page: {error.strerror}") from None
+        raise InvalidInput(f"{printable(path)}: cannot write the file: {error.strerror}") from None
 
 
-def _replace(path: str, content: bytes) -> None:
-    """The draft is made private, and stays so unless there is a file whose permissions it can take."""
-    descriptor, draft = tempfile.mkstemp(dir=os.path.dirname(path), prefix=".tsbridge-")
+def _replace(path: str, content: bytes, mode: int) -> None:
+    draft = os.path.join(os.path.dirname(path), f".tsbridge-{os.urandom(8).hex()}")
+    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
     try:
         with open(descriptor, "wb") as file:
             file.write(content)
