@@ -129,3 +129,14 @@ def test_any_name_stays_text(any_site):
         site.drain()
     assert sorted(site.api.output(run.id) for run in site.runs()) == sorted(names)
     assert "\x1b" not in site.cli("history").stdout + site.cli("show", 3).stdout
+
+
+def test_an_unmounted_folder_is_reported_and_makes_no_file_new(rig, inbox, monkeypatch):
+    monkeypatch.setattr(os.path, "ismount", lambda path: path == str(inbox) and (inbox / "a.csv").exists())
+    put(inbox / "a.csv")
+    assert after_minutes(rig) == [("a.csv", "succeeded")]
+    (inbox / "a.csv").unlink()
+    after_minutes(rig, 3)
+    assert ["no longer mounted" in alert["body"] for alert in rig.alerts()] == [True]
+    put(inbox / "a.csv")
+    assert (after_minutes(rig, 3), rig.api.status().ok) == ([("a.csv", "succeeded")], True)

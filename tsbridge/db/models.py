@@ -63,6 +63,7 @@ class Job(Row):
     follows = CharField(64, null=True, index=True)  # as its definition says
     watches = BooleanField(default=False, index=True)  # it is enabled, and has `on_file`
     trouble = json_column(str)  # why its files could not be looked at
+    mounts = json_column(list[str])  # on the way to its files, since unmounted they would look empty
 
 
 class SeenFile(Row):

@@ -15,7 +15,7 @@ from tsbridge.db.selection import IDS_AT_ONCE
 from tsbridge.home import Home
 from tsbridge.scheduler import folders, new_runs
 from tsbridge.scheduler.context import Cycle, Task
-from tsbridge.scheduler.folders import Listing
+from tsbridge.scheduler.folders import Listing, Watch
 from tsbridge.states import FILE_VARIABLE, Origin
 from tsbridge.text import DAY, clip, printable
 
@@ -36,13 +36,16 @@ def look(home: Home) -> Iterator[Task]:
         jobs = {job.id: job for job in Job.select().where(Job.watches == True, Job.host == host.name)}  # noqa: E712
     if not jobs:
         return
-    for number, listing in folders.list_all(home, {job.id: job.definition.on_file for job in jobs.values()}).items():
+    watches = {job.id: Watch(job.definition.on_file, job.mounts or []) for job in jobs.values()}
+    for number, listing in folders.list_all(home, watches).items():
         job = jobs[number]
         trouble = clip(printable("; ".join(listing.faults)), 500) if listing else HUNG
         if trouble or job.trouble:
             yield partial(_note_trouble, job, trouble or None)
         if listing is None:
             continue
+        if listing.mounts != watches[number].mounts:
+            yield partial(_note_mounts, job, listing.mounts)
         with open_home(home):
             gone, sightings = _compare(job, listing)
         for rows in chunked(gone, 10 * PART):
@@ -79,6 +82,10 @@ def _note_trouble(job: Job, trouble: str | None, cycle: Cycle) -> None:
         cycle.alerts.system_alert(subject, f"the files of the job {job.name} cannot be looked at", trouble, every=DAY)
     else:
         cycle.alerts.forget_system_alert(subject)
+
+
+def _note_mounts(job: Job, mounts: list[str], cycle: Cycle) -> None:
+    statements.change(job, mounts=mounts)
 
 
 def _forget(rows: list[int], cycle: Cycle) -> None:

@@ -10,7 +10,7 @@ import os
 import select
 import stat
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -27,11 +27,17 @@ class Listing(NamedTuple):
     patterns: tuple[str, ...]
     stamps: dict[bytes, str]  # by path
     faults: list[str]  # with any, a file that is not listed may still be there
+    mounts: list[str]  # the mount points on the way to its files
 
 
-def list_all(home: Home, patterns: Mapping[int, tuple[str, ...]]) -> dict[int, Listing | None]:
+class Watch(NamedTuple):
+    patterns: tuple[str, ...]
+    mounts: list[str]  # of the listing before
+
+
+def list_all(home: Home, watches: Mapping[int, Watch]) -> dict[int, Listing | None]:
     """By job. None means that an earlier tick's process is still at it. One that has only just begun is left out."""
-    paths = {job: f"{home.path}/output/files.{job}" for job in patterns}
+    paths = {job: f"{home.path}/output/files.{job}" for job in watches}
     busy = set()
     has_ended, kept_by_children = os.pipe()
     for job, path in paths.items():
@@ -39,13 +45,13 @@ def list_all(home: Home, patterns: Mapping[int, tuple[str, ...]]) -> dict[int, L
             if not _try_lock(result.fileno()):
                 busy.add(job)
             elif not result.read(1):
-                _start(patterns[job], home.now(), result.fileno(), kept_by_children)
+                _start(watches[job], home.now(), result.fileno(), kept_by_children)
     os.close(kept_by_children)
     select.select([has_ended], [], [], PATIENCE)
     os.close(has_ended)
     found: dict[int, Listing | None] = dict.fromkeys(busy)
     for job in paths.keys() - busy:
-        if (listing := _take(paths[job])) and listing.patterns == patterns[job]:
+        if (listing := _take(paths[job])) and listing.patterns == watches[job].patterns:
             found[job] = listing
     return found
 
@@ -68,7 +74,7 @@ def _take(path: str) -> Listing | None:
     return None
 
 
-def _start(patterns: tuple[str, ...], now: float, result: int, pipe: int) -> None:
+def _start(watch: Watch, now: float, result: int, pipe: int) -> None:
     """It keeps nothing of the tick's but these two descriptors, and is nobody's child."""
     if child := os.fork():
         os.waitpid(child, 0)
@@ -80,18 +86,20 @@ def _start(patterns: tuple[str, ...], now: float, result: int, pipe: int) -> Non
                 os.close(fd)
         if not os.fork():
             begun = time.monotonic()
-            stamps, faults = _list(patterns)
+            stamps, faults, mounts = _list(watch)
+            listed_at = now + (time.monotonic() - begun) // 1
             with open(result, "wb") as file:
-                file.write(marshal.dumps((now + (time.monotonic() - begun) // 1, patterns, stamps, faults)))
+                file.write(marshal.dumps((listed_at, watch.patterns, stamps, faults, mounts)))
     finally:
         os._exit(0)
 
 
-def _list(patterns: Sequence[str]) -> tuple[dict[bytes, str], list[str]]:
+def _list(watch: Watch) -> tuple[dict[bytes, str], list[str], list[str]]:
     stamps: dict[bytes, str] = {}
     faults: list[str] = []
-    for pattern in patterns:
-        for path in _matches("/", pattern.strip("/").split("/"), faults, must_exist=True):
+    passed: set[str] = set()
+    for pattern in watch.patterns:
+        for path in _matches("/", pattern.strip("/").split("/"), faults, passed, must_exist=True):
             try:
                 status = os.stat(path)
             except FileNotFoundError:
@@ -102,12 +110,22 @@ def _list(patterns: Sequence[str]) -> tuple[dict[bytes, str], list[str]]:
             if stat.S_ISREG(status.st_mode):
                 stamps[os.fsencode(path)] = records.stamp_of(status)
             if len(stamps) > MOST_FILES:
-                return {}, [f"more than {MOST_FILES:,} files match"]
-    return stamps, faults
+                return {}, [f"more than {MOST_FILES:,} files match"], watch.mounts
+    mounts = {folder for folder in passed - {"/"} if os.path.ismount(os.path.realpath(folder))}
+    unmounted = [folder for folder in watch.mounts if folder in passed - mounts and _is_empty(folder)]
+    faults += [f"{folder}: it is no longer mounted; if that is meant, put any file in it" for folder in unmounted]
+    return stamps, faults, sorted({*mounts, *unmounted})
 
 
-def _matches(folder: str, parts: list[str], faults: list[str], must_exist: bool) -> Iterator[str]:
+def _is_empty(folder: str) -> bool:
+    with suppress(OSError):
+        return not os.listdir(folder)
+    return True
+
+
+def _matches(folder: str, parts: list[str], faults: list[str], passed: set[str], must_exist: bool) -> Iterator[str]:
     """As the shell's glob, which `glob` would not do: it takes a folder that it cannot read for an empty one."""
+    passed.add(folder)
     part, *rest = parts
     is_plain = not glob.has_magic(part)
     names = [part]
@@ -120,7 +138,7 @@ def _matches(folder: str, parts: list[str], faults: list[str], must_exist: bool)
             return
     for name in names:
         if rest:
-            yield from _matches(f"{folder}{name}/", rest, faults, must_exist and is_plain)
+            yield from _matches(f"{folder}{name}/", rest, faults, passed, must_exist and is_plain)
         else:
             yield folder + name
 

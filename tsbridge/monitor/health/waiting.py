@@ -13,9 +13,8 @@ from tsbridge.db.reads import queues_of, run_with_id
 from tsbridge.db.statements import tuples
 from tsbridge.scheduler.blockers import blocker
 from tsbridge.scheduler.view import StoredView
-from tsbridge.states import ACTIVE, UNFINISHED, Origin, State, Waits
+from tsbridge.states import ACTIVE, UNFINISHED, State, Waits
 
-OF_JOBS = (Origin.SCHEDULE, Origin.REQUEST, Origin.BACKFILL, Origin.EVENT)
 IN_LINE = (Waits.SLOT, Waits.OVERLAP, Waits.LOCK)
 
 
