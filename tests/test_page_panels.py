@@ -1,5 +1,6 @@
 """The page's panels and lists, in Chromium."""
 
+import shlex
 import time
 
 import browser as chromium
@@ -8,6 +9,7 @@ from rig import Rig
 from selenium.webdriver.support.wait import WebDriverWait
 
 from tsbridge.db import connection
+from tsbridge.home import account
 from tsbridge.reports.page import render
 from tsbridge.runner import tickets
 
@@ -60,6 +62,7 @@ def show(need, tmp_path_factory):
             browser.show(rig.dir / f"{page}.html", rig.now, fragment=fragment)
             return browser
 
+        show.home = rig.home.path
         yield show
 
 
@@ -67,12 +70,14 @@ def panel(browser):
     return browser.one("dialog[open]").text
 
 
-@pytest.mark.parametrize("page", ["whole", "full"])
-@pytest.mark.parametrize(("run", "command"), [(4, "tsbridge retry 4"), (5, "tsbridge resume 5")])
+@pytest.mark.parametrize("page", ["whole", "full", "private"])
+@pytest.mark.parametrize(("run", "command"), [(4, "retry"), (5, "resume")])
 def test_a_failure_has_its_command_ready_to_copy(show, page, run, command):
     browser = show(f"#run-{run}", page)
     browser.one("dialog[open] .copy").click()
-    assert browser.execute_script("return getSelection().toString()") == command
+    program = ["tsbridge"] if page == "private" else ["sudo", "-u", account().pw_name, f"{show.home}/bin/tsbridge"]
+    assert shlex.split(browser.execute_script("return getSelection().toString()")) == [*program, command, str(run)]
+    assert (show.home in browser.page_source) == (page != "private")
 
 
 def test_a_batch_lists_its_failures_first(show):

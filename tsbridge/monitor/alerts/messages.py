@@ -50,16 +50,20 @@ def facts(lines: dict[str, object]) -> str:
     )
 
 
+def program_for_anyone(home: str) -> str:
+    """In place of `tsbridge`, in a command that anyone with sudo can paste."""
+    return printable(shlex.join(["sudo", "-u", account().pw_name, f"{home}/{launchers.COMMAND}"]))
+
+
 def for_anyone(payload: Payload, home: str) -> Payload:
     """Say whose tsbridge this is, and write its commands so that anyone with sudo can paste them."""
-    user = account().pw_name
-    program = printable(shlex.join(["sudo", "-u", user, f"{home}/{launchers.COMMAND}"]))
+    program = program_for_anyone(home)
     words, heading, output = payload.body.partition(OUTPUT_HEADING)
     lines = [
         line if line.startswith(USERS_TEXT) else re.sub(OWN_COMMAND, lambda found: found[1] + program, line)
         for line in words.splitlines()
     ]
-    whose = facts({"User": user, "Home": home})
+    whose = facts({"User": account().pw_name, "Home": home})
     return replace(payload, body="\n".join([*lines, "", whose]) + heading + output)
 
 

@@ -10,6 +10,7 @@ from tsbridge.db.reads import failed_items, steps_of
 from tsbridge.errors import InvalidInput
 from tsbridge.home import Home
 from tsbridge.monitor.alerts.durations import stats_of, usual_duration
+from tsbridge.monitor.alerts.messages import program_for_anyone
 from tsbridge.monitor.health.waiting import Snapshot
 from tsbridge.reports import output
 from tsbridge.reports.forecast import name_of
@@ -64,6 +65,11 @@ class Reader:
     work: Snapshot
     no_output: bool
     mended: Collection[int]
+
+    @property
+    def program(self) -> str:
+        """For commands to copy. A page without output names neither the account nor the home."""
+        return "tsbridge" if self.no_output else program_for_anyone(self.home.path)
 
     def of_runs(self, wanted: Iterable[int], with_steps: bool = True) -> Iterator[Details]:
         """The steps that went wrong or still run follow their chain at once, and the other steps come last."""
@@ -136,7 +142,7 @@ class Reader:
         while run.parent and (parent := Run.get_or_none(Run.id == run.parent)):
             run = parent
         verb = remedy(run)
-        return verb and f"tsbridge {verb} {run.id}"
+        return verb and f"{self.program} {verb} {run.id}"
 
     def _notes(self, run: Run) -> dict[str, str]:
         if not run.definition.is_chain:

@@ -94,7 +94,7 @@ def render(home: Home, host: Host, axis: Axis, no_output: bool) -> str:
             break
         dialogs.append(dialog)
     lines |= listing.lines(listing.linked_from("".join(dialogs)) - lines.keys(), mended)
-    dialogs.append(templates.get_template("lists.html").render(lines=lines))
+    dialogs.append(templates.get_template("lists.html").render(lines=lines, program=reader.program))
     return page.replace(RUNS_GO_HERE, "".join(dialogs))
 
 

@@ -28,8 +28,10 @@ function showAge() {
 
 // A chosen run
 
+const PROGRAM = one("#lines").dataset.program;
+
 function readLine([id, [lane, part, tone, result, time, took, verb, isStep]]) {
-  return [id, { id, lane, part, tone, result, time, took, remedy: verb && `tsbridge ${verb} ${id}`, isStep }];
+  return [id, { id, lane, part, tone, result, time, took, remedy: verb && `${PROGRAM} ${verb} ${id}`, isStep }];
 }
 
 const LINES = new Map(Object.entries(JSON.parse(one("#lines").textContent)).map(readLine));
