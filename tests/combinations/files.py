@@ -174,7 +174,10 @@ def rich_files(draw):
     queues = {name: draw(keys(OF_QUEUE)) for name in QUEUES}
     if chance(draw, 6):
         queues["side"] |= ON_SLURM
-    return {"queues": queues, "jobs": {name: draw(jobs(JOBS[n + 1 :])) for n, name in enumerate(JOBS)}}
+    drawn = {name: draw(jobs(JOBS[n + 1 :])) for n, name in enumerate(JOBS)}
+    for table in (queues["side"], drawn[JOBS[0]]):  # the others get it from the file
+        table["project"] = "billing"
+    return {"project": "billing", "queues": queues, "jobs": drawn}
 
 
 @st.composite

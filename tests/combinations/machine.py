@@ -376,7 +376,7 @@ class Machine(RuleBasedStateMachine):
     def _load(self, file):
         jobs = {name: self.ledger.numbered(self._for_this_home(keys)) for name, keys in file["jobs"].items()}
         channels = {name: self.rig.channel(name) for name in CHANNELS if self.has_channels}
-        text = tomli_w.dumps({"queues": file["queues"], "channels": channels, "jobs": jobs})
+        text = tomli_w.dumps(file | {"channels": channels, "jobs": jobs})
         self.story.append(f"apply --prune\n{text}")
         self.api.apply_text(text, prune=True)
         self._note_edit()

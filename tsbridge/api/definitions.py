@@ -57,7 +57,7 @@ class Definitions(Base):
         job = parse_job({"command": command, **keys})
         problems = _proved(values.job_name(name), job)
         with self._editing() as (home, host):
-            job = as_here(job, host)
+            job = _keeping_project(host, name, as_here(job, host))
             if not replace:
                 _refuse_loss(host, name, job)
             return _define(home, host, name, job, problems, reason)
@@ -242,10 +242,20 @@ def _own_job(host: Host, name: str) -> Job:
     return job
 
 
+def _replaced(host: Host, name: str, job: Definition) -> list[Definition]:
+    rows = stored.rows_named([name])
+    return [old.definition for old in rows if old.host in (host.name, job.host) or old.defined_by == host.name]
+
+
+def _keeping_project(host: Host, name: str, job: Definition) -> Definition:
+    for old in _replaced(host, name, job):
+        job = job.with_keys(project=job.project or old.project)
+    return job
+
+
 def _refuse_loss(host: Host, name: str, job: Definition) -> None:
-    for old in stored.rows_named([name]):
-        is_replaced = old.host in (host.name, job.host) or old.defined_by == host.name
-        if is_replaced and (lost := edits.lost_keys(old.definition, job)):
+    for old in _replaced(host, name, job):
+        if lost := edits.lost_keys(old, job):
             raise InvalidInput(
                 f"{name} exists, and would lose: {', '.join(lost)}; "
                 f"change some keys with `tsbridge set {name}`, or replace them all with --replace"

@@ -7,7 +7,7 @@ from typing import Self
 
 from tsbridge.errors import InvalidInput, Unavailable
 from tsbridge.jobs import values
-from tsbridge.jobs.keys import Written, key
+from tsbridge.jobs.keys import Shared, key
 from tsbridge.text import printable, read_text, seconds
 
 HIDDEN = "<secret>"  # stands for a URL in `export`; `apply` keeps the stored one
@@ -56,7 +56,7 @@ def _http_url(value: object) -> str:
 
 
 @dataclass(frozen=True)
-class _WithUrls(Written):
+class _WithUrls(Shared):
     def anchored(self, folder: str) -> Self:
         """Make the paths of its files absolute, so that they mean the same to every process."""
         paths = {name: str(path) for name, path in self.written.items() if name.endswith("_file")}
@@ -84,7 +84,7 @@ class Settings(_WithUrls):
 
 def parse_channel(value: object) -> Channel:
     written = Channel.check(value)
-    values.exactly_one(written, *(name for name in Channel.declared() if name != "mail_from"))
+    values.exactly_one(written, *(name for name in Channel.declared() if name not in ("mail_from", "project")))
     values.require("mail" in written or "mail_from" not in written, "has `mail_from`, which needs `mail`")
     return Channel.load(written)
 

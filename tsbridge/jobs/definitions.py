@@ -88,6 +88,9 @@ class Definition(Written):
         on=On.JOB | On.ONE_OFF,
         option=Option("TEXT", "What it is for. Alerts and `show` repeat it."),
     )
+    project: str | None = key(
+        None, values.short_name, on=On.JOB, option=Option("NAME", "Only this project's file may replace or prune it.")
+    )
     only_if: str | list[str] | None = key(
         None, values.command, option=Option("COMMAND", "Runs first. If it exits with 1, the run is skipped.")
     )

@@ -41,6 +41,8 @@ class Document:
     channels: Mapping[str, Channel] = field(default_factory=dict)
     jobs: Mapping[str, Definition] = field(default_factory=dict)
     removed_jobs: tuple[str, ...] = ()  # no file can say this, but `remove` does
+    is_file: bool = False  # a command changes a definition whoever's it is, but a file does not
+    project: str | None = None  # a file's
 
     def entries(self, section: Section) -> Mapping[str, Written]:
         """By name. The settings are one entry, with an empty name."""
@@ -80,6 +82,10 @@ def refuse(problems: Iterable[Problem]) -> None:
         raise Refused(fatal)
 
 
+def projects_of(table: Written) -> set[str]:
+    return set(map(str, values.as_tuple(table.written.get("project", []))))
+
+
 def needs(job: Definition) -> Iterator[tuple[Section, str]]:
     """The channels, queues and jobs that a job names."""
     for channel in job.channels or ():
@@ -110,14 +116,20 @@ class _Reader:
         self.folder = folder
         self.problems: list[Problem] = []
         self.defaults: Table = {}
+        self.project: str | None = None
 
     def document(self) -> Document:
-        known = [*Section, "defaults"]
+        known = [*Section, "defaults", "project"]
         strangers = [name for name in self.tables if name not in known]
         self.problems += [Problem(unknown("key", name, known)) for name in strangers[:MOST_PROBLEMS]]
+        if "project" in self.tables:
+            with self._noting(), values.at("project"):
+                self.project = values.short_name(self.tables["project"])
         settings = Settings()
         with self._noting(), values.at(Section.SETTINGS):
             settings = parse_settings(self.tables.get(Section.SETTINGS, {})).anchored(self.folder)
+            if settings.written:
+                settings = self._in_project(settings)
         with self._noting(), values.at("defaults"):
             self.defaults = self._defaults()
         return Document(
@@ -125,7 +137,16 @@ class _Reader:
             queues=self._section(Section.QUEUES, values.short_name, parse_queue),
             channels=self._section(Section.CHANNELS, values.short_name, self._channel),
             jobs=self._section(Section.JOBS, values.job_name, self._job),
+            is_file=True,
+            project=self.project,
         )
+
+    def _in_project(self, table: W) -> W:
+        """A definition may name its project itself, as in what `export` prints."""
+        if not projects_of(table):
+            return table.with_keys(project=self.project) if self.project else table
+        values.require(self.project in (None, *projects_of(table)), f"its `project` is not the file's, {self.project}")
+        return table
 
     @contextmanager
     def _noting(self, job: str | None = None) -> Iterator[None]:
@@ -147,7 +168,7 @@ class _Reader:
             with self._noting(name if section == Section.JOBS else None), values.at(section):
                 check_name(name)
                 with values.at(name):
-                    parsed[name] = parse_one(table)
+                    parsed[name] = self._in_project(parse_one(table))
         return parsed
 
     def _defaults(self) -> Table:

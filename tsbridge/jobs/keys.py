@@ -97,3 +97,10 @@ class Written:
         """A copy with other written values, which are not checked. None removes a key."""
         merged = {**self.written, **changes}
         return self.load({name: value for name, value in merged.items() if value is not None})
+
+
+@dataclass(frozen=True)
+class Shared(Written):
+    """A table that several projects may define alike."""
+
+    project: str | list[str] | None = key(None, values.one_or_list_of(values.short_name))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs import values
-from tsbridge.jobs.keys import Written, key
+from tsbridge.jobs.keys import Shared, key
 from tsbridge.jobs.sbatch import check_option
 from tsbridge.text import UNITS, quoted
 
@@ -39,7 +39,7 @@ def _load_rates(written: str | list[str]) -> tuple[Rate, ...]:
 
 
 @dataclass(frozen=True)
-class QueueDefinition(Written):
+class QueueDefinition(Shared):
     slots: int = key(1, values.integer(1, 10_000))
     rate: tuple[Rate, ...] = key((), values.one_or_list_of(_check_rate), _load_rates)
     engine: str = key("ts", values.choice("ts", "slurm"))

@@ -12,6 +12,7 @@ from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.jobs_file import Document, Problem, Section, needs
 from tsbridge.jobs.keys import Written
 from tsbridge.jobs.queues import QueueDefinition
+from tsbridge.setup import projects
 from tsbridge.setup.stored import rows_named, stored, stored_around
 from tsbridge.states import ACTIVE, UNFINISHED, Waits
 
@@ -69,9 +70,14 @@ def _compare(me: str, document: Document, prune: bool, edits: dict[str, Edits], 
     before = {host: _with_default_queue(each) for host, each in before.items()}
     problems: list[Problem] = []
     document = _revealed(document, before[me], problems)
-    kept = _with_default_queue(Document()) if prune else before[me]
+    kept = _with_default_queue(projects.left_by_prune(before[me], document.project)) if prune else before[me]
+    if document.settings.written and not prune:
+        document = replace(document, settings=_settings_after(kept.settings, document.settings))
+    if document.is_file:
+        document = projects.claimed(document, before[me], problems)
+        problems += [problem for each in before.values() for problem in projects.taken_jobs(document.jobs, each.jobs)]
     mine = Document(
-        settings=_settings_after(kept.settings, document.settings),
+        settings=document.settings if document.settings.written else kept.settings,
         queues={**kept.queues, **document.queues},
         channels={**kept.channels, **document.channels},
         jobs=_edited(kept.jobs, edits[me]),
@@ -90,7 +96,7 @@ def _with_default_queue(document: Document) -> Document:
 
 def _settings_after(kept: Settings, given: Settings) -> Settings:
     """A URL takes the place of its file, and a file that of its URL."""
-    changes: dict[str, object] = {}
+    changes: dict[str, object] = {"project": None}
     for key in SECRET_KEYS:
         if key in given.written or f"{key}_file" in given.written:
             changes |= {key: None, f"{key}_file": None}

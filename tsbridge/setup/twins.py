@@ -17,12 +17,14 @@ def problems(me: str, document: Document, prune: bool) -> list[Problem]:
     for name, job in document.jobs.items():
         if job.has_schedule:
             scheduled[job.host or me][name] = job
-    if prune:
-        scheduled.pop(me, None)
     found = []
     for host, jobs in scheduled.items():
-        removal = "--prune" if host == me else "`tsbridge remove`"
-        for old, new in _renamed(stored(host).jobs, jobs, document):
+        existing = stored(host).jobs
+        for old, new in _renamed(existing, jobs, document):
+            can_be_pruned = host == me and existing[old].project == document.project
+            if prune and can_be_pruned:
+                continue
+            removal = "--prune" if can_be_pruned else "`tsbridge remove`"
             message = (
                 f"jobs.{new}: it does the same at the same times as {old}, which the file lacks, so both would run; "
                 f"keep the history with `tsbridge rename {old} {new}`, or drop {old} with {removal}"
@@ -35,7 +37,8 @@ def _renamed(
     existing: Mapping[str, Definition], scheduled: Mapping[str, Definition], document: Document
 ) -> Iterator[tuple[str, str]]:
     """Each old name, with its new one."""
-    lacked = {_identity(job): name for name, job in existing.items() if job.enabled and name not in document.jobs}
+    ours = {name: job for name, job in existing.items() if job.project in (None, document.project)}
+    lacked = {_identity(job): name for name, job in ours.items() if job.enabled and name not in document.jobs}
     for name, job in scheduled.items():
         if name not in existing and (old := lacked.get(_identity(job))):
             yield old, name

@@ -1,0 +1,98 @@
+"""Several jobs files on one host."""
+
+import tomllib
+
+import pytest
+
+from tsbridge.errors import InvalidInput
+
+SHARED = '[settings]\nkeep_logs = "9d"\n[queues.mail]\nslots = 2\n[channels.ops]\ncommand = "cat"\n'
+
+
+def file(project, *jobs, rest=""):
+    head = f'project = "{project}"\n' if project else ""
+    return head + rest + "".join(f'[jobs.{name}]\ncommand = "echo {name}"\n' for name in jobs)
+
+
+def changes(rig, text, prune=True):
+    return [f"{each.action} {each.name or each.section}" for each in rig.api.apply_text(text, prune=prune).changes]
+
+
+def projects(rig, section):
+    return {name: each.get("project") for name, each in tomllib.loads(rig.api.export()).get(section, {}).items()}
+
+
+def test_each_file_prunes_only_its_own(site):
+    files = [file("billing", "a", "b", rest=SHARED), file("shop", "c"), file(None, "d")]
+    for text in files:
+        site.apply(text, "--prune")
+    for text in files:
+        assert site.apply(text, "--prune").stdout == ""
+    assert site.apply(site.cli("export").stdout, "--prune").stdout == ""
+    assert site.apply(file(None, "e"), "--prune").stdout.splitlines() == ["- job d", "+ job e"]
+    pruned = site.apply(file("billing", "a"), "--prune").stdout.splitlines()
+    assert pruned[1:] == ["- queue mail", "- channel ops", "- job b"] and pruned[0].startswith("~ settings")
+    assert "tsbridge set a --project shop" in site.apply(file("shop", "a", "c"), code=2).stderr
+    site.cli("set", "a", "--project", "shop")
+    assert site.apply(file("shop", "a", "c"), "--prune").stdout == ""
+
+
+@pytest.mark.parametrize("other", ["shop", None])
+@pytest.mark.parametrize("prune", [True, False])
+@pytest.mark.parametrize(
+    "rest",
+    [
+        '[jobs.a]\ncommand = "echo a"\n',
+        '[jobs.a]\ncommand = "echo a"\nhost = "elsewhere"\n',
+        "[queues.mail]\nslots = 3\n",
+        '[channels.ops]\ncommand = "tac"\n',
+        '[settings]\nkeep_logs = "1d"\n',
+    ],
+)
+def test_no_other_file_replaces_a_definition(rig, other, prune, rest):
+    changes(rig, file("billing", "a", rest=SHARED))
+    before = rig.api.export()
+    assert not rig.api.check_text(file(other, rest=rest), prune=prune).ok
+    with pytest.raises(InvalidInput, match="the project billing"):
+        changes(rig, file(other, rest=rest), prune)
+    assert rig.api.export() == before
+
+
+def test_what_is_defined_alike_stays_until_the_last_project_drops_it(rig):
+    files = [file("billing", "a", rest=SHARED), file("shop", "b", rest=SHARED), file(None, "c", rest=SHARED)]
+    for text in files:
+        changes(rig, text)
+    for text in [*files, rig.api.export()]:
+        assert changes(rig, text) == changes(rig, text, prune=False) == []
+    assert projects(rig, "queues") == {"mail": ["billing", "shop"]}
+    changes(rig, file("billing", "a"))
+    assert projects(rig, "channels") == {"ops": "shop"}
+    assert changes(rig, file("shop", "b")) == ["changed settings", "removed mail", "removed ops"]
+
+
+def test_a_project_adopts_what_is_nobodys_and_commands_keep_it(rig):
+    changes(rig, file(None, "a", "b", "c", rest=SHARED))
+    changes(rig, file("billing", "a", "b", rest=SHARED))
+    rig.api.rename("a", "z")
+    rig.api.set("z", timeout="1h")
+    rig.api.define("b", "false")
+    rig.api.set_slots("mail", 5)
+    assert projects(rig, "jobs") == {"z": "billing", "b": "billing", "c": None}
+    assert projects(rig, "queues") == {"mail": "billing"}
+    rig.api.remove("b")
+    assert changes(rig, file("shop", "b")) == ["added b"]
+
+
+def test_a_rename_that_prune_would_miss_is_refused(rig):
+    job = '[jobs.%s]\ncron = "@daily"\ncommand = "bill"\n'
+    changes(rig, job % "old")
+    with pytest.raises(InvalidInput, match="rename old new"):
+        changes(rig, file("billing", rest=job % "new"))
+
+
+@pytest.mark.parametrize(
+    "text", ["project = 1", 'project = ""', 'project = "a b"', 'project = "a"\n[queues.q]\nproject = "b"']
+)
+def test_a_bad_project_is_refused(rig, text):
+    with pytest.raises(InvalidInput, match="project"):
+        rig.api.apply_text(text)
