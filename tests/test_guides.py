@@ -1,0 +1,243 @@
+"""Follows the README, the first hour and each guide, with the files and commands that the page itself shows."""
+
+import json
+import re
+import subprocess
+import sys
+import tarfile
+import time
+
+import pytest
+import yaml
+from harness import COMMAND, PATIENCE, ROOT, until
+
+pytestmark = pytest.mark.installed
+DAY = 24 * 3600
+
+
+class Reader:
+    """Saves a page's files, which are the blocks that begin with their name, and types its commands.
+
+    The page's system folders are moved into the site's, and its jobs find the site's stand-in programs first.
+    """
+
+    def __init__(self, site, page):
+        self.site = site
+        (site.dir / "srv").mkdir()
+        site.program("sendmail", f'cat > "{site.dir}/mail.$$" && mv "{site.dir}/mail.$$" "{site.dir}/$$.eml"')
+        text = re.sub(r"/(srv|opt|var/lib)/", rf"{site.dir}/\1/", (ROOT / page).read_text())
+        self.blocks = []
+        for language, block in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
+            if language == "toml":
+                block += f'\n[defaults.env]\nPATH = "{site.env["PATH"]}"\n'
+            if name := re.match(r"# (\S+)\n", block):
+                (site.dir / name[1]).write_text(block)
+            else:
+                self.blocks.append(block)
+
+    def block(self, words):
+        (found,) = (block for block in self.blocks if words in block)
+        return found
+
+    def shell(self, script, code=0):
+        done = subprocess.run(
+            ["sh", "-ec", script],
+            cwd=self.site.dir,
+            env=self.site.env,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=PATIENCE,
+        )
+        assert done.returncode == code, done.stdout
+        return done.stdout
+
+    def type(self, words, code=0):
+        """Run the block that has these words."""
+        return self.shell(self.block(words), code)
+
+    def replay(self, words):
+        """Run the commands of the transcript that has these words, and find each line that it shows."""
+        lines = self.block(words).splitlines()
+        printed = self.shell("\n".join(["set +e", *(line[2:] for line in lines if line.startswith("$ "))]))
+        for line in lines:
+            if not line.startswith("$ "):
+                assert general(line) in map(general, printed.splitlines()), printed
+
+    def mails(self):
+        return [path.read_text() for path in self.site.dir.glob("*.eml")]
+
+
+def general(line):
+    """Without what depends on the host and the moment."""
+    line = re.sub(r"/[^' ]*(?=/bin/)|(?<=HOME=')[^']*|(?<= on )[\w.-]+|\d+s ago|today|tomorrow", "", line)
+    return " ".join(line.split())
+
+
+@pytest.fixture
+def read(make_site):
+    return lambda page: Reader(make_site(), page)
+
+
+def test_the_readme(read):
+    reader = read("README.md")
+    reader.site.tick()
+    reader.replay("$ tsbridge init")
+    assert (reader.site.dir / "hosts.bak").exists()
+
+
+def test_the_first_hour(read):
+    reader = read("docs/first-hour.md")
+    reader.type("tsbridge init")
+    reader.type("tsbridge apply")
+    assert len(reader.mails()) == 1
+
+    reader.replay("$ tsbridge run")
+    until(lambda: len(reader.mails()) == 2)
+    (alert,) = (mail for mail in reader.mails() if "Cannot stat" in mail)
+    assert general(reader.block("Subject:")) in map(general, alert.splitlines())
+    assert "To: ada@example.org" in alert
+
+    reader.type("tsbridge retry")
+    until(lambda: any("recovered" in mail for mail in reader.mails()))
+    reader.shell(reader.site.crontab.read_text().partition("* * * * * ")[2])
+    reader.replay("$ tsbridge status")
+
+
+def test_a_cold_backup(read):
+    reader = read("docs/guides/cold-backup.md")
+    site = reader.site
+    site.program("systemctl", f'echo "$1" >> "{site.dir}/calls"')
+    site.program("rsync", f'echo copy >> "{site.dir}/calls"; cp -a "$2." "$3"')
+    reader.type("tsbridge apply", code=1)  # there is nothing to copy yet
+    assert site.lines("calls") == ["stop", "copy", "start"]
+
+    (site.dir / "var/lib/postgresql").mkdir(parents=True)
+    (site.dir / "var/lib/postgresql/table").write_text("rows")
+    assert "No such file" in reader.type("tsbridge resume")
+    assert site.lines("calls") == ["stop", "copy", "start"] * 2
+    assert site.lines("srv/backup/table") == ["rows"]
+    reader.type("tsbridge apply")
+
+
+def test_an_inbox_and_a_report(read):
+    reader = read("docs/guides/inbox-and-report.md")
+    site = reader.site
+    site.program("psql", f'cd "{site.dir}"; if [ "$2" = --csv ]; then cp orders "$6"; else cat >> orders; fi')
+    (site.dir / "srv/inbox").mkdir()
+    site.cli("apply", "jobs.toml", shift=-DAY)  # so that a report is due
+    reader.type("tsbridge apply")
+    site.tick()
+    assert "load" in reader.type("tsbridge show")
+    assert site.state("report") == "pending"
+
+    (site.dir / "srv/inbox/late one.csv").write_text("tea,2\n")
+    site.tick()
+    site.tick(at=time.time() + 61)
+    assert site.wait("report").state == "succeeded"
+    assert site.lines("srv/report.csv") == ["tea,2"]
+
+
+def test_a_step_for_each_customer(read):
+    reader = read("docs/guides/each-customer.md")
+    site = reader.site
+    site.program("psql", "echo ada; echo bob; echo cyd")
+    note = f'echo "$1" | tee -a "{site.dir}/rendered"'
+    site.program("render-invoice", f'{note}; [ "$1" != bob ]')
+    reader.type("tsbridge apply", code=1)
+    assert not (site.dir / "srv/invoices.tgz").exists()
+
+    site.program("render-invoice", note)
+    assert "bob" in reader.type("tsbridge resume")
+    assert sorted(site.lines("rendered")) == ["ada", "bob", "bob", "cyd"]
+    with tarfile.open(site.dir / "srv/invoices.tgz") as packed:
+        assert sorted(packed.getnames()) == [".", "./ada.pdf", "./bob.pdf", "./cyd.pdf"]
+
+
+def test_mail_at_a_rate(read):
+    reader = read("docs/guides/mail-at-a-rate.md")
+    site = reader.site
+    reader.type("tsbridge queue")
+    site.cli("pause", "--queue", "mail")
+    sign_ups = "import welcome; [welcome.send_welcome(f'user{n}@example.org') for n in [0, *range(12)]]"
+    reader.shell(f'{sys.executable} -c "{sign_ups}"')
+    site.cli("unpause", "--queue", "mail")
+    site.drain()
+    addresses = [re.search(r"To: (.*)", mail)[1] for mail in reader.mails()]
+    assert sorted(addresses) == sorted(f"user{n}@example.org" for n in range(12))
+    assert "1000/h" in site.api.export()
+
+
+def test_ansible(read):
+    """Ansible is not here: the playbook's commands are run, on what its other tasks would have installed."""
+    reader = read("docs/guides/ansible.md")
+    site = reader.site
+    (site.dir / "opt/tsbridge/bin").mkdir(parents=True)
+    (site.dir / "opt/tsbridge/bin/tsbridge").symlink_to(COMMAND)
+    deployed = site.dir / "opt/billing.toml"
+    deployed.write_text((site.dir / "billing.toml").read_text())
+    _, play = yaml.safe_load((site.dir / "deploy.yml").read_text())
+    init, apply = (task["ansible.builtin.command"] for task in play["tasks"])
+
+    def deploy():
+        reader.shell(init)
+        return json.loads(reader.shell(f"{apply} 2>/dev/null"))["changed"]
+
+    reader.type("tsbridge check")
+    assert deploy() is True
+    site.apply('[jobs.other]\ncommand = "true"', "--prune")
+    assert deploy() is False
+    deployed.write_text(deployed.read_text().replace("reminders", "letters"))
+    assert deploy() is True
+    assert sorted(re.findall(r"^\[jobs\.(\w+)\]", site.api.export(), re.MULTILINE)) == ["letters", "other"]
+
+
+def test_memory_and_niceness(read):
+    reader = read("docs/guides/memory-and-niceness.md")
+    reader.site.program("reindex-site", "ulimit -v; nice; ionice")
+    assert "memory" in reader.type("tsbridge apply").lower()
+    assert reader.site.api.output("reindex") == b"2097152\n19\nidle\n"
+
+
+def test_a_container(read):
+    """No container is made: its command runs here, and a stop is the end of all its processes."""
+    reader = read("docs/guides/container.md")
+    site = reader.site
+    (site.dir / "srv/uploads").mkdir()
+    jobs = site.dir / "jobs.toml"
+    jobs.write_text(re.sub(r"webhook = .*", f"command = 'cat >> {site.dir}/alerts'", jobs.read_text()))
+    image = dict(line.split(" ", 1) for line in site.lines("Dockerfile"))
+
+    def start():
+        return subprocess.Popen(json.loads(image["CMD"]), cwd=site.dir, env=site.env)
+
+    container = start()
+    until(lambda: any(process.name() == "sleep" for process in site.processes()))
+    reader.shell(image["HEALTHCHECK"].removeprefix("CMD "))
+    site.cli("run", "tidy", "--wait")
+    cut_off = site.block()
+    site.reboot()
+    container.wait()
+
+    container = start()
+    site.reach(cut_off, "lost")
+    until(lambda: "lost" in "".join(site.lines("alerts")))
+    assert site.runs("tidy")[0].state == "succeeded"
+    assert not site.crontab.exists()
+    site.reboot()
+    container.wait()
+
+
+def test_i_got_an_alert(read):
+    reader = read("docs/guides/got-an-alert.md")
+    site = reader.site
+    site.tick()
+    site.listen()
+    reader.type("tsbridge add")
+    until(lambda: [alert["job"] for alert in site.alerts()] == ["prices"])
+    assert "No such file" in reader.type("tsbridge show")
+    site.cli("status", "--check", code=1)
+    reader.type("tsbridge ack")
+    site.cli("status", "--check")
+    reader.type("tsbridge retry")
+    assert site.lines("published.csv") == ["tea,3.50"]
