@@ -15,12 +15,13 @@ from tsbridge.cli import app
 from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.keys import On
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+GUIDES = sorted((ROOT / "docs/guides").glob("*.md"))
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), *GUIDES]
 GROUP = typer.main.get_command(app.build())
 
 
-def blocks(language):
-    return [block for page in PAGES for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
+def blocks(language, pages=PAGES):
+    return [block for page in pages for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
 
 
 def reference():
@@ -64,7 +65,9 @@ def test_jobs_files_are_valid(rig, block):
 
 
 def test_python_runs(site):
-    subprocess.run([sys.executable, "-c", "\n".join(blocks("python"))], env=site.env, cwd=site.dir, check=True)
+    """The guides' programs are run by test_guides.py."""
+    program = "\n".join(blocks("python", [page for page in PAGES if page not in GUIDES]))
+    subprocess.run([sys.executable, "-c", program], env=site.env, cwd=site.dir, check=True)
     assert site.api.output("greet") == b"hello you\n"
 
 

@@ -151,13 +151,16 @@ def test_a_step_for_each_customer(read):
     assert "bob" in reader.type("tsbridge resume")
     assert sorted(site.lines("rendered")) == ["ada", "bob", "bob", "cyd"]
     with tarfile.open(site.dir / "srv/invoices.tgz") as packed:
-        assert sorted(packed.getnames()) == [".", "./ada.pdf", "./bob.pdf", "./cyd.pdf"]
+        assert sorted(packed.getnames()) == ["ada.pdf", "bob.pdf", "cyd.pdf"]
 
 
 def test_mail_at_a_rate(read):
     reader = read("docs/guides/mail-at-a-rate.md")
     site = reader.site
     reader.type("tsbridge queue")
+    reader.shell(f"{sys.executable} -m pytest test_welcome.py")
+    assert site.runs() == []
+
     site.cli("pause", "--queue", "mail")
     sign_ups = "import welcome; [welcome.send_welcome(f'user{n}@example.org') for n in [0, *range(12)]]"
     reader.shell(f'{sys.executable} -c "{sign_ups}"')
