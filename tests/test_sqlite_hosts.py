@@ -18,14 +18,17 @@ def test_values_beyond_the_limit_of_variables_arrive_unchanged(rig):
         assert list(db.execute_sql(f"SELECT {', '.join('?' * len(values))}", values).fetchone()) == values
 
 
-def test_more_runs_than_variables_are_listed_retried_and_awaited(rig):
-    api = rig.api
-    ids = list(api.submit_many(["true"] * 1500, batch="many", at="+1h"))
-    api.cancel_many(runs=ids[1::5])
-    api.cancel_many(batch="many")
+def test_more_runs_than_variables_are_listed_retried_and_awaited(site):
+    api = site.api
+    ids = list(api.submit_many([f"test -e {site.dir}/mended"] * 1500, batch="many", at="+1h"))
+    scattered = ids[::3] + ids[1::3]
+    api.cancel_many(scattered)
+    assert api.wait_all(scattered, timeout=60) == sorted(scattered)
     assert len(list(api.history(since="1h", limit=0))) == 1500
-    api.retry_many(batch="many")
-    assert len(api.ids(batch="many", state="pending")) == 1500
+    (site.dir / "mended").touch()
+    assert len(api.retry_many(batch="many")) == 1000
+    api.cancel_many(ids[2::3])
+    assert api.wait_all(batch="many", timeout=120) == ids[2::3]
 
 
 @pytest.fixture
