@@ -29,7 +29,7 @@ def test_items_stay_text_and_hand_files_on(any_site):
     steps = {
         "day": "echo DAY=monday >> $TSBRIDGE_OUTPUT",
         "render": {"for_each": lister, "command": render, "after": "day"},
-        "merge": {"command": 'cat "$TSBRIDGE_SCRATCH"/* > merged', "after": "render"},
+        "merge": {"command": 'cd "$TSBRIDGE_SCRATCH"; cat $(ls -A) > "$OLDPWD/merged"', "after": "render"},
     }
     site.define("invoices", steps=steps)
     assert site.wait(site.api.run("invoices")).state == "succeeded"

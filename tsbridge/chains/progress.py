@@ -7,6 +7,8 @@ from enum import StrEnum
 CONDITION_STEP = "(only_if)"
 OPERATOR = "the operator"
 
+LISTS = ".lists"  # added to the path of a scratch directory, it gives that of its lists of items
+
 
 @dataclass(frozen=True)
 class ChainPlan:

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from peewee import chunked
 
+from tsbridge.chains.progress import LISTS
 from tsbridge.db.models import Attempt
 from tsbridge.db.statements import tuples
 from tsbridge.runner import processes, tickets
@@ -38,7 +39,7 @@ def clear_logs(home: str, before: float, now: float) -> None:
 def clear_scratch(home: str, before: float, in_use: Collection[str]) -> None:
     needed = set(map(os.path.basename, in_use))
     for name in _older(f"{home}/scratch", before):
-        if name not in needed:
+        if name.removesuffix(LISTS) not in needed:
             _remove(f"{home}/scratch/{name}")
 
 

@@ -12,6 +12,7 @@ LONGEST_ITEM = 100_000  # a variable cannot be much longer
 class ItemWriter:
     def __init__(self, path: str, secrets: frozenset[str]) -> None:
         self._path = path
+        os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
         self._file = open(path, "wb", opener=records.private)  # noqa: SIM115
         self._all_secrets = {os.fsencode(secret): secret for secret in secrets}
         self._rest = b""  # of a line that has yet to end

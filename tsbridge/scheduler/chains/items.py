@@ -11,7 +11,7 @@ from itertools import islice
 
 from peewee import chunked
 
-from tsbridge.chains.progress import ChainPlan, ItemList, StepCause
+from tsbridge.chains.progress import LISTS, ChainPlan, ItemList, StepCause
 from tsbridge.db import tuned
 from tsbridge.db.models import Batch, Run
 from tsbridge.db.reads import run_with_id, steps_of
@@ -43,7 +43,7 @@ def begin(cycle: Cycle, run: Run, plan: ChainPlan) -> None:
         _open_batch(cycle, run, items)
         carry_on(cycle, run)
         return
-    items = ItemList(f"{plan.scratch}/.list-{run.id}", name)
+    items = ItemList(f"{plan.scratch}{LISTS}/{run.id}", name)
     transitions.start_chain(run, cycle.now, plan=plan, items=items, expires_at=None)
     child = _child(cycle, run, run.definition.of_list())
     child.precedence = run.precedence

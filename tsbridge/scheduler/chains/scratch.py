@@ -4,6 +4,7 @@ import os
 import shutil
 from contextlib import suppress
 
+from tsbridge.chains.progress import LISTS
 from tsbridge.db.models import Run
 from tsbridge.scheduler.context import Cycle
 from tsbridge.states import State
@@ -11,7 +12,8 @@ from tsbridge.states import State
 
 def clear_after(cycle: Cycle, run: Run, state: State) -> None:
     if run.parent is None and run.plan and run.plan.scratch:
-        cycle.afterwards(_clear, run.plan.scratch, state in (State.SUCCEEDED, State.SKIPPED))
+        for path in (run.plan.scratch, run.plan.scratch + LISTS):
+            cycle.afterwards(_clear, path, state in (State.SUCCEEDED, State.SKIPPED))
 
 
 def _clear(path: str, is_done: bool) -> None:
