@@ -317,7 +317,8 @@ def test_a_file_that_would_not_fit_in_memory_is_refused(make_site):
 def test_the_table_of_keys_is_complete():
     section = (ROOT / "docs/jobs.md").read_text().partition("## Job keys")[2].partition("\n## ")[0]
     first_cells = [line.split("|")[1] for line in section.splitlines() if line.startswith("| `")]
-    documented = [name.strip(" `") for cell in first_cells for name in cell.split(",")]
+    elsewhere = [line.partition("): ")[2] for line in section.splitlines() if line.startswith("- [")]
+    documented = [name.strip(" `") for cell in first_cells + elsewhere for name in cell.split(",")]
     assert sorted(documented) == sorted(name for name, key in Definition.declared().items() if key.on & On.JOB)
 
 
