@@ -166,3 +166,19 @@ def test_the_batch_of_a_list_can_be_read_but_is_changed_through_its_run(rig):
     for call in (rig.api.cancel_many, rig.api.retry_many, rig.api.wait_all):
         with pytest.raises(tsbridge.InvalidInput, match=f"give its run, {run}"):
             call(batch=f"job#{run}")
+
+
+def test_a_resume_of_a_resume_repeats_no_success_after_old_runs_were_pruned(rig):
+    rig.api.define("job", "true", **EACH)
+    run = rig.api.run("job")
+    give_list(rig, "a", "b")
+    for expected in ("ab", "b", "b", "b"):
+        seen = ""
+        while running := items(rig):
+            name, item = min(running.items())
+            rig.finish(item, int(name == "b"))
+            seen += name
+        assert seen == expected
+        rig.advance(60)
+        rig.api.prune(older_than="1s")
+        run = rig.api.resume(run)

@@ -50,7 +50,7 @@ class _Pruner:
         self._host = host.name
         self._give_up = give_up
         self._oldest_kept_success = cache(self._find_oldest_kept_success)
-        self._unfinished = list(Run.select(Run.id, Run.state, Run.plan, Run.items).where(*self._has_work_under_way()))
+        self._unfinished = list(Run.select(Run.id, Run.state, Run.plan).where(*self._has_work_under_way()))
         self._spared = set(_with_steps(self._runs_to_spare()))
         self.logs = 0
         self.runs = 0
@@ -80,17 +80,14 @@ class _Pruner:
         return Run.state << UNFINISHED, has_begun, Run.host == self._host
 
     def _runs_to_spare(self) -> list[int]:
-        """Each job's latest run and latest failure, what is running, and what a resume is going to read."""
+        """Each job's latest run and latest failure, what is running, and the runs that any of these resume."""
         ids = [run.id for run in self._unfinished]
-        ids += [run.plan.resumes for run in self._unfinished if run.plan and run.plan.resumes]
-        earlier_lists = {number for run in self._unfinished if run.items for number in run.items.resumes}
-        ids += [top for top, _ in _outermost(earlier_lists).values()]
         for stats in JobStats.select(JobStats.last, JobStats.last_failure).where(JobStats.host == self._host):
             if stats.last:
                 ids.append(stats.last.run)
             if stats.last_failure:
                 ids.append(stats.last_failure)
-        return ids
+        return list(_with_resumed(ids))
 
     def _pages(self, query: Any, indexed: Any, unique: Any) -> Iterator[list[tuple[Any, ...]]]:
         """A query's rows, which must begin with these two columns, in the order of the first one's index."""
@@ -196,6 +193,15 @@ class _Pruner:
         """A due time that no tick has dealt with is yet to be judged by them."""
         earliest_due = Job.select(fn.MIN(Job.next_due)).where(Job.host == self._host).scalar()
         Hold.delete().where(Hold.until < min(before, earliest_due or before), Hold.host == self._host).execute()
+
+
+def _with_resumed(ids: list[int]) -> Iterator[int]:
+    """Only the earlier runs tell a further resume which items have succeeded."""
+    while ids:
+        yield from ids
+        parts = chunked(ids, ROWS_AT_ONCE)
+        runs = [run for part in parts for run in Run.select(Run.id, Run.plan).where(Run.id << part)]
+        ids = [run.plan.resumes for run in runs if run.plan and run.plan.resumes]
 
 
 def _with_steps(ids: list[int]) -> Iterator[int]:
