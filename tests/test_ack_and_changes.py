@@ -88,3 +88,15 @@ def test_a_refusal_is_not_recorded_and_old_records_go(rig):
     rig.advance(366 * DAY)
     rig.tick()
     assert rig.api.changes() == []
+
+
+def test_a_stale_job_does_not_recover_by_being_renamed(rig):
+    rig.api.define("old", "true", stale_after="1h")
+    rig.advance(2 * 3600)
+    rig.tick()
+    rig.api.rename("old", "new")
+    rig.tick()
+    assert kinds(rig) == ["overdue"]
+    rig.finish(rig.api.run("new"))
+    rig.tick()
+    assert kinds(rig) == ["overdue", "recovery"]

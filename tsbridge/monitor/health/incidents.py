@@ -41,7 +41,9 @@ def _continued_by(found: Overdue, ended: list[Incident]) -> Incident | None:
     for incident in ended:
         is_same_run = found.run is not None and found.run.id == incident.run
         is_aftermath = found.cause.startswith(CROWDED) and found.queue == incident.queue
-        if is_same_run or is_aftermath:
+        kind = incident.cause.partition(" ")[0]
+        is_renamed = found.cause == f"{kind} {incident.job}"
+        if is_same_run or is_aftermath or is_renamed:
             return incident
     return None
 
