@@ -7,6 +7,7 @@ from chain_driver import written
 from harness import until
 
 import tsbridge
+from tsbridge.db.models import Run
 from tsbridge.runner import tickets
 
 EACH = {"for_each": "list"}
@@ -182,3 +183,17 @@ def test_a_resume_of_a_resume_repeats_no_success_after_old_runs_were_pruned(rig)
         rig.advance(60)
         rig.api.prune(older_than="1s")
         run = rig.api.resume(run)
+
+
+def test_a_resume_that_cannot_know_what_succeeded_repeats_nothing(rig):
+    rig.api.define("job", "true", **EACH, parallel=1)
+    first = rig.api.run("job")
+    give_list(rig, "a", "b")
+    rig.finish(items(rig)["a"])
+    rig.finish(items(rig)["b"], 1)
+    second = rig.api.resume(first)
+    rig.finish(items(rig)["b"], 1)
+    with rig.session():  # as retention does, where a later run of the job has other values
+        Run.delete().where((Run.id == first) | (Run.parent == first)).execute()
+    third = rig.api.resume(second)
+    assert (items(rig), "no longer in the history" in rig.api.get(third).reason) == ({}, True)

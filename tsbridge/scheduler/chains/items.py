@@ -38,6 +38,10 @@ def begin(cycle: Cycle, run: Run, plan: ChainPlan) -> None:
     earlier = _resumed(run)
     if earlier and earlier.items:
         kept = earlier.items
+        if not all(map(run_with_id, kept.resumes)):
+            reason = "the items of a run that it resumes are no longer in the history; use `retry`"
+            transitions.finish(cycle, run, Outcome(State.FAILED, cycle.now, reason=reason))
+            return
         items = ItemList(kept.path, name, kept.size, resumes=[*kept.resumes, earlier.id])
         transitions.start_chain(run, cycle.now, plan=plan, items=items, secrets=earlier.secrets, expires_at=None)
         _open_batch(cycle, run, items)
