@@ -6,7 +6,9 @@ import subprocess
 import sys
 import tarfile
 import time
+from contextlib import suppress
 
+import psutil
 import pytest
 import yaml
 from harness import COMMAND, PATIENCE, ROOT, until
@@ -214,8 +216,12 @@ def test_a_container(read):
     def start():
         return subprocess.Popen(json.loads(image["CMD"]), cwd=site.dir, env=site.env)
 
+    def has_ticked():
+        with suppress(psutil.NoSuchProcess):
+            return any(process.name() == "sleep" for process in site.processes())
+
     container = start()
-    until(lambda: any(process.name() == "sleep" for process in site.processes()))
+    until(has_ticked)
     reader.shell(image["HEALTHCHECK"].removeprefix("CMD "))
     site.cli("run", "tidy", "--wait")
     cut_off = site.block()
