@@ -346,3 +346,14 @@ def test_a_failed_back_fill_says_which_due_time_it_was_for(rig):
     rig.api.backfill("job", "2026-02-03", "2026-02-03")
     rig.finish(rig.running()[0], 1)
     assert ["Due:        2026-02-03 12:00:00" in alert["body"] for alert in rig.alerts()] == [True]
+
+
+def test_a_recovery_that_waited_for_a_silence_names_the_success(rig):
+    rig.api.define("job", "true")
+    rig.finish(rig.api.run("job"), 1)
+    rig.api.silence(duration="1h")
+    rig.finish(success := rig.api.run("job"))
+    rig.api.cancel(rig.api.run("job"))
+    rig.drain()
+    rig.tick(rig.now + 7200)
+    assert [(alert["kind"], alert["run"]) for alert in rig.alerts()][1:] == [("recovery", success)]

@@ -138,7 +138,9 @@ def review(ledger: Ledger, stats: JobStats) -> None:
         ledger.tell_of(stats.last_failure, kind, streak.failures)
     else:
         _set_streak(stats, Streak())
-        ledger.tell_of(stats.last.run if stats.last else None, AlertKind.RECOVERY, streak.unreported)
+        of_job = Run.select(Run.id).where(Run.job == stats.subject, Run.host == stats.host)
+        success = of_job.where(Run.state == State.SUCCEEDED).order_by(Run.id.desc()).limit(1).scalar()
+        ledger.tell_of(success, AlertKind.RECOVERY, streak.unreported)
 
 
 def _set_streak(stats: JobStats, streak: Streak) -> None:
