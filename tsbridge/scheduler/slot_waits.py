@@ -24,10 +24,13 @@ def note(cycle: Cycle) -> None:
 def _note_queue(queue: Queue, running: list[int], in_line: list[int], now: float) -> None:
     """The run that has had its slot longest is named. It replaces another cause once it is most of the wait."""
     ready = tuned.READY_IDS.tuples(host=queue.host, queue=queue.name, has_command=True, limit=MOST_NOTED)
-    for ids in chunked([*in_line, *(number for (number,) in ready)], IDS_AT_ONCE):
-        holder = Run.select().where(Run.id << running).order_by(Run.started_at).get()
-        since = holder.started_at or now
-        is_most_of_wait = Run.due_at > since - (now - since)
-        is_news = Run.waited_behind.is_null() | (Run.waited_behind != holder.id)
-        is_cause = Run.waited_for.is_null() | (is_most_of_wait & is_news)
+    waiting = [*in_line, *(number for (number,) in ready)]
+    if not waiting:
+        return
+    holder = Run.select().where(Run.id << running).order_by(Run.started_at).get()
+    since = holder.started_at or now
+    is_most_of_wait = Run.due_at > since - (now - since)
+    is_news = Run.waited_behind.is_null() | (Run.waited_behind != holder.id)
+    is_cause = Run.waited_for.is_null() | (is_most_of_wait & is_news)
+    for ids in chunked(waiting, IDS_AT_ONCE):
         transitions.note_wait(f"a slot in {queue.name}", holder, Run.id << ids, is_cause)

@@ -67,7 +67,12 @@ def load(
 
 
 def _as_act(actor: Actor, each: Change, now: float) -> Act:
-    action = "add" if each.old is None else "remove" if each.new is None else "change"
+    if each.old is None:
+        action = "add"
+    elif each.new is None:
+        action = "remove"
+    else:
+        action = "change"
     old, new = ({} if table is None else table.written for table in (each.old, each.new))
     job = each.name if each.section == Section.JOBS else None
     what = f"{each.section.noun} {each.name}" if each.name else str(each.section)
