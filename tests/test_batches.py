@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 from harness import COMMAND
 
-from tsbridge import InvalidInput, NotFound, Unavailable, WaitTimeout
+from tsbridge import InvalidInput, NotFound, Unavailable, WaitTimeout, sizes
 from tsbridge.db import batches
 from tsbridge.db.access import open_home
 from tsbridge.db.models import LongList
@@ -268,7 +268,7 @@ def test_an_open_batch_says_how_far_it_is(rig):
 
 @pytest.fixture
 def small_parts(monkeypatch):
-    monkeypatch.setattr(long_lists, "PART", 3)
+    monkeypatch.setattr(sizes, "RUNS_IN_BULK", 3)
 
 
 def test_a_long_list_starts_only_when_it_is_whole(rig, small_parts):

@@ -125,7 +125,7 @@ def test_a_step_that_waits_for_a_paused_job_goes_on_when_that_is_removed(driver)
 
 def test_overlapping_chains_do_not_all_begin_at_once(rig, monkeypatch):
     rig.api.define("chain", steps={"a": "true"}, rules=line("a"), overlap="allow")
-    monkeypatch.setattr("tsbridge.scheduler.blockers.MOST_CHAINS", 10)
+    monkeypatch.setattr("tsbridge.sizes.CHAINS_OF_A_JOB", 10)
     for _ in range(20):
         rig.api.run("chain")
     rig.cycle()

@@ -5,10 +5,10 @@ from datetime import UTC, datetime
 
 import pytest
 
+from tsbridge import sizes
 from tsbridge.db.models import Run
 from tsbridge.errors import InvalidInput, NotFound
 from tsbridge.jobs.definitions import Definition
-from tsbridge.setup import rename
 
 OUTER = 'jobs.outer.steps = { first = "true", second = { job = "old", after = "first" } }'
 
@@ -163,7 +163,7 @@ def test_one_job_is_changed_without_reading_the_others(rig, monkeypatch):
 
 
 def test_rename_keeps_the_history_the_failures_the_holds_and_the_next_due_time(rig, monkeypatch):
-    monkeypatch.setattr(rename, "RUNS_AT_ONCE", 2)
+    monkeypatch.setattr(sizes, "RUNS_IN_BULK", 2)
     rig.api.define("old", "true", every="90m")
     runs = [run_once(rig, "old", code) for code in (0, 0, 0, 0, 1)]
     rig.api.pause("old")

@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from tsbridge import sizes
 from tsbridge.db import retention
 from tsbridge.db.fields import db
 from tsbridge.db.models import Attempt, Batch, Hold
@@ -15,7 +16,7 @@ CHAIN = {"steps": {"a": "true", "b": {"command": "true", "after": ["a"]}}}
 @pytest.fixture(autouse=True)
 def small_numbers(monkeypatch):
     monkeypatch.setattr(retention, "SUCCESSES_KEPT", 3)
-    monkeypatch.setattr(retention, "ROWS_AT_ONCE", 2)
+    monkeypatch.setattr(sizes, "PRUNED_AT_ONCE", 2)
 
 
 def ran(rig, run, code=0, output=b"said"):

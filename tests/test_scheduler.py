@@ -7,10 +7,11 @@ from contextlib import closing
 import pytest
 from rig import FakeSpooler
 
+from tsbridge import sizes
 from tsbridge.db import connection, migrations
 from tsbridge.db.models import Host, Run
 from tsbridge.jobs.definitions import parse_one_off
-from tsbridge.scheduler import commands, idle, stops, transitions
+from tsbridge.scheduler import commands, idle, transitions
 from tsbridge.states import State
 
 HOUR = 3600
@@ -137,11 +138,11 @@ def test_of_two_chains_that_wait_for_each_other_one_ends_as_stalled(rig):
 
 def test_very_many_runs_pass_their_deadline_in_short_transactions(rig):
     rig.api.pause(queue="default")
-    ids = rig.api.submit_many(["true"] * (2 * stops.MOST_AT_ONCE + 1), deadline="1m")
+    ids = rig.api.submit_many(["true"] * (2 * sizes.RUNS_ONE_BY_ONE + 1), deadline="1m")
     rig.advance(61)
     result = rig.scheduler.run_cycle()
     with rig.session():
-        assert Run.select().where(Run.state == State.MISSED).count() == stops.MOST_AT_ONCE
+        assert Run.select().where(Run.state == State.MISSED).count() == sizes.RUNS_ONE_BY_ONE
     assert (result.has_more, result.is_clearing) == (True, True)
     rig.cycle()
     assert [run.state for run in rig.runs()] == ["missed"] * len(ids)

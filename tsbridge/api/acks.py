@@ -2,6 +2,7 @@
 
 from peewee import chunked
 
+from tsbridge import sizes
 from tsbridge.api.base import Base, Which
 from tsbridge.api.filters import Filters, select_some
 from tsbridge.db import locks, lookup
@@ -16,8 +17,6 @@ from tsbridge.monitor.alerts import of_jobs, of_one_offs
 from tsbridge.states import FAILURES
 from tsbridge.text import some_ids
 
-PART = 10_000  # runs in one transaction, for which other writers must wait
-
 
 class Acks(Base):
     def ack(self, run: Which | None = None, *, batch: str | None = None, reason: str | None = None) -> list[int]:
@@ -30,7 +29,7 @@ class Acks(Base):
             if run is None:
                 chosen = select_some(host, now, None, Filters(batch=batch)).among(FAILURES)
                 ids = chosen.matching(Run.acked_by.is_null(), Run.retried_as.is_null())
-                for part in chunked(ids, PART):
+                for part in chunked(ids, sizes.RUNS_IN_BULK):
                     with locks.all_hosts():
                         _ack_one_offs(str(chosen.host), part, actor, now)
                 return ids
@@ -83,6 +82,6 @@ def _ack_one_offs(host: str, ids: list[int], actor: Actor, now: float) -> None:
 
 
 def _sign(ids: list[int], actor: Actor, now: float) -> None:
-    for part in chunked(ids, PART):
+    for part in chunked(ids, sizes.RUNS_IN_BULK):
         Run.update(acked_by=actor.signature).where(with_ids(part)).execute()
         actor.record_runs(now, "ack", part)

@@ -6,13 +6,14 @@ from itertools import islice, takewhile
 
 from peewee import chunked
 
+from tsbridge import sizes
 from tsbridge.api.base import Base
 from tsbridge.db import lookup
 from tsbridge.db.acts import Actor
 from tsbridge.db.fields import db
 from tsbridge.db.holes import open_holes
 from tsbridge.db.models import Job, Run
-from tsbridge.db.statements import ROWS_AT_ONCE, insert, tuples
+from tsbridge.db.statements import insert, tuples
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs import timing, triggers, values
 from tsbridge.scheduler import new_runs, transitions
@@ -45,7 +46,7 @@ class Backfills(Base):
             covered = {} if again else _covered(job, times)
             made = {}
             wanted = [] if dry_run else [time for time in times if time not in covered]
-            for part in chunked(wanted, ROWS_AT_ONCE):
+            for part in chunked(wanted, sizes.ROWS_AT_ONCE):
                 with db.atomic():  # Short transactions keep nobody else waiting.
                     for due in part:
                         made[due] = insert(_new_run(job, due, home.now())).id

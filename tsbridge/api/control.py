@@ -7,6 +7,7 @@ from typing import Unpack
 
 from peewee import Expression, chunked
 
+from tsbridge import sizes
 from tsbridge.api.base import Base, Which
 from tsbridge.api.filters import Filters, select_some
 from tsbridge.db import locks, lookup
@@ -20,7 +21,6 @@ from tsbridge.scheduler import stops, transitions
 from tsbridge.states import UNFINISHED, State
 from tsbridge.text import local, seconds
 
-PART = 10_000  # cancels in one transaction, for which other writers must wait
 PAUSES = (HoldKind.JOB, HoldKind.QUEUE, HoldKind.ALL)
 
 
@@ -69,7 +69,7 @@ class Control(Base):
     def _cancel(self, ids: Sequence[int], cleanup: bool, actor: Actor) -> None:
         """Once this has returned, none of this host's runs among them will start. The cycle of its host ends each."""
         try:
-            for part in chunked(ids, PART):
+            for part in chunked(ids, sizes.RUNS_IN_BULK):
                 with self._opened() as (home, _), locks.all_hosts():
                     Run.update(cancelled_by=actor.signature).where(with_ids(part), Run.ended_at.is_null()).execute()
                     actor.record_runs(home.now(), "cancel", part, [] if cleanup else ["without clean-up"])

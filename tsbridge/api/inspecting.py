@@ -8,6 +8,7 @@ from typing import Unpack
 
 from peewee import Expression
 
+from tsbridge import sizes
 from tsbridge.api import streams, watching
 from tsbridge.api.base import Base, Which
 from tsbridge.api.filters import BesideJob, Filters, refuse_items, select
@@ -29,7 +30,6 @@ from tsbridge.text import seconds
 
 Timeout = float | str | None  # seconds, or a duration
 SUMMARY_SINCE = "7d"
-PAGE = 1000
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class Inspecting(Base):
                 if len(page) < size:
                     break
                 rest = query.where(Run.id < page[-1].id)
-                size = min(4 * size, PAGE)
+                size = min(4 * size, sizes.ROWS_AT_ONCE)
 
     def summary(
         self,

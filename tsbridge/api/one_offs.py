@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 
 from peewee import chunked
 
+from tsbridge import sizes
 from tsbridge.db import batches, lookup, tuned
 from tsbridge.db.fields import db
 from tsbridge.db.models import Run
-from tsbridge.db.selection import IDS_AT_ONCE
 from tsbridge.db.statements import insert, insert_all
 
 
@@ -22,7 +22,7 @@ def holders_of_keys(runs: Iterable[Run]) -> dict[str, Run]:
     hashes = [run.key_hash for run in runs if run.key_hash]
     if len(hashes) > 1:
         columns = Run.select(Run.id, Run.open_key)
-        holders = [run for part in chunked(hashes, IDS_AT_ONCE) for run in columns.where(Run.open_key << part)]
+        holders = [run for part in chunked(hashes, sizes.IDS_AT_ONCE) for run in columns.where(Run.open_key << part)]
     else:
         holders = tuned.HOLDER_OF_KEY.rows(hash=hashes[0]) if hashes else []
     return {str(holder.open_key): holder for holder in holders}

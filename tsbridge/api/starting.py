@@ -6,6 +6,7 @@ from typing import Unpack
 
 from peewee import chunked
 
+from tsbridge import sizes
 from tsbridge.api import one_offs
 from tsbridge.api.base import Base, Which
 from tsbridge.api.filters import Filters, select_some
@@ -23,8 +24,6 @@ from tsbridge.scheduler import new_runs
 from tsbridge.setup.differences import differences
 from tsbridge.states import FAILURES, Origin, State
 from tsbridge.text import unknown
-
-PART = 250  # retries in one transaction, for which other writers must wait
 
 _MAY_BE_RETRIED = (Run.retried_as.is_null(), Run.step.is_null(), Run.origin != Origin.BY_HAND)
 
@@ -108,7 +107,7 @@ class Starting(Base):
             ids = selection.among(states).matching(*_MAY_BE_RETRIED)
         retries = _Retries(are_named=runs is not None, dry_run=dry_run, actor=Actor(reason))
         try:
-            for part in chunked(ids, PART):
+            for part in chunked(ids, sizes.RETRIES_AT_ONCE):
                 with self._opened(), locks.all_hosts():
                     retries.make(part, home.now())
         finally:

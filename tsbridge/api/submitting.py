@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from peewee import chunked
 
-from tsbridge import forks
+from tsbridge import forks, sizes
 from tsbridge.api import one_offs
 from tsbridge.api.base import Base, Command, When, as_here
 from tsbridge.db import batches, locks, lookup
@@ -81,7 +81,7 @@ class Submitting(Base):
         entries = _entries(commands, keys)
         with self._opened() as (home, host):
             like = _one_off(host, shared, at, batch, home.now())
-        if len(entries) > long_lists.PART:
+        if len(entries) > sizes.RUNS_IN_BULK:
             return self._store_in_parts(like, entries, progress or (lambda count: None))
         with self._changing() as (home, _), locks.one_host(like.host):
             if entries:
@@ -100,7 +100,7 @@ class Submitting(Base):
         transitions.hold_for_list(like)
         ids: list[int] = []
         try:
-            for part in chunked(entries, long_lists.PART):
+            for part in chunked(entries, sizes.RUNS_IN_BULK):
                 runs = _runs(like, part)
                 for position, run in enumerate(runs, first + len(ids)):
                     run.position = position

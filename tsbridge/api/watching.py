@@ -7,10 +7,11 @@ from typing import Self, TypeVar, TypeVarTuple
 
 from peewee import chunked
 
+from tsbridge import sizes
 from tsbridge.api.base import Base
 from tsbridge.db.fields import db
 from tsbridge.db.models import Run
-from tsbridge.db.selection import IDS_AT_ONCE, with_ids
+from tsbridge.db.selection import with_ids
 from tsbridge.errors import Unavailable, WaitTimeout
 from tsbridge.home import Home
 from tsbridge.reports import endless
@@ -141,7 +142,7 @@ class _Awaited:
         if self._follows_retries:
             ended |= self.failed
         columns = Run.select(Run.id, Run.state, Run.skipped_by, Run.retried_as)
-        parts = chunked(sorted(ended), IDS_AT_ONCE)
+        parts = chunked(sorted(ended), sizes.IDS_AT_ONCE)
         rows = [row for part in parts for row in db.execute(columns.where(with_ids(part)))]
         self.failed |= ended  # also one that has been pruned, since nothing is known of it
         replaced = set()

@@ -7,13 +7,13 @@ from contextlib import suppress
 
 from peewee import chunked
 
+from tsbridge import sizes
 from tsbridge.chains.progress import LISTS
 from tsbridge.db.models import Attempt
 from tsbridge.db.statements import tuples
 from tsbridge.runner import processes, tickets
 
 LEAST_AGE = 3600.0  # a younger file may be about to get its row, its ticket or its receipt
-NAMES_AT_ONCE = 500
 
 
 def clear_output(home: str, now: float) -> None:
@@ -30,7 +30,7 @@ def clear_output(home: str, now: float) -> None:
 def clear_logs(home: str, before: float, now: float) -> None:
     """Those that no attempt names. A ticket goes only after its attempt is stored, so the tickets are read first."""
     old = _unclaimed(home, _older(f"{home}/logs", min(before, now - LEAST_AGE)))
-    for names in chunked(old, NAMES_AT_ONCE):
+    for names in chunked(old, sizes.NAMES_AT_ONCE):
         named = {log for (log,) in tuples(Attempt.select(Attempt.log).where(Attempt.log << names))}
         for name in set(names) - named:
             _remove(f"{home}/logs/{name}")

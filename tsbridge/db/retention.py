@@ -8,6 +8,7 @@ from typing import Any
 
 from peewee import Case, chunked, fn
 
+from tsbridge import sizes
 from tsbridge.db import batches, leftovers, locks
 from tsbridge.db.alert_models import Alert, JobStats
 from tsbridge.db.dialects import Sqlite
@@ -19,7 +20,6 @@ from tsbridge.jobs.channels import Settings
 from tsbridge.runner import records
 from tsbridge.states import UNFINISHED, State
 
-ROWS_AT_ONCE = 200
 SUCCESSES_KEPT = 100  # of each job, whatever their age
 HOLDS_KEPT_FOR = 90 * 86400.0
 ACTS_KEPT_FOR = 365 * 86400.0
@@ -91,7 +91,7 @@ class _Pruner:
 
     def _pages(self, query: Any, indexed: Any, unique: Any) -> Iterator[list[tuple[Any, ...]]]:
         """A query's rows, which must begin with these two columns, in the order of the first one's index."""
-        query = query.order_by(indexed, unique).limit(ROWS_AT_ONCE)
+        query = query.order_by(indexed, unique).limit(sizes.PRUNED_AT_ONCE)
         page = tuples(query)
         while page:
             yield page
@@ -153,7 +153,7 @@ class _Pruner:
         for page in self._pages(old, Run.ended_at, Run.id):
             runs = [run for _, run in page if run not in spared]
             # Steps go before their chains, so that an interruption leaves none without its chain.
-            for ids in chunked(reversed(list(_with_steps(runs))), ROWS_AT_ONCE):
+            for ids in chunked(reversed(list(_with_steps(runs))), sizes.PRUNED_AT_ONCE):
                 self._delete(ids)
             self.runs += len(runs)
 
@@ -170,7 +170,7 @@ class _Pruner:
         old = Alert.select(Alert.id).where(
             Alert.next_try.is_null(), Alert.created_at < before, Alert.host == self._host
         )
-        for ids in chunked((number for (number,) in tuples(old)), ROWS_AT_ONCE):
+        for ids in chunked((number for (number,) in tuples(old)), sizes.PRUNED_AT_ONCE):
             Alert.delete().where(Alert.id << ids).execute()
 
     def _forget_acts(self, before: float) -> None:
@@ -186,7 +186,7 @@ class _Pruner:
         is_empty = (Batch.touched_at < before) & ~fn.EXISTS(runs) & ~fn.EXISTS(lists)
         # They are looked for first, since a DELETE would keep other writers out while it searches.
         found = tuples(Batch.select(Batch.id).where(is_empty, Batch.host == self._host))
-        for ids in chunked((number for (number,) in found), ROWS_AT_ONCE):
+        for ids in chunked((number for (number,) in found), sizes.PRUNED_AT_ONCE):
             Batch.delete().where(Batch.id << ids, Batch.touched_at < before).execute()
 
     def _forget_holds(self, before: float) -> None:
@@ -199,7 +199,7 @@ def _with_resumed(ids: list[int]) -> Iterator[int]:
     """Only the earlier runs tell a further resume which items have succeeded."""
     while ids:
         yield from ids
-        parts = chunked(ids, ROWS_AT_ONCE)
+        parts = chunked(ids, sizes.PRUNED_AT_ONCE)
         runs = [run for part in parts for run in Run.select(Run.id, Run.plan).where(Run.id << part)]
         ids = [run.plan.resumes for run in runs if run.plan and run.plan.resumes]
 
@@ -207,7 +207,7 @@ def _with_resumed(ids: list[int]) -> Iterator[int]:
 def _with_steps(ids: list[int]) -> Iterator[int]:
     while ids:
         yield from ids
-        parts = chunked(ids, ROWS_AT_ONCE)
+        parts = chunked(ids, sizes.PRUNED_AT_ONCE)
         ids = [step for part in parts for (step,) in tuples(Run.select(Run.id).where(Run.parent << part))]
 
 

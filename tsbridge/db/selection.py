@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from peewee import Case, Expression, Field, Select, chunked, fn
 
+from tsbridge import sizes
 from tsbridge.db import lookup
 from tsbridge.db.dialects import MariaDb, Sqlite
 from tsbridge.db.fields import db
@@ -15,7 +16,6 @@ from tsbridge.jobs.values import short_name
 from tsbridge.states import UNFINISHED, Origin, SkippedBy, State
 from tsbridge.text import unknown
 
-IDS_AT_ONCE = 2000
 NO_ID = 1 << 62  # higher than any
 
 
@@ -46,7 +46,7 @@ class Selection:
         if self.ids is None:
             yield shared if self.is_of_items else [*shared, self._id_range(), Run.step.is_null()]
             return
-        for ids in chunked(sorted(set(self.ids), reverse=True), IDS_AT_ONCE):
+        for ids in chunked(sorted(set(self.ids), reverse=True), sizes.IDS_AT_ONCE):
             yield [*shared, with_ids(ids)]
 
     def _conditions(self) -> list[Expression]:
@@ -141,8 +141,8 @@ def _not_ended_by(since: float) -> list[Expression]:
     """A few runs are named by id. Of many, the lowest id spares a search of all that is older."""
     recent = (Run.state << UNFINISHED, Run.ended_at >= since)  # in this order, a run that ends meanwhile is found
     unfinished, ended = (Run.select(Run.id).where(condition) for condition in recent)
-    ids = [number for (number,) in db.execute(ended.union_all(unfinished).limit(IDS_AT_ONCE))]
-    if len(ids) < IDS_AT_ONCE:
+    ids = [number for (number,) in db.execute(ended.union_all(unfinished).limit(sizes.IDS_AT_ONCE))]
+    if len(ids) < sizes.IDS_AT_ONCE:
         return [Run.id << ids]
     # Adding 0 keeps an index from being used.
     lowest = [Run.select(fn.MIN(Run.id + 0)).where(condition).scalar() for condition in recent]

@@ -12,11 +12,10 @@ from typing import Any, Generic, TypeVar
 
 import peewee
 
+from tsbridge import sizes
 from tsbridge.db.fields import Row, db
 
 R = TypeVar("R", bound=Row)
-ROWS_AT_ONCE = 1000
-UPDATES_AT_ONCE = 100
 LONGEST_UPDATE = 1_000_000  # the characters of text in one statement
 
 
@@ -141,7 +140,7 @@ def insert(row: R) -> R:
 def insert_all(rows: Iterable[Row]) -> None:
     """Store new rows of one table, in order. They do not learn their ids."""
     remaining = iter(rows)
-    while part := list(islice(remaining, ROWS_AT_ONCE)):
+    while part := list(islice(remaining, sizes.ROWS_AT_ONCE)):
         table = type(part[0])
         names = _columns_of(part)
         _execute_many(_insert_sql(table, names, _dialect(), False), _stored_values(table, names, part))
@@ -160,8 +159,8 @@ def save_all(rows: Sequence[Row], *names: str) -> None:
         return
     table = type(rows[0])
     sql, order = _update_sql(table, names, _dialect())
-    for first in range(0, len(rows), UPDATES_AT_ONCE):
-        part = _stored_values(table, order, rows[first : first + UPDATES_AT_ONCE])
+    for first in range(0, len(rows), sizes.UPDATES_AT_ONCE):
+        part = _stored_values(table, order, rows[first : first + sizes.UPDATES_AT_ONCE])
         if _is_worth_joining(part):
             _update_together(table, order, part)
         else:

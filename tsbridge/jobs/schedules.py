@@ -3,11 +3,10 @@
 import math
 from itertools import islice
 
-from tsbridge import text
+from tsbridge import sizes, text
 from tsbridge.jobs import timing, triggers, windows
 from tsbridge.jobs.definitions import CatchUp, Definition
 
-MOST_WAITING = 100  # due times of one job, which is also the most that catch up
 MINUTES_OF_A_WEEK = 7 * 24 * 60
 ON_TIME = 120  # how late a tick may be before `catch_up = "none"` takes it for downtime
 
@@ -31,7 +30,7 @@ def jitter_of(host: str, job: str, definition: Definition) -> float:
 def catch_up(policy: CatchUp, due: list[float], now: float) -> list[float]:
     """Which of the due times that have elapsed still get a run."""
     if policy == CatchUp.ALL:
-        return due[-MOST_WAITING:]
+        return due[-sizes.WAITING_DUE_TIMES :]
     if policy == CatchUp.LATEST:
         return due[-1:]
     return [time for time in due[-1:] if now - time < ON_TIME]

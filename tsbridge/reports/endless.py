@@ -16,11 +16,12 @@ from typing import NamedTuple
 
 from peewee import chunked, fn
 
+from tsbridge import sizes
 from tsbridge.db import locks, lookup
 from tsbridge.db.fields import db
 from tsbridge.db.models import KeptSlot, Run
 from tsbridge.db.reads import chains_around, queues_of, run_with_id, steps_of
-from tsbridge.db.selection import IDS_AT_ONCE, with_ids
+from tsbridge.db.selection import with_ids
 from tsbridge.db.statements import tuples
 from tsbridge.errors import InvalidInput
 from tsbridge.home import Home
@@ -149,7 +150,7 @@ def _kept_by(runs: Collection[Run]) -> set[Need]:
 
 def _needs_of_all(home: Home, ids: Collection[int]) -> set[Need]:
     runs: list[Run] = []
-    for part in chunked(sorted(set(ids)), IDS_AT_ONCE):
+    for part in chunked(sorted(set(ids)), sizes.IDS_AT_ONCE):
         # Of the pending runs of one job and queue, one stands for all.
         pending = Run.select(fn.MIN(Run.id)).where(with_ids(part), Run.state == State.PENDING, Run.stop.is_null())
         firsts = [number for (number,) in tuples(pending.group_by(Run.host, Run.queue, Run.job, Run.batch))]

@@ -6,9 +6,9 @@ from datetime import datetime
 
 from peewee import chunked
 
+from tsbridge import sizes
 from tsbridge.db.models import Attempt, Run
 from tsbridge.db.reads import steps_of
-from tsbridge.db.selection import IDS_AT_ONCE
 from tsbridge.jobs.definitions import command_line
 from tsbridge.reports.items import ItemsInfo, items_info
 from tsbridge.states import Origin, SkippedBy, State, exit_status, is_done, result_in_words
@@ -104,7 +104,7 @@ class RunInfo:
 def infos(runs: Sequence[Run]) -> list[RunInfo]:
     chains = {run.id: run for run in runs if run.definition.is_chain}
     steps: dict[int, dict[str | None, Run]] = {number: {} for number in chains}
-    for ids in chunked(chains, IDS_AT_ONCE):
+    for ids in chunked(chains, sizes.IDS_AT_ONCE):
         for step in Run.select().where(Run.parent << ids, Run.position.is_null()):
             if step.parent is not None and step.parent_attempt == chains[step.parent].attempt:
                 steps[step.parent][step.step] = step

@@ -10,10 +10,10 @@ from enum import StrEnum
 from functools import cache, partial
 from itertools import count
 
+from tsbridge import sizes
 from tsbridge.db.models import Run
 from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.queues import QueueDefinition
-from tsbridge.jobs.schedules import MOST_WAITING
 from tsbridge.scheduler import blockers, order, overlap
 from tsbridge.scheduler.blockers import Blocker, Progress
 from tsbridge.scheduler.view import StoredView
@@ -246,13 +246,13 @@ class _Playback:
             self._plan(run.expires_at, self._miss, work)
         task = work.tasks[0] if run.has_command else None
         self._unseen.append(_Waiting(work, run, task, task.times if task else 1))
-        if len(earlier) > MOST_WAITING:
+        if len(earlier) > sizes.WAITING_DUE_TIMES:
             self._drop_oldest_of_pile(earlier)
 
     def _drop_oldest_of_pile(self, of_job: list[Work]) -> None:
         pile = [work for work in of_job if work.run.origin == Origin.SCHEDULE and work.run.state != State.RUNNING]
         pending = [work for work in pile if work.run.state == State.PENDING]
-        for work in pending[: max(0, len(pile) - MOST_WAITING)]:
+        for work in pending[: max(0, len(pile) - sizes.WAITING_DUE_TIMES)]:
             self._miss(work)
 
     def _miss(self, work: Work) -> None:

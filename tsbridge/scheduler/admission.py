@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from tsbridge import sizes
 from tsbridge.db import tuned
 from tsbridge.db.models import Queue, Run
 from tsbridge.scheduler import blockers, reservations, transitions
@@ -11,9 +12,6 @@ from tsbridge.scheduler.context import Cycle
 from tsbridge.scheduler.order import place_of
 from tsbridge.scheduler.transitions import Outcome
 from tsbridge.states import State, Waits
-
-PAGE = 40
-MOST_BLOCKED_AT_ONCE = 1000  # in one cycle, for which the database's other writers must wait
 
 
 def ready(cycle: Cycle, queue: Queue, has_command: bool, expected: int, has_slot: bool = True) -> Iterator[Run]:
@@ -49,11 +47,11 @@ def ready(cycle: Cycle, queue: Queue, has_command: bool, expected: int, has_slot
                     break  # that one may go before the rest of this page
         if is_last_page:
             return
-        expected = max(PAGE, min(2 * expected, MOST_BLOCKED_AT_ONCE))
+        expected = max(sizes.READY_PAGE, min(2 * expected, sizes.RUNS_ONE_BY_ONE))
 
 
 def _may_block_more(cycle: Cycle) -> bool:
-    if cycle.blocked < MOST_BLOCKED_AT_ONCE:
+    if cycle.blocked < sizes.RUNS_ONE_BY_ONE:
         return True
     cycle.has_more = True
     cycle.is_clearing = True

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from peewee import chunked
 
+from tsbridge import sizes
 from tsbridge.db import statements
 from tsbridge.db.access import open_home
 from tsbridge.db.fields import db
 from tsbridge.db.models import Job, Run, SeenFile
-from tsbridge.db.selection import IDS_AT_ONCE
 from tsbridge.home import Home
 from tsbridge.scheduler import folders, new_runs
 from tsbridge.scheduler.context import Cycle, Task
@@ -19,7 +19,6 @@ from tsbridge.scheduler.folders import Listing, Watch
 from tsbridge.states import FILE_VARIABLE, Origin
 from tsbridge.text import DAY, clip, printable
 
-PART = 2000  # in one transaction
 HUNG = "its folder has not answered since the last tick, as happens with a dead mount"
 
 
@@ -48,9 +47,9 @@ def look(home: Home) -> Iterator[Task]:
             yield partial(_note_mounts, job, listing.mounts)
         with open_home(home):
             gone, sightings = _compare(job, listing)
-        for rows in chunked(gone, 10 * PART):
+        for rows in chunked(gone, sizes.RUNS_IN_BULK):
             yield partial(_forget, rows)
-        for part in chunked(sightings, PART):
+        for part in chunked(sightings, sizes.FILES_AT_ONCE):
             yield partial(_record, job.id, listing.time, part)
 
 
@@ -89,7 +88,7 @@ def _note_mounts(job: Job, mounts: list[str], cycle: Cycle) -> None:
 
 
 def _forget(rows: list[int], cycle: Cycle) -> None:
-    for part in chunked(rows, IDS_AT_ONCE):
+    for part in chunked(rows, sizes.IDS_AT_ONCE):
         SeenFile.delete().where(SeenFile.id << part).execute()
 
 

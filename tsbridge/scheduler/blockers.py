@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Protocol
 
+from tsbridge import sizes
 from tsbridge.db.holds import Holds
 from tsbridge.db.models import Hold, Run
 from tsbridge.jobs import triggers, windows
@@ -17,7 +18,6 @@ from tsbridge.jobs.queues import QueueDefinition
 from tsbridge.states import ACTIVE, Origin, Precedence, SkippedBy, State, Waits
 from tsbridge.text import span, stamp, zone
 
-MOST_CHAINS = 100  # of one job at once, beyond the host's slots
 RATE_MARGIN = 0.02  # a command starts a moment after the time that is recorded
 
 
@@ -227,7 +227,7 @@ def _limit_of_overlap(run: Run, under_way: list[Run], view: View) -> Run | None:
     under_way = [other for other in under_way if other.waits != Waits.RETRY]
     most = math.inf
     if not run.has_command:  # a chain takes no slot, so it needs a limit of its own
-        most = MOST_CHAINS + sum(queue.slots for queue in view.queue_definitions.values())
+        most = sizes.CHAINS_OF_A_JOB + sum(queue.slots for queue in view.queue_definitions.values())
     elif run.origin == Origin.SCHEDULE:  # more could not run anyway, and a pile of them would go before all other work
         under_way = [other for other in under_way if other.origin == Origin.SCHEDULE]
         most = _queue(view, run.queue).slots

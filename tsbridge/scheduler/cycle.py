@@ -11,6 +11,7 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import islice
 
+from tsbridge import sizes
 from tsbridge.db import statements, tuned
 from tsbridge.db.access import open_home
 from tsbridge.db.dialects import is_deadlock
@@ -29,7 +30,6 @@ from tsbridge.scheduler.survey import Survey
 from tsbridge.scheduler.workers import Handover
 from tsbridge.states import ACTIVE
 
-CHAINS_AT_ONCE = 100
 LOCK_GAP = 0.003  # in which a tick or a command that waits for the cycle lock gets it
 MOST_FAULTS = 3  # for one run: it is cut off, failed, and then abandoned
 
@@ -165,7 +165,9 @@ def _move_chains_on(cycle: Cycle) -> bool:
 def _begin_chains(cycle: Cycle) -> bool:
     for queue in list(cycle.queues.values()):
         has_begun = False
-        for run in islice(admission.ready(cycle, queue, has_command=False, expected=CHAINS_AT_ONCE), CHAINS_AT_ONCE):
+        for run in islice(
+            admission.ready(cycle, queue, has_command=False, expected=sizes.CHAINS_AT_ONCE), sizes.CHAINS_AT_ONCE
+        ):
             with cycle.handling(run):
                 reservations.take(cycle, run)
                 driver.begin(cycle, run)

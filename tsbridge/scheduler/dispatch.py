@@ -9,6 +9,7 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 
+from tsbridge import sizes
 from tsbridge.db import tuned
 from tsbridge.db.models import Queue, Run
 from tsbridge.runner import tickets
@@ -22,14 +23,13 @@ from tsbridge.spoolers.protocol import Spooler
 from tsbridge.states import Origin, Precedence
 
 TICKET_SECONDS = 0.05  # of work on one ticket, which is the most that a power cut can lose
-MOST_ON_TICKET = 100
 
 
 class Pace:
     """How long each queue's latest one-offs took. A new process knows nothing, and begins with one on a ticket."""
 
     def __init__(self) -> None:
-        self._durations: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=MOST_ON_TICKET))
+        self._durations: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=sizes.RUNS_ON_A_TICKET))
 
     def learn(self, survey: Survey) -> None:
         for claimed in survey.claimed:
@@ -40,7 +40,7 @@ class Pace:
     def ticket_size(self, queue: str) -> int:
         durations = self._durations[queue]
         fitting = TICKET_SECONDS * len(durations) / max(sum(durations), 1e-6)
-        return max(1, min(int(fitting), 2 * len(durations), MOST_ON_TICKET))
+        return max(1, min(int(fitting), 2 * len(durations), sizes.RUNS_ON_A_TICKET))
 
 
 def dispatch(cycle: Cycle, queue: Queue, load: Load, pace: Pace) -> Handover:

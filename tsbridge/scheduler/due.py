@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from peewee import fn
 
+from tsbridge import sizes
 from tsbridge.db import tuned
 from tsbridge.db.alert_models import Alert
 from tsbridge.db.fields import Damaged
@@ -16,7 +17,6 @@ from tsbridge.db.models import Hold, Job, Run
 from tsbridge.db.statements import change, insert, insert_all, save_all, tuples
 from tsbridge.jobs import schedules, triggers
 from tsbridge.jobs.definitions import CatchUp
-from tsbridge.jobs.schedules import MOST_WAITING
 from tsbridge.jobs.triggers import Trigger
 from tsbridge.localtime import host_zone
 from tsbridge.runner import processes
@@ -29,7 +29,6 @@ from tsbridge.text import counted, span, stamp
 
 CLOCK_SLACK = 90  # a smaller step back is not worth an alert
 CLOCK_CORRECTION = 3 * 3600  # as for cron, a larger step back means that the clock was wrong before
-MOST_DROPPED_AT_ONCE = 1000
 TICK_MISSED = 90  # a longer time since the last tick means that one was left out
 ALL_JOBS = 1 << 30
 
@@ -208,13 +207,17 @@ def _row_to_join(job: Job, stretch: Excused) -> Run | None:
 
 def _drop_oldest_of_piles(cycle: Cycle) -> None:
     """A job that is slower than its period must not gather due times for ever."""
-    outcome = Outcome(State.MISSED, cycle.now, reason=f"{MOST_WAITING} later due times were waiting behind it")
+    outcome = Outcome(
+        State.MISSED, cycle.now, reason=f"{sizes.WAITING_DUE_TIMES} later due times were waiting behind it"
+    )
     scheduled = Run.host == cycle.host.name, Run.origin == Origin.SCHEDULE, Run.attempt == 1
     waiting = Run.select().where(Run.waits << list(Waits), *scheduled)
-    piles = waiting.select(Run.job, fn.COUNT(Run.id)).group_by(Run.job).having(fn.COUNT(Run.id) >= MOST_WAITING)
+    piles = (
+        waiting.select(Run.job, fn.COUNT(Run.id)).group_by(Run.job).having(fn.COUNT(Run.id) >= sizes.WAITING_DUE_TIMES)
+    )
     for job, pending in tuples(piles):
         queued = Run.select().where(Run.state == State.QUEUED, Run.waits.is_null(), Run.job == job, *scheduled).count()
-        too_many = min(pending + queued - MOST_WAITING, MOST_DROPPED_AT_ONCE)
+        too_many = min(pending + queued - sizes.WAITING_DUE_TIMES, sizes.RUNS_ONE_BY_ONE)
         oldest = waiting.where(Run.job == job).order_by(Run.id).limit(too_many)
         for run in list(oldest):
             transitions.finish(cycle, run, outcome)

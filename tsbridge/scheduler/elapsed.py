@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import date
 
+from tsbridge import sizes
 from tsbridge.db.holds import in_force
 from tsbridge.db.models import Hold
-from tsbridge.jobs.schedules import MOST_WAITING
 from tsbridge.jobs.triggers import Chunks, Trigger
 from tsbridge.states import SkippedBy
 
@@ -45,7 +45,7 @@ class Elapsed:
         if not self.count:
             self.first = times[0]
         self.count += len(times)
-        self.latest = (self.latest + times)[-MOST_WAITING:]
+        self.latest = (self.latest + times)[-sizes.WAITING_DUE_TIMES :]
 
     def excuse(self, time: float, holiday: date | None) -> None:
         if not self.excused or self.excused[-1].holiday != holiday:

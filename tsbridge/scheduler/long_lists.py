@@ -2,6 +2,7 @@
 
 from peewee import Expression, chunked
 
+from tsbridge import sizes
 from tsbridge.db import locks
 from tsbridge.db.access import open_home
 from tsbridge.db.fields import db
@@ -10,7 +11,6 @@ from tsbridge.home import Home
 from tsbridge.scheduler import transitions
 from tsbridge.states import State, Waits
 
-PART = 10_000  # runs in one transaction
 ABANDONED_AFTER = 300  # seconds without a sign of life from the process that stores a list
 
 
@@ -24,7 +24,7 @@ def settle(home: Home, number: int) -> None:
             return
         blocked = _blocked(record)
         ids = sorted(run for (run,) in db.execute(Run.select(Run.id).where(*blocked)))
-    for part in chunked(ids, PART):
+    for part in chunked(ids, sizes.RUNS_IN_BULK):
         these = (Run.id.between(part[0], part[-1]), *blocked)
         with open_home(home), locks.all_hosts():
             if record.is_whole:

@@ -2,14 +2,12 @@
 
 from peewee import chunked
 
+from tsbridge import sizes
 from tsbridge.db import tuned
 from tsbridge.db.models import Queue, Run
-from tsbridge.db.selection import IDS_AT_ONCE
 from tsbridge.scheduler import transitions
 from tsbridge.scheduler.context import Cycle
 from tsbridge.states import State
-
-MOST_NOTED = 1000  # at the head of a queue, since other writers must wait meanwhile
 
 
 def note(cycle: Cycle) -> None:
@@ -23,7 +21,7 @@ def note(cycle: Cycle) -> None:
 
 def _note_queue(queue: Queue, running: list[int], in_line: list[int], now: float) -> None:
     """The run that has had its slot longest is named. It replaces another cause once it is most of the wait."""
-    ready = tuned.READY_IDS.tuples(host=queue.host, queue=queue.name, has_command=True, limit=MOST_NOTED)
+    ready = tuned.READY_IDS.tuples(host=queue.host, queue=queue.name, has_command=True, limit=sizes.RUNS_ONE_BY_ONE)
     waiting = [*in_line, *(number for (number,) in ready)]
     if not waiting:
         return
@@ -32,5 +30,5 @@ def _note_queue(queue: Queue, running: list[int], in_line: list[int], now: float
     is_most_of_wait = Run.due_at > since - (now - since)
     is_news = Run.waited_behind.is_null() | (Run.waited_behind != holder.id)
     is_cause = Run.waited_for.is_null() | (is_most_of_wait & is_news)
-    for ids in chunked(waiting, IDS_AT_ONCE):
+    for ids in chunked(waiting, sizes.IDS_AT_ONCE):
         transitions.note_wait(f"a slot in {queue.name}", holder, Run.id << ids, is_cause)

@@ -2,6 +2,7 @@
 
 from peewee import Expression
 
+from tsbridge import sizes
 from tsbridge.db import locks, tuned
 from tsbridge.db.models import Run
 from tsbridge.home import Home
@@ -12,10 +13,6 @@ from tsbridge.scheduler.chains import driver
 from tsbridge.scheduler.context import Cycle
 from tsbridge.scheduler.transitions import Outcome
 from tsbridge.states import Origin, State, Waits
-
-# No transaction may keep the database's other writers waiting for long.
-MOST_AT_ONCE = 1000
-MOST_CANCELLED_AT_ONCE = 10_000
 
 
 class Stopper:
@@ -31,14 +28,14 @@ class Stopper:
         """Say whether there was anything new."""
         if self._is_full:
             return False
-        host, limit = self._cycle.host.name, len(self._seen) + MOST_AT_ONCE + 1
+        host, limit = self._cycle.host.name, len(self._seen) + sizes.RUNS_ONE_BY_ONE + 1
         found = tuned.TO_STOP.rows(host=host, now=self._cycle.now, limit=limit)
         found = self._cancel_one_offs(found, may_be_more=len(found) >= limit)
         ids = [number for number in dict.fromkeys(run.id for run in found) if number not in self._seen]
-        if len(ids) > MOST_AT_ONCE:
+        if len(ids) > sizes.RUNS_ONE_BY_ONE:
             self._is_full = True
         never_started = []
-        for number in ids[:MOST_AT_ONCE]:
+        for number in ids[: sizes.RUNS_ONE_BY_ONE]:
             self._seen.add(number)
             (run,) = tuned.RUN_BY_ID.rows(id=number)
             if run.state == State.PENDING:
@@ -56,9 +53,9 @@ class Stopper:
         ids = {run.id for run in found if _is_cancelled_one_off(run)}
         if not ids:
             return found
-        transitions.cancel_waiting_one_offs(self._cycle.host.name, min(ids), MOST_CANCELLED_AT_ONCE, self._cycle.now)
+        transitions.cancel_waiting_one_offs(self._cycle.host.name, min(ids), sizes.RUNS_IN_BULK, self._cycle.now)
         admission.look_again(self._cycle)  # they may have had locks
-        if may_be_more or max(ids) - min(ids) >= MOST_CANCELLED_AT_ONCE:
+        if may_be_more or max(ids) - min(ids) >= sizes.RUNS_IN_BULK:
             self._is_full = True
         return [run for run in found if run.id not in ids]
 

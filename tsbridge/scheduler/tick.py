@@ -1,5 +1,6 @@
 """What a tick does when there may be work: it makes due runs, recovers from what has died, and looks at health."""
 
+from tsbridge import sizes
 from tsbridge.db import retention, statements
 from tsbridge.db.access import open_home
 from tsbridge.db.fields import Damaged
@@ -13,10 +14,6 @@ from tsbridge.scheduler.context import Cycle, MakeSpooler, changing, spooler_of
 from tsbridge.scheduler.cycle import Scheduler
 from tsbridge.scheduler.idle import RETENTION_EVERY, TickResult
 from tsbridge.text import WEEK
-
-FIRST_BATCH = 50  # due jobs in the first cycle, which is small so that work starts at once
-BATCH = 2000
-MOST_CYCLES = 10  # what is left after these is for the background process
 
 
 def tick(home: Home, make_spooler: MakeSpooler = spooler_of) -> TickResult:
@@ -38,7 +35,7 @@ def _tick(home: Home, make_spooler: MakeSpooler) -> TickResult:
         result = scheduler.run_cycle(before=due_runs.go_on)
     for task in arrivals.look(home):
         result = scheduler.run_cycle(before=task)
-    for _ in range(MOST_CYCLES):
+    for _ in range(sizes.FOREGROUND_CYCLES):
         if result.has_more and not result.is_clearing:
             result = scheduler.run_cycle()
     if result.needs_wakeup:
@@ -71,11 +68,11 @@ class _DueRuns:
 
     def begin(self, cycle: Cycle) -> None:
         due.follow_clock(cycle)
-        self.has_more = due.make_due_runs(cycle, FIRST_BATCH, self._broken)
+        self.has_more = due.make_due_runs(cycle, sizes.FIRST_DUE_JOBS, self._broken)
         statements.change(cycle.host, last_tick=cycle.now)
 
     def go_on(self, cycle: Cycle) -> None:
-        self.has_more = due.make_due_runs(cycle, BATCH, self._broken)
+        self.has_more = due.make_due_runs(cycle, sizes.DUE_JOBS_AT_ONCE, self._broken)
 
 
 def report_heartbeat_failure(home: Home, cause: str) -> None:

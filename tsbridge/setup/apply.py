@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from peewee import chunked
 
+from tsbridge import sizes
 from tsbridge.db import reads
 from tsbridge.db.access import ensure_queue, host_named
 from tsbridge.db.acts import Actor
@@ -19,7 +20,7 @@ from tsbridge.monitor.alerts import send
 from tsbridge.scheduler import context, new_runs, stops, transitions
 from tsbridge.setup.differences import differences
 from tsbridge.setup.plan import Change, plan
-from tsbridge.setup.stored import NAMES_AT_ONCE, rows_named
+from tsbridge.setup.stored import rows_named
 from tsbridge.states import ACTIVE, State, Waits
 
 JOB_HOLDS = (HoldKind.JOB, HoldKind.SILENCE)
@@ -189,7 +190,7 @@ def _schedule(new: Definition, job: Job | None, now: float) -> tuple[float, floa
 
 
 def _remove(host: str, jobs: list[Job]) -> None:
-    for part in chunked((job.name for job in jobs), NAMES_AT_ONCE):
+    for part in chunked((job.name for job in jobs), sizes.NAMES_AT_ONCE):
         Hold.delete().where(Hold.kind << JOB_HOLDS, Hold.name << part, Hold.host == host).execute()
         removed = Job.select(Job.id).where(Job.name << part, Job.host == host)
         SeenFile.delete().where(SeenFile.job << removed).execute()
@@ -202,7 +203,7 @@ def _remove(host: str, jobs: list[Job]) -> None:
 def _with_waiting_runs(jobs: list[Job]) -> list[Job]:
     """Few have any, and a query for each would hold the database for seconds."""
     found: set[tuple[str, str | None]] = set()
-    for part in chunked((job.name for job in jobs), NAMES_AT_ONCE):
+    for part in chunked((job.name for job in jobs), sizes.NAMES_AT_ONCE):
         waiting = Run.select(Run.host, Run.job).where(Run.job << part, Run.waits << list(Waits))
         found.update((run.host, run.job) for run in waiting.distinct())
     return [job for job in jobs if (job.host, job.name) in found]
@@ -210,7 +211,7 @@ def _with_waiting_runs(jobs: list[Job]) -> list[Job]:
 
 def _wind_down(host: str, jobs: set[str]) -> None:
     """Cancel the runs that wait. One that has started goes on, but is not tried again."""
-    for part in chunked(jobs, NAMES_AT_ONCE):
+    for part in chunked(jobs, sizes.NAMES_AT_ONCE):
         waiting = Run.job << part, Run.waits << list(Waits), Run.host == host, Run.step.is_null()
         transitions.ask_to_stop(State.CANCELLED, *waiting)
     for run in _runs_of(host, jobs, *ACTIVE):
@@ -220,5 +221,5 @@ def _wind_down(host: str, jobs: set[str]) -> None:
 def _forget_stats(host: str, jobs: list[Job]) -> None:
     subjects = [job.name for job in jobs]
     subjects += [step_subject(job.name, step) for job in jobs for step in job.definition.steps]
-    for part in chunked(subjects, NAMES_AT_ONCE):
+    for part in chunked(subjects, sizes.NAMES_AT_ONCE):
         JobStats.delete().where(JobStats.subject << part, JobStats.host == host).execute()

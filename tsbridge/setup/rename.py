@@ -2,6 +2,7 @@
 
 from peewee import chunked
 
+from tsbridge import sizes
 from tsbridge.db import locks
 from tsbridge.db.acts import Actor
 from tsbridge.db.alert_models import Incident, JobStats, is_step_of, step_subject
@@ -12,10 +13,8 @@ from tsbridge.home import Home
 from tsbridge.jobs.definitions import Definition
 from tsbridge.scheduler import context, overlap, stops, transitions
 from tsbridge.setup.apply import JOB_HOLDS
-from tsbridge.setup.stored import NAMES_AT_ONCE, chains_naming, rows_named
+from tsbridge.setup.stored import chains_naming, rows_named
 from tsbridge.states import ACTIVE, State, Waits
-
-RUNS_AT_ONCE = 5000
 
 
 def rename(home: Home, me: Host, job: Job, new: str, actor: Actor) -> list[str]:
@@ -24,7 +23,7 @@ def rename(home: Home, me: Host, job: Job, new: str, actor: Actor) -> list[str]:
     old = job.name
     # A long history goes first, in short transactions that delay nobody. The job still has its old name
     # meanwhile, so a rename that is interrupted can be repeated.
-    while len(ids := _oldest_runs(job.host, old)) == RUNS_AT_ONCE and _have_ended(ids):
+    while len(ids := _oldest_runs(job.host, old)) == sizes.RUNS_IN_BULK and _have_ended(ids):
         with locks.all_hosts():
             _rename_runs(ids, old, new)
     with context.changing(home, me):
@@ -61,7 +60,7 @@ def _refuse_if_impossible(me: Host, job: Job, new: str) -> None:
 
 
 def _oldest_runs(host: str, name: str) -> list[int]:
-    runs = Run.select(Run.id).where(Run.job == name, Run.host == host).order_by(Run.id).limit(RUNS_AT_ONCE)
+    runs = Run.select(Run.id).where(Run.job == name, Run.host == host).order_by(Run.id).limit(sizes.RUNS_IN_BULK)
     return list(runs.scalars())
 
 
@@ -74,7 +73,7 @@ def _rename_runs(ids: list[int], old: str, new: str) -> None:
     # No index has a step's chain, so the steps are found from their parents, a level at a time.
     while parents := ids:
         ids = []
-        for part in chunked(parents, NAMES_AT_ONCE):
+        for part in chunked(parents, sizes.NAMES_AT_ONCE):
             steps = Run.parent << part, Run.chain_job == old
             ids += Run.select(Run.id).where(*steps, ~Run.has_command).scalars()
             Run.update(chain_job=new).where(*steps).execute()

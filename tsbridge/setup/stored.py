@@ -4,13 +4,13 @@ from collections.abc import Collection, Iterable, Mapping
 
 from peewee import Value, chunked
 
+from tsbridge import sizes
 from tsbridge.db.holds import PROBE_QUEUE
 from tsbridge.db.models import Host, Job, Queue
 from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.jobs_file import Document, Section, needs
 from tsbridge.jobs.queues import QueueDefinition
 
-NAMES_AT_ONCE = 500
 FEW_JOBS = 50  # for more, one reading of all jobs is quicker than a search for each
 
 
@@ -51,7 +51,7 @@ def stored_around(host_name: str, edits: Mapping[str, Definition | None]) -> Doc
 
 def rows_named(names: Iterable[str]) -> list[Job]:
     """Those of every host."""
-    return [job for part in chunked(names, NAMES_AT_ONCE) for job in Job.select().where(Job.name << part)]
+    return [job for part in chunked(names, sizes.NAMES_AT_ONCE) for job in Job.select().where(Job.name << part)]
 
 
 def chains_naming(host_name: str, name: str) -> list[Job]:

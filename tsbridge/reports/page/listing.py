@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from peewee import ModelSelect, chunked
 
+from tsbridge import sizes
 from tsbridge.db.models import Run
-from tsbridge.db.selection import IDS_AT_ONCE
 from tsbridge.reports.forecast import name_of
 from tsbridge.reports.page.tones import tone_of
 from tsbridge.states import FAILURES, Origin, State
@@ -78,7 +78,7 @@ def _ids(query: "ModelSelect[Run]", most: int) -> list[int]:
 
 
 def lines(numbers: Iterable[int], mended: Collection[int]) -> dict[int, Line]:
-    runs = (run for part in chunked(numbers, IDS_AT_ONCE) for run in Run.select(*COLUMNS).where(Run.id << part))
+    runs = (run for part in chunked(numbers, sizes.IDS_AT_ONCE) for run in Run.select(*COLUMNS).where(Run.id << part))
     return {run.id: _line(run, run.id in mended) for run in runs}
 
 

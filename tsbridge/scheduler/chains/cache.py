@@ -6,6 +6,7 @@ Reading it from the steps' rows costs by their number, so it is kept between cyc
 
 from dataclasses import dataclass, field
 
+from tsbridge import sizes
 from tsbridge.chains.course import Course
 from tsbridge.chains.outline import outline_of
 from tsbridge.chains.progress import CONDITION_STEP, ChainPlan
@@ -16,8 +17,6 @@ from tsbridge.db.statements import change
 from tsbridge.scheduler.chains.rows import ending_of
 from tsbridge.scheduler.context import Cycle
 from tsbridge.states import State
-
-MOST_CACHED = 1000
 
 
 @dataclass
@@ -91,7 +90,7 @@ def read(cycle: Cycle, chain: Run) -> Progress:
     course = Course(outline_of(chain.definition), chain.plan or ChainPlan(), chain.end_code)
     progress = Progress(chain, course)
     progress.restore(steps_of(chain))
-    if len(_cache) >= MOST_CACHED:
+    if len(_cache) >= sizes.CACHED_CHAINS:
         del _cache[next(iter(_cache))]
     _cache[cycle.home.path, chain.id] = progress
     return progress

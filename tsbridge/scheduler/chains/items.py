@@ -11,11 +11,11 @@ from itertools import islice
 
 from peewee import chunked
 
+from tsbridge import sizes
 from tsbridge.chains.progress import LISTS, ChainPlan, ItemList, StepCause
 from tsbridge.db import tuned
 from tsbridge.db.models import Batch, Run
 from tsbridge.db.reads import run_with_id, steps_of
-from tsbridge.db.selection import IDS_AT_ONCE
 from tsbridge.db.statements import change, insert, insert_all
 from tsbridge.jobs.definitions import Definition
 from tsbridge.scheduler import transitions
@@ -26,8 +26,6 @@ from tsbridge.scheduler.transitions import Outcome
 from tsbridge.states import FAILURES, ITEM_VARIABLE, Origin, Precedence, State, exit_status
 from tsbridge.text import clip, printable
 
-AHEAD_FOR_A_SLOT = 200  # two full tickets
-MOST_AHEAD = 2000
 NAMED = 3  # of the items that failed
 NOT_DONE = (*FAILURES, State.CANCELLED)
 
@@ -159,7 +157,7 @@ def _open_batch(cycle: Cycle, run: Run, items: ItemList) -> None:
 
 
 def _stop(run: Run, children: list[int]) -> None:
-    for part in chunked(children, IDS_AT_ONCE):
+    for part in chunked(children, sizes.IDS_AT_ONCE):
         if run.skips_clean_up:
             Run.update(skips_clean_up=True).where(Run.id << part).execute()
         transitions.ask_to_stop(State.CANCELLED, Run.id << part)
@@ -168,8 +166,8 @@ def _stop(run: Run, children: list[int]) -> None:
 def _most_open(cycle: Cycle, run: Run) -> int:
     queue = cycle.queue(run.queue).definition
     are_quick = run.definition.command and not queue.rate
-    ahead = min(AHEAD_FOR_A_SLOT * queue.slots, MOST_AHEAD) if are_quick else 0
-    return min(max(ahead, 2 * queue.slots), run.definition.parallel or MOST_AHEAD + 2 * queue.slots)
+    ahead = min(sizes.ITEMS_FOR_A_SLOT * queue.slots, sizes.ITEMS_AHEAD) if are_quick else 0
+    return min(max(ahead, 2 * queue.slots), run.definition.parallel or sizes.ITEMS_AHEAD + 2 * queue.slots)
 
 
 def _make_items(cycle: Cycle, run: Run, items: ItemList, room: int) -> bool:

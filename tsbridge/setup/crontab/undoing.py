@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 
+from tsbridge import sizes
 from tsbridge.db.holds import Holds
 from tsbridge.db.models import Host, Job
 from tsbridge.home import Home
@@ -18,7 +19,6 @@ from tsbridge.setup.plan import plan
 from tsbridge.setup.stored import stored
 
 SECONDS_TO_PREPARE = 3
-JOBS_AT_ONCE = 1000
 # How a line finds its job. The name alone comes last, since it may have passed to another job.
 MATCHES: list[Callable[[str, str | None], Hashable]] = [
     lambda name, work: (name, work),
@@ -99,7 +99,7 @@ def _stand_by(home: Home, host: Host, source: str | None, names: list[str]) -> N
     """The due times up to now are tsbridge's, so any that no tick has seen get their runs first."""
     with changing(home, host) as cycle:
         broken: set[int] = set()
-        while due.make_due_runs(cycle, JOBS_AT_ONCE, broken):
+        while due.make_due_runs(cycle, sizes.DUE_JOBS_AT_ONCE, broken):
             pass
         theirs = Job.host == host.name, Job.name << names
         Job.update(standby=cycle.now, source=source, next_due=None).where(*theirs).execute()
