@@ -13,6 +13,7 @@ from harness import ROOT
 
 FIRST = "a10048b"  # 0.1.0, with database format 1
 SECOND = "919cf55"  # 0.2.0, with format 2
+THIRD = "f18d59c"  # 0.3.0, with format 3
 
 
 def unpack(commit, folder):

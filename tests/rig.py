@@ -15,9 +15,11 @@ from functools import cached_property
 from pathlib import Path
 
 import tsbridge
+from tsbridge import sizes
 from tsbridge.db import connection
 from tsbridge.db.access import open_home
 from tsbridge.db.alert_models import Alert
+from tsbridge.db.fields import db
 from tsbridge.home import Home
 from tsbridge.monitor.alerts import send
 from tsbridge.runner import claims, processes, tickets, wakeup
@@ -34,6 +36,13 @@ BY_GUARD = tickets.NOT_WANTED  # the code is that of its `only_if`
 TIMED_OUT = tickets.TIMED_OUT
 STOPPED = tickets.SIGNALLED
 KILLED = "killed"  # with its worker
+
+
+def use_small_sizes(monkeypatch, size):
+    """Set every cap, page and part to this size, so that a few runs are a pile."""
+    for name in [name for name in vars(sizes) if name.isupper()]:
+        monkeypatch.setattr(sizes, name, size)
+    monkeypatch.setattr(FakeSpooler, "lookahead", size)
 
 
 class FakeSpooler(Spooler):
@@ -126,6 +135,7 @@ class Rig:
         self.frozen = False  # set it, and the spooler starts no worker
         self.obeys_stops = True  # clear it, and a command that is asked to stop runs on
         self.entry = Entry()  # what the spooler says of a worker that waits
+        self.most_cycles = 1000  # in a row; more than these mean that the scheduler spins
         self.printed = ""  # by ticks
         self.started = []  # the id of each run whose command was started, in order
         self.work = {}  # by run
@@ -192,9 +202,21 @@ class Rig:
         """Run cycles and start workers until nothing changes."""
         wakeup.note_tick(self.home.path)
         while True:
-            self.scheduler.run_until_done()
+            self._come_to_rest()
             if not self._stop_commands() and not self._start_workers():
                 return
+
+    def _come_to_rest(self):
+        for _ in range(self.most_cycles):
+            before = self._changes()
+            if not self.scheduler.run_cycle().has_more:
+                return
+            assert self._changes() != before, "a cycle that changed nothing asks for another"
+        raise AssertionError("the cycles do not come to rest")
+
+    def _changes(self):
+        with self.session():
+            return getattr(db.connection(), "total_changes", object()), tickets.stages(self.home.path)
 
     def _stop_commands(self):
         runs = [run for run in dict.fromkeys(self.stopping) if run in self.work]

@@ -179,7 +179,7 @@ def test_one_that_was_due_already_waits_for_the_steps_that_are_being_stopped(dri
     start = {"after": "copy", "cleans_up": "stop", "queue": "other", "retries": 1, "retry_delay": "1h"}
     run = driver.run(BY_AFTER["steps"] | {"start": start}, timeout="1h")
     if is_queued:
-        driver.define({"p": {}, "q": {"after": "p", "queue": "other"}}, name="under-way")
+        driver.define({"p": {}, "q": {"cleans_up": "p", "queue": "other"}}, name="under-way")
         driver.api.run("under-way")
         driver.finish("p")
         blocker = driver.id_of("q")

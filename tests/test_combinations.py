@@ -9,6 +9,7 @@ from combinations.files import plain_files, rich_files
 from combinations.machine import Machine
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis.stateful import run_state_machine_as_test
+from rig import use_small_sizes
 
 from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.queues import QueueDefinition
@@ -16,6 +17,7 @@ from tsbridge.scheduler import due, transitions
 
 QUICK = {rich_files: 14, plain_files: 4}  # the number of stories
 SEED = 1
+SMALL_SIZES = (2, 3)
 
 
 def play(kind_of_file, stories, seed, moves=40):
@@ -35,6 +37,12 @@ def play(kind_of_file, stories, seed, moves=40):
 @pytest.mark.parametrize("kind_of_file", QUICK)
 def test_no_promise_is_broken(kind_of_file):
     play(kind_of_file, QUICK[kind_of_file], SEED)
+
+
+@pytest.mark.parametrize("size", SMALL_SIZES)
+def test_no_promise_is_broken_when_a_few_runs_are_a_pile(monkeypatch, size):
+    use_small_sizes(monkeypatch, size)
+    play(rich_files, QUICK[rich_files] // 2, SEED + size)
 
 
 @settings(max_examples=10, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
@@ -111,6 +119,9 @@ def test_it_finds_a_fault_that_is_put_in(monkeypatch, put_in_fault, kind_of_file
 
 if __name__ == "__main__":
     stories, seed = map(int, sys.argv[1:])
-    play(rich_files, stories - stories // 5, seed)
+    play(rich_files, stories * 2 // 5, seed)
     play(plain_files, stories // 5, seed)
+    for size in SMALL_SIZES:
+        use_small_sizes(pytest.MonkeyPatch(), size)
+        play(rich_files, stories // 5, seed + size)
     print(f"No promise was broken in {stories} stories.")

@@ -47,9 +47,9 @@ def test_first_use_by_many_at_once(make_site, url):
     assert [racer.wait() for racer in [site.start("submit", "--wait", "true") for site in sites]] == [0] * 6
 
 
-def test_a_new_database_has_format_3(any_site):
+def test_a_new_database_has_format_4(any_site):
     with any_site.session():
-        assert [version.number for version in Version.select()] == [3]
+        assert [version.number for version in Version.select()] == [4]
 
 
 def test_on_sqlite_writers_that_never_rest_starve_no_other(rig):
@@ -137,7 +137,7 @@ def test_mariadb_urls_work_as_providers_give_them(server_of, connect):
     assert connect(url, "SELECT DATABASE()").startswith("my db")
     for options in ("charset=utf8mb4", "charset=utf8&reconnect=true", "ssl-mode=DISABLED&connectTimeout=5"):
         assert connect(f"{url}?{options}", "SELECT @@character_set_client") == "utf8mb4"
-    assert connect(url.replace("mariadb://", "mysql+pymysql://")) == 3
+    assert connect(url.replace("mariadb://", "mysql+pymysql://")) == 4
     with pytest.raises(tsbridge.Unavailable, match="SSL"):  # this server has none, and must not be spoken to in clear
         connect(f"{url}?ssl-mode=REQUIRED")
 

@@ -270,7 +270,7 @@ def test_an_upgrade_that_is_interrupted_again_and_again_ends_as_a_new_database_b
             site.runs()
     with site.session():
         migrated = layout()
-        assert [version.number for version in Version.select()] == [3]
+        assert [version.number for version in Version.select()] == [4]
         columns = Run.origin, Run.job, Run.chain_job, Run.priority, Run.precedence, Run.has_command, Run.skipped_by
         assert list(Run.select(*columns, Run.waits).order_by(Run.id).tuples()) == [
             ("schedule", "job", None, 0, 2, True, None, None),
@@ -289,7 +289,7 @@ def test_an_upgrade_that_is_interrupted_again_and_again_ends_as_a_new_database_b
         assert holds == [("queue", "default", False), ("job", "job", True)]
         learnt = [(stats.subject, stats.durations, stats.turnarounds) for stats in JobStats.select()]
         assert sorted(learnt) == [("job", [20], [30]), ("job/s", [20], None)]
-    assert "has format 3" in old.cli(site, "status", code=1).stderr
+    assert "has format 4" in old.cli(site, "status", code=1).stderr
     with connection.connected(fresh.env.get("TSBRIDGE_DB", ""), opened(fresh)):
         assert migrated ^ layout() == set()
 
@@ -432,9 +432,47 @@ def test_a_home_is_upgraded_though_another_host_has_upgraded_the_database(make_s
     check_that_all_ran_once(site, runs)
 
 
-@pytest.mark.parametrize("number", [4, 4001])
+@pytest.fixture(scope="session")
+def third_release(tmp_path_factory, need):
+    source = releases.unpack(releases.THIRD, tmp_path_factory.mktemp("release"))
+    need(source, "git, and the project's history")
+    return source
+
+
+@pytest.fixture
+def third(third_release, tmp_path):
+    return releases.Environment(tmp_path / "environment", third_release)
+
+
+# This runs under 0.3.0. It leaves a command running, and runs blocked by its lock, their job and its end.
+THIRD_HOME = """
+import json, tsbridge
+
+tsbridge.set_slots("default", 3)
+runs = [tsbridge.submit("touch begun; until [ -e go ]; do sleep 0.05; done; echo first >> ledger", lock="disk")]
+tsbridge.define("locked", "echo locked >> ledger", lock="disk")
+runs += [tsbridge.run("locked") for _ in range(3)]
+runs.append(tsbridge.submit("echo follower >> ledger", after=runs[0]))
+tsbridge.wait(tsbridge.submit("until [ -e begun ]; do sleep 0.05; done"))
+print(json.dumps(runs))
+"""
+
+
+def test_what_waits_in_the_third_release_runs_once_after_the_upgrade(make_site, url, third):
+    site = make_site(db=url)
+    third.cli(site, "init")
+    runs = json.loads(third.run(site, "-c", THIRD_HOME).stdout)
+    site.cli("init")
+    site.tick()
+    assert site.lines("ledger") == []
+    site.release("go")
+    assert site.api.wait_all(runs, timeout=60) == []
+    assert Counter(site.lines("ledger")) == {"first": 1, "locked": 3, "follower": 1}
+
+
+@pytest.mark.parametrize("number", [5, 5001])
 def test_a_later_format_is_left_alone(rig, number):
     with rig.session():
         Version.update(number=number).execute()
-    with pytest.raises(tsbridge.Unavailable, match="has format 4, and this tsbridge knows 3"):
+    with pytest.raises(tsbridge.Unavailable, match="has format 5, and this tsbridge knows 4"):
         rig.runs()

@@ -28,9 +28,11 @@ CODE_MEANINGS = {126: " (not executable)", 127: " (not found)"}
 
 
 class Waits(StrEnum):
-    """What a pending run waits for. A cycle reads only those that wait for a slot; all others are blocked."""
+    """What a pending run waits for."""
 
     SLOT = "slot"
+    KEPT_SLOT = "kept_slot"  # the end of a clean-up, for which its queue's last slot is kept
+    RATE = "rate"  # the time at which its queue's rate allows another start
     TIME = "time"  # its start time
     RETRY = "retry"  # the delay before its next attempt
     LIST = "list"  # the rest of its list of one-offs to be stored
@@ -43,6 +45,8 @@ class Waits(StrEnum):
     CUT_OFF = "cut_off"  # for a clean-up: the other steps that its chain is stopping
 
 
+# These hold up a whole queue, so its runs stay in the ready order, stored as SLOT. Any other wait blocks a run.
+OF_A_QUEUE = (Waits.SLOT, Waits.KEPT_SLOT, Waits.RATE)
 DELAYS = (Waits.TIME, Waits.RETRY, Waits.WINDOW)  # these end at the run's `not_before`
 
 
@@ -56,6 +60,9 @@ class Origin(StrEnum):
     ONE_OFF = "one_off"
     BY_HAND = "by_hand"  # with plain ts
     STEP = "step"
+
+
+OF_JOBS = (Origin.SCHEDULE, Origin.REQUEST, Origin.BACKFILL, Origin.EVENT, Origin.STEP)  # a step may name a job
 
 
 class Precedence(IntEnum):

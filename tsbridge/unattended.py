@@ -105,7 +105,7 @@ def after_worker(path: str, cycles: int | None) -> None:
 
         scheduler = Scheduler(home)
         while cycles is not None:
-            result = scheduler.run_until_done()
+            result = scheduler.run_a_few_more(scheduler.run_cycle())
             os.close(cycles)
             if result.needs_wakeup or result.has_line:
                 wakeup.wake(path)

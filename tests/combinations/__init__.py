@@ -5,5 +5,5 @@
     ledger.py     what was asked for, and what really ran
     promises.py   the checks
 
-It knows only `tsbridge.Bridge` and the rig's public methods, so it holds however tsbridge is built inside.
+Nearly all checks know only `tsbridge.Bridge` and the rig's public methods, so they hold however tsbridge is built.
 """

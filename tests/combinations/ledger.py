@@ -8,6 +8,8 @@ from rig import BY_GUARD, STOPPED
 
 from combinations.files import CLEAN_UPS, ITEMS
 from tsbridge.db.models import Run
+from tsbridge.monitor.health.waiting import Snapshot
+from tsbridge.scheduler.blockers import blocker
 
 FAILURES = ("failed", "timeout", "lost", "missed", "stalled")
 
@@ -68,6 +70,7 @@ class Ledger:
 
         # What the operator did
         self.commands = []  # the keys beside each command, by the number that it has as its argument
+        self.chains = []  # the steps of each chain that was ever defined
         self.jobs = {}  # the keys of each job, as they are now
         self.slots = {}
         self.files = []  # that were put in the inbox
@@ -101,6 +104,7 @@ class Ledger:
     def numbered(self, keys):
         """Give the command a number, by which it is known when it runs."""
         if "steps" in keys:
+            self.chains.append(keys["steps"])
             return keys | {"steps": {name: self.numbered(step) for name, step in keys["steps"].items()}}
         if "command" not in keys:
             return keys
@@ -230,6 +234,19 @@ class Ledger:
     def has_command(self, run):
         with self.rig.session():
             return Run.get_by_id(run.id).has_command
+
+    def unhindered(self):
+        """The rows of the pending runs that need nothing but a slot, whatever the scheduler has stored."""
+        with self.rig.session() as host:
+            view = Snapshot(host.name, self.rig.now).view
+            return [run for run in Run.select().where(Run.state == "pending") if blocker(run, view) is None]
+
+    def is_unrelated_to_clean_ups(self, run):
+        """It is no part of a chain that has one, nor of a job that may be such a chain's step."""
+        jobs_as_steps = {step.get("job") for keys in self.chains for step in keys.values()}
+        around = self.around(run)
+        has_clean_up = any(step.name in CLEAN_UPS for each in around for step in each.steps or [])
+        return not has_clean_up and not any(each.job and each.job in jobs_as_steps | {"renamed"} for each in around)
 
     def starts_of(self, run):
         return [ran for ran in self.ran if ran.run == run.id]

@@ -18,6 +18,7 @@ from tsbridge import InvalidInput
 MINUTE = 60
 HOUR = 3600
 MOST_LAST_MOVES = 200
+PILE = 7  # more than two pages, when the sizes are small
 
 # How often each is drawn. A move that cannot be made now is not offered.
 MOVES = {
@@ -28,7 +29,7 @@ MOVES = {
     "pass_time": 5,
     "submit": 2,
     "submit_a_list": 1,
-    "put_a_file": 2,
+    "put_files": 2,
     "cancel": 2,
     "cancel_many": 1,
     "retry": 4,
@@ -279,20 +280,24 @@ class Machine(RuleBasedStateMachine):
         )
         self._note(self._call("submit", command, **extra, **options), Request("submit", options=options | extra))
 
-    def put_a_file(self):
-        path = self.rig.dir / "inbox" / f"file {len(self.ledger.files)}"
-        path.write_text("data")
-        self.ledger.files.append(str(path))
-        self.story.append(f"{path.name} arrives")
+    def put_files(self):
+        for _ in range(self._pick([1, 1, PILE])):
+            path = self.rig.dir / "inbox" / f"file {len(self.ledger.files)}"
+            path.write_text("data")
+            self.ledger.files.append(str(path))
+            self.story.append(f"{path.name} arrives")
 
     def submit_a_list(self):
         command, options = self._one_off()
-        for number in self._call("submit_many", [command] * 3, keys=["a", None, None], batch="list", **options):
+        options |= self._pick([{}, {}, {"after": max(self.ledger.runs, default=1)}])
+        keys = ["a", *[None] * self._pick([2, PILE])]
+        for number in self._call("submit_many", [command] * len(keys), keys=keys, batch="list", **options):
             self._note(number, Request("submit", options=options))
 
     def backfill(self):
         day = datetime.fromtimestamp(self.rig.now, UTC).date() - timedelta(days=1)
-        for time in self._call("backfill", self._job(), day, day, again=self._pick([False, True])):
+        first = day - timedelta(days=self._pick([0, PILE]))
+        for time in self._call("backfill", self._job(), first, day, again=self._pick([False, True])):
             self._note(time.run, Request("backfill"))
 
     def retry(self):

@@ -331,9 +331,10 @@ def other_work_leaves_a_slot_for_a_clean_up(ledger):
             continue
         for ran in ledger.ran[: ledger.ran.index(clean_up)]:
             run = ledger.runs[ran.run]
-            if not run.parent and run.queue == own.queue and (own.parent, own.step) in ledger.owed_clean_ups(ran):
+            is_owed = (own.parent, own.step) in ledger.owed_clean_ups(ran)
+            if is_owed and run.queue == own.queue and ledger.is_unrelated_to_clean_ups(run):
                 others = [ledger.runs[each.run] for each in ran.beside]
-                taken = [other for other in others if other.queue == own.queue and not other.parent]
+                taken = [each for each in others if each.queue == own.queue and ledger.is_unrelated_to_clean_ups(each)]
                 assert len(taken) + 1 < ran.slots[own.queue], f"run {run.id} took the slot of run {own.id}"
 
 
@@ -349,6 +350,14 @@ def no_one_off_waits_beside_a_free_slot(ledger):
                 continue
             taken = [number for number in ledger.running if ledger.runs[number].queue == run.queue]
             assert len(taken) >= ledger.slots[run.queue]
+
+
+@after_each_move
+def no_run_that_could_start_waits_beside_a_free_slot(ledger):
+    """The rig itself checks that the cycles come to rest."""
+    for run in ledger.unhindered():
+        taken = [number for number in ledger.running if ledger.runs[number].queue == run.queue]
+        assert run.has_command and len(taken) >= ledger.slots[run.queue], f"run {run.id} is stored as {run.waits}"
 
 
 @after_each_move

@@ -9,7 +9,7 @@ from tsbridge.db.models import Version
 from tsbridge.errors import Unavailable
 from tsbridge.home import Home
 
-FORMAT = 3
+FORMAT = 4
 HOME_FORMAT = "format.json"  # each home has its own, since another host may have upgraded the database
 
 # MariaDB cannot undo a change to a table, so an upgrade goes in steps, and the version row counts them: 2003 means
@@ -42,7 +42,8 @@ def _migrate(home: Home) -> None:
     number = Version.select(Version.number).scalar() if db.table_exists(Version) else None
     if number and (later := number // UNDER_WAY or number) > FORMAT:
         raise Unavailable(f"the database has format {later}, and this tsbridge knows {FORMAT}; upgrade it")
-    homes.upgrade(Path(home.path))
+    if home.read(HOME_FORMAT).get("number") not in homes.NEED_NOTHING:
+        homes.upgrade(Path(home.path))
     home.install()
     if number is None:
         schema.add_tables_and_columns()

@@ -5,7 +5,7 @@ batch has two writes for each run, so those keep their SQL.
 """
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import chain, islice
 from typing import Any, Generic, TypeVar
@@ -58,6 +58,13 @@ class Statement(Generic[R]):
 
     def first(self, **values: object) -> R | None:
         return next(iter(self.rows(**values)), None)
+
+    def first_for_each(self, column: str, **values: object) -> Iterator[R]:
+        """One row for each value of a text column. The query must give the first row whose value is above `after`."""
+        after = ""
+        while row := self.first(after=after, **values):
+            after = str(getattr(row, column))
+            yield row
 
     def tuples(self, **values: object) -> list[tuple[Any, ...]]:
         """The values as the database gives them."""

@@ -6,7 +6,7 @@ from tsbridge.db.alert_models import JobStats
 from tsbridge.db.fields import db
 from tsbridge.db.models import READY_ORDER, Attempt, Batch, Hold, Host, Job, KeptSlot, Lock, Queue, Run, Start, Version
 from tsbridge.db.statements import Statement, given, up_to_now
-from tsbridge.states import ACTIVE, UNFINISHED, Origin, State, Waits
+from tsbridge.states import ACTIVE, UNFINISHED, Origin, SkippedBy, State, Waits
 
 _HERE = Run.host == given("host")
 # A further condition on the job could lead the database to the index of that job's whole history.
@@ -14,7 +14,7 @@ _IS_ACTIVE = (Run.state << ACTIVE) & _HERE
 _OF_JOB = (Run.job == given("job")) & _HERE
 # Enough to name a run and to count it. The definition is what makes a whole row slow to read.
 _BRIEF: tuple[object, ...] = (Run.id, Run.job, Run.origin, Run.waits, Run.precedence, Run.step, Run.chain_job)
-_BRIEF += (Run.state, Run.queue, Run.parent, Run.has_command)
+_BRIEF += (Run.state, Run.queue, Run.parent, Run.has_command, Run.is_forced)
 # What can change while a chain runs. The rest of its row, with all its steps' definitions, is large.
 CHANGING = (
     "state",
@@ -61,12 +61,19 @@ WAITING_STEPS = Statement(
 
 # Blocked runs
 
-OLDEST_BLOCKED = Statement(
-    Run, lambda: Run.select().where(Run.waits_on == given("thing"), _HERE).order_by(Run.id).limit(1)
+_FOR_THING = (Run.waits_on == given("thing")) & _HERE
+_IN_LIST = _FOR_THING & (Run.wait_group == given("group"))
+FIRST_IN_LIST = Statement(Run, lambda: Run.select().where(_IN_LIST).order_by(Run.id).limit(1))
+FIRST_IN_NEXT_LIST = Statement(
+    Run,
+    lambda: Run.select().where(_FOR_THING, Run.wait_group > given("after")).order_by(Run.wait_group, Run.id).limit(1),
 )
 NEXT_THING = Statement(
-    Run, lambda: Run.select(Run.waits_on).where(Run.waits_on > given("after")).order_by(Run.waits_on).limit(1)
+    Run,
+    lambda: Run.select(Run.waits_on, Run.waits).where(Run.waits_on > given("after")).order_by(Run.waits_on).limit(1),
 )
+UNBLOCKED = {"waits": Waits.SLOT, "waits_on": None, "wait_group": None, "not_before": None}
+UNBLOCK_LIST = Statement(Run, lambda: Run.update(**UNBLOCKED).where(_IN_LIST))
 OLDEST_READY_OF_JOB = Statement(
     Run,
     lambda: (
@@ -77,16 +84,43 @@ OLDEST_READY_OF_JOB = Statement(
     ),
 )
 RETRYING = Statement(Run, lambda: Run.select(*_BRIEF).where(_OF_JOB, Run.waits == Waits.RETRY))
-WAITING_OF_JOB = Statement(
-    Run, lambda: Run.select().where(_OF_JOB, Run.waits << list(Waits), Run.origin != given("but"))
+BLOCKED_IN_THEIR_TURN = Statement(
+    Run, lambda: Run.select(*_BRIEF).where(_OF_JOB, Run.waits << (Waits.PAUSE, Waits.WINDOW, Waits.LOCK))
 )
+WAITING_OF_JOB = Statement(
+    Run, lambda: Run.select().where(_OF_JOB, Run.waits << list(Waits), Run.origin == given("origin"))
+)
+
+# What a run with `after` waits for
+
+_IN_PERIOD = (Run.is_ad_hoc == given("is_ad_hoc")) & (Run.due_at > given("after")) & (Run.due_at <= given("up_to"))
+
+
+def _latest_in_period(condition: object) -> "ModelSelect[Run]":
+    found = Run.select(*_BRIEF, Run.due_at, Run.ended_at).where(_OF_JOB, _IN_PERIOD, condition)
+    return found.order_by(Run.due_at.desc(), Run.id.desc()).limit(1)
+
+
+# The functions keep the database to the index of due times.
+LATEST_IN_PERIOD = Statement(Run, lambda: _latest_in_period(fn.COALESCE(Run.skipped_by, "") != SkippedBy.OVERLAP.value))
+LATEST_UNENDED_IN_PERIOD = Statement(Run, lambda: _latest_in_period(fn.COALESCE(Run.ended_at, -1) < 0))
+ANY_WAITING_OF_JOB = Statement(Run, lambda: Run.select(Run.id).where(_OF_JOB, Run.waits << list(Waits)).limit(1))
+JOB = Statement(Job, lambda: Job.select().where(Job.name == given("name"), Job.host == given("host")))
 
 # Locks, kept slots and rates
 
+_HAS_BEGUN = (Run.state != State.PENDING) | (Run.attempt > 1)
 HOLDER_OF_LOCK = Statement(
     Run,
     lambda: Run.select().where(
         Run.id == Lock.select(Lock.run).where(Lock.name == given("name"), Lock.host == given("host"))
+    ),
+)
+LOCKS_ONLY_KEPT = Statement(
+    Lock,
+    lambda: Lock.select(Lock.name).where(
+        Lock.host == given("host"),
+        ~fn.EXISTS(Run.select(Run.id).where(Run.id == Lock.run, Run.ended_at.is_null(), _HAS_BEGUN)),
     ),
 )
 KEPT_SLOTS = Statement(KeptSlot, lambda: KeptSlot.select().where(KeptSlot.host == given("host")))
@@ -100,7 +134,7 @@ FORGET_STARTS = Statement(Start, lambda: Start.delete().where(_STARTS, Start.at 
 
 END_DELAYS = Statement(
     Run,
-    lambda: Run.update(waits=Waits.SLOT, waits_on=None, not_before=None, ready_at=given("now")).where(
+    lambda: Run.update(**UNBLOCKED, ready_at=given("now")).where(
         up_to_now(Run.not_before), Run.waits != Waits.LIST, _HERE
     ),
 )
@@ -140,24 +174,16 @@ OPEN_STEPS = Statement(
 
 # What has waited longest, at a cost that does not grow with the number of one-offs
 
-_OF_JOBS = (Origin.SCHEDULE, Origin.REQUEST, Origin.BACKFILL, Origin.EVENT, Origin.STEP)
-OLDEST_OF_JOBS = Statement(
-    Run,
-    lambda: Run.select().where(
-        Run.id
-        << Run.select(fn.MIN(Run.id))
-        .where(Run.origin << _OF_JOBS, Run.waits << list(Waits))
-        .group_by(Run.job, Run.host, Run.origin, Run.waits)
-    ),
+_OF_ORIGIN = Run.origin == given("origin")
+_WAITS_THUS = _OF_ORIGIN & (Run.waits == given("waits")) & _HERE
+NEXT_KIND_OF_WAIT = Statement(
+    Run, lambda: Run.select(Run.waits).where(_OF_ORIGIN, Run.waits > given("after")).order_by(Run.waits).limit(1)
 )
-OLDEST_ONE_OFF = Statement(
-    Run,
-    lambda: (
-        Run.select()
-        .where(Run.origin == Origin.ONE_OFF, Run.waits == given("waits"), Run.host.concat("") == given("host"))
-        .order_by(Run.id)
-        .limit(1)
-    ),
+OLDEST_OF_NEXT_JOB = Statement(
+    Run, lambda: Run.select().where(_WAITS_THUS, Run.job > given("after")).order_by(Run.job, Run.id).limit(1)
+)
+OLDEST_WITHOUT_JOB = Statement(
+    Run, lambda: Run.select().where(_WAITS_THUS, Run.job.is_null()).order_by(Run.job, Run.id).limit(1)
 )
 LONGEST_PAST_ITS_TIME = Statement(
     Run, lambda: Run.select().where(up_to_now(Run.not_before), _HERE).order_by(Run.not_before).limit(1)
@@ -204,9 +230,7 @@ STATS_TO_REVIEW = Statement(
     ),
 )
 FOLLOWERS = Statement(Job, lambda: Job.select().where(Job.follows == given("job"), Job.host == given("host")))
-ONE_OFF_THAT_FOLLOWS = Statement(
-    Run, lambda: Run.select(Run.id).where(Run.origin == Origin.ONE_OFF, Run.waits == Waits.AFTER).limit(1)
-)
-OPEN_ITEMS = Statement(
-    Run, lambda: Run.select(Run.id).where(Run.batch == given("batch"), Run.state << UNFINISHED, _HERE)
-)
+ANY_BLOCKED = Statement(Run, lambda: Run.select(Run.id).where(_FOR_THING).limit(1))
+_OPEN_IN_BATCH = (Run.batch == given("batch")) & (Run.state << UNFINISHED) & _HERE
+OPEN_ITEMS = Statement(Run, lambda: Run.select(Run.id).where(_OPEN_IN_BATCH))
+ANY_OPEN_IN_BATCH = Statement(Run, lambda: Run.select(Run.id).where(_OPEN_IN_BATCH).limit(1))

@@ -224,6 +224,11 @@ class Trigger:
             back *= 8
         return due - DAY
 
+    def time_from(self, time: float) -> float:
+        """The first due time at or after this time, also if that is a holiday or outside the job's dates."""
+        times = chain.from_iterable(chain.from_iterable(kind.chunks(time - 1, self.zone) for kind in self.kinds))
+        return next((due for due in times if due >= time), LATEST_TIME)
+
     def holiday(self, time: float) -> date | None:
         """The day of this time, if it is in `not_on`."""
         if not self.not_on:

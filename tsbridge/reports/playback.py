@@ -8,16 +8,16 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cache, partial
-from itertools import count
+from itertools import count, islice
 
 from tsbridge import sizes
 from tsbridge.db.models import Run
 from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.queues import QueueDefinition
-from tsbridge.scheduler import blockers, order, overlap
+from tsbridge.scheduler import blockers, order, overlap, wait_lists
 from tsbridge.scheduler.blockers import Blocker, Progress
 from tsbridge.scheduler.view import StoredView
-from tsbridge.states import DELAYS, Origin, Precedence, State, Waits
+from tsbridge.states import DELAYS, OF_A_QUEUE, Origin, Precedence, State, Waits
 
 NOTICEABLE_WAIT = 1.0
 LOOKAHEAD = 32
@@ -121,6 +121,7 @@ class _Playback:
         self._host = host
         self._job = cache(host.view.job)
         self._stored_for_period = cache(host.view.stored_for_period)
+        self._latest_try = cache(host.view.latest_try)
         self._period_of = cache(host.view.period_of)
         self._played: dict[str | None, list[Run]] = defaultdict(list)  # by job
         self._one_offs: dict[str, list[Work]] = defaultdict(list)  # by id, and by batch
@@ -136,7 +137,8 @@ class _Playback:
         self._ready: dict[str, list[_Waiting]] = defaultdict(
             list, {name: [] for name in self.queue_definitions}
         )  # in order
-        self._blocked: dict[str | None, list[_Waiting]] = defaultdict(list)  # by what they wait for, oldest first
+        # By thing and group, oldest first.
+        self._blocked: dict[str, dict[str, list[_Waiting]]] = defaultdict(lambda: defaultdict(list))
         self._unfinished: dict[str | None, list[Work]] = defaultdict(list)  # by job
         self._under_way: dict[str | None, list[Run]] = defaultdict(list)
         # By queue: the uses that no longer one has followed, so that the first after any time is the longest.
@@ -160,6 +162,9 @@ class _Playback:
         played = (other for other in self._played[job] if other.id in stored or begins < other.due_at <= ends)
         return list((stored | {other.id: other for other in played}).values())
 
+    def latest_try(self, work: str) -> Run | None:
+        return self._latest_try(work)
+
     def progress(self, work: str) -> Progress:
         played = self._one_offs[work]
         if not played:
@@ -175,7 +180,7 @@ class _Playback:
         return next((chain for chain, owed in self._keepers.items() if queue in owed.values()), None)
 
     def may_use_kept_slot(self, run: Run) -> bool:
-        return run.precedence == Precedence.UNDER_WAY or any(chain.id == run.parent for chain in self._keepers)
+        return any(chain.id == run.parent for chain in self._keepers)
 
     def in_slots(self, queue: str) -> list[Run]:
         return self._in_slots[queue]
@@ -184,12 +189,16 @@ class _Playback:
         starts = self._starts[queue]
         return starts[-1 - later] if later < len(starts) else None
 
-    def under_way(self, job: str) -> list[Run]:
-        return self._under_way[job]
+    def handed_over(self, job: str) -> list[Run]:
+        return [run for run in self._under_way[job] if run.waits != Waits.RETRY]
 
-    def next_to_start(self, job: str) -> Run | None:
-        runs = (work.run for work in self._unfinished[job])
-        return next((run for run in runs if run.waits in (Waits.SLOT, Waits.OVERLAP)), None)
+    def retrying(self, job: str) -> list[Run]:
+        return [run for run in self._under_way[job] if run.waits == Waits.RETRY]
+
+    def first_waiting(self, run: Run) -> list[Run]:
+        in_turn = (Waits.SLOT, Waits.OVERLAP, Waits.PAUSE, Waits.WINDOW, Waits.LOCK)
+        runs = (work.run for work in self._unfinished[run.job] if work.run.waits in in_turn)
+        return list(islice(runs, 1))
 
     def is_cut_off_around(self, clean_up: Run) -> bool:
         return False
@@ -265,7 +274,7 @@ class _Playback:
             return
         if waiting.task and waiting.run.waits in (Waits.SLOT, None):
             insort(self._ready[waiting.task.queue], waiting, key=_place)
-        elif (found := blockers.blocker(waiting.run, self)) and found.kind != Waits.SLOT:
+        elif (found := blockers.blocker(waiting.run, self)) and found.kind not in OF_A_QUEUE:
             self._block(waiting, found)
         elif waiting.task:
             self._end_wait(waiting)
@@ -281,13 +290,13 @@ class _Playback:
             return
         if found.until is not None:
             self._plan(found.until, self._end_wait, waiting)
-        else:
-            insort(self._blocked[found.on], waiting, key=lambda each: each.run.id)
+        elif found.wait_list:
+            insort(self._blocked[found.wait_list.thing][found.wait_list.group], waiting, key=lambda each: each.run.id)
         earlier = found.behind if found.kind == Waits.OVERLAP else None
-        if earlier and earlier.waits == Waits.SLOT and run.precedence > earlier.precedence:
+        if earlier and earlier.waits not in (None, Waits.RETRY) and run.precedence > earlier.precedence:
             earlier.precedence = run.precedence
             self._ready[run.queue].sort(key=_place)
-        self._unblock_next([*blockers.things_of(run), *self._locks_kept_for(run)])
+        self._unblock_next([wait_lists.turn_of(run.job or ""), *self._locks_kept_for(run)])
 
     def _note_obstacle(self, work: Work, found: Blocker) -> None:
         if work.starts_at is not None:
@@ -304,8 +313,10 @@ class _Playback:
         if found.until and found.until not in self._looks:
             self._looks.add(found.until)
             self._plan(found.until, self._looks.remove, found.until)
-        if found.on:
+        if found.clean_up_queue:
             self._keep_slots(waiting)
+        if found.kind == Waits.RATE:
+            self._unblock_next([lock for lock, holder in self._locks.items() if holder.state == State.PENDING])
 
     def _take_locks(self, run: Run) -> None:
         self._locks |= dict.fromkeys(blockers.locks_of(run, self), run)
@@ -329,21 +340,24 @@ class _Playback:
 
     def _unblock_next(self, things: list[str]) -> None:
         for thing in things:
-            blocked = self._blocked[thing]
-            while blocked and blocked[0].work.is_over:
-                blocked.pop(0)
-            if not blocked:
-                continue
-            run = blocked[0].run
-            if run.waits == Waits.LOCK and blockers.may_take_from(self._locks.get(thing, run), run, self):
-                self._locks[thing] = run
-            found = blockers.blocker(run, self)
-            if found and found.on == thing:
-                continue
-            if run.waits == Waits.OVERLAP:
-                self._give_turn(blocked.pop(0))
-            else:
-                self._end_wait(blocked.pop(0))
+            lists = self._blocked[thing].values()
+            for blocked in lists:
+                while blocked and blocked[0].work.is_over:
+                    blocked.pop(0)
+            for blocked in sorted(filter(None, lists), key=lambda each: blockers.order_of_turns(each[0].run)):
+                self._unblock_first(thing, blocked)
+
+    def _unblock_first(self, thing: str, blocked: list[_Waiting]) -> None:
+        run = blocked[0].run
+        if run.waits == Waits.LOCK and blockers.may_take_from(self._locks.get(thing, run), run, self):
+            self._locks[thing] = run
+        found = blockers.blocker(run, self)
+        if found and found.wait_list and found.wait_list.thing == thing:
+            return
+        if run.waits == Waits.OVERLAP:
+            self._give_turn(blocked.pop(0))
+        else:
+            self._end_wait(blocked.pop(0))
 
     def _give_turn(self, waiting: _Waiting) -> None:
         run = waiting.run
@@ -403,9 +417,9 @@ class _Playback:
                 continue
             is_pending = run.state != State.QUEUED and not waiting.work.is_over
             found = blockers.blocker(run, self) if is_pending else None
-            if found and found.kind in (Waits.SLOT, Waits.LOCK) and not self._has_slot(queue):
+            if found and found.kind in (*OF_A_QUEUE, Waits.LOCK) and not self._has_slot(queue):
                 break
-            if found and found.kind == Waits.SLOT:
+            if found and found.kind in OF_A_QUEUE:
                 self._stay_ready(waiting, found)
                 only_steps |= run.parent is None
             elif found or waiting.work.is_over:
@@ -498,9 +512,10 @@ class _Playback:
         run.ended_at = self.now
         for follower in self._host.followers(run, self.now) if work.fate == Fate.RUNS else ():
             self._arrive(follower)
-        things = [blockers.success_of(run.job or ""), *map(blockers.end_of_work, (str(run.id), run.batch or ""))]
-        for thing in things:
-            for waiting in self._blocked.pop(thing, []):
+        lists = [*self._blocked.pop(wait_lists.success_of(run.job or ""), {}).values()]
+        lists += [self._blocked[wait_lists.END].pop(name, []) for name in (str(run.id), run.batch or "")]
+        for blocked in lists:
+            for waiting in blocked:
                 self._end_wait(waiting)
         if run.job:
             self._unfinished[run.job].remove(work)
@@ -509,4 +524,4 @@ class _Playback:
         locks = self._locks_kept_for(run)
         for lock in locks:
             del self._locks[lock]
-        self._unblock_next([*blockers.things_of(run), *locks])
+        self._unblock_next([wait_lists.turn_of(run.job or ""), *locks])

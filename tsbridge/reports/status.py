@@ -10,7 +10,7 @@ from tsbridge.db.models import Hold, HoldKind, Host, Job, Run, SeenFile
 from tsbridge.home import Home
 from tsbridge.jobs import triggers
 from tsbridge.monitor.health import verdict as health
-from tsbridge.monitor.health.waiting import IN_LINE, Snapshot
+from tsbridge.monitor.health.waiting import Snapshot
 from tsbridge.states import State, Waits
 from tsbridge.text import counted, local
 
@@ -124,11 +124,7 @@ def gather(home: Home, host: Host, now: float, all_hosts: bool = False) -> Statu
 
 
 def status_of(host: Host, work: Snapshot, verdict: health.Verdict) -> Status:
-    later = (
-        Run.select()
-        .where(Run.waits << [kind for kind in Waits if kind not in (*IN_LINE, Waits.LIST)], Run.host == host.name)
-        .count()
-    )
+    pending = Run.select().where(Run.waits << [kind for kind in Waits if kind != Waits.LIST], Run.host == host.name)
     return Status(
         host=host.name,
         time=local(work.now),
@@ -146,7 +142,7 @@ def status_of(host: Host, work: Snapshot, verdict: health.Verdict) -> Status:
         batches=open_batches(host.name, work.now),
         running=[_run(run, run.started_at, "stopping" if run.stop else None) for run in work.running],
         waiting=_waiting(work),
-        waiting_count=work.backlog.total() + later,
+        waiting_count=pending.count() + len(work.active) - len(work.running),
         jobs=_jobs(work),
         one_offs=_one_offs(work),
     )

@@ -221,6 +221,11 @@ class Listener:
         self._listen(0)
         return LOOK in self._heard
 
+    def was_replaced_meanwhile(self) -> bool:
+        """Whether a tick has left another waiter, which is to take over."""
+        self._listen(0)
+        return self.is_replaced
+
     def _listen(self, seconds: float) -> None:
         if select.select([PIPE], [], [], seconds)[0]:
             self._heard += os.read(PIPE, 1 << 16)

@@ -1,145 +1,138 @@
-"""Goes through the ready runs in their order. It stores what blocks a run, and unblocks it when that thing changes."""
+"""Goes through a queue's ready runs in their order, and blocks those that need more than a slot.
+
+`blockers` decides, and this stores the answer. `unblocking` has blocked runs looked at again.
+"""
 
 from collections.abc import Iterator
 
 from tsbridge import sizes
 from tsbridge.db import tuned
 from tsbridge.db.models import Queue, Run
-from tsbridge.scheduler import blockers, reservations, transitions
-from tsbridge.scheduler.blockers import Blocker, View, blocker
+from tsbridge.jobs.definitions import Overlap
+from tsbridge.scheduler import reservations, transitions
+from tsbridge.scheduler.blockers import Blocker, blocker
 from tsbridge.scheduler.chains import driver
 from tsbridge.scheduler.context import Cycle
 from tsbridge.scheduler.order import place_of
 from tsbridge.scheduler.transitions import Outcome
-from tsbridge.states import State, Waits
+from tsbridge.states import OF_A_QUEUE, State, Waits
 
 
 def ready(cycle: Cycle, queue: Queue, has_command: bool, expected: int, has_slot: bool = True) -> Iterator[Run]:
     """The runs that need nothing but a slot. Whoever asks for the next one has taken the one before."""
-    seen: set[int] = set()  # and still ready
-    # Only a step can pass what holds up a whole queue, so the other runs need not be looked at one by one.
-    only_steps = cycle.holds.queue_pause(queue.name, cycle.now) is not None
-    while _may_block_more(cycle):
-        limit = len(seen) + expected
-        page = _first_in_order(queue, has_command, limit, only_steps)
-        is_last_page = only_steps or len(page) < limit
-        for run in [run for run in page if run.id not in seen]:
-            if run.stop or (run.expires_at is not None and run.expires_at <= cycle.now):
-                return  # very many must end, and some were left for the next cycles
-            found = _blocker(cycle, run, cycle.view)
-            if found is None:
-                seen.add(run.id)
-                yield run
-                if run.ended_at is None:
-                    cycle.view.starting.append(run)
-            elif found.kind in (Waits.SLOT, Waits.LOCK) and not has_slot:
-                return  # nothing is kept for a run that could not have started anyway
-            elif found.kind == Waits.SLOT:
-                seen.add(run.id)
-                _stay_ready(cycle, run, found)
-                if run.parent is None:
-                    only_steps, is_last_page = True, False
-                    break
-            else:
-                _block(cycle, run, found)
-                is_last_page = False
-                if unblock_next(cycle):
-                    break  # that one may go before the rest of this page
-        if is_last_page:
+    candidates = _Candidates(cycle, queue, has_command, expected)
+    for run in candidates:
+        if _must_end(run, cycle.now):
+            return  # very many must, and some were left for the next cycles
+        found = blocker_of(cycle, run)
+        if found is None:
+            yield run
+            _note_taken(cycle, run)
+        elif found.kind in (*OF_A_QUEUE, Waits.LOCK) and not has_slot:
+            return  # nothing is kept for a run that could not have started anyway
+        elif found.kind in OF_A_QUEUE:
+            _stay_ready(cycle, run, found)
+            candidates.is_queue_held_up |= run.parent is None
+        elif cycle.may_block_more((queue.name, has_command)):
+            block(cycle, run, found)
+        else:
             return
-        expected = max(sizes.READY_PAGE, min(2 * expected, sizes.RUNS_ONE_BY_ONE))
 
 
-def _may_block_more(cycle: Cycle) -> bool:
-    if cycle.blocked < sizes.RUNS_ONE_BY_ONE:
-        return True
-    cycle.has_more = True
-    cycle.is_clearing = True
-    return False
+class _Candidates:
+    """A queue's ready runs in their order, each once. While the whole queue is held up, only those that might pass."""
+
+    def __init__(self, cycle: Cycle, queue: Queue, has_command: bool, expected: int) -> None:
+        self._cycle = cycle
+        self._queue = queue
+        self._has_command = has_command
+        self._expected = expected
+        self._seen: set[int] = set()
+        self.is_queue_held_up = cycle.holds.queue_pause(queue.name, cycle.now) is not None
+
+    def __iter__(self) -> Iterator[Run]:
+        for run in () if self.is_queue_held_up else self._in_pages():
+            yield run
+            if self.is_queue_held_up:
+                break
+        if self.is_queue_held_up:
+            yield from self._unseen(self._parts_of_chains())
+
+    def _in_pages(self) -> Iterator[Run]:
+        """Each page is read from the head of the order, where the runs that stay ready are found again."""
+        limit = self._expected
+        while True:
+            page = tuned.READY.rows(
+                host=self._queue.host, queue=self._queue.name, has_command=self._has_command, limit=limit
+            )
+            yield from self._unseen(page)
+            if len(page) < limit:
+                return
+            limit = max(sizes.READY_PAGE, 2 * limit)
+
+    def _unseen(self, runs: list[Run]) -> Iterator[Run]:
+        for run in runs:
+            if run.id not in self._seen:
+                self._seen.add(run.id)
+                yield run
+
+    def _parts_of_chains(self) -> list[Run]:
+        """Steps, and the runs for which a chain with a kept slot waits."""
+        host = self._queue.host
+        runs = tuned.WAITING_STEPS.rows(host=host, waits=Waits.SLOT.value)
+        for job in self._cycle.view.jobs_that_keepers_await:
+            for first in tuned.OLDEST_READY_OF_JOB.rows(host=host, job=job, but=""):
+                runs += tuned.RUN_BY_ID.rows(id=first.id)
+        here = [run for run in runs if (run.queue, run.has_command) == (self._queue.name, self._has_command)]
+        return sorted(here, key=place_of)
 
 
-def _first_in_order(queue: Queue, has_command: bool, limit: int, only_steps: bool) -> list[Run]:
-    if not only_steps:
-        return tuned.READY.rows(host=queue.host, queue=queue.name, has_command=has_command, limit=limit)
-    steps = tuned.WAITING_STEPS.rows(host=queue.host, waits=Waits.SLOT.value)
-    return sorted((run for run in steps if (run.queue, run.has_command) == (queue.name, has_command)), key=place_of)
+def _must_end(run: Run, now: float) -> bool:
+    return run.stop is not None or (run.expires_at is not None and run.expires_at <= now)
 
 
-def _blocker(cycle: Cycle, run: Run, view: View) -> Blocker | None:
+def blocker_of(cycle: Cycle, run: Run) -> Blocker | None:
     with cycle.handling(run):
-        return blocker(run, view)
+        return blocker(run, cycle.view)
+
+
+def _note_taken(cycle: Cycle, run: Run) -> None:
+    if run.ended_at is None:
+        cycle.view.starting.append(run)
+    if run.definition.overlap == Overlap.ALLOW:
+        cycle.pass_turn(run)
 
 
 def _stay_ready(cycle: Cycle, run: Run, found: Blocker) -> None:
     if run.waited_for is None and run.attempt == 1:
-        transitions.note_wait("a slot" if found.behind else "its queue's rate", found.behind, Run.id == run.id)
-    if found.until:
-        cycle.look_again_at = min(cycle.look_again_at, found.until)
-    if found.on:  # the queue of its clean-up, which would otherwise never have a free slot
-        reservations.keep_slots(cycle, run, [found.on])
+        awaited = "its queue's rate" if found.kind == Waits.RATE else "a slot"
+        transitions.note_wait(awaited, found.behind, Run.id == run.id)
+    cycle.look_again_by(found.until)
+    if found.clean_up_queue:  # which might otherwise never have a free slot
+        reservations.keep_slots(cycle, run, [found.clean_up_queue])
 
 
-def _block(cycle: Cycle, run: Run, found: Blocker) -> None:
-    cycle.blocked += 1
+def block(cycle: Cycle, run: Run, found: Blocker) -> None:
+    """Take the run out of the ready order, or out of the list in which it waits."""
     if found.is_for_good:
         transitions.finish(cycle, run, Outcome(State.MISSED, cycle.now, reason=found.words))
         return
-    transitions.block(run, found, cycle.now)
-    cycle.changed |= dict.fromkeys([*blockers.things_of(run), *reservations.locks_kept_for(run)])
-    if found.kind != Waits.OVERLAP or found.behind is None:
+    transitions.block(run, found)
+    cycle.pass_turn(run)
+    if found.kind == Waits.OVERLAP and found.behind:
+        _hasten(cycle, found.behind, run)
+
+
+def _hasten(cycle: Cycle, earlier: Run, run: Run) -> None:
+    """An earlier run of its job is in this run's way, and so is as urgent."""
+    is_under_way = earlier.waits in (None, Waits.RETRY) or earlier in cycle.view.starting
+    if not is_under_way:
+        transitions.lend_precedence(run, earlier)
+    if run.parent is None:
         return
-    if found.behind.waits == Waits.SLOT:
-        transitions.lend_precedence(run, found.behind)
-    if run.parent:
-        cycle.may_be_deadlocked = True
-    if cycle.view.is_in_keeper(run):  # the run in its way may need the very slot that is kept
-        driver.promote([found.behind.id])
-        cycle.has_more = True
-
-
-def unblock_next(cycle: Cycle) -> bool:
-    """Of the runs that wait for a thing that has changed, unblock the oldest for as long as they can start.
-
-    So the cost is that of the runs that get their turn, however many wait. Say whether any did.
-    """
-    unblocked: list[Run] = []
-    while cycle.changed and _may_block_more(cycle):
-        thing = next(iter(cycle.changed))
-        run = tuned.OLDEST_BLOCKED.first(host=cycle.host.name, thing=thing)
-        if run is not None and run.waits == Waits.LOCK:
-            _keep_if_free(cycle, run, thing)
-        found = _blocker(cycle, run, cycle.view.with_started(unblocked)) if run else None
-        if run is None or (found and found.on == thing):
-            del cycle.changed[thing]
-        elif found and found.kind != Waits.SLOT:
-            _block(cycle, run, found)
-        elif run.waits == Waits.OVERLAP:
-            transitions.give_turn(run, cycle.now)
-            unblocked.append(run)
-        else:
-            cycle.blocked += 1
-            transitions.unblock(Run.id == run.id)
-            unblocked.append(run)
-    return bool(unblocked)
-
-
-def _keep_if_free(cycle: Cycle, run: Run, lock: str) -> None:
-    """A lock is kept for the run that has waited longest, also while that waits for more. So none is starved."""
-    holder = cycle.view.holder(lock)
-    if holder is None or blockers.may_take_from(holder, run, cycle.view):
-        reservations.keep_lock(run, lock)
-
-
-def end_delays_and_holds(cycle: Cycle) -> None:
-    transitions.end_delays(cycle.host.name, cycle.now)
-    for hold in cycle.holds.all:
-        if hold.until is not None and hold.until <= cycle.now:
-            transitions.unblock(Run.waits_on == blockers.end_of(hold))
-
-
-def look_again(cycle: Cycle) -> None:
-    """For each tick: look at the first run that waits for each thing, so that no change can go unnoticed for good."""
-    thing = ""
-    while found := tuned.NEXT_THING.first(after=thing):
-        thing = str(found.waits_on)
-        cycle.changed[thing] = None
+    cycle.may_be_deadlocked = True
+    if cycle.view.may_use_kept_slot(run):
+        if is_under_way:
+            driver.promote([earlier.id])
+        cycle.renew_view()
+        cycle.has_more = True  # its queue may have been served already

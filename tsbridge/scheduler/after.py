@@ -1,8 +1,10 @@
 """What follows from the end of a run for the work that comes `after` it. `blockers` says whether that may start."""
 
+from collections.abc import Iterable
+
 from tsbridge.db import statements, tuned
 from tsbridge.db.models import Job, Run
-from tsbridge.scheduler import arrivals, blockers, new_runs, transitions
+from tsbridge.scheduler import arrivals, blockers, new_runs, transitions, wait_lists
 from tsbridge.scheduler.context import Cycle
 from tsbridge.scheduler.transitions import Outcome
 from tsbridge.states import Origin, SkippedBy, State, Waits
@@ -15,16 +17,40 @@ def follow_ends(cycle: Cycle) -> None:
         if run.job and run.state == State.SUCCEEDED:
             for job in tuned.FOLLOWERS.rows(host=run.host, job=run.job):
                 _make_run(cycle, job, run)
-        if run.job and tuned.OLDEST_BLOCKED.first(host=run.host, thing=blockers.success_of(run.job)):
-            waiting = Run.waits_on == blockers.success_of(run.job)
-            transitions.unblock(waiting, (Run.due_at >= run.due_at) | (Run.origin == Origin.SCHEDULE))
+        if run.job:
+            _unblock_periods_of(cycle, run)
         if run.job and run.skipped_by == SkippedBy.FILE:
             arrivals.forget_skipped(run)
-    whole = [run for run in ended if run.parent is None]
-    if whole and tuned.ONE_OFF_THAT_FOLLOWS.first():
-        names = [name for run in whole for name in (str(run.id), run.batch) if name]
-        cycle.changed |= dict.fromkeys(map(blockers.end_of_work, names))
-        cycle.renew_view()
+    if ended:
+        unblock_after_ends(cycle, ended)
+
+
+def unblock_after_ends(cycle: Cycle, ended: Iterable[Run]) -> None:
+    """Unblock what waits for one of these runs, or for a batch of which one was the last."""
+    host = cycle.host.name
+    if not tuned.ANY_BLOCKED.first(host=host, thing=wait_lists.END):
+        return
+    cycle.renew_view()
+    batches = set()
+    for run in ended:
+        transitions.unblock_list(host, wait_lists.for_end(run.id))
+        batches.add(run.batch)
+    for batch in filter(None, batches):
+        if not tuned.ANY_OPEN_IN_BATCH.first(host=host, batch=batch):
+            transitions.unblock_list(host, wait_lists.for_end(batch))
+
+
+def _unblock_periods_of(cycle: Cycle, ended: Run) -> None:
+    """Unblock the runs that wait for a success of its job, if it counts for their period."""
+    thing = wait_lists.success_of(str(ended.job))
+    is_waiting = Run.waits_on.concat("") == thing  # which keeps the database from reading the whole list
+    for first in tuned.FIRST_IN_NEXT_LIST.first_for_each("wait_group", host=ended.host, thing=thing):
+        of_job = Run.job == first.job, Run.host == ended.host, is_waiting
+        with cycle.handling(first):
+            period_ends = cycle.view.trigger_of(first).time_from(ended.due_at)
+        transitions.unblock(Run.due_at.between(ended.due_at, period_ends), *of_job)
+        if ended.is_ad_hoc:
+            transitions.unblock(Run.origin == Origin.SCHEDULE, Run.waits == Waits.AFTER, *of_job)
 
 
 def follower_of(job: Job, cause: Run, now: float) -> Run:
@@ -46,17 +72,11 @@ def _make_run(cycle: Cycle, job: Job, cause: Run) -> None:
 
 def miss_waiting(cycle: Cycle, job: Job) -> None:
     """The job's next due time has come."""
-    waiting = Run.job == job.name, Run.waits == Waits.AFTER, Run.origin == Origin.SCHEDULE, Run.host == job.host
-    for run in list(Run.select().where(*waiting)):
-        if found := blockers.blocker(run, cycle.view):
+    if cycle.holds.job_pause(job.name, cycle.now):
+        return
+    waiting = Run.origin == Origin.SCHEDULE, Run.waits << (Waits.AFTER, Waits.SLOT), Run.job == job.name
+    for run in list(Run.select().where(*waiting, Run.host == job.host)):
+        found = blockers.blocker(run, cycle.view)
+        if found and found.kind == Waits.AFTER:
             reason = f"its next due time came first: {found.words}"
             transitions.finish(cycle, run, Outcome(State.MISSED, cycle.now, reason=reason))
-
-
-def look_again(cycle: Cycle) -> None:
-    """For each tick. What a job waited for may have changed with no run ending, as by a pause."""
-    of_jobs = Run.origin << (Origin.SCHEDULE, Origin.BACKFILL)
-    for run in list(Run.select().where(of_jobs, Run.waits == Waits.AFTER, Run.host == cycle.host.name)):
-        found = blockers.blocker(run, cycle.view)
-        if found is None or found.on != run.waits_on:
-            transitions.unblock(Run.id == run.id)

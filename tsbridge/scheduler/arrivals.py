@@ -3,9 +3,10 @@
 import os
 from collections.abc import Iterator
 from functools import partial
+from hashlib import sha256
 from typing import NamedTuple
 
-from peewee import chunked
+from peewee import Expression, chunked, fn
 
 from tsbridge import sizes
 from tsbridge.db import statements
@@ -45,10 +46,16 @@ def look(home: Home) -> Iterator[Task]:
             continue
         if listing.mounts != watches[number].mounts:
             yield partial(_note_mounts, job, listing.mounts)
+        digest = sha256(repr(listing.stamps).encode()).hexdigest()
+        if digest == job.files_digest:
+            continue  # so files that stay where they are cost a tick no rows
         with open_home(home):
             gone, sightings = _compare(job, listing)
+            is_settling = SeenFile.select().where(SeenFile.job == job.id, SeenFile.settling_since >= 0).exists()
+        if not (gone or sightings or is_settling or listing.faults):
+            yield partial(_note_digest, job, digest)
         for rows in chunked(gone, sizes.RUNS_IN_BULK):
-            yield partial(_forget, rows)
+            yield partial(_forget, job.id, rows)
         for part in chunked(sightings, sizes.FILES_AT_ONCE):
             yield partial(_record, job.id, listing.time, part)
 
@@ -87,7 +94,20 @@ def _note_mounts(job: Job, mounts: list[str], cycle: Cycle) -> None:
     statements.change(job, mounts=mounts)
 
 
-def _forget(rows: list[int], cycle: Cycle) -> None:
+def _note_digest(job: Job, digest: str, cycle: Cycle) -> None:
+    """Unless the job's rows have changed since they were compared with that listing."""
+    Job.update(files_digest=digest).where(
+        Job.id == job.id, fn.COALESCE(Job.files_digest, "") == (job.files_digest or "")
+    ).execute()
+
+
+def _void_digest(*which: Expression) -> None:
+    """For each change to a job's rows. The new value is no listing's, and has never been stored before."""
+    Job.update(files_digest=os.urandom(8).hex()).where(*which).execute()
+
+
+def _forget(job_id: int, rows: list[int], cycle: Cycle) -> None:
+    _void_digest(Job.id == job_id)
     for part in chunked(rows, sizes.IDS_AT_ONCE):
         SeenFile.delete().where(SeenFile.id << part).execute()
 
@@ -96,7 +116,7 @@ def _record(job_id: int, time: float, sightings: list[Sighting], cycle: Cycle) -
     job: Job | None = Job.get_or_none(Job.id == job_id)
     if job is None or not job.watches:  # it has changed meanwhile
         return
-    _forget([each.row for each in sightings if each.row], cycle)
+    _forget(job.id, [each.row for each in sightings if each.row], cycle)
     statements.insert_all(
         SeenFile(job=job.id, path=each.path, stamp=each.stamp, settling_since=None if each.is_ready else time)
         for each in sightings
@@ -114,3 +134,4 @@ def forget_skipped(run: Run) -> None:
     of_job = Job.select(Job.id).where(Job.name == run.job, Job.host == run.host)
     same = (SeenFile.path == os.fsencode(run.file or "")) & (SeenFile.stamp == run.file_stamp)
     SeenFile.delete().where(SeenFile.job << of_job, SeenFile.settling_since.is_null(), same).execute()
+    _void_digest(Job.name == run.job, Job.host == run.host)

@@ -25,7 +25,7 @@ def serve(home: Home, listener: wakeup.Listener, waiter_until: float) -> None:
     listener.wait(0)
     while True:
         begun = time.monotonic()
-        result = scheduler.run_until_done()
+        result = scheduler.run_until_done(should_leave=listener.was_replaced_meanwhile)
         if time.monotonic() - begun > LINGER:  # as when a hung server was replaced, which the next cycle must use
             busy_at = time.monotonic()
         if listener.is_replaced:

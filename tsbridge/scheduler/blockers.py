@@ -11,10 +11,11 @@ from typing import Protocol
 
 from tsbridge import sizes
 from tsbridge.db.holds import Holds
-from tsbridge.db.models import Hold, Run
-from tsbridge.jobs import triggers, windows
+from tsbridge.db.models import Run
+from tsbridge.jobs import windows
 from tsbridge.jobs.definitions import Definition, Overlap
 from tsbridge.jobs.queues import QueueDefinition
+from tsbridge.scheduler.wait_lists import TICK, WaitList, for_end, for_end_of_hold, for_turn, success_of
 from tsbridge.states import ACTIVE, Origin, Precedence, SkippedBy, State, Waits
 from tsbridge.text import span, stamp, zone
 
@@ -23,13 +24,14 @@ RATE_MARGIN = 0.02  # a command starts a moment after the time that is recorded
 
 @dataclass(frozen=True)
 class Blocker:
-    kind: Waits  # with SLOT it stays in the ready order, since the same holds up the runs behind it
+    kind: Waits
     words: str
-    on: str | None = None  # the thing that is waited for, by a name that `things_of` gives too
+    wait_list: WaitList | None = None  # where it waits, unless time or its queue decides
     behind: Run | None = None  # the run in the way
     until: float | None = None  # when it ends by itself
     is_wanted: bool = False  # the user has asked for this wait, so it makes nothing overdue
     is_for_good: bool = False  # the run can never start
+    clean_up_queue: str | None = None  # the queue in which its clean-up lacks a slot
 
 
 class Progress(Enum):
@@ -47,11 +49,14 @@ class View(Protocol):
 
     def job(self, name: str) -> Definition | None: ...
 
-    def under_way(self, job: str) -> Sequence[Run]:
-        """Its runs that have been handed over, or wait for a further attempt, the oldest first."""
+    def handed_over(self, job: str) -> Sequence[Run]:
+        """Its runs that are queued or running, the oldest first."""
 
-    def next_to_start(self, job: str) -> Run | None:
-        """Its oldest run that waits only for a slot or for the job. Back-fills come after all others."""
+    def retrying(self, job: str) -> Sequence[Run]:
+        """Its runs that wait for a further attempt."""
+
+    def first_waiting(self, run: Run) -> Sequence[Run]:
+        """Of the runs of its job that wait for their turn or have it, at least the first for each kind of wait."""
 
     def is_cut_off_around(self, clean_up: Run) -> bool:
         """Whether the chains around it are still stopping other steps."""
@@ -60,7 +65,13 @@ class View(Protocol):
         """Whether it is a clean-up, or a step of a chain that is one."""
 
     def runs_for_period(self, run: Run, job: str) -> Sequence[Run] | None:
-        """The job's runs that count for this one's period. None if a due time of it there has yet to get its row."""
+        """Of the job's runs that count for this one's period, at least the latest, and the latest that has not ended.
+
+        None if a due time of it there has yet to get its row.
+        """
+
+    def latest_try(self, work: str) -> Run | None:
+        """For a run that is named by its id: its latest retry, or else itself. None for a batch."""
 
     def progress(self, work: str) -> Progress:
         """Of a run that is named by its id, or of a batch."""
@@ -72,7 +83,7 @@ class View(Protocol):
         """A chain for whose clean-up a slot of the queue is kept."""
 
     def may_use_kept_slot(self, run: Run) -> bool:
-        """Whether it is part of a chain that is under way, or for which a slot is kept."""
+        """Whether it is part of a chain for which a slot is kept, or of a job that such a chain waits for."""
 
     def in_slots(self, queue: str) -> Sequence[Run]:
         """The commands that have been handed over."""
@@ -83,7 +94,7 @@ class View(Protocol):
 
 def blocker(run: Run, view: View) -> Blocker | None:
     """For a run that has not started. None means that it needs nothing but a slot."""
-    for check in (*_AT_ANY_TIME, _lock, _slot_for_clean_up, _kept_slot, _rate):
+    for check in (*_BEFORE_LOCKS, _lock, _slot_for_clean_up, _kept_slot, _rate):
         if found := check(run, view):
             return found
     return None
@@ -102,32 +113,6 @@ def open_until(run: Run, now: float) -> float | None:
     """The end of its window, if it has to start within one."""
     stretch = _stretch(run, now)
     return stretch.closes_at if stretch else None
-
-
-def things_of(run: Run) -> list[str]:
-    """What others may be waiting for, and may get once this run has ended or is blocked. The first is served first."""
-    return [turn_of(run.job, is_backfill=False), turn_of(run.job, is_backfill=True)] if run.job else []
-
-
-def end_of(hold: Hold) -> str:
-    return f"hold {hold.id}"
-
-
-def success_of(job: str) -> str:
-    return f"success {job}"
-
-
-def end_of_work(id_or_batch: str) -> str:
-    return f"end {id_or_batch}"
-
-
-def period_of(run: Run, scheduled_at: float) -> tuple[float, float]:
-    """After the first of these times, and up to the second."""
-    return triggers.of(run.definition, scheduled_at).time_before(run.due_at), run.due_at
-
-
-def turn_of(job: str, is_backfill: bool) -> str:
-    return f"back-fill {job}" if is_backfill else f"job {job}"
 
 
 def _delay(run: Run, view: View) -> Blocker | None:
@@ -149,14 +134,14 @@ def _cut_off(run: Run, view: View) -> Blocker | None:
 def _restore(run: Run, view: View) -> Blocker | None:
     hold = view.holds.restore()
     if hold and run.due_at <= hold.since and not run.definition.cleans_up:
-        return Blocker(Waits.RESTORE, "the database was restored, and it may have run already", end_of(hold))
+        return Blocker(Waits.RESTORE, "the database was restored, and it may have run already", for_end_of_hold(hold))
     return None
 
 
 def _job_pause(run: Run, view: View) -> Blocker | None:
     hold = view.holds.job_pause(run.job, view.now)
     if hold and not run.is_forced and run.precedence != Precedence.UNDER_WAY:
-        return Blocker(Waits.PAUSE, "the job is paused", end_of(hold), until=hold.until)
+        return Blocker(Waits.PAUSE, "the job is paused", for_end_of_hold(hold), until=hold.until)
     return None
 
 
@@ -164,7 +149,7 @@ def _queue_pause(run: Run, view: View) -> Blocker | None:
     """A chain that is under way may finish."""
     hold = view.holds.queue_pause(run.queue, view.now)
     if hold and run.precedence != Precedence.UNDER_WAY and not (run.parent and run.is_forced):
-        return Blocker(Waits.PAUSE, f"the queue {run.queue} is paused", end_of(hold), until=hold.until)
+        return Blocker(Waits.PAUSE, f"the queue {run.queue} is paused", for_end_of_hold(hold), until=hold.until)
     return None
 
 
@@ -173,31 +158,48 @@ def _after_jobs(run: Run, view: View) -> Blocker | None:
     if run.origin not in (Origin.SCHEDULE, Origin.BACKFILL) or run.attempt > 1 or not run.definition.has_schedule:
         return None
     for job in run.definition.after:
-        runs = [other for other in view.runs_for_period(run, job) or () if other.skipped_by != SkippedBy.OVERLAP]
-        unended = next((other for other in runs if other.ended_at is None), None)
-        latest = max(runs, key=lambda other: (other.due_at, other.id), default=None)
-        if unended:
-            words = f"it waits for {job}, whose run {unended.id} has not ended"
-            return Blocker(Waits.AFTER, words, success_of(job), unended)
-        if latest is None:
-            return Blocker(Waits.AFTER, f"it waits for {job}, which has not run for this period", success_of(job))
-        if latest.state != State.SUCCEEDED:
-            return Blocker(Waits.AFTER, f"it waits for {job}, whose run {latest.id} is {latest.state}", success_of(job))
+        if found := _after_job(run, job, view):
+            return found
+    return None
+
+
+def _after_job(run: Run, job: str, view: View) -> Blocker | None:
+    has_not_run = f"it waits for {job}, which has not run for this period"
+    runs = view.runs_for_period(run, job)
+    if runs is None:
+        return Blocker(Waits.AFTER, has_not_run, WaitList(TICK, f"job {job}"))
+    counted = (other for other in runs if other.skipped_by != SkippedBy.OVERLAP)
+    latest_first = sorted(counted, key=lambda other: (other.due_at, other.id), reverse=True)
+    for other in latest_first:
+        if other.ended_at is None:
+            words = f"it waits for {job}, whose run {other.id} has not ended"
+            return Blocker(Waits.AFTER, words, for_end(other.id), other)
+    for_success = WaitList(success_of(job), str(run.job))
+    if not latest_first:
+        return Blocker(Waits.AFTER, has_not_run, for_success)
+    latest = latest_first[0]
+    if latest.state != State.SUCCEEDED:
+        return Blocker(Waits.AFTER, f"it waits for {job}, whose run {latest.id} is {latest.state}", for_success)
     return None
 
 
 def _after_runs(run: Run, view: View) -> Blocker | None:
+    """A run that was retried counts as its retry."""
     if not run.definition.after or run.origin != Origin.ONE_OFF or run.attempt > 1:
         return None
-    for progress in (Progress.UNFINISHED, Progress.FAILED):
-        for work in run.definition.after:
-            if view.progress(work) != progress:
-                continue
-            name = f"run {work}" if work.isdecimal() else f"the batch {work}"
-            if progress == Progress.UNFINISHED:
-                return Blocker(Waits.AFTER, f"it waits for {name}", end_of_work(work), is_wanted=True)
-            return Blocker(Waits.AFTER, f"it comes after {name}, which did not succeed", is_for_good=True)
-    return None
+    failed = None
+    for written in run.definition.after:
+        other = view.latest_try(written)
+        work = str(other.id) if other else written
+        name = f"run {work}" if work.isdecimal() else f"the batch {work}"
+        progress = view.progress(work)
+        if progress == Progress.UNFINISHED:
+            is_elsewhere = other is not None and other.host != run.host
+            wait_list = WaitList(TICK, work) if is_elsewhere else for_end(work)
+            return Blocker(Waits.AFTER, f"it waits for {name}", wait_list, is_wanted=True)
+        if progress == Progress.FAILED:
+            failed = failed or Blocker(Waits.AFTER, f"it comes after {name}, which did not succeed", is_for_good=True)
+    return failed
 
 
 def _overlap(run: Run, view: View) -> Blocker | None:
@@ -206,25 +208,43 @@ def _overlap(run: Run, view: View) -> Blocker | None:
     earlier = _earlier_run(run, run.job, view)
     if earlier is None:
         return None
-    turn = turn_of(run.job, run.origin == Origin.BACKFILL)
-    return Blocker(Waits.OVERLAP, f"an earlier run has not ended: run {earlier.id}", turn, earlier)
+    words = f"an earlier run has not ended: run {earlier.id}"
+    if pause := _job_pause(run, view):
+        words = pause.words
+    return Blocker(Waits.OVERLAP, words, for_turn(run), earlier)
 
 
 def _earlier_run(run: Run, job: str, view: View) -> Run | None:
-    """Unless they may overlap, a job's runs go one at a time, and in the order in which they were made."""
-    under_way = [other for other in view.under_way(job) if other.id != run.id]
+    """Unless they may overlap, a job's runs go one at a time, and only the first that waits contends for anything."""
+    under_way = [other for other in view.handed_over(job) if other.id != run.id]
     if run.definition.overlap == Overlap.ALLOW:
         return _limit_of_overlap(run, under_way, view)
+    under_way = under_way or [other for other in view.retrying(job) if other.id != run.id]
     if under_way:
         return under_way[0]
     if run.precedence == Precedence.UNDER_WAY:
         return None
-    first = view.next_to_start(job)
-    return first if first and first.id != run.id else None
+    ahead = [other for other in view.first_waiting(run) if _is_ahead(other, run)]
+    return min(ahead, key=order_of_turns, default=None)
+
+
+def order_of_turns(run: Run) -> tuple[bool, bool, int]:
+    """A job's runs go oldest first, but steps of chains that are under way before all, and back-fills last."""
+    return run.precedence != Precedence.UNDER_WAY, run.origin == Origin.BACKFILL, run.id
+
+
+def _is_ahead(other: Run, run: Run) -> bool:
+    """A run that is blocked keeps its place only against those that the same would block."""
+    if order_of_turns(other) >= order_of_turns(run):
+        return False
+    if other.waits == Waits.SLOT:
+        return True
+    if other.parent and other.waits != Waits.OVERLAP:  # what blocks a step may be its own chain's
+        return False
+    return for_turn(other) == for_turn(run)
 
 
 def _limit_of_overlap(run: Run, under_way: list[Run], view: View) -> Run | None:
-    under_way = [other for other in under_way if other.waits != Waits.RETRY]
     most = math.inf
     if not run.has_command:  # a chain takes no slot, so it needs a limit of its own
         most = sizes.CHAINS_OF_A_JOB + sum(queue.slots for queue in view.queue_definitions.values())
@@ -252,7 +272,7 @@ def _window(run: Run, view: View) -> Blocker | None:
     return Blocker(Waits.WINDOW, words, until=stretch.opens_at, is_wanted=True)
 
 
-_AT_ANY_TIME = (_delay, _cut_off, _restore, _job_pause, _after_jobs, _after_runs, _overlap, _window, _queue_pause)
+_BEFORE_LOCKS = (_delay, _cut_off, _restore, _after_jobs, _after_runs, _overlap, _job_pause, _window, _queue_pause)
 
 
 def _lock(run: Run, view: View) -> Blocker | None:
@@ -260,8 +280,13 @@ def _lock(run: Run, view: View) -> Blocker | None:
         holder = view.holder(lock)
         if holder and not may_take_from(holder, run, view):
             words = f"needs the lock {lock.split()[1]}, behind run {holder.id} ({holder.title})"
-            return Blocker(Waits.LOCK, words, lock, holder)
+            return Blocker(Waits.LOCK, words, for_lock(lock, run, view), holder)
     return None
+
+
+def for_lock(lock: str, run: Run, view: View) -> WaitList:
+    """Each queue has a list of its own, since its rate may keep all of them from using the lock."""
+    return WaitList(lock, f"queue {run.queue}") if _counts_for_rate(run, view) else WaitList(lock)
 
 
 def may_take_from(holder: Run, run: Run, view: View) -> bool:
@@ -270,7 +295,12 @@ def may_take_from(holder: Run, run: Run, view: View) -> bool:
         return True
     if holder.state in ACTIVE or holder.attempt > 1:
         return False
-    return run.id < holder.id or any(check(holder, view) for check in _AT_ANY_TIME)
+    return run.id < holder.id or not could_use_lock(holder, view)
+
+
+def could_use_lock(run: Run, view: View) -> bool:
+    """It needs nothing but locks and a slot."""
+    return not any(check(run, view) for check in (*_BEFORE_LOCKS, _rate))
 
 
 def _in_ordinary_slots(queue: str, run: Run, view: View) -> list[Run]:
@@ -285,27 +315,31 @@ def _slot_for_clean_up(run: Run, view: View) -> Blocker | None:
         others = _in_ordinary_slots(queue, run, view)
         if len(others) >= _queue(view, queue).slots:
             words = f"needs a slot in {queue} for its clean-up, behind run {others[0].id} ({others[0].title})"
-            return Blocker(Waits.SLOT, words, queue, others[0])
+            return Blocker(Waits.SLOT, words, behind=others[0], clean_up_queue=queue)
     return None
 
 
 def _kept_slot(run: Run, view: View) -> Blocker | None:
     keeper = view.keeper(run.queue)
-    if keeper is None or not run.has_command or view.may_use_kept_slot(run):
+    if keeper is None or not run.has_command or view.may_use_kept_slot(run) or view.is_cleaning_up(run):
         return None
     if len(_in_ordinary_slots(run.queue, run, view)) + 1 < _queue(view, run.queue).slots:
         return None
     words = f"needs a slot in {run.queue}, where one is kept for the clean-up of run {keeper.id} ({keeper.title})"
-    return Blocker(Waits.SLOT, words, behind=keeper)
+    return Blocker(Waits.KEPT_SLOT, words, behind=keeper)
+
+
+def _counts_for_rate(run: Run, view: View) -> bool:
+    return run.has_command and not view.is_cleaning_up(run)
 
 
 def _rate(run: Run, view: View) -> Blocker | None:
     rates = _queue(view, run.queue).rate
-    if not rates or not run.has_command or run.state != State.PENDING or view.is_cleaning_up(run):
+    if not rates or run.state != State.PENDING or not _counts_for_rate(run, view):
         return None
     latest = [(view.start_before(run.queue, rate.starts - 1), rate) for rate in rates]
     until, rate = max((start + rate.seconds + RATE_MARGIN if start else 0, rate) for start, rate in latest)
     if until <= view.now:
         return None
     words = f"the queue {run.queue} is at its rate of {rate.written} for {span(until - view.now)} more"
-    return Blocker(Waits.SLOT, words, until=until, is_wanted=True)
+    return Blocker(Waits.RATE, words, until=until, is_wanted=True)

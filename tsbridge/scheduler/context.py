@@ -1,13 +1,14 @@
 """What all the parts of one cycle share, and its transaction."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import peewee
 
+from tsbridge import sizes
 from tsbridge.chains.progress import Inputs
 from tsbridge.db import locks
 from tsbridge.db.access import ensure_queue
@@ -21,6 +22,7 @@ from tsbridge.monitor.alerts.decide import Alerter
 from tsbridge.runner import records, wakeup
 from tsbridge.scheduler.idle import NEXT_TICK
 from tsbridge.scheduler.view import StoredView
+from tsbridge.scheduler.wait_lists import turn_of
 from tsbridge.spoolers import engines
 from tsbridge.spoolers.protocol import Spooler
 
@@ -73,10 +75,10 @@ class Cycle:
         self.inputs: dict[int, Inputs] = {}  # for the items of each `for_each`
         self.ended_steps: dict[int, list[Run]] = defaultdict(list)  # by their chains, which have yet to hear of them
         self.look_again_at = math.inf  # when a rate next lets a run start
-        self.blocked = 0  # how many runs it has blocked or unblocked, one by one
+        self._spent: Counter[object] = Counter()  # how many runs of each pile it has blocked, one by one
         self.has_handed_over = False
         self.has_more = False  # another cycle should follow at once
-        self.is_clearing = False  # very many runs must end, which will take many cycles
+        self.is_clearing = False  # very many runs must be blocked or ended, which will take many cycles
         self._make_spooler = make_spooler
         self._afterwards: list[Callable[[], object]] = []
 
@@ -85,15 +87,31 @@ class Cycle:
             self.queues[name] = ensure_queue(self.host.name, name)
         return self.queues[name]
 
-    def note_change(self, things: list[str]) -> None:
-        """A run is no longer under way."""
-        if things:
-            self.changed |= dict.fromkeys(things)
-            self.renew_view()
+    def may_block_more(self, pile: object) -> bool:
+        """Count one more run. Each pile has a budget of its own, so that none holds up another."""
+        self._spent[pile] += 1
+        if self._spent[pile] <= sizes.RUNS_ONE_BY_ONE:
+            return True
+        self.has_more = True
+        self.is_clearing = True
+        return False
+
+    @property
+    def has_blocked(self) -> bool:
+        return bool(self._spent)
+
+    def look_again_by(self, time: float | None) -> None:
+        self.look_again_at = min(self.look_again_at, time or math.inf)
+
+    def pass_turn(self, run: Run) -> None:
+        """The run has ended or been blocked, so the next run of its job may be able to go."""
+        if run.job:
+            self.changed[turn_of(run.job)] = None
 
     def renew_view(self) -> None:
         starting = [run for run in self.view.starting if run.ended_at is None]
-        self.view = StoredView(self.host.name, self.now, self.holds, self.queues).with_started(starting)
+        self.view = StoredView(self.host.name, self.now, self.holds, self.queues)
+        self.view.starting = starting
 
     def spooler(self, queue: str) -> Spooler:
         return self._make_spooler(self.home, self.queue(queue))

@@ -8,6 +8,7 @@ be killed at any point and run again, so recovery is the ordinary path.
 import math
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 
@@ -19,7 +20,18 @@ from tsbridge.db.fields import Damaged
 from tsbridge.db.models import Host, Run
 from tsbridge.home import Home
 from tsbridge.runner import receipts
-from tsbridge.scheduler import admission, after, exits, faults, reservations, restore, results, slot_waits, stops
+from tsbridge.scheduler import (
+    admission,
+    after,
+    exits,
+    faults,
+    reservations,
+    restore,
+    results,
+    slot_waits,
+    stops,
+    unblocking,
+)
 from tsbridge.scheduler.chains import deadlocks, driver
 from tsbridge.scheduler.context import Cycle, MakeSpooler, RunFault, Task, spooler_of
 from tsbridge.scheduler.dispatch import Pace, dispatch
@@ -41,7 +53,7 @@ class CycleResult:
     needs_polling: bool  # more work waits for results that wake nobody
     has_line: bool  # workers wait in a spooler's line, so more results will come
     has_more: bool  # another cycle should follow at once
-    is_clearing: bool  # and many more after that, since very many runs must end
+    is_clearing: bool  # and many more after that, since very many runs must be blocked or ended
 
     @property
     def needs_wakeup(self) -> bool:
@@ -57,7 +69,6 @@ class Scheduler:
         self._make_spooler = make_spooler
         self._poller = Poller(home, make_spooler)
         self._pace = Pace()
-        self._was_clearing = False
         self._signalled: set[tuple[int, str | None]] = set()
 
     def run_cycle(self, force_poll: bool = False, before: Task | None = None) -> CycleResult:
@@ -67,10 +78,17 @@ class Scheduler:
             with self._home.cycle_lock():
                 return self._cycle_despite_faults(host, poll, force_poll, before)
 
-    def run_until_done(self) -> CycleResult:
-        while (result := self.run_cycle()).has_more:
+    def run_until_done(self, should_leave: Callable[[], bool] = lambda: False) -> CycleResult:
+        while (result := self.run_cycle()).has_more and not should_leave():
             if result.is_clearing:
                 time.sleep(LOCK_GAP)
+        return result
+
+    def run_a_few_more(self, result: CycleResult) -> CycleResult:
+        """For the tick and the hook, after a cycle with this result. They leave piles to the background process."""
+        for _ in range(sizes.FOREGROUND_CYCLES):
+            if result.has_more and not result.is_clearing:
+                result = self.run_cycle()
         return result
 
     def _cycle_despite_faults(self, host: Host, poll: Poll, force: bool, before: Task | None) -> CycleResult:
@@ -104,25 +122,20 @@ class Scheduler:
             results.record(cycle, survey)
             if before:
                 before(cycle)
-            admission.end_delays_and_holds(cycle)
+            unblocking.end_delays_and_holds(cycle)
+            unblocking.note_kept_locks(cycle)
             if force:
                 reservations.forget_ended(host.name)
-                after.look_again(cycle)
-            if force or self._was_clearing:
-                admission.look_again(cycle)
+                unblocking.note_all_things(cycle)
             _process_ready(cycle, stopper)
             queues = list(cycle.queues.values())
             handovers = [dispatch(cycle, queue, survey.loads[queue.name], self._pace) for queue in queues]
-            if cycle.ended:  # admission has ended what could never start
-                after.follow_ends(cycle)
-                admission.unblock_next(cycle)
-                cycle.has_more = True
+            _follow_admission(cycle)
             if cycle.may_be_deadlocked or force:
                 deadlocks.break_one(cycle)
             if force:
                 slot_waits.note(cycle)
             cycle.alerts.remind()
-        self._was_clearing = cycle.is_clearing
         self._signal(cycle, stopper.in_hand)
         # A cluster may be slow to answer, so it goes last.
         for handover in sorted(handovers, key=lambda handover: handover.spooler.needs_polling):
@@ -147,9 +160,20 @@ def _process_ready(cycle: Cycle, stopper: Stopper) -> None:
         if stopper.act() or _move_chains_on(cycle):
             continue
         after.follow_ends(cycle)
-        admission.unblock_next(cycle)
+        unblocking.unblock_changed(cycle)
         if not _begin_chains(cycle) and not cycle.ended:
             return
+
+
+def _follow_admission(cycle: Cycle) -> None:
+    """The runs that it has blocked or ended may have been in the way of others, which the next cycle can start."""
+    if cycle.has_blocked:
+        unblocking.note_kept_locks(cycle)
+    if cycle.ended:
+        after.follow_ends(cycle)
+        cycle.has_more = True
+    if unblocking.unblock_changed(cycle):
+        cycle.has_more = True
 
 
 def _move_chains_on(cycle: Cycle) -> bool:

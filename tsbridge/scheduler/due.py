@@ -20,7 +20,7 @@ from tsbridge.jobs.definitions import CatchUp
 from tsbridge.jobs.triggers import Trigger
 from tsbridge.localtime import host_zone
 from tsbridge.runner import processes
-from tsbridge.scheduler import after, new_runs, transitions
+from tsbridge.scheduler import after, new_runs, transitions, wait_lists
 from tsbridge.scheduler.context import Cycle
 from tsbridge.scheduler.elapsed import Elapsed, Excused, sort_out
 from tsbridge.scheduler.transitions import Outcome
@@ -40,6 +40,8 @@ def follow_clock(cycle: Cycle) -> None:
     if went_back > CLOCK_SLACK:
         _shorten_delays(cycle, went_back)
     zone = host_zone()
+    if went_back > CLOCK_SLACK or host.zone != zone:
+        transitions.recheck_windows(host.name)
     if went_back > CLOCK_CORRECTION:
         _reschedule(cycle, _scheduled_jobs(cycle))
     elif host.zone and host.zone != zone:
@@ -55,7 +57,7 @@ def _shorten_delays(cycle: Cycle, went_back: float) -> None:
     """A delay that began under the old clock must not grow by the step. A time that the user named stays."""
     body = f"The last tick was at {stamp(cycle.now + went_back)}. No due time that has had its run will get another."
     cycle.alerts.system_alert("clock", f"the clock went back by {span(went_back)}", body)
-    transitions.shift_delays(cycle.host.name, went_back)
+    transitions.shift_delays(cycle.host.name, went_back, cycle.now)
     Alert.update(next_try=0).where(Alert.next_try > 0, Alert.host == cycle.host.name).execute()
 
 
@@ -129,6 +131,8 @@ def make_due_runs(cycle: Cycle, limit: int, broken: set[int]) -> bool:
         job.last_due = max(job.last_due, elapsed.cursor)
     runs.store()
     save_all(jobs, "next_due", "last_due")
+    cycle.renew_view()
+    cycle.changed[wait_lists.TICK] = None  # runs with `after` may have waited for these rows
     _drop_oldest_of_piles(cycle)
     return len(jobs) >= limit
 

@@ -9,7 +9,7 @@ from tsbridge.db.fields import Damaged
 from tsbridge.db.models import Host, Job, Run
 from tsbridge.home import Home
 from tsbridge.jobs.definitions import Definition
-from tsbridge.scheduler import admission, after, transitions
+from tsbridge.scheduler import after, transitions, unblocking
 from tsbridge.scheduler.chains import driver
 from tsbridge.scheduler.context import Cycle, RunFault
 from tsbridge.scheduler.transitions import Outcome
@@ -78,13 +78,13 @@ def _fail(cycle: Cycle, run: Run, reason: str) -> None:
         for chain, steps in cycle.ended_steps.items():
             driver.steps_ended(cycle, chain, steps)
         after.follow_ends(cycle)
-        admission.unblock_next(cycle)
+        unblocking.unblock_changed(cycle)
 
 
 def _abandon(cycle: Cycle, run: int, reason: str) -> None:
     """Even failing it raised, so only plain updates are left."""
     row = Run.select(Run.id, Run.job, Run.parent).where(Run.id == run).get()
-    transitions.abandon(run, cycle.now, reason)
+    transitions.abandon(cycle.host.name, run, cycle.now, reason)
     transitions.ask_to_stop(State.CANCELLED, Run.parent == run)
     if row.parent:
         transitions.ask_to_stop(State.FAILED, Run.id == row.parent)

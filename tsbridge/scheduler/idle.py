@@ -15,7 +15,7 @@ from tsbridge.localtime import host_zone
 from tsbridge.runner import processes, wakeup
 from tsbridge.states import DELAYS, Waits
 
-FORMAT = 3  # of the tables that this knows
+FORMAT = 4  # of the tables that this knows
 HANDOVERS = "handovers"
 RETENTION_EVERY = 3600
 NEXT_TICK = 60

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from tsbridge.chains.progress import ChainPlan
 from tsbridge.db import statements
 from tsbridge.db.models import Job, Run
-from tsbridge.jobs.definitions import Definition, Overlap
+from tsbridge.jobs.definitions import Definition
 from tsbridge.scheduler import overlap, transitions
 from tsbridge.scheduler.transitions import Outcome
 from tsbridge.states import Origin, Precedence, SkippedBy, State, Waits
@@ -69,7 +69,7 @@ def of_job(
 
 
 def unless_it_overlaps(run: Run, now: float, another_waits: bool = False) -> Run:
-    if run.origin == Origin.BACKFILL or run.file or run.definition.overlap not in (Overlap.SKIP, Overlap.MERGE):
+    if not overlap.may_be_skipped(run):
         return run
     earlier = overlap.unfinished(run.host, str(run.job), with_backfills=False)
     if another_waits:

@@ -5,20 +5,26 @@ from collections.abc import Iterable
 from tsbridge.db import tuned
 from tsbridge.db.models import Run
 from tsbridge.jobs.definitions import Overlap
-from tsbridge.states import Origin, State
+from tsbridge.states import OF_JOBS, Origin, State
 
 
 def unfinished(host: str, job: str, with_backfills: bool) -> list[Run]:
     """The job's runs that have not ended: the active ones, and then those that wait, oldest first."""
     numbers = [run.id for run in tuned.ACTIVE_RUNS.rows(host=host) if run.job == job]
     active = [run for number in numbers for run in tuned.RUN_BY_ID.rows(id=number)]
-    left_out = "" if with_backfills else Origin.BACKFILL.value
-    return active + sorted(tuned.WAITING_OF_JOB.rows(host=host, job=job, but=left_out), key=lambda run: run.id)
+    origins = [origin for origin in OF_JOBS if with_backfills or origin != Origin.BACKFILL]
+    waiting = [run for each in origins for run in tuned.WAITING_OF_JOB.rows(host=host, job=job, origin=each.value)]
+    return active + sorted(waiting, key=lambda run: run.id)
+
+
+def may_be_skipped(run: Run) -> bool:
+    """A back-fill and a file each have work of their own, which no other run does."""
+    return run.definition.overlap in (Overlap.SKIP, Overlap.MERGE) and run.origin != Origin.BACKFILL and not run.file
 
 
 def why_skipped(run: Run, earlier: Iterable[Run]) -> str | None:
     """Why its overlap policy skips a run, given the job's unfinished runs."""
-    if run.origin == Origin.BACKFILL or run.file:
+    if not may_be_skipped(run):
         return None
     others = [other for other in earlier if other.origin != Origin.BACKFILL]
     if run.definition.overlap == Overlap.SKIP and others:

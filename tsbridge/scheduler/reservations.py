@@ -27,14 +27,10 @@ def keep_lock(run: Run, lock: str) -> None:
     statements.insert(Lock(host=run.host, name=lock, run=run.id))
 
 
-def locks_kept_for(run: Run) -> list[str]:
-    if run.has_command and not run.definition.lock:
-        return []
-    return [lock.name for lock in Lock.select().where(Lock.run == run.id)]
-
-
 def release_locks(cycle: "Cycle", run: Run) -> None:
-    if locks := locks_kept_for(run):
+    if run.has_command and not run.definition.lock:
+        return
+    if locks := [lock.name for lock in Lock.select().where(Lock.run == run.id)]:
         Lock.delete().where(Lock.run == run.id).execute()
         cycle.changed |= dict.fromkeys(locks)
 

@@ -7,7 +7,7 @@ from tsbridge.db import locks, tuned
 from tsbridge.db.models import Run
 from tsbridge.home import Home
 from tsbridge.runner import tickets
-from tsbridge.scheduler import admission, results, transitions
+from tsbridge.scheduler import after, results, transitions, unblocking
 from tsbridge.scheduler.blockers import blocker
 from tsbridge.scheduler.chains import driver
 from tsbridge.scheduler.context import Cycle
@@ -53,8 +53,10 @@ class Stopper:
         ids = {run.id for run in found if _is_cancelled_one_off(run)}
         if not ids:
             return found
-        transitions.cancel_waiting_one_offs(self._cycle.host.name, min(ids), sizes.RUNS_IN_BULK, self._cycle.now)
-        admission.look_again(self._cycle)  # they may have had locks
+        in_range = Run.id.between(min(ids), min(ids) + sizes.RUNS_IN_BULK - 1)
+        transitions.cancel_waiting_one_offs(self._cycle.host.name, self._cycle.now, in_range)
+        after.unblock_after_ends(self._cycle, Run.select(Run.id, Run.batch).where(in_range, Run.ended_at + 0 >= 0))
+        unblocking.note_kept_locks(self._cycle)
         if may_be_more or max(ids) - min(ids) >= sizes.RUNS_IN_BULK:
             self._is_full = True
         return [run for run in found if run.id not in ids]

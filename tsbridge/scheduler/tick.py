@@ -35,9 +35,7 @@ def _tick(home: Home, make_spooler: MakeSpooler) -> TickResult:
         result = scheduler.run_cycle(before=due_runs.go_on)
     for task in arrivals.look(home):
         result = scheduler.run_cycle(before=task)
-    for _ in range(sizes.FOREGROUND_CYCLES):
-        if result.has_more and not result.is_clearing:
-            result = scheduler.run_cycle()
+    result = scheduler.run_a_few_more(result)
     if result.needs_wakeup:
         wakeup.wake(home.path)
     long_lists.recover(home)

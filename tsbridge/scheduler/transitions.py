@@ -9,8 +9,9 @@ from peewee import Case, Expression
 from tsbridge.db import statements, tuned
 from tsbridge.db.models import Attempt, Run, Start
 from tsbridge.jobs.definitions import Definition
-from tsbridge.scheduler import blockers, earlier, order, reservations
+from tsbridge.scheduler import earlier, order, reservations
 from tsbridge.scheduler.blockers import Blocker
+from tsbridge.scheduler.wait_lists import WaitList, for_end
 from tsbridge.states import ACTIVE, DELAYS, RETRIED, Origin, Precedence, SkippedBy, State, Waits, exit_status
 
 if TYPE_CHECKING:  # a submit has no use for the alerts and spoolers that this would load
@@ -23,8 +24,9 @@ ALLOWED = {
     State.QUEUED: {State.PENDING, State.RUNNING, *ENDINGS},  # a short command is never seen running
     State.RUNNING: {State.PENDING, *ENDINGS},  # it waits again for a retry
 }
-CLEARED_AT_END = ("waits", "waits_on", "token", "open_key", "stop", "not_before", "expires_at")
+CLEARED_AT_END = ("waits", "waits_on", "wait_group", "token", "open_key", "stop", "not_before", "expires_at")
 WRITTEN_AT_END = ("state", "ts_id", "started_at", "ended_at", "exit_code", "signal", "reason", "skipped_by")
+WITHOUT_A_TIME = [kind for kind in Waits if kind not in (Waits.LIST, Waits.TIME, Waits.RETRY)]
 LATE = "it had not started by its deadline"
 LONGEST_RETRY_DELAY = 3600
 AWAITED = {
@@ -88,13 +90,13 @@ def release_list(*which: Expression) -> int:
 # Waiting
 
 
-def block(run: Run, blocker: Blocker, now: float) -> None:
+def block(run: Run, blocker: Blocker) -> None:
     """No cycle looks at it again until it is unblocked."""
-    if blocker.kind in DELAYS and blocker.until:
-        statements.change(run, not_before=blocker.until, delayed=run.delayed + blocker.until - now)
+    thing, group = blocker.wait_list or (None, None)
+    not_before = blocker.until if blocker.kind in DELAYS else None
     is_noted = run.attempt == 1 and blocker.kind in AWAITED
     noted = _waited(AWAITED[blocker.kind], blocker.behind) if is_noted else {}
-    statements.change(run, waits=blocker.kind, waits_on=blocker.on, **noted)
+    statements.change(run, waits=blocker.kind, waits_on=thing, wait_group=group, not_before=not_before, **noted)
 
 
 def note_wait(what: str, behind: Run | None, *which: Expression) -> None:
@@ -109,13 +111,16 @@ def _waited(what: str, behind: Run | None) -> dict[str, object]:
 
 def unblock(*which: Expression) -> None:
     """Have the next cycle look at these runs again."""
-    Run.update(waits=Waits.SLOT, waits_on=None, not_before=None).where(*which).execute()
+    Run.update(**tuned.UNBLOCKED).where(*which).execute()
+
+
+def unblock_list(host: str, wait_list: WaitList) -> None:
+    tuned.UNBLOCK_LIST.execute(host=host, **wait_list._asdict())
 
 
 def unblock_job(host: str, job: str) -> None:
     """For when the job has changed, and with it all that its runs may wait for."""
-    kinds = [kind for kind in Waits if kind not in (Waits.SLOT, Waits.LIST, Waits.TIME, Waits.RETRY)]
-    unblock(Run.job == job, Run.waits << kinds, Run.host == host)
+    unblock(Run.job == job, Run.waits << WITHOUT_A_TIME, Run.host == host)
 
 
 def force(*which: Expression) -> None:
@@ -127,10 +132,16 @@ def end_delays(host: str, now: float) -> None:
     tuned.END_DELAYS.execute(host=host, now=now)
 
 
-def shift_delays(host: str, seconds: float) -> None:
+def recheck_windows(host: str) -> None:
+    """The times at which they open were worked out by another clock, or in another zone."""
+    unblock(Run.waits == Waits.WINDOW, Run.host == host)
+
+
+def shift_delays(host: str, seconds: float, now: float) -> None:
     """Those that began under a clock that has been set back since. A time that the user named stays."""
     is_delayed = (Run.waits == Waits.RETRY) | ((Run.waits == Waits.TIME) & (Run.origin == Origin.STEP))
     Run.update(not_before=Run.not_before - seconds).where(is_delayed, Run.host == host).execute()
+    Run.update(ready_at=now).where(Run.ready_at > now, Run.waits << WITHOUT_A_TIME, Run.host == host).execute()
     Start.update(at=Start.at - seconds).where(Start.host == host).execute()
 
 
@@ -146,10 +157,18 @@ def set_expiry(run: Run, time: float | None) -> None:
     statements.change(run, expires_at=time)
 
 
-def give_turn(run: Run, now: float) -> None:
-    """It goes to the back of the ready order. Runs that are catching up go there together, and so keep their order."""
+def make_ready(run: Run, now: float) -> None:
+    """Unblock one run. If it has waited for its job's turn, it goes to the back of the ready order."""
+    has_waited_for_turn = run.waits == Waits.OVERLAP
+    statements.change(run, **tuned.UNBLOCKED)
+    if has_waited_for_turn:
+        _send_to_back(run, now)
+
+
+def _send_to_back(run: Run, now: float) -> None:
+    """Runs that are catching up go there together, and so keep their order."""
     precedence = order.after_waiting(run)
-    statements.change(run, waits=Waits.SLOT, waits_on=None, ready_at=now, precedence=precedence)
+    statements.change(run, ready_at=now, precedence=precedence)
     if run.is_catching_up:
         others = (Run.origin == Origin.SCHEDULE, Run.waits == Waits.SLOT, Run.is_catching_up, Run.host == run.host)
         Run.update(ready_at=now, precedence=precedence).where(*others).execute()
@@ -164,6 +183,7 @@ def lend_precedence(run: Run, earlier: Run) -> None:
 def skip_for_overlap(run: Run, reason: str, now: float) -> None:
     skipped = _ended(now, reason) | {"skipped_by": SkippedBy.OVERLAP}
     _move_all(State.PENDING, State.SKIPPED, skipped, Run.id == run.id)
+    unblock_list(run.host, for_end(run.id))
 
 
 # Starting
@@ -195,8 +215,8 @@ def mark_pending(runs: Sequence[Run]) -> None:
     statements.save_all(runs, "state", "waits", "token", "ts_id", "started_at")
     for host, job in {(run.host, run.job) for run in runs if run.job}:
         # A run that waited for this one may be the more urgent, now that this one has not started after all.
-        is_urgent = Run.precedence > Precedence.ORDINARY.value
-        unblock(Run.job == job, Run.waits == Waits.OVERLAP, Run.host == host, is_urgent)
+        is_urgent = Run.origin << (Origin.SCHEDULE, Origin.STEP), Run.precedence > Precedence.ORDINARY.value
+        unblock(Run.job == job, Run.waits == Waits.OVERLAP, Run.host == host, *is_urgent)
 
 
 def mark_running(run: Run, started_at: float) -> None:
@@ -291,7 +311,7 @@ def end_attempts(cycle: "Cycle", endings: Sequence[tuple[Run, Outcome, Attempt]]
             last.append((run, outcome))
         else:
             _wait_for_retry(run, outcome.ended_at, delay)
-            cycle.note_change(blockers.things_of(run))
+            _leave_job(cycle, run)
     finish_all(cycle, last)
 
 
@@ -336,9 +356,16 @@ def _take_outcome(run: Run, outcome: Outcome) -> None:
         setattr(run, name, None)
 
 
+def _leave_job(cycle: "Cycle", run: Run) -> None:
+    """It is no longer queued or running."""
+    if run.job:
+        cycle.pass_turn(run)
+        cycle.renew_view()
+
+
 def _make_known(cycle: "Cycle", run: Run) -> None:
     """Tell those who wait for the run's end: its job's next run, its chain, and the people who are alerted."""
-    cycle.note_change(blockers.things_of(run))
+    _leave_job(cycle, run)
     reservations.release_locks(cycle, run)
     cycle.ended.append(run)
     if run.parent:
@@ -348,16 +375,17 @@ def _make_known(cycle: "Cycle", run: Run) -> None:
         cycle.alerts.run_ended(run)
 
 
-def cancel_waiting_one_offs(host: str, first_id: int, most: int, now: float) -> None:
-    """Those that were asked to stop end in one statement, since nothing waits for them and they raise no alert."""
+def cancel_waiting_one_offs(host: str, now: float, *which: Expression) -> None:
+    """Those that were asked to stop end in one statement, since they raise no alert."""
     asked = (Run.stop == State.CANCELLED, Run.origin == Origin.ONE_OFF, Run.host == host)
-    _move_all(State.PENDING, State.CANCELLED, _ended(now, None), Run.id.between(first_id, first_id + most - 1), *asked)
+    _move_all(State.PENDING, State.CANCELLED, _ended(now, None), *which, *asked)
 
 
-def abandon(run: int, now: float, reason: str) -> None:
+def abandon(host: str, run: int, now: float, reason: str) -> None:
     """The last resort for a run that cannot even be read, or failed in the ordinary way."""
     for state in ALLOWED:
         _move_all(state, State.FAILED, _ended(now, reason), Run.id == run)
+    unblock_list(host, for_end(run))
 
 
 def end_abandoned(host: str, now: float) -> None:

@@ -1,7 +1,6 @@
 """What the database says of a host's unfinished runs, as `blocker` asks for it."""
 
 from collections.abc import Collection
-from copy import copy
 from functools import cached_property
 
 from peewee import fn
@@ -10,10 +9,14 @@ from tsbridge.db import tuned
 from tsbridge.db.holds import Holds
 from tsbridge.db.models import Attempt, Job, KeptSlot, Queue, Run
 from tsbridge.db.reads import chains_around, run_with_id
+from tsbridge.jobs import triggers
 from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.queues import QueueDefinition
-from tsbridge.scheduler.blockers import Progress, period_of, turn_of
-from tsbridge.states import FAILURES, UNFINISHED, Origin, Precedence, State, is_done
+from tsbridge.jobs.triggers import Trigger
+from tsbridge.scheduler.blockers import Progress
+from tsbridge.scheduler.wait_lists import for_turn
+from tsbridge.states import FAILURES, Origin, State, Waits, is_done
+from tsbridge.text import LATEST_TIME
 
 
 class StoredView:
@@ -26,12 +29,7 @@ class StoredView:
         self.queues = queues
         self.starting: list[Run] = []  # these are about to be handed over
         self._progress: dict[str, Progress] = {}
-
-    def with_started(self, runs: list[Run]) -> "StoredView":
-        """As it would be if these runs had started too."""
-        other = copy(self)
-        other.starting = self.starting + runs
-        return other
+        self._jobs: dict[str | None, Job | None] = {}
 
     @property
     def queue_definitions(self) -> dict[str, QueueDefinition]:
@@ -42,8 +40,9 @@ class StoredView:
         return job.definition if job else None
 
     def _job(self, name: str | None) -> Job | None:
-        job: Job | None = Job.get_or_none(Job.name == name, Job.host == self.host)
-        return job
+        if name not in self._jobs:
+            self._jobs[name] = tuned.JOB.first(name=name, host=self.host)
+        return self._jobs[name]
 
     def runs_for_period(self, run: Run, job: str) -> list[Run] | None:
         other = self._job(job)
@@ -51,18 +50,30 @@ class StoredView:
             return None
         return self.stored_for_period(run, job)
 
-    def period_of(self, run: Run) -> tuple[float, float]:
+    def trigger_of(self, run: Run) -> Trigger:
         own = self._job(run.job)
-        return period_of(run, own.scheduled_at if own else 0)
+        return triggers.of(run.definition, own.scheduled_at if own else 0)
+
+    def period_of(self, run: Run) -> tuple[float, float]:
+        """After the first of these times, and up to the second."""
+        return self.trigger_of(run).time_before(run.due_at), run.due_at
 
     def stored_for_period(self, run: Run, job: str) -> list[Run]:
         """A run by hand or by file counts for the scheduled run that waits when it comes, and not for the next."""
         begins, ends = self.period_of(run)
-        of_job = Run.select().where(Run.job == job, Run.due_at > begins, Run.host == self.host)
-        if run.origin != Origin.SCHEDULE:
-            return list(of_job.where(Run.due_at <= ends))
-        is_in_period = ~Run.is_ad_hoc & (Run.due_at <= ends)
-        return list(of_job.where(is_in_period | (Run.is_ad_hoc & (Run.due_at > self._end_of_wait(run, begins)))))
+        ad_hoc = (self._end_of_wait(run, begins), LATEST_TIME) if run.origin == Origin.SCHEDULE else (begins, ends)
+        return self._latest_between(job, False, begins, ends) + self._latest_between(job, True, *ad_hoc)
+
+    def _latest_between(self, job: str, is_ad_hoc: bool, after: float, up_to: float) -> list[Run]:
+        """The latest of the job's runs with such a due time, and the latest that has not ended."""
+        period = {"is_ad_hoc": is_ad_hoc, "after": after, "up_to": up_to}
+        latest = tuned.LATEST_IN_PERIOD.rows(host=self.host, job=job, **period)
+        if not latest or latest[0].ended_at is None or not self._has_unended_run(job):
+            return latest
+        return latest + tuned.LATEST_UNENDED_IN_PERIOD.rows(host=self.host, job=job, **period)
+
+    def _has_unended_run(self, job: str) -> bool:
+        return bool(self.handed_over(job) or tuned.ANY_WAITING_OF_JOB.rows(host=self.host, job=job))
 
     def _end_of_wait(self, run: Run, due_before: float) -> float:
         """Of the job's run for the due time before."""
@@ -73,6 +84,12 @@ class StoredView:
         first_start = Attempt.select(fn.MIN(Attempt.started_at)).where(Attempt.run == earlier.id).scalar()
         return first_start or earlier.started_at or min(earlier.ended_at or run.due_at, run.due_at)
 
+    def latest_try(self, work: str) -> Run | None:
+        run = run_with_id(int(work)) if work.isdecimal() else None
+        while run and run.retried_as:
+            run = run_with_id(run.retried_as)
+        return run
+
     def progress(self, work: str) -> Progress:
         if work not in self._progress:
             self._progress[work] = _progress_of_run(int(work)) if work.isdecimal() else self._progress_of_batch(work)
@@ -80,9 +97,9 @@ class StoredView:
 
     def _progress_of_batch(self, name: str) -> Progress:
         """A run that was retried counts as its retry."""
-        runs = Run.select(Run.id).where(Run.batch == name, Run.host == self.host)
-        if runs.where(Run.state << UNFINISHED).exists():
+        if tuned.ANY_OPEN_IN_BATCH.first(host=self.host, batch=name):
             return Progress.UNFINISHED
+        runs = Run.select(Run.id).where(Run.batch == name, Run.host == self.host)
         has_failed = runs.where(Run.state << (*FAILURES, State.CANCELLED), Run.retried_as.is_null()).exists()
         return Progress.FAILED if has_failed else Progress.SUCCEEDED
 
@@ -94,8 +111,19 @@ class StoredView:
     def _active(self) -> Collection[Run]:
         return (self._stored_active | {run.id: run for run in self.starting}).values()
 
-    def under_way(self, job: str) -> list[Run]:
-        return [run for run in self._active if run.job == job] + tuned.RETRYING.rows(host=self.host, job=job)
+    def handed_over(self, job: str) -> list[Run]:
+        return [run for run in self._active if run.job == job]
+
+    def retrying(self, job: str) -> list[Run]:
+        return tuned.RETRYING.rows(host=self.host, job=job)
+
+    def first_waiting(self, run: Run) -> list[Run]:
+        passed_over = "" if run.origin == Origin.BACKFILL else Origin.BACKFILL.value
+        return [
+            *tuned.OLDEST_READY_OF_JOB.rows(host=self.host, job=run.job, but=passed_over),
+            *tuned.BLOCKED_IN_THEIR_TURN.rows(host=self.host, job=run.job),
+            *tuned.FIRST_IN_LIST.rows(host=self.host, **for_turn(run)._asdict()),
+        ]
 
     def in_slots(self, queue: str) -> list[Run]:
         return [run for run in self._active if run.queue == queue and run.has_command]
@@ -112,13 +140,22 @@ class StoredView:
         return next((self._stored_active[kept.chain] for kept in self._kept_slots if kept.queue == queue), None)
 
     def may_use_kept_slot(self, run: Run) -> bool:
-        return run.precedence == Precedence.UNDER_WAY or self.is_in_keeper(run)
+        return bool(self._kept_slots) and self._serves_keeper(run, self.jobs_that_keepers_await)
 
-    def is_in_keeper(self, run: Run) -> bool:
+    @cached_property
+    def jobs_that_keepers_await(self) -> set[str]:
+        """Those for whose turn a chain with a kept slot waits, directly or through other chains."""
+        jobs: set[str] = set()
+        steps = tuned.WAITING_STEPS.rows(host=self.host, waits=Waits.OVERLAP.value) if self._kept_slots else []
+        while more := {str(step.job) for step in steps if self._serves_keeper(step, jobs)} - jobs:
+            jobs |= more
+        return jobs
+
+    def _serves_keeper(self, run: Run, awaited_jobs: set[str]) -> bool:
+        if run.job in awaited_jobs or any(kept.chain == run.id for kept in self._kept_slots):
+            return True
         chain = self._stored_active.get(run.parent or 0)
-        if chain is None:
-            return False
-        return any(kept.chain == chain.id for kept in self._kept_slots) or self.is_in_keeper(chain)
+        return chain is not None and self._serves_keeper(chain, awaited_jobs)
 
     def is_cleaning_up(self, run: Run) -> bool:
         return any(each.definition.cleans_up for each in chains_around(run))
@@ -130,14 +167,6 @@ class StoredView:
         start = tuned.EARLIER_START.first(host=self.host, queue=queue, later=later - to_come)
         return start.at if start else None
 
-    def next_to_start(self, job: str) -> Run | None:
-        for is_backfill in (False, True):
-            found = tuned.OLDEST_BLOCKED.rows(host=self.host, thing=turn_of(job, is_backfill))
-            found += tuned.OLDEST_READY_OF_JOB.rows(host=self.host, job=job, but="" if is_backfill else "backfill")
-            if found:
-                return min(found, key=lambda run: run.id)
-        return None
-
     def is_cut_off_around(self, clean_up: Run) -> bool:
         chains = _cut_off_around(clean_up)
         # Further out only commands count, or two nested chains would each wait for the other's clean-up.
@@ -146,8 +175,6 @@ class StoredView:
 
 def _progress_of_run(number: int) -> Progress:
     run = run_with_id(number)
-    while run and run.retried_as:
-        run = run_with_id(run.retried_as)
     if run and run.ended_at is None:
         return Progress.UNFINISHED
     return Progress.SUCCEEDED if run and is_done(run.state, run.skipped_by) else Progress.FAILED

@@ -10,6 +10,7 @@ from tsbridge.runner.tickets import Command
 from tsbridge.scheduler import reservations, restore, transitions
 from tsbridge.scheduler.commands import commands_of
 from tsbridge.scheduler.context import Cycle
+from tsbridge.scheduler.order import has_own_worker
 from tsbridge.scheduler.survey import IdleWorker, Load
 from tsbridge.spoolers.protocol import Spooler
 from tsbridge.states import Origin
@@ -22,8 +23,7 @@ class NewWorker(NamedTuple):
 
 
 def may_share_worker(run: Run, spooler: Spooler) -> bool:
-    """A named job's run has a worker to itself, so that the spooler shows its name."""
-    return (run.job is None or run.parent is not None) and spooler.may_share(run.definition)
+    return not has_own_worker(run) and spooler.may_share(run.definition)
 
 
 class Handover:
@@ -111,4 +111,6 @@ def _label(worker: NewWorker) -> str:
     first = worker.runs[0]
     if not worker.is_shared:
         return f"{first.title}#{first.id}"
-    return f"{first.chain_job}-steps#{first.id}+" if first.parent else f"one-offs#{first.id}+"
+    if first.parent:
+        return f"{first.chain_job}-steps#{first.id}+"
+    return f"{first.job or 'one-offs'}#{first.id}+"

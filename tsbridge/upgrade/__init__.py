@@ -1,9 +1,9 @@
-"""All that knows the formats of earlier releases: 1 is that of 0.1.0, and 2 that of 0.2.0. `db.migrations` calls it.
+"""All that knows the formats of earlier releases: 1 is that of 0.1.0, and so on. `db.migrations` calls it.
 
 The steps name tables, columns and stored words as they were, so a change to the models changes nothing here.
 """
 
-from tsbridge.upgrade import format1, format2
+from tsbridge.upgrade import format1, format2, format3
 
 # Step 2003 is the third towards format 2. Databases store these numbers, so they never change.
 # A step either changes only rows, or changes tables and is safe to run again. The newer columns are there already.
@@ -16,4 +16,5 @@ STEPS = {
     2006: format1.learn_usual_times,
     3001: format2.convert_rows,
     3002: format2.drop_columns,
+    4001: format3.unblock_runs,
 }

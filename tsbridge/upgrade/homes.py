@@ -17,6 +17,7 @@ from tsbridge.errors import Unavailable
 from tsbridge.runner import output, processes, records
 from tsbridge.runner.secrets import Masker
 
+NEED_NOTHING = (3, 4)  # the formats whose files are read as they are
 STATUS_SIZE = 512
 CHUNK = 1 << 20
 ALARM_INTERVAL = 3600

@@ -7,8 +7,9 @@ from tsbridge.db.holds import Holds, time_held
 from tsbridge.db.models import Attempt, Hold, HoldKind, Run
 from tsbridge.db.reads import find_stats
 from tsbridge.jobs.definitions import Definition
+from tsbridge.jobs.windows import time_closed
 from tsbridge.states import Origin, State
-from tsbridge.text import DAY, HOUR
+from tsbridge.text import DAY, HOUR, zone
 
 REMEMBERED = 20  # successes
 REMEMBERED_HOURS = 8 * 24  # so that a weekly backup is known too
@@ -118,8 +119,9 @@ def time_taken(run: Run, holds: Holds, now: float) -> float:
     began, steps = _beginning(run)
     delays += sum(_delayed_so_far(step, now) for step in steps if step.has_command)
     pauses = [pause for each in (run, *steps) for pause in pauses_of(each, holds)]
-    paused = time_held(pauses, since, now if began is None else began)  # a pause holds up only what has not begun
-    return max(worked, now - since - paused - delays)
+    until = now if began is None else began  # a pause or a window holds up only what has not begun
+    closed = 0 if run.is_forced else time_closed(run.definition.window, zone(run.definition.tz), since, until)
+    return max(worked, now - since - time_held(pauses, since, until) - closed - delays)
 
 
 def _is_expected_to_wait(run: Run) -> bool:

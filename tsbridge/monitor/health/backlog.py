@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
 
-from tsbridge.db.models import Run
 from tsbridge.db.statements import change
 from tsbridge.monitor.alerts.decide import Alerter
 from tsbridge.monitor.health.waiting import IN_LINE, Snapshot
@@ -48,7 +47,8 @@ def review(alerts: Alerter, work: Snapshot, overdue_queues: Collection[str | Non
 
 def _one_for_each_job(work: Snapshot) -> Counter[str]:
     """Scheduled jobs that each have one run waiting, as behind the nightly backup, are no backlog."""
-    due = Run.select(Run.queue, Run.job, Run.host).where(Run.origin == Origin.SCHEDULE, Run.waits << IN_LINE)
-    jobs = {(run.queue, run.job) for run in due if run.host == work.host}
+    jobs = {
+        (run.queue, run.job) for run in work.oldest_of_jobs if run.origin == Origin.SCHEDULE and run.waits in IN_LINE
+    }
     jobs |= {(run.queue, run.job) for run in work.active if run.state == State.QUEUED and run.origin == Origin.SCHEDULE}
     return Counter(queue for queue, _ in jobs)

@@ -13,7 +13,7 @@ from tsbridge.db.reads import queues_of, run_with_id
 from tsbridge.db.statements import tuples
 from tsbridge.scheduler.blockers import blocker
 from tsbridge.scheduler.view import StoredView
-from tsbridge.states import ACTIVE, UNFINISHED, State, Waits
+from tsbridge.states import ACTIVE, OF_JOBS, UNFINISHED, Origin, State, Waits
 
 IN_LINE = (Waits.SLOT, Waits.OVERLAP, Waits.LOCK)
 
@@ -59,21 +59,35 @@ class Snapshot:
     def waiting(self) -> list[Run]:
         """Those that have waited longest, of each job and of each queue. If these move, the rest do."""
         runs = [run for run in self.active if run.state == State.QUEUED]
-        runs += [run for run in tuned.OLDEST_OF_JOBS.rows() if run.host == self.host]
+        runs += self.oldest_of_jobs
         for waits in (Waits.SLOT, Waits.LOCK, Waits.RETRY):
-            runs += tuned.OLDEST_ONE_OFF.rows(host=self.host, waits=waits.value)
+            runs += tuned.OLDEST_WITHOUT_JOB.rows(host=self.host, origin=Origin.ONE_OFF.value, waits=waits.value)
         runs += tuned.LONGEST_PAST_ITS_TIME.rows(host=self.host, now=self.now)
-        for queue in self.backlog:
+        for queue in self.queues:
             for has_command in (True, False):
                 runs += tuned.READY.rows(host=self.host, has_command=has_command, queue=queue, limit=1)
         by_id = {run.id: run for run in runs}
         return [by_id[number] for number in sorted(by_id)]
 
     @cached_property
+    def oldest_of_jobs(self) -> list[Run]:
+        """One for each job, origin and kind of wait."""
+        runs: list[Run] = []
+        for origin in OF_JOBS:
+            for each in tuned.NEXT_KIND_OF_WAIT.first_for_each("waits", origin=origin.value):
+                values = {"host": self.host, "origin": origin.value, "waits": str(each.waits)}
+                runs += tuned.OLDEST_OF_NEXT_JOB.first_for_each("job", **values)
+                runs += tuned.OLDEST_WITHOUT_JOB.rows(**values)
+        return runs
+
+    @cached_property
     def backlog(self) -> Counter[str]:
-        """For each queue, how many runs are due and have not started."""
+        """For each queue, how many runs are due and have not started, unless a window or a pause is why."""
         counts = Counter(run.queue for run in self.active if run.state == State.QUEUED)
         due = Run.select(Run.queue, fn.COUNT(SQL("*"))).where(Run.waits << IN_LINE, Run.host == self.host)
+        resting = {run.job for run in self.oldest_of_jobs if run.job and run.waits in (Waits.WINDOW, Waits.PAUSE)}
+        if resting:
+            due = due.where((Run.waits != Waits.OVERLAP) | Run.job.not_in(resting))
         for queue, count in tuples(due.group_by(Run.waits, Run.has_command, Run.queue)):
             counts[queue] += count
         return counts

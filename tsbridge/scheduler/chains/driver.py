@@ -235,7 +235,7 @@ def promote(rows: list[int]) -> None:
     """A chain that has begun its work may have stopped a service, so no backlog or pause may hold up its steps."""
     while rows:
         Run.update(precedence=Precedence.UNDER_WAY.value).where(Run.id << rows).execute()
-        transitions.unblock(Run.id << rows, Run.waits << (Waits.PAUSE, Waits.WINDOW))
+        transitions.unblock(Run.id << rows, Run.waits << (Waits.PAUSE, Waits.WINDOW, Waits.OVERLAP))
         items.let_finish(rows)
         inner = Run.select(Run.id, Run.ended_at).where(Run.parent << rows, Run.position.is_null())
         rows = [step.id for step in inner if step.ended_at is None]
