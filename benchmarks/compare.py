@@ -6,9 +6,12 @@ import random
 import resource
 import statistics
 import sys
+import tempfile
 import time
 from contextlib import ExitStack, suppress
+from datetime import date, timedelta
 from functools import partial
+from pathlib import Path
 
 import psutil
 from bench import (
@@ -105,6 +108,43 @@ def items(site, count, watch=lambda: None):
     return took / count
 
 
+def new_inbox(site, count):
+    inbox = Path(tempfile.mkdtemp(dir=site.dir))
+    for number in range(count):
+        (inbox / f"{number}.csv").write_text("ok\n")
+    return inbox
+
+
+def load_files(site, count, **keys):
+    """From the tick that finds the files until all their runs have ended."""
+    site.define("load", 'cat "$TSBRIDGE_FILE"', on_file=f"{new_inbox(site, count)}/*.csv", settle="0s", **keys)
+    with idle(site).session():
+        before = last_run_id()
+    ids = range(before + 1, before + count + 1)
+    took = timed(lambda: (site.tick(), site.api.wait_all(ids)))
+    check(site, ids)
+    return took / count
+
+
+def fill_days(site, count, **keys):
+    """From `backfill` until all its runs have ended."""
+
+    def work():
+        ids.extend(each.run for each in site.api.backfill("daily", first, last, again=True))
+        site.api.wait_all(ids)
+
+    ids = []
+    first = date(2020, 1, 1)
+    last = first + timedelta(days=count - 1)
+    site.define("daily", JOB, cron="@daily", ends=str(last), **keys)
+    site.tick()
+    idle(site)
+    took = timed(work)
+    assert len(ids) == count
+    check(site, ids)
+    return took / count
+
+
 def batches():
     with scratch() as site, ExitStack() as stack:
         huey = Huey(stack, site.dir)
@@ -186,6 +226,36 @@ def long_list():
     long_time, long_peak = measure(100_000)
     report("A list of 100,000, in all", {"tsbridge": long_time, "of 10,000": short_time})
     report("Its largest process in MiB", {"tsbridge": long_peak, "of 10,000": short_peak})
+
+
+def files():
+    """Huey uses both its workers, so the first figure is that of `overlap = "allow"`."""
+    with scratch() as site, ExitStack() as stack:
+        site.define("after", **line_of_after(200))
+        huey = Huey(stack, site.dir)
+        figures = alternate(
+            3,
+            tsbridge=partial(load_files, site, 1000, overlap="allow"),
+            one_at_a_time=partial(load_files, site, 1000),
+            chain_step=partial(chain, site, "after", 200),
+            Huey=lambda: huey.files(new_inbox(site, 1000)),
+        )
+        report("1,000 small files, a file", figures)
+
+
+def backfills():
+    """Huey has no back-fill, so it gets a task for each day."""
+    with scratch() as site, ExitStack() as stack:
+        site.define("after", **line_of_after(200))
+        huey = Huey(stack, site.dir)
+        figures = alternate(
+            3,
+            tsbridge=partial(fill_days, site, 1000, overlap="allow"),
+            one_at_a_time=partial(fill_days, site, 1000),
+            chain_step=partial(chain, site, "after", 200),
+            Huey=partial(huey.map, 1000),
+        )
+        report("A back-fill of 1,000 days, a run", figures)
 
 
 def servers():
@@ -354,6 +424,8 @@ PARTS = {
         for_each,
         short_list,
         long_list,
+        files,
+        backfills,
         many_due,
         mass_endings,
         idle_cost,

@@ -150,6 +150,19 @@ class Huey:
         assert len(got) == len(commands)
         return took / len(commands)
 
+    def files(self, inbox):
+        """Huey watches no folder, so the caller lists it and enqueues a task for each file."""
+
+        def work():
+            results = [self.tasks.shell(f'cat "{path}"') for path in inbox.glob("*.csv")]
+            got.extend(result.get(blocking=True, max_delay=0.02) for result in results)
+
+        self._wake()
+        got = []
+        took = timed(work)
+        assert got == [(0, b"ok\n")] * len(os.listdir(inbox))
+        return took / len(got)
+
     def idle_cpu(self, seconds):
         """Milliseconds of CPU a minute, once its polling has slowed down."""
         time.sleep(45)
