@@ -100,6 +100,40 @@ def test_what_follows_a_cancelled_pile_is_missed_at_once(rig):
     assert {rig.state(run) for run in followers} == {"missed"}
 
 
+def test_cycles_rest_while_many_commands_are_slow_to_stop(rig):
+    rig.obeys_stops = False
+    rig.api.set_slots("default", 5)
+    runs = rig.api.submit_many(["true"] * 5, batch="slow")
+    rig.api.define("job", "true")
+    waiting = rig.api.run("job")
+    assert rig.running() == runs
+    rig.api.cancel_many([*runs, waiting])
+    assert rig.running() == runs
+    assert rig.state(waiting) == "cancelled"
+
+
+def test_more_slots_let_more_due_times_of_a_job_run_at_once(rig):
+    first = define(rig, overlap="allow", catch_up="all")
+    rig.tick(first + 2 * HOUR)
+    assert len(rig.running()) == 1
+    rig.api.set_slots("default", 3)
+    assert len(rig.running()) == 3
+
+
+def test_a_job_gets_its_lock_between_the_runs_of_piles_that_have_it_too(rig):
+    for name in ("etl", "sync", "backup"):
+        define(rig, name, cron="@daily", lock="disk")
+    for name in ("etl", "sync"):
+        rig.api.backfill(name, "2026-02-01", "2026-02-10")
+    rig.api.set_slots("default", 3)
+    rig.cycle()
+    backup = rig.api.run("backup")
+    while rig.running():
+        rig.advance(1)
+        rig.finish(*rig.running())
+    assert rig.started.index(backup) == 2
+
+
 def test_a_lock_is_not_kept_for_runs_that_wait_for_a_rate(rig):
     rig.api.set_queue("mail", rate="1/d")
     mails = rig.api.submit_many(["true"] * 8, queue="mail", lock="disk")

@@ -11,7 +11,7 @@ UPDATES_AT_ONCE = 100  # that are joined into one statement
 
 # Transactions, for which the database's other writers must wait
 RUNS_IN_BULK = 10_000  # that a single statement changes
-RUNS_ONE_BY_ONE = 1000  # that a cycle blocks, stops or drops
+RUNS_ONE_BY_ONE = 200  # of one pile, that a cycle blocks, stops or drops
 RETRIES_AT_ONCE = 250
 PRUNED_AT_ONCE = 200
 FILES_AT_ONCE = 2000

@@ -111,6 +111,7 @@ class Run(Row):
     waits = optional_word_column(Waits)  # while it is pending
     waits_on = CharField(100, null=True)  # the thing of that kind whose change will unblock it
     wait_group = CharField(100, null=True)  # which of the lists of runs that wait for that thing it is in
+    wait_place = DoubleField(null=True)  # the lower goes first in that list, and then the lower id
     stop = optional_word_column(State, index=True)  # until it ends: the state that it has been asked to end in
     attempt = IntegerField(default=1)
     token = CharField(80, null=True)  # names the ticket that it is on; one-offs may share a ticket
@@ -289,9 +290,12 @@ Run.add_index(Run.job, Run.waits, Run.id)
 Run.add_index(Run.job, Run.id)
 Run.add_index(Run.parent, Run.position)
 Run.add_index(Run.job, Run.due_at)
-Run.add_index(Run.job, Run.is_ad_hoc, Run.due_at, where=Run.job.is_null(False))
+Run.add_index(Run.is_ad_hoc, Run.job, Run.due_at, where=Run.job.is_null(False))
 Run.add_index(Run.origin, Run.waits, Run.host, Run.job, Run.id)
-Run.add_index(Run.waits_on, Run.host, Run.wait_group, Run.id, where=Run.waits_on.is_null(False))
+LIST_ORDER = (Run.wait_group, Run.wait_place, Run.id)
+Run.add_index(
+    Run.index(Run.waits_on, Run.host, *LIST_ORDER, where=Run.waits_on.is_null(False), name="tsbridge_run_lists")
+)
 Run.add_index(Run.batch, Run.state)
 Run.add_index(Run.state, Run.id)
 # These two serve the history's filters. Their condition keeps SQLite from choosing them for other queries.

@@ -4,7 +4,21 @@ from peewee import SQL, ModelSelect, fn
 
 from tsbridge.db.alert_models import JobStats
 from tsbridge.db.fields import db
-from tsbridge.db.models import READY_ORDER, Attempt, Batch, Hold, Host, Job, KeptSlot, Lock, Queue, Run, Start, Version
+from tsbridge.db.models import (
+    LIST_ORDER,
+    READY_ORDER,
+    Attempt,
+    Batch,
+    Hold,
+    Host,
+    Job,
+    KeptSlot,
+    Lock,
+    Queue,
+    Run,
+    Start,
+    Version,
+)
 from tsbridge.db.statements import Statement, given, up_to_now
 from tsbridge.states import ACTIVE, UNFINISHED, Origin, SkippedBy, State, Waits
 
@@ -63,10 +77,10 @@ WAITING_STEPS = Statement(
 
 _FOR_THING = (Run.waits_on == given("thing")) & _HERE
 _IN_LIST = _FOR_THING & (Run.wait_group == given("group"))
-FIRST_IN_LIST = Statement(Run, lambda: Run.select().where(_IN_LIST).order_by(Run.id).limit(1))
+FIRST_IN_LIST = Statement(Run, lambda: Run.select().where(_IN_LIST).order_by(*LIST_ORDER).limit(1))
 FIRST_IN_NEXT_LIST = Statement(
     Run,
-    lambda: Run.select().where(_FOR_THING, Run.wait_group > given("after")).order_by(Run.wait_group, Run.id).limit(1),
+    lambda: Run.select().where(_FOR_THING, Run.wait_group > given("after")).order_by(*LIST_ORDER).limit(1),
 )
 NEXT_THING = Statement(
     Run,

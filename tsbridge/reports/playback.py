@@ -291,7 +291,8 @@ class _Playback:
         if found.until is not None:
             self._plan(found.until, self._end_wait, waiting)
         elif found.wait_list:
-            insort(self._blocked[found.wait_list.thing][found.wait_list.group], waiting, key=lambda each: each.run.id)
+            blocked = self._blocked[found.wait_list.thing][found.wait_list.group]
+            insort(blocked, waiting, key=lambda each: blockers.order_in_lists(each.run))
         earlier = found.behind if found.kind == Waits.OVERLAP else None
         if earlier and earlier.waits not in (None, Waits.RETRY) and run.precedence > earlier.precedence:
             earlier.precedence = run.precedence
@@ -344,7 +345,7 @@ class _Playback:
             for blocked in lists:
                 while blocked and blocked[0].work.is_over:
                     blocked.pop(0)
-            for blocked in sorted(filter(None, lists), key=lambda each: blockers.order_of_turns(each[0].run)):
+            for blocked in sorted(filter(None, lists), key=lambda each: blockers.order_in_lists(each[0].run)):
                 self._unblock_first(thing, blocked)
 
     def _unblock_first(self, thing: str, blocked: list[_Waiting]) -> None:

@@ -15,7 +15,9 @@ from tsbridge.scheduler.chains import driver
 from tsbridge.scheduler.context import Cycle
 from tsbridge.scheduler.order import place_of
 from tsbridge.scheduler.transitions import Outcome
-from tsbridge.states import OF_A_QUEUE, State, Waits
+from tsbridge.states import OF_A_QUEUE, Origin, State, Waits
+
+COME_IN_PILES = (Origin.EVENT, Origin.BACKFILL, Origin.REQUEST)
 
 
 def ready(cycle: Cycle, queue: Queue, has_command: bool, expected: int, has_slot: bool = True) -> Iterator[Run]:
@@ -33,8 +35,10 @@ def ready(cycle: Cycle, queue: Queue, has_command: bool, expected: int, has_slot
         elif found.kind in OF_A_QUEUE:
             _stay_ready(cycle, run, found)
             candidates.is_queue_held_up |= run.parent is None
-        elif cycle.may_block_more((queue.name, has_command)):
+        elif cycle.may_do_more((queue.name, has_command)):
             block(cycle, run, found)
+            if run.waits == Waits.OVERLAP and run.origin in COME_IN_PILES and run.attempt == 1:
+                transitions.block_later_ones(run)
         else:
             return
 
@@ -60,11 +64,9 @@ class _Candidates:
 
     def _in_pages(self) -> Iterator[Run]:
         """Each page is read from the head of the order, where the runs that stay ready are found again."""
-        limit = self._expected
+        queue, limit = self._queue, self._expected
         while True:
-            page = tuned.READY.rows(
-                host=self._queue.host, queue=self._queue.name, has_command=self._has_command, limit=limit
-            )
+            page = tuned.READY.rows(host=queue.host, queue=queue.name, has_command=self._has_command, limit=limit)
             yield from self._unseen(page)
             if len(page) < limit:
                 return
@@ -118,6 +120,7 @@ def block(cycle: Cycle, run: Run, found: Blocker) -> None:
         transitions.finish(cycle, run, Outcome(State.MISSED, cycle.now, reason=found.words))
         return
     transitions.block(run, found)
+    cycle.has_blocked = True
     cycle.pass_turn(run)
     if found.kind == Waits.OVERLAP and found.behind:
         _hasten(cycle, found.behind, run)

@@ -225,17 +225,27 @@ def _earlier_run(run: Run, job: str, view: View) -> Run | None:
     if run.precedence == Precedence.UNDER_WAY:
         return None
     ahead = [other for other in view.first_waiting(run) if _is_ahead(other, run)]
-    return min(ahead, key=order_of_turns, default=None)
+    return min(ahead, key=_order_of_turns, default=None)
 
 
-def order_of_turns(run: Run) -> tuple[bool, bool, int]:
+def order_in_lists(run: Run) -> tuple[float, ...]:
+    """Of the first runs of the lists that wait for one thing, the lowest gets it."""
+    return _order_for_locks(run) if run.waits == Waits.LOCK else _order_of_turns(run)
+
+
+def _order_for_locks(run: Run) -> tuple[float, int]:
+    """A run waits for a lock only once it has its job's turn. So a job with a pile of runs starves no other."""
+    return run.ready_at, run.id
+
+
+def _order_of_turns(run: Run) -> tuple[bool, bool, int]:
     """A job's runs go oldest first, but steps of chains that are under way before all, and back-fills last."""
     return run.precedence != Precedence.UNDER_WAY, run.origin == Origin.BACKFILL, run.id
 
 
 def _is_ahead(other: Run, run: Run) -> bool:
     """A run that is blocked keeps its place only against those that the same would block."""
-    if order_of_turns(other) >= order_of_turns(run):
+    if _order_of_turns(other) >= _order_of_turns(run):
         return False
     if other.waits == Waits.SLOT:
         return True
@@ -290,12 +300,12 @@ def for_lock(lock: str, run: Run, view: View) -> WaitList:
 
 
 def may_take_from(holder: Run, run: Run, view: View) -> bool:
-    """A lock that is only kept for a run goes to an older one, and to any while that run could not use it."""
+    """A lock that is only kept for a run goes to one that has waited longer, or to any if that run cannot use it."""
     if holder.id == run.id:
         return True
     if holder.state in ACTIVE or holder.attempt > 1:
         return False
-    return run.id < holder.id or not could_use_lock(holder, view)
+    return _order_for_locks(run) < _order_for_locks(holder) or not could_use_lock(holder, view)
 
 
 def could_use_lock(run: Run, view: View) -> bool:

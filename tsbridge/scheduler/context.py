@@ -75,7 +75,8 @@ class Cycle:
         self.inputs: dict[int, Inputs] = {}  # for the items of each `for_each`
         self.ended_steps: dict[int, list[Run]] = defaultdict(list)  # by their chains, which have yet to hear of them
         self.look_again_at = math.inf  # when a rate next lets a run start
-        self._spent: Counter[object] = Counter()  # how many runs of each pile it has blocked, one by one
+        self._spent: Counter[object] = Counter()  # how many runs of each pile it has blocked or ended
+        self.has_blocked = False
         self.has_handed_over = False
         self.has_more = False  # another cycle should follow at once
         self.is_clearing = False  # very many runs must be blocked or ended, which will take many cycles
@@ -87,18 +88,18 @@ class Cycle:
             self.queues[name] = ensure_queue(self.host.name, name)
         return self.queues[name]
 
-    def may_block_more(self, pile: object) -> bool:
-        """Count one more run. Each pile has a budget of its own, so that none holds up another."""
+    def may_do_more(self, pile: object) -> bool:
+        """Count one more run that is blocked or ended. Each pile has a budget of its own, so none holds up another."""
         self._spent[pile] += 1
         if self._spent[pile] <= sizes.RUNS_ONE_BY_ONE:
             return True
-        self.has_more = True
-        self.is_clearing = True
+        self.leave_the_rest()
         return False
 
-    @property
-    def has_blocked(self) -> bool:
-        return bool(self._spent)
+    def leave_the_rest(self) -> None:
+        """Of a pile, to the next cycles."""
+        self.has_more = True
+        self.is_clearing = True
 
     def look_again_by(self, time: float | None) -> None:
         self.look_again_at = min(self.look_again_at, time or math.inf)

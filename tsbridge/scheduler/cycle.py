@@ -197,6 +197,7 @@ def _begin_chains(cycle: Cycle) -> bool:
                 driver.begin(cycle, run)
             has_begun = True
         if has_begun:
+            cycle.view.starting.clear()  # the database has them now, and some may have ended already
             cycle.renew_view()
             return True
     return False

@@ -31,22 +31,23 @@ class Stopper:
         host, limit = self._cycle.host.name, len(self._seen) + sizes.RUNS_ONE_BY_ONE + 1
         found = tuned.TO_STOP.rows(host=host, now=self._cycle.now, limit=limit)
         found = self._cancel_one_offs(found, may_be_more=len(found) >= limit)
-        ids = [number for number in dict.fromkeys(run.id for run in found) if number not in self._seen]
-        if len(ids) > sizes.RUNS_ONE_BY_ONE:
-            self._is_full = True
+        new = {run.id: run for run in found if run.id not in self._seen}
         never_started = []
-        for number in ids[: sizes.RUNS_ONE_BY_ONE]:
-            self._seen.add(number)
-            (run,) = tuned.RUN_BY_ID.rows(id=number)
+        for brief in new.values():
+            # Only what ends now counts. A running command may take its time, and is found again in each cycle.
+            if brief.state == State.PENDING and not self._cycle.may_do_more("stops"):
+                self._is_full = True
+                continue
+            self._seen.add(brief.id)
+            (run,) = tuned.RUN_BY_ID.rows(id=brief.id)
             if run.state == State.PENDING:
                 never_started.append((run, self._outcome_of(run)))
             elif run.ended_at is None:
                 self._interrupt(run)
         transitions.finish_all(self._cycle, never_started)
         if self._is_full:
-            self._cycle.has_more = True
-            self._cycle.is_clearing = True
-        return bool(ids)
+            self._cycle.leave_the_rest()
+        return bool(new)
 
     def _cancel_one_offs(self, found: list[Run], may_be_more: bool) -> list[Run]:
         """Those that only wait are ended in bulk. Return the rest."""

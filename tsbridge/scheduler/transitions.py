@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from peewee import Case, Expression
 
+from tsbridge import sizes
 from tsbridge.db import statements, tuned
 from tsbridge.db.models import Attempt, Run, Start
 from tsbridge.jobs.definitions import Definition
@@ -96,7 +97,19 @@ def block(run: Run, blocker: Blocker) -> None:
     not_before = blocker.until if blocker.kind in DELAYS else None
     is_noted = run.attempt == 1 and blocker.kind in AWAITED
     noted = _waited(AWAITED[blocker.kind], blocker.behind) if is_noted else {}
-    statements.change(run, waits=blocker.kind, waits_on=thing, wait_group=group, not_before=not_before, **noted)
+    place = run.ready_at if blocker.kind == Waits.LOCK else 0
+    statements.change(
+        run, waits=blocker.kind, waits_on=thing, wait_group=group, wait_place=place, not_before=not_before, **noted
+    )
+
+
+def block_later_ones(run: Run) -> None:
+    """It waits for its job's turn. So must the later ready runs of the same kind, and one statement does for all."""
+    columns = ("waits", "waits_on", "wait_group", "wait_place", "waited_for", "waited_behind")
+    ready = Run.origin == run.origin, Run.waits == Waits.SLOT, Run.host == run.host, Run.job == run.job
+    alike = Run.is_forced == run.is_forced, Run.precedence == run.precedence, Run.attempt == 1
+    later = Run.id.between(run.id, run.id + sizes.RUNS_IN_BULK)
+    Run.update({name: getattr(run, name) for name in columns}).where(*ready, *alike, later).execute()
 
 
 def note_wait(what: str, behind: Run | None, *which: Expression) -> None:
@@ -142,6 +155,7 @@ def shift_delays(host: str, seconds: float, now: float) -> None:
     is_delayed = (Run.waits == Waits.RETRY) | ((Run.waits == Waits.TIME) & (Run.origin == Origin.STEP))
     Run.update(not_before=Run.not_before - seconds).where(is_delayed, Run.host == host).execute()
     Run.update(ready_at=now).where(Run.ready_at > now, Run.waits << WITHOUT_A_TIME, Run.host == host).execute()
+    unblock(Run.waits == Waits.LOCK, Run.wait_place > now, Run.host == host)
     Start.update(at=Start.at - seconds).where(Start.host == host).execute()
 
 
@@ -157,16 +171,12 @@ def set_expiry(run: Run, time: float | None) -> None:
     statements.change(run, expires_at=time)
 
 
-def make_ready(run: Run, now: float) -> None:
-    """Unblock one run. If it has waited for its job's turn, it goes to the back of the ready order."""
-    has_waited_for_turn = run.waits == Waits.OVERLAP
+def make_ready(run: Run) -> None:
     statements.change(run, **tuned.UNBLOCKED)
-    if has_waited_for_turn:
-        _send_to_back(run, now)
 
 
-def _send_to_back(run: Run, now: float) -> None:
-    """Runs that are catching up go there together, and so keep their order."""
+def give_turn(run: Run, now: float) -> None:
+    """It goes to the back of the ready order. Runs that are catching up go there together, and so keep their order."""
     precedence = order.after_waiting(run)
     statements.change(run, ready_at=now, precedence=precedence)
     if run.is_catching_up:

@@ -34,14 +34,27 @@ def note_all_things(cycle: Cycle) -> None:
             cycle.changed[str(run.waits_on)] = None
 
 
+def follow_change_of_queues(cycle: Cycle) -> None:
+    """With more slots, more runs of a job that may overlap can be under way."""
+    for run in tuned.NEXT_THING.first_for_each("waits_on"):
+        if run.waits == Waits.OVERLAP:
+            for first in _firsts(cycle, str(run.waits_on)):
+                transitions.unblock(Run.id == first.id)
+
+
+def _firsts(cycle: Cycle, thing: str) -> list[Run]:
+    """The first run of each list that waits for the thing, in the order in which they should get it."""
+    firsts = tuned.FIRST_IN_NEXT_LIST.first_for_each("wait_group", host=cycle.host.name, thing=thing)
+    return sorted(firsts, key=blockers.order_in_lists)
+
+
 def unblock_changed(cycle: Cycle) -> bool:
     """Look at the lists of each thing that has changed, and say whether any run became ready."""
     has_unblocked = False
     while cycle.changed:
         thing = next(iter(cycle.changed))
         del cycle.changed[thing]
-        firsts = tuned.FIRST_IN_NEXT_LIST.first_for_each("wait_group", host=cycle.host.name, thing=thing)
-        for first in sorted(firsts, key=blockers.order_of_turns):
+        for first in _firsts(cycle, thing):
             has_unblocked |= _look_at_list(cycle, first)
     return has_unblocked
 
@@ -60,9 +73,11 @@ def _look_at_list(cycle: Cycle, run: Run) -> bool:
     if run.waits not in ONE_AT_A_TIME:
         transitions.unblock_list(run.host, own)
         return True
+    if run.waits == Waits.OVERLAP:
+        transitions.give_turn(run, cycle.now)
     # Past the budget, admission blocks it instead. So the rest of the list is not forgotten, whoever runs that cycle.
-    if found is None or found.kind in OF_A_QUEUE or not cycle.may_block_more("wait lists"):
-        transitions.make_ready(run, cycle.now)
+    if found is None or found.kind in OF_A_QUEUE or not cycle.may_do_more("wait lists"):
+        transitions.make_ready(run)
         return True
     admission.block(cycle, run, found)
     cycle.changed[own.thing] = None

@@ -17,7 +17,7 @@ from tsbridge.jobs.channels import Channel
 from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.jobs_file import Document, Section, refuse
 from tsbridge.monitor.alerts import send
-from tsbridge.scheduler import context, new_runs, stops, transitions
+from tsbridge.scheduler import context, new_runs, stops, transitions, unblocking
 from tsbridge.setup.differences import differences
 from tsbridge.setup.plan import Change, plan
 from tsbridge.setup.stored import rows_named
@@ -57,6 +57,8 @@ def load(
         for each in planned.changes:
             _load_other(hosts[each.host], each, cycle.now)
         _load_jobs(host.name, planned.changes, cycle.now, standby, keep_runs)
+        if any(each.section == Section.QUEUES for each in planned.changes):
+            unblocking.follow_change_of_queues(cycle)
         insert_all([_as_act(actor, each, cycle.now) for each in planned.changes])
         cycle.afterwards(_limit_slots, home, planned.changes)
         cycle.afterwards(send.copy_channels, home, hosts[host.name])
