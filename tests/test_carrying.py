@@ -123,7 +123,7 @@ def test_a_carrier_gives_way_to_fewer_slots(site):
     assert ledger(site) == ids
 
 
-def test_a_scheduled_job_waits_only_for_the_run_in_progress(site):
+def test_a_scheduled_job_wait_thingly_for_the_run_in_progress(site):
     site.define("nightly", NOTE, cron="@yearly")
     ids, long = with_one_in_the_middle(site, site.gate())
     site.reach(long, "running")

@@ -279,7 +279,7 @@ def test_a_tick_unblocks_a_run_that_was_overlooked(rig):
     rig.api.define("job", "true")
     run = rig.api.run("job")
     with rig.session():
-        Run.update(waits="overlap", waits_on="job job", wait_group="all").execute()
+        Run.update(waits="overlap", wait_thing="job job", wait_group="all").execute()
     rig.tick()
     assert rig.running() == [run]
 

@@ -129,7 +129,7 @@ def test_free_slots_do_not_help_a_wait_for_the_own_job_or_chain(site):
     assert "the end of run" in refusal(site, chain.steps[0].run)
 
 
-def test_of_commands_that_fill_a_queue_with_waits_only_the_last_is_refused(site):
+def test_of_commands_that_fill_a_queue_with_wait_thingly_the_last_is_refused(site):
     site.api.set_slots("default", 2)
     runs = [site.submit(f"{site.gate()}; tsbridge submit --wait -- true") for _ in range(2)]
     until(lambda: len(site.lines("gate.pids")) == 2)

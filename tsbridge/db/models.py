@@ -109,7 +109,7 @@ class Run(Row):
     # Where it stands. Once it is stored, only `scheduler.transitions` writes these.
     state = word_column(State)
     waits = optional_word_column(Waits)  # while it is pending
-    waits_on = CharField(100, null=True)  # the thing of that kind whose change will unblock it
+    wait_thing = CharField(100, null=True)  # the thing of that kind whose change will unblock it
     wait_group = CharField(100, null=True)  # which of the lists of runs that wait for that thing it is in
     wait_place = DoubleField(null=True)  # the lower goes first in that list, and then the lower id
     stop = optional_word_column(State, index=True)  # until it ends: the state that it has been asked to end in
@@ -294,7 +294,7 @@ Run.add_index(Run.is_ad_hoc, Run.job, Run.due_at, where=Run.job.is_null(False))
 Run.add_index(Run.origin, Run.waits, Run.host, Run.job, Run.id)
 LIST_ORDER = (Run.wait_group, Run.wait_place, Run.id)
 Run.add_index(
-    Run.index(Run.waits_on, Run.host, *LIST_ORDER, where=Run.waits_on.is_null(False), name="tsbridge_run_lists")
+    Run.index(Run.wait_thing, Run.host, *LIST_ORDER, where=Run.wait_thing.is_null(False), name="tsbridge_run_lists")
 )
 Run.add_index(Run.batch, Run.state)
 Run.add_index(Run.state, Run.id)

@@ -75,7 +75,7 @@ WAITING_STEPS = Statement(
 
 # Blocked runs
 
-_FOR_THING = (Run.waits_on == given("thing")) & _HERE
+_FOR_THING = (Run.wait_thing == given("thing")) & _HERE
 _IN_LIST = _FOR_THING & (Run.wait_group == given("group"))
 FIRST_IN_LIST = Statement(Run, lambda: Run.select().where(_IN_LIST).order_by(*LIST_ORDER).limit(1))
 FIRST_IN_NEXT_LIST = Statement(
@@ -84,9 +84,11 @@ FIRST_IN_NEXT_LIST = Statement(
 )
 NEXT_THING = Statement(
     Run,
-    lambda: Run.select(Run.waits_on, Run.waits).where(Run.waits_on > given("after")).order_by(Run.waits_on).limit(1),
+    lambda: (
+        Run.select(Run.wait_thing, Run.waits).where(Run.wait_thing > given("after")).order_by(Run.wait_thing).limit(1)
+    ),
 )
-UNBLOCKED = {"waits": Waits.SLOT, "waits_on": None, "wait_group": None, "not_before": None}
+UNBLOCKED = {"waits": Waits.SLOT, "wait_thing": None, "wait_group": None, "not_before": None}
 UNBLOCK_LIST = Statement(Run, lambda: Run.update(**UNBLOCKED).where(_IN_LIST))
 OLDEST_READY_OF_JOB = Statement(
     Run,

@@ -43,7 +43,7 @@ def unblock_after_ends(cycle: Cycle, ended: Iterable[Run]) -> None:
 def _unblock_periods_of(cycle: Cycle, ended: Run) -> None:
     """Unblock the runs that wait for a success of its job, if it counts for their period."""
     thing = wait_lists.success_of(str(ended.job))
-    is_waiting = Run.waits_on.concat("") == thing  # which keeps the database from reading the whole list
+    is_waiting = Run.wait_thing.concat("") == thing  # which keeps the database from reading the whole list
     for first in tuned.FIRST_IN_NEXT_LIST.first_for_each("wait_group", host=ended.host, thing=thing):
         of_job = Run.job == first.job, Run.host == ended.host, is_waiting
         with cycle.handling(first):

@@ -25,7 +25,7 @@ ALLOWED = {
     State.QUEUED: {State.PENDING, State.RUNNING, *ENDINGS},  # a short command is never seen running
     State.RUNNING: {State.PENDING, *ENDINGS},  # it waits again for a retry
 }
-CLEARED_AT_END = ("waits", "waits_on", "wait_group", "token", "open_key", "stop", "not_before", "expires_at")
+CLEARED_AT_END = ("waits", "wait_thing", "wait_group", "token", "open_key", "stop", "not_before", "expires_at")
 WRITTEN_AT_END = ("state", "ts_id", "started_at", "ended_at", "exit_code", "signal", "reason", "skipped_by")
 WITHOUT_A_TIME = [kind for kind in Waits if kind not in (Waits.LIST, Waits.TIME, Waits.RETRY)]
 LATE = "it had not started by its deadline"
@@ -99,13 +99,13 @@ def block(run: Run, blocker: Blocker) -> None:
     noted = _waited(AWAITED[blocker.kind], blocker.behind) if is_noted else {}
     place = run.ready_at if blocker.kind == Waits.LOCK else 0
     statements.change(
-        run, waits=blocker.kind, waits_on=thing, wait_group=group, wait_place=place, not_before=not_before, **noted
+        run, waits=blocker.kind, wait_thing=thing, wait_group=group, wait_place=place, not_before=not_before, **noted
     )
 
 
 def block_later_ones(run: Run) -> None:
     """It waits for its job's turn. So must the later ready runs of the same kind, and one statement does for all."""
-    columns = ("waits", "waits_on", "wait_group", "wait_place", "waited_for", "waited_behind")
+    columns = ("waits", "wait_thing", "wait_group", "wait_place", "waited_for", "waited_behind")
     ready = Run.origin == run.origin, Run.waits == Waits.SLOT, Run.host == run.host, Run.job == run.job
     alike = Run.is_forced == run.is_forced, Run.precedence == run.precedence, Run.attempt == 1
     later = Run.id.between(run.id, run.id + sizes.RUNS_IN_BULK)

@@ -29,16 +29,16 @@ def note_kept_locks(cycle: Cycle) -> None:
 def note_all_things(cycle: Cycle) -> None:
     """For each tick, so that no change goes unnoticed for good. The lists of `after` may be too many for that."""
     cycle.changed[wait_lists.TICK] = None
-    for run in tuned.NEXT_THING.first_for_each("waits_on"):
+    for run in tuned.NEXT_THING.first_for_each("wait_thing"):
         if run.waits != Waits.AFTER:
-            cycle.changed[str(run.waits_on)] = None
+            cycle.changed[str(run.wait_thing)] = None
 
 
 def follow_change_of_queues(cycle: Cycle) -> None:
     """With more slots, more runs of a job that may overlap can be under way."""
-    for run in tuned.NEXT_THING.first_for_each("waits_on"):
+    for run in tuned.NEXT_THING.first_for_each("wait_thing"):
         if run.waits == Waits.OVERLAP:
-            for first in _firsts(cycle, str(run.waits_on)):
+            for first in _firsts(cycle, str(run.wait_thing)):
                 transitions.unblock(Run.id == first.id)
 
 
@@ -61,7 +61,7 @@ def unblock_changed(cycle: Cycle) -> bool:
 
 def _look_at_list(cycle: Cycle, run: Run) -> bool:
     """`run` is its first. If that is moved to another list, the next is looked at."""
-    own = WaitList(str(run.waits_on), str(run.wait_group))
+    own = WaitList(str(run.wait_thing), str(run.wait_group))
     if run.waits == Waits.LOCK:
         _keep_if_free(cycle, run, own.thing)
     found = admission.blocker_of(cycle, run)

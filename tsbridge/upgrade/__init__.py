@@ -17,4 +17,5 @@ STEPS = {
     3001: format2.convert_rows,
     3002: format2.drop_columns,
     4001: format3.unblock_runs,
+    4002: format3.drop_columns,
 }
