@@ -19,7 +19,7 @@ def kinds(rig):
 def test_an_ack_ends_the_verdict_and_the_reminders_and_the_next_failure_alerts(rig):
     rig.api.define("job", "true")
     first, last = (failed(rig, rig.api.run("job")) for _ in range(2))
-    with pytest.raises(InvalidInput, match=f"because of run {last}"):
+    with pytest.raises(InvalidInput, match=f"acknowledge run {last}"):
         rig.api.ack(first)
     assert rig.api.ack("job", reason="known") == [last]
     assert rig.api.ack("job") == []
@@ -42,9 +42,9 @@ def test_an_ack_of_a_run_leaves_the_failures_with_other_inputs(rig):
 def test_failed_one_offs_are_counted_until_they_are_acknowledged(rig):
     alone = failed(rig, rig.api.submit("true"))
     listed = [failed(rig, run) for run in rig.api.submit_many(["true"] * 4, batch="list")]
-    assert "5 one-offs failed" in str(rig.api.status().verdict)
+    assert "5 one-offs have failed" in str(rig.api.status().verdict)
     rig.api.ack(alone)
-    assert "4 runs of a batch failed" in str(rig.api.status().verdict)
+    assert [(each.batch, each.count) for each in rig.api.status().open_failures] == [("list", 4)]
     assert rig.api.ack(batch="list") == listed
     assert rig.api.status().failed_one_off is None
     before = kinds(rig).count("failure")

@@ -3,7 +3,7 @@
 import pytest
 from harness import until
 
-from tsbridge.db.alert_models import Failure, Streak
+from tsbridge.db.alert_models import Streak
 from tsbridge.errors import InvalidInput, NotFound
 from tsbridge.monitor.alerts import folding
 from tsbridge.monitor.alerts.folding import DAY, HOUR
@@ -120,11 +120,13 @@ def test_a_job_recovers_after_its_default_was_changed(rig):
     assert "Parameters: TARGET=/full" in rig.alerts()[0]["body"]
 
 
-def test_an_experiment_that_failed_does_not_mark_a_job_for_good(rig):
+def test_an_experiment_that_failed_marks_its_job_until_it_is_acknowledged(rig):
     rig.api.define("job", "work")
     play(rig, "1", env={"DEBUG": "1"})
     rig.advance(8 * DAY)
     play(rig, "0")
+    assert rig.api.status().failing == ["job"]
+    rig.api.ack("job")
     assert (kinds(rig), rig.api.status().failing) == (["failure"], [])
 
 
@@ -293,7 +295,7 @@ def test_a_silence_needs_a_known_job_and_a_duration(rig):
 
 
 @pytest.mark.parametrize("after", [1, 3])
-def test_600_failures_make_one_alert_daily_reminders_and_a_recovery(after):
+def test_600_failures_make_one_alert_and_daily_reminders(after):
     streak = Streak()
     raised = []
     for number in range(600):
@@ -302,17 +304,16 @@ def test_600_failures_make_one_alert_daily_reminders_and_a_recovery(after):
             streak = folding.reported(streak, number * 300 + DAY)
             raised.append((kind, streak.failures))
     assert raised == [("failure", after), ("reminder", after + 288), ("reminder", after + 576)]
-    assert folding.job_succeeded(streak, [Failure(600, 0, count=600)], Failure(601, 0)) == (Streak(), [], True)
 
 
 def test_a_reminder_set_by_a_wrong_clock_is_due():
     assert folding.kind_of_alert(Streak(2, 1, 1, remind_at=1000 * DAY), 1, now=0) == "reminder"
 
 
-def test_a_failure_that_nobody_heard_of_needs_no_recovery():
-    streak = folding.one_more(Streak())
-    assert folding.kind_of_alert(streak, 2, 0) is None
-    assert folding.job_succeeded(streak, [Failure(1, 0)], Failure(2, 0)) == (Streak(), [], False)
+def test_a_failure_that_nobody_heard_of_needs_no_recovery(rig):
+    rig.api.define("job", "work", alert_after=2)
+    play(rig, "10")
+    assert (kinds(rig), rig.api.status().failing) == ([], [])
 
 
 def test_a_trickle_of_failing_one_offs_is_told_in_full_in_a_few_alerts_an_hour():

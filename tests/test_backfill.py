@@ -3,7 +3,6 @@ from datetime import UTC, date, datetime
 import pytest
 from scheduling import define, states, tick_at
 
-from tsbridge.db.holes import open_holes
 from tsbridge.errors import InvalidInput
 
 WEEK = "2020-03-01", "2020-03-07"
@@ -14,8 +13,7 @@ def days(times):
 
 
 def holes(rig):
-    with rig.session() as host:
-        return [datetime.fromtimestamp(hole.due_at, UTC).day for hole in open_holes(host.name)]
+    return [run.due_at.astimezone(UTC).day for run in rig.api.history(open=True)]
 
 
 @pytest.mark.parametrize("overlap", ["queue", "merge", "skip"])
@@ -140,7 +138,7 @@ def test_the_command_waits_and_fills_a_hole(any_site):
     any_site.define("etl", command, cron="0 12 * * *", tz="UTC")
     arguments = "backfill", "etl", "--from", "2020-03-01", "--to", "2020-03-03", "--wait"
     assert len(any_site.cli(*arguments, code=1).stdout.splitlines()) == 3
-    assert "etl has 1 hole" in any_site.cli("status").stdout
+    assert "etl for 2020-03-02" in any_site.cli("status").stdout
     any_site.release("mended")
     assert "Made 1 run, and passed over 2 that succeeded" in any_site.cli(*arguments).stderr
     assert [datetime.fromisoformat(line).astimezone(UTC).day for line in any_site.lines("ledger")] == [1, 2, 3, 2]

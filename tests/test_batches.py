@@ -170,7 +170,7 @@ def test_a_bulk_retry_passes_over_runs_whose_queue_has_gone(rig):
     ids = [rig.api.submit("false", batch="b"), rig.api.submit("false", batch="b", queue="q")]
     work_off(rig, ids, [1, 1])
     rig.api.apply_text("queues.default.slots = 1", prune=True)
-    with pytest.raises(NotFound, match='unknown queue "q"'):
+    with pytest.raises(NotFound, match="the queue q has been removed"):
         rig.api.retry(ids[1], dry_run=True)
     passed_over = {ids[1]: "the queue q has been removed"}
     assert retry_many(rig, batch="b", dry_run=True) == (ids[:1], passed_over)
@@ -241,14 +241,19 @@ def test_the_queue_filter_takes_only_a_name(rig, name):
         list(rig.api.history(queue=name))
 
 
-def test_pruned_failures_do_not_count_as_done(rig):
+@pytest.mark.parametrize("is_acked", [False, True])
+def test_a_batchs_failures_are_kept_while_open_and_never_count_as_done(rig, is_acked):
     ids = rig.api.submit_many(["true"] * 5, batch="b")
     work_off(rig, ids[:4], [1, 1, 0, 0])
+    if is_acked:
+        rig.api.ack(batch="b")
     rig.advance(7200)
+    rig.finish(ids[4])
     rig.api.prune(older_than="1h")
+    assert (ids[0] in [run.id for run in rig.runs()]) != is_acked
     progress = rig.api.batch("b")
-    assert progress.failed < 2
-    assert (progress.done, progress.total) == (2, 3 + progress.failed)
+    assert (progress.done, progress.failed, progress.total) == (3, 2, 5)
+    assert rig.api.wait_all(batch="b")
 
 
 def test_an_open_batch_says_how_far_it_is(rig):
@@ -374,7 +379,8 @@ def test_an_unusual_command_does_not_make_the_others_read_the_same():
 def test_the_verdict_counts_the_failures_of_a_batch_that_has_ended(site):
     site.api.submit_many(["false", "true", "false", "false"], batch="talks")
     site.drain()
-    assert "3 runs of a batch failed: see `tsbridge history --batch talks --problems`." in site.api.status().verdict
+    assert "3 one-offs have failed: see `tsbridge history --open`." in site.api.status().verdict
+    assert "tsbridge retry --batch talks" in site.cli("status").stdout
 
 
 def test_a_mistaken_filter_is_answered_with_what_to_write(rig):

@@ -130,8 +130,7 @@ def test_a_back_filled_day_is_resumed_after_later_days_but_not_after_its_own(dri
     assert driver.drain() == ["a", "b"]
     resumed = driver.api.resume(first.run)
     assert (driver.drain(), driver.get(resumed).due_at) == (["b"], first.due_at)
-    with pytest.raises(InvalidInput, match=f"run {resumed} of chain has come after run {first.run}"):
-        driver.api.resume(first.run)
+    assert (driver.api.resume(first.run), driver.drain()) == (resumed, [])
 
 
 def test_start_runs_a_step_and_its_followers_and_resume_stays_with_those(driver):

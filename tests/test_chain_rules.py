@@ -148,7 +148,6 @@ def test_without_cleans_up_no_form_of_resume_copies_live_files_either(driver):
     cancelled = driver.api.run("chain")
     driver.finish("stop")
     driver.api.cancel(cancelled)
-    driver.api.run("chain")
+    later = driver.api.run("chain")
     assert driver.drain() == ["stop", "copy", "start"]
-    with pytest.raises(InvalidInput, match=f"has come after run {cancelled}"):
-        driver.api.resume(cancelled)
+    assert (driver.api.resume(cancelled), driver.drain()) == (later, [])

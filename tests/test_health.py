@@ -331,7 +331,7 @@ def test_a_back_fill_is_timed_from_its_start_and_its_hole_stays_visible(rig):
     run = rig.api.run("job")
     rig.cycle()
     rig.finish(run)
-    assert "The back-fill of job has 1 hole" in verdict(rig).lines[0]
+    assert verdict(rig).failing == ["job"]
     assert kinds(rig) == ["failure"]
 
     rig.api.backfill("job", day, day)

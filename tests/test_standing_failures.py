@@ -49,9 +49,11 @@ def test_the_failure_stands_through_retries_until_one_succeeds(rig, is_job):
     first = rig.api.run("job") if is_job else rig.api.submit("true", only_if="true")
     rig.finish(first, code=3)
     results = []
-    for ending in (NO, NO, {}, NO):
+    for ending in (NO, NO, {}):
         rig.finish(again := rig.api.retry(first), **ending)
         results.append(result(rig.api.get(again)))
+    rig.finish(again := rig.api.retry(again), **NO)
+    results.append(result(rig.api.get(again)))
     assert results == [("failed", 3), ("failed", 3), ("succeeded", 0), ("skipped", None)]
 
 

@@ -470,6 +470,41 @@ def test_what_waits_in_the_third_release_runs_once_after_the_upgrade(make_site, 
     assert Counter(site.lines("ledger")) == {"first": 1, "locked": 3, "follower": 1}
 
 
+# This runs under 0.3.0. It leaves failures of each kind: some that `status` reports, and some that it does not.
+THIRD_FAILURES = """
+import json, os, tsbridge
+
+def ended(run):
+    return tsbridge.wait(run).id
+
+tsbridge.define("job", "test -e mended || test $DAY = fine", params={"DAY": "usual"})
+tsbridge.define("etl", "test -e mended", cron="0 12 * * *", tz="UTC")
+ended(tsbridge.run("job"))
+runs = {"usual": ended(tsbridge.run("job")), "param": ended(tsbridge.run("job", params={"DAY": "other"}))}
+ended(tsbridge.run("job", params={"DAY": "fine"}))
+runs["hole"] = ended(tsbridge.backfill("etl", "2020-03-01", "2020-03-01")[0].run)
+runs["one-off"] = ended(tsbridge.retry(ended(tsbridge.submit("test -e mended", key="k"))))
+tsbridge.ack(ended(tsbridge.submit("false")))
+ended(tsbridge.submit("false", alert="never"))
+done = ended(tsbridge.submit("test -e there || { touch there; false; }"))
+print(json.dumps([runs, done, ended(tsbridge.retry(done))]))
+"""
+
+
+def test_what_status_reported_in_the_third_release_is_open_and_nothing_else(make_site, url, third):
+    site = make_site(db=url)
+    third.cli(site, "init")
+    runs, done, done_by = json.loads(third.run(site, "-c", THIRD_FAILURES).stdout)
+    site.cli("init")
+    assert {run.id for run in site.api.history(open=True)} == set(runs.values())
+    assert site.api.retry(done) == done_by
+    site.release("mended")
+    site.wait(site.api.run("job"))
+    assert {run.id for run in site.api.history(open=True)} == set(runs.values()) - {runs["usual"]}
+    assert site.api.wait_all(site.api.retry_many(runs.values()), timeout=60) == []
+    assert list(site.api.history(open=True)) == []
+
+
 @pytest.mark.parametrize("number", [5, 5001])
 def test_a_later_format_is_left_alone(rig, number):
     with rig.session():

@@ -7,6 +7,7 @@ Read them as `sizes.NAME` at the time of use: tests set them all to 2 or 3, so t
 IDS_AT_ONCE = 2000  # in one query
 NAMES_AT_ONCE = 500  # in one query
 ROWS_AT_ONCE = 1000  # that are inserted together, or read as one page of the history
+TRIES_AT_ONCE = 20  # of the same work, that are read as one page
 UPDATES_AT_ONCE = 100  # that are joined into one statement
 
 # Transactions, for which the database's other writers must wait

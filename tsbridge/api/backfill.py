@@ -7,18 +7,16 @@ from itertools import islice, takewhile
 from peewee import chunked
 
 from tsbridge import sizes
+from tsbridge.api.acks import acknowledge
 from tsbridge.api.base import Base
-from tsbridge.db import lookup
+from tsbridge.db import failures, lookup
 from tsbridge.db.acts import Actor
 from tsbridge.db.fields import db
-from tsbridge.db.holes import open_holes
 from tsbridge.db.models import Job, Run
 from tsbridge.db.statements import insert, tuples
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs import timing, triggers, values
-from tsbridge.scheduler import new_runs, transitions
-from tsbridge.scheduler.context import changing
-from tsbridge.scheduler.transitions import Outcome
+from tsbridge.scheduler import new_runs
 from tsbridge.states import FAILURES, UNFINISHED, Origin, State
 from tsbridge.text import zone
 
@@ -59,29 +57,14 @@ class Backfills(Base):
     def give_up_backfill(
         self, name: str, first: date | str, last: date | str, *, dry_run: bool = False
     ) -> list[datetime]:
-        """Stop reporting the holes that a back-fill left in these days, and return their due times."""
-        with self._changing() as (home, host), home.lock("backfill"):
+        """Acknowledge the back-fills of these days that are open failures, and return their due times."""
+        with self._changing() as (home, host):
             job = lookup.find_job(host.name, name)
-            if job.host != host.name:
-                raise InvalidInput(f"the job {name} runs on {job.host}, which keeps its alerts; give it up there")
-            start, end = _bounds(job, first, last)
-            times = [hole.due_at for hole in open_holes(job.host) if hole.job == name and start <= hole.due_at <= end]
+            failed = Run.select(Run.id, Run.due_at).where(*failures.of(job.host, name), Run.origin == Origin.BACKFILL)
+            holes = dict(tuples(failed.where(Run.due_at.between(*_bounds(job, first, last)))))
             if not dry_run:
-                with changing(home, host) as cycle:
-                    outcome = Outcome(State.SKIPPED, cycle.now, reason="its back-fill was given up")
-                    for due in times:
-                        run = transitions.never_ran(_new_run(job, due, cycle.now), outcome)
-                        cycle.alerts.run_ended(insert(run))  # That ends the reminders of its failure.
-                    if times:
-                        Actor().record(
-                            job.host,
-                            cycle.now,
-                            "give up",
-                            name,
-                            f"the back-fill of {name}",
-                            [f"from {first} to {last}"],
-                        )
-            return [datetime.fromtimestamp(due, zone(job.definition.tz)) for due in times]
+                acknowledge(sorted(holes), Actor(f"its back-fill from {first} to {last} was given up"), home.now())
+            return [datetime.fromtimestamp(due, zone(job.definition.tz)) for due in sorted(holes.values())]
 
 
 def _bounds(job: Job, first_day: date | str, last_day: date | str) -> tuple[float, float]:

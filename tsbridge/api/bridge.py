@@ -7,6 +7,7 @@ from tsbridge.api import changes as _changes
 from tsbridge.api import control as _control
 from tsbridge.api import definitions as _definitions
 from tsbridge.api import inspecting as _inspecting
+from tsbridge.api import repeating as _repeating
 from tsbridge.api import reports as _reports
 from tsbridge.api import schedules as _schedules
 from tsbridge.api import setup as _setup
@@ -37,6 +38,7 @@ from tsbridge.states import State as State
 class Bridge(
     _submitting.Submitting,
     _starting.Starting,
+    _repeating.Repeating,
     _backfill.Backfills,
     _control.Control,
     _acks.Acks,

@@ -13,7 +13,7 @@ from tsbridge.api import streams, watching
 from tsbridge.api.base import Base, Which
 from tsbridge.api.filters import BesideJob, Filters, refuse_items, select
 from tsbridge.api.watching import Progress, Watch
-from tsbridge.db import batches, lookup
+from tsbridge.db import batches, failures, lookup
 from tsbridge.db.batches import BatchProgress
 from tsbridge.db.models import Host, Run
 from tsbridge.db.selection import Selection, ids_of
@@ -29,6 +29,7 @@ from tsbridge.states import FAILURES, UNFINISHED, State, Waits
 from tsbridge.text import seconds
 
 Timeout = float | str | None  # seconds, or a duration
+USUAL_LIMIT = 20
 SUMMARY_SINCE = "7d"
 
 
@@ -58,9 +59,9 @@ class Inspecting(Base):
             return _info(found, home.now())
 
     def show(self, run: Which) -> RunDetails:
-        """All that is known of a run."""
+        """All that is known of a run. A job's name means its latest open failure, rather than a later success."""
         with self._opened() as (home, host):
-            found = lookup.find_run(host.name, run)
+            found = _to_show(host, run)
             since = found.started_at if found.state == State.RUNNING else None
             return RunDetails(
                 run=_info(found, home.now()),
@@ -88,14 +89,20 @@ class Inspecting(Base):
         *,
         runs: Iterable[Which] | None = None,
         problems: bool = False,
-        limit: int = 20,
+        open: bool = False,
+        limit: int | None = None,
         all_hosts: bool = False,
         **filters: Unpack[BesideJob],
     ) -> Iterator[RunInfo]:
-        """Runs, newest first, without those that are steps. A `limit` of 0 gives all."""
+        """Runs, newest first, without those that are steps. A `limit` of 0 gives all.
+
+        With `open`, only the open failures, and by default all of them.
+        """
         with self._opened() as (home, host):
             selection = _in_history(host, home.now(), runs, Filters(job=job, **filters), problems, all_hosts)
-            parts = list(selection.parts())
+            parts = list((selection.only_open() if open else selection).parts())
+        if limit is None:
+            limit = 0 if open else USUAL_LIMIT
         found = self._newest_first(parts)
         return islice(found, limit) if limit and limit > 0 else found
 
@@ -120,15 +127,16 @@ class Inspecting(Base):
         *,
         runs: Iterable[Which] | None = None,
         problems: bool = False,
+        open: bool = False,
         all_hosts: bool = False,
         **filters: Unpack[BesideJob],
     ) -> list[Summary]:
         """The history with a line for each job and batch. Unless told which runs, it covers the last seven days."""
-        if runs is None and filters.get("batch") is None and filters.get("since") is None:
+        if runs is None and not open and filters.get("batch") is None and filters.get("since") is None:
             filters["since"] = SUMMARY_SINCE
         with self._opened() as (home, host):
             selection = _in_history(host, home.now(), runs, Filters(job=job, **filters), problems, all_hosts)
-            return summary.summarize(selection)
+            return summary.summarize(selection.only_open() if open else selection)
 
     def batch(self, name: str) -> BatchProgress:
         """How far a batch has come."""
@@ -197,7 +205,7 @@ class Inspecting(Base):
     ) -> Iterator[bytes]:
         """A run's output in pieces. With `follow`, until the run ends."""
         with self._opened() as (_, host):
-            found = lookup.find_run(host.name, run)
+            found = _to_show(host, run)
             if step:
                 found = streams.step_of(found, step)
         if attempt is not None and attempt not in range(1, found.attempt + 1):
@@ -207,6 +215,13 @@ class Inspecting(Base):
     def output(self, run: Which, *, step: str | None = None, attempt: int | None = None) -> bytes:
         """A run's output so far, with the values of its `env_file` masked."""
         return b"".join(self.stream(run, step=step, attempt=attempt))
+
+
+def _to_show(host: Host, which: Which) -> Run:
+    run = lookup.find_run(host.name, which)
+    if lookup.is_id(which) or run.ended_at is None or run.state in FAILURES:
+        return run
+    return next(iter(failures.latest(*failures.of(run.host, run.job))), run)
 
 
 def _info(run: Run, now: float) -> RunInfo:
@@ -257,10 +272,18 @@ def _awaited(selection: Selection, now: float) -> list[int]:
     if selection == Selection(host=selection.host, job=selection.job, queue=selection.queue):
         ids = _at_work(selection, now) or selection.latest_ended()
     else:
-        ids = selection.matching()
+        ids = _pruned_undone(selection) + selection.matching()
     if not ids and not _is_empty_batch(selection):
         raise NotFound("no run matches, so there is no result to wait for")
     return ids
+
+
+def _pruned_undone(selection: Selection) -> list[int]:
+    """A run that has been pruned counts as failed, so one such id keeps its batch from passing for done."""
+    if selection.batch is None or selection != Selection(host=selection.host, batch=selection.batch):
+        return []
+    pruned = batches.find_batch(str(selection.host), selection.batch).last_pruned
+    return [pruned] if pruned else []
 
 
 def _is_empty_batch(selection: Selection) -> bool:

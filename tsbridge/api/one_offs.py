@@ -9,12 +9,14 @@ from tsbridge.db import batches, lookup, tuned
 from tsbridge.db.fields import db
 from tsbridge.db.models import Run
 from tsbridge.db.statements import insert, insert_all
+from tsbridge.jobs import work
 
 
 def give_key(run: Run, key: str | None) -> None:
     if key is not None:
         run.key = key
         run.key_hash = run.open_key = lookup.hash_of_key(run.host, key)
+        run.work = work.with_key(run.key_hash, run.definition.written)
 
 
 def holders_of_keys(runs: Iterable[Run]) -> dict[str, Run]:

@@ -20,6 +20,7 @@ class ChainPlan:
     scratch: str | None = None
     keeps: dict[str, int] = field(default_factory=dict)  # those steps, with their rows; a marked one keeps only outputs
     passes_over: list[str] = field(default_factory=list)  # the steps that are omitted because of `start`
+    only_cleans_up: bool = False  # it is a resume, and all the steps that are left are clean-ups
 
     @property
     def is_given(self) -> bool:

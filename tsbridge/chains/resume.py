@@ -179,4 +179,5 @@ class _Resumption(_Start):
         confirmed = [name for name, step in self.past.items() if step.has_succeeded and marks.get(name) == 0]
         keeps = {name: self.past[name].row for name in (*kept, *confirmed)}
         omitted = [name for name in self.outline.steps if name in self.omitted]
-        return ChainPlan(self.start, marks, keeps=keeps, passes_over=omitted)
+        only_cleans_up = self._steps_to_run() <= self.outline.undoes.keys()
+        return ChainPlan(self.start, marks, keeps=keeps, passes_over=omitted, only_cleans_up=only_cleans_up)

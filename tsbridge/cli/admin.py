@@ -127,7 +127,7 @@ def prune(
     ] = None,
     logs: Annotated[str | None, option("Remove older output and log files. Default: keep_logs.", "DURATION")] = None,
 ) -> None:
-    """Remove old runs and log files. Each job's latest run and latest failure stay.
+    """Remove old runs and log files. Open failures stay, as do each job's latest run and latest failure.
 
     Example: tsbridge prune --older-than 90d
     """

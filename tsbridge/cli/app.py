@@ -29,8 +29,8 @@ GROUPS = {
         "submit": "runs",
         "backfill": "schedules",
         "wait": "runs",
-        "retry": "runs",
-        "resume": "runs",
+        "retry": "repeats",
+        "resume": "repeats",
     },
     "Steer": {"cancel": "control", "pause": "control", "unpause": "control", "silence": "control", "ack": "changes"},
     "Look": {

@@ -4,21 +4,19 @@ from typing import Annotated
 
 from tsbridge.api.acks import Acks
 from tsbridge.api.changes import Changes
-from tsbridge.cli import screen
-from tsbridge.cli.common import Json, Limit, Reason, named, option, say
+from tsbridge.api.filters import Filters
+from tsbridge.cli import filters, screen
+from tsbridge.cli.common import Json, Limit, Reason, named, say
 from tsbridge.text import counted, printable, some_ids
 
 
-def ack(
-    run: Annotated[str | None, named("[RUN | JOB]", "A run's id, or a job's name for all its failures.")] = None,
-    batch: Annotated[str | None, option("All the failures of this batch.", "NAME", "--batch")] = None,
-    reason: Reason = None,
-) -> None:
-    """Acknowledge a failure. It leaves `status` and the reminders, and stays in the history. The next one alerts.
+@filters.with_filters
+def ack(runs: filters.Failed = None, *, chosen: Filters, reason: Reason = None) -> None:
+    """Acknowledge open failures. They leave `status` and the reminders, and stay in the history. The next one alerts.
 
     Example: tsbridge ack backup --reason 'the disk is on order'
     """
-    if ids := Acks().ack(run, batch=batch, reason=reason):
+    if ids := Acks().ack(runs or None, reason=reason, **chosen):
         say(f"Acknowledged {counted(len(ids), 'failed run')} ({some_ids(ids)}).")
     else:
         say("There is no failure to acknowledge.")

@@ -1,6 +1,7 @@
 """What `status` prints: the verdict first, and then as much as fits."""
 
 import locale
+import os
 import sys
 import textwrap
 from collections import Counter
@@ -10,9 +11,11 @@ from datetime import datetime
 from typing import TYPE_CHECKING
 
 from tsbridge.cli import screen
+from tsbridge.reports.failures import OpenFailure, OpenFailures
+from tsbridge.reports.history import assignments
 from tsbridge.reports.status import JobStatus, LastResult, QueueStatus, RunStatus, Status
 from tsbridge.states import FAILURES, State
-from tsbridge.text import printable, span, tell_apart
+from tsbridge.text import counted, printable, span, tell_apart
 
 if TYPE_CHECKING:
     from tsbridge.db.batches import BatchProgress
@@ -124,13 +127,49 @@ def _sections(status: Status) -> list[Section]:
     if status.one_offs.last:
         jobs.append(["(one-offs)", _recent(status.one_offs.recent), _last(status.one_offs.last, now), ""])
     batch_header = ["BATCH", "DONE", "FAILED", "RUNNING", "WAITING", "TIME LEFT"]
+    failed = [row for each in status.open_failures for row in _failures(each)]
     return [
+        Section(["FAILED", "WHAT", "RESULT", "TO MEND IT"], failed, flexible=1),
         Section(["HELD BACK", "UNTIL", "REASON"], holds, flexible=2),
         Section(["QUEUE", "RUNNING", "WAITING"], [_queue(queue) for queue in status.queues]),
         Section(batch_header, [_batch(batch) for batch in status.batches]),
         Section(["RUN", "WHAT", "STATE", "FOR", "WHY"], runs, flexible=1, unread=max(0, unread)),
         Section(["JOB", "RECENT", "LAST", "NEXT"], jobs),
     ]
+
+
+def _failures(failed: OpenFailures) -> list[list[object]]:
+    """Several have a first row for them all, which stays when the table is cut."""
+    rows: list[list[object]] = []
+    for each in failed.latest:
+        result = screen.state(each.state, _result(each.state, each.exit_code))
+        rows.append([each.run, _work(failed, each), result, f"tsbridge {each.remedy}"])
+    if failed.count == 1:
+        return rows
+    name = failed.job or (f"batch {failed.batch}" if failed.batch else "one-offs")
+    rows.insert(
+        0, ["", f"{name}: {counted(failed.count, 'failure')}", "", failed.remedy and f"tsbridge {failed.remedy}"]
+    )
+    if more := failed.count - len(failed.latest):
+        rows.append(["", f"and {more:,} more: see history --open", "", ""])
+    return rows
+
+
+def _work(failed: OpenFailures, failure: OpenFailure) -> str:
+    words = [
+        failed.job,
+        failure.due_at and f"for {failure.due_at:%Y-%m-%d %H:%M}",
+        os.path.basename(failure.file or ""),
+        assignments(failure.params),
+        failure.variables and f"with {', '.join(failure.variables)}",
+        failure.key and f"{failure.key}:",
+        failure.command,
+    ]
+    return " ".join(str(word) for word in words if word)
+
+
+def _result(state: str, exit_code: int | None) -> str:
+    return f"{state} (exit {exit_code})" if state == State.FAILED and exit_code is not None else state
 
 
 def _end(until: datetime | None, now: datetime) -> str:

@@ -1,4 +1,4 @@
-"""The options with which `history`, `cancel`, `retry` and `wait` choose runs."""
+"""The options with which `history`, `cancel`, `retry`, `ack` and `wait` choose runs."""
 
 from collections.abc import Sequence
 from typing import Annotated
@@ -8,6 +8,7 @@ from tsbridge.cli.common import named, option, switch
 from tsbridge.cli.options import expanded, parameter
 
 Runs = Annotated[list[str] | None, named("[RUN]...", "Runs' ids, or a job's name for its running or latest run.")]
+Failed = Annotated[list[str] | None, named("[RUN]...", "Runs' ids, or a job's name for all its open failures.")]
 DryRun = Annotated[bool, switch("--dry-run", "Print the ids of the runs that it would touch, and change nothing.")]
 
 _OPTIONS = [

@@ -12,18 +12,21 @@ from tsbridge.api.filters import Filters
 from tsbridge.api.starting import Starting
 from tsbridge.api.submitting import Submitting
 from tsbridge.cli import common, filters, waiting
-from tsbridge.cli.common import Name, Reason, Wait, Which, option, pairs, say, switch
+from tsbridge.cli.common import Name, Reason, Wait, option, pairs, say, switch
 from tsbridge.cli.options import with_keys
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs.keys import On
 from tsbridge.jobs.values import LONGEST_TEXT
 from tsbridge.states import State
-from tsbridge.text import counted, quoted, read_text, some_ids
+from tsbridge.text import quoted, read_text, some_ids
 
 SHORT_LIST = 10_000  # it is stored too soon for a progress bar to be of use
 
 Start = Annotated[list[str] | None, option("Begin the chain at this step. May be repeated.", "STEP")]
 Mark = Annotated[list[str] | None, option("Count a step as succeeded, failed, or ended with a code.", "STEP=RESULT")]
+Force = Annotated[
+    bool, switch("--force", "Ignore its window, and that its job is paused or disabled. A paused queue still holds it.")
+]
 Follow = Annotated[bool, switch("--follow", "Like --wait, and print the output as it comes.")]
 
 bridge = Submitting()
@@ -32,10 +35,15 @@ inspecting = waiting.bridge
 
 def _start(make: Callable[[], int], wait: bool, follow: bool) -> None:
     with waiting.making(lambda: [make()], wait or follow) as (number,):
-        print(number, flush=True)
-        if wait or follow:
-            waiting.patiently(lambda: _say_holdup(number))
-            waiting.wait_for_one(number, follow)
+        attend(number, wait, follow)
+
+
+def attend(number: int, wait: bool, follow: bool) -> None:
+    """Print the run's id, say what holds it up, and wait for it if asked."""
+    print(number, flush=True)
+    if wait or follow:
+        waiting.patiently(lambda: _say_holdup(number))
+        waiting.wait_for_one(number, follow)
     _say_holdup(number)
     if (new := inspecting.get(number)).state == State.SKIPPED:
         say(f"Run {number}: {new.result}")
@@ -46,7 +54,7 @@ def _say_holdup(number: int) -> None:
         say(f"Run {number}: pending: {holdup}")
 
 
-def _marks(items: list[str] | None) -> dict[str, int]:
+def marks_of(items: list[str] | None) -> dict[str, int]:
     marks = {}
     for step, result in pairs(items, "--mark"):
         code = {"succeeded": "0", "failed": "1"}.get(result.lower(), result)
@@ -62,9 +70,7 @@ def run(
     env: Annotated[list[str] | None, option("A variable for the command. May be repeated.", "NAME=VALUE")] = None,
     start: Start = None,
     mark: Mark = None,
-    force: Annotated[
-        bool, switch("--force", "Run it even if the job is paused or disabled. A paused queue still holds it.")
-    ] = False,
+    force: Force = False,
     reason: Reason = None,
     wait: Wait = False,
     follow: Follow = False,
@@ -81,7 +87,7 @@ def run(
         env=variables,
         params=params,
         start=start or (),
-        mark=_marks(mark),
+        mark=marks_of(mark),
         force=force,
         reason=reason,
     )
@@ -193,59 +199,3 @@ def wait(
     Example: tsbridge wait --batch photos --timeout 1h
     """
     waiting.wait_for_chosen(runs or None, timeout, chosen)
-
-
-@filters.with_filters
-def retry(
-    runs: filters.Runs = None,
-    *,
-    chosen: Filters,
-    dry_run: filters.DryRun = False,
-    reason: Reason = None,
-    wait: Wait = False,
-    follow: Follow = False,
-) -> None:
-    """Start runs afresh, and print the new ids. Of several, those that succeeded or were retried are passed over.
-
-    Example: tsbridge retry --batch photos
-    """
-    left: dict[str, list[int]] = defaultdict(list)  # by the reason
-    one = filters.only_one(runs, chosen)
-    if one and not dry_run:
-        _start(partial(Starting().retry, one, reason=reason), wait, follow)
-        return
-    if follow and not one:
-        raise InvalidInput("--follow is for one run")
-
-    def make() -> list[int]:
-        if one:
-            return [Starting().retry(one, dry_run=True)]
-        return Starting().retry_many(
-            runs or None, dry_run=dry_run, reason=reason, passed_over=lambda run, why: left[why].append(run), **chosen
-        )
-
-    will_wait = wait and not dry_run
-    with waiting.making(make, will_wait) as ids:
-        filters.print_ids(ids)
-        say(f"{'Would retry' if dry_run else 'Retried'} {counted(len(ids), 'run')}.")
-        for why, numbers in left.items():
-            say(f"Passed over {counted(len(numbers), 'run')} ({some_ids(numbers)}): {why}.")
-        if will_wait:
-            waiting.wait_for(ids)
-
-
-def resume(
-    run: Which,
-    start: Start = None,
-    mark: Mark = None,
-    reason: Reason = None,
-    wait: Wait = False,
-    follow: Follow = False,
-) -> None:
-    """Run a chain again, keeping the steps that succeeded. Print the new run's id.
-
-    To end a pause, use `unpause`.
-
-    Example: tsbridge resume 42 --mark upload=succeeded
-    """
-    _start(partial(Starting().resume, run, start=start or (), mark=_marks(mark), reason=reason), wait, follow)

@@ -9,7 +9,7 @@ from typer import Option
 from tsbridge.api.filters import Filters
 from tsbridge.api.inspecting import RunDetails
 from tsbridge.cli import filters, screen, waiting
-from tsbridge.cli.common import AllHosts, Json, Limit, Which, named, option, say, switch
+from tsbridge.cli.common import AllHosts, Json, Which, named, option, say, switch
 from tsbridge.cli.waiting import bridge
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs.definitions import command_line
@@ -30,8 +30,11 @@ def history(
     *,
     chosen: Filters,
     problems: Annotated[bool, switch("--problems", "Only failed, timeout, lost, missed and stalled runs.")] = False,
+    open: Annotated[bool, switch("--open", "Only failures whose work is still undone. Lists them all.")] = False,
     summary: Annotated[bool, switch("--summary", "A line for each job and batch. Default: the last 7d.")] = False,
-    limit: Limit = 20,
+    limit: Annotated[
+        int | None, Option(metavar="N", min=0, max=1 << 31, help="How many to show; 0 for all. Default: 20.")
+    ] = None,
     json: Json = False,
     all_hosts: AllHosts = False,
 ) -> None:
@@ -48,10 +51,10 @@ def history(
     if names:
         chosen["job"] = names.pop()
     if summary:
-        lines = bridge.summary(runs=ids, problems=problems, all_hosts=all_hosts, **chosen)
+        lines = bridge.summary(runs=ids, problems=problems, open=open, all_hosts=all_hosts, **chosen)
         _print_summary(lines, json, all_hosts)
         return
-    runs = bridge.history(runs=ids, problems=problems, limit=limit, all_hosts=all_hosts, **chosen)
+    runs = bridge.history(runs=ids, problems=problems, open=open, limit=limit, all_hosts=all_hosts, **chosen)
     if json:
         _print_json_list(runs)
     else:
@@ -144,6 +147,7 @@ def show(run: Which, json: Json = False) -> None:
     """
     details = bridge.show(run)
     info = details.run
+    _say_if_not_latest(run, info)
     if json:
         more = {
             "attempts": details.attempts,
@@ -158,6 +162,11 @@ def show(run: Which, json: Json = False) -> None:
     print(f"Run {info.id}: {screen.state(info.state, info.result).coloured}")
     blocks = [_facts(details), _steps(info), *_all_items(info), _outputs(info), _attempts(details), _output(details)]
     print("\n\n".join("\n".join(block) for block in blocks if block))
+
+
+def _say_if_not_latest(asked: str, shown: RunInfo) -> None:
+    if shown.open and not asked.isdecimal() and (latest := bridge.get(asked)).id != shown.id:
+        say(f"This is run {shown.id}, an open failure. The latest run of {asked} is {latest.id}: {latest.state}.")
 
 
 def _facts(details: RunDetails) -> list[str]:
@@ -281,4 +290,6 @@ def log(
 
     Example: tsbridge log backup -f
     """
+    if not run.isdecimal():
+        _say_if_not_latest(run, bridge.show(run).run)
     waiting.print_output(bridge.stream(run, step=step, attempt=attempt, follow=follow))

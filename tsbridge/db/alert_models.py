@@ -1,7 +1,6 @@
 """The tables of alerts, and of what they are decided from."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from enum import StrEnum
 from typing import cast
@@ -25,7 +24,7 @@ class LastRun:
 
 @dataclass(frozen=True)
 class Streak:
-    """The failures that have not been mended, and what the operator has been told of them."""
+    """How often the work of the open failures has failed, and what the operator has been told of them."""
 
     failures: int = 0
     unreported: int = 0
@@ -33,33 +32,8 @@ class Streak:
     remind_at: float | None = None
 
 
-@dataclass(frozen=True)
-class Failure:
-    """The latest failure of a job with one set of inputs. It stays until a run with the same inputs succeeds."""
-
-    run: int
-    at: float
-    inputs: str = ""  # a hash of the run's own variables and parameters; empty if it had none
-    due_at: float = 0
-    is_backfill: bool = False
-    signature: str = ""  # its state, exit code and failed steps
-    count: int = 1
-    was_reported: bool = False
-    was_missed: bool = False
-
-
 def _streak_column() -> "TextField[Streak]":
     return cast("TextField[Streak]", _Json(lambda text: Streak(*json.loads(text)), astuple, None))
-
-
-def _failures_column() -> "TextField[Sequence[Failure] | None]":
-    def load(text: str) -> list[Failure]:
-        return [Failure(**each) for each in json.loads(text)]
-
-    def dump(failures: Sequence[Failure]) -> object:
-        return [vars(failure) for failure in failures]
-
-    return cast("TextField[Sequence[Failure] | None]", _Json(load, dump, None))
 
 
 class JobStats(Row):
@@ -83,7 +57,6 @@ class JobStats(Row):
     slow_hours = json_column(dict[str, float])
 
     streak = _streak_column()
-    unmended = _failures_column()
     alerted_at = json_column(list[float])  # when its latest failure alerts were raised, which bounds their rate
     review_at = DoubleField(null=True, index=True)  # when it may owe a reminder or a summary
 

@@ -11,7 +11,7 @@ from tsbridge.db.reads import run_with_id
 from tsbridge.db.statements import tuples
 from tsbridge.errors import InvalidInput, NotFound
 from tsbridge.jobs import values
-from tsbridge.states import FAILURES, UNFINISHED, State
+from tsbridge.states import FAILURES, NOT_DONE, UNFINISHED, State
 from tsbridge.text import unknown
 
 SAMPLE = 100  # how many of its latest successes the time left is reckoned from
@@ -19,7 +19,7 @@ SAMPLE = 100  # how many of its latest successes the time left is reckoned from
 batch_name = values.matching(r"\w[\w.-]{0,63}", "is not a batch's name: use up to 64 letters, digits, _ . and -")
 any_batch_name = values.matching(r"\w[\w.#-]{0,63}", "is not a batch's name")  # with # it is a `for_each`'s
 
-_IS_NOT_DONE = (Run.state << (*UNFINISHED, *FAILURES, State.CANCELLED), Run.retried_as.is_null())
+_IS_NOT_DONE = (Run.state << (*UNFINISHED, *NOT_DONE), Run.retried_as.is_null())
 
 
 @dataclass(frozen=True)
@@ -69,9 +69,17 @@ def add_absent(host: str, name: str, count: int) -> None:
 
 def note_pruned(ids: list[int]) -> None:
     """In the transaction that is about to delete these runs."""
-    not_done = Run.select(Run.host, Run.batch).where(Run.id << ids, Run.batch.is_null(False), *_IS_NOT_DONE)
-    for (host, name), count in Counter(tuples(not_done)).items():
-        add_absent(host, name, count)
+    counted = Run.select(Run.host, Run.batch, fn.COUNT(SQL("*")), fn.MAX(Run.id))
+    undone = counted.where(Run.id << ids, Run.batch.is_null(False), *_IS_NOT_DONE).group_by(Run.host, Run.batch)
+    for host, name, count, last in tuples(undone):
+        noted = Batch.update(pruned_undone=Batch.pruned_undone + count, last_pruned=last)
+        noted.where(Batch.name == name, Batch.host == host).execute()
+
+
+def has_undone_work(host: str, name: str) -> bool:
+    batch = tuned.BATCH.first(host=host, name=name)
+    undone = Run.select(Run.id).where(Run.batch == name, Run.host == host, *_IS_NOT_DONE)
+    return bool((batch and batch.pruned_undone) or undone.exists())
 
 
 def find_batch(host: str, name: str) -> Batch:
@@ -102,6 +110,7 @@ def progress_of(batch: Batch, now: float) -> BatchProgress:
     total = batch.size - batch.absent
     counts = Counter(dict(tuples(query.group_by(Run.state))))
     counts[State.PENDING] += batch.unmade
+    counts[State.FAILED] += batch.pruned_undone
     waiting = counts[State.PENDING] + counts[State.QUEUED]
     return BatchProgress(
         name=batch.name,

@@ -7,7 +7,7 @@ from tsbridge.db.models import Batch, Host, Job, Queue, Run
 from tsbridge.db.reads import run_with_id
 from tsbridge.errors import InvalidInput, NotFound
 from tsbridge.jobs import values
-from tsbridge.states import ACTIVE, Origin, State, Waits
+from tsbridge.states import ACTIVE, Origin, SkippedBy, State, Waits
 from tsbridge.text import quoted, unknown
 
 LONGEST_ID = 18  # digits that fit every database's integers
@@ -103,6 +103,14 @@ def find_run(host: str, which: int | str, prefers_unfinished: bool = False) -> R
         return latest
     waiting = own.where(Run.waits << list(Waits))
     return max([*active, *waiting], key=lambda run: run.id, default=latest)
+
+
+def latest_try_of(host: str, job: str) -> Run | None:
+    """The job's latest run of its own, but for those that its overlap policy has skipped."""
+    own = Run.select().where(Run.job == job, Run.host == host, Run.step.is_null())
+    has_tried = Run.skipped_by.is_null() | (Run.skipped_by != SkippedBy.OVERLAP)
+    latest: Run | None = own.where(has_tried).order_by(Run.id.desc()).first()
+    return latest
 
 
 def _active_runs(host: str, name: str) -> list[Run]:

@@ -1,5 +1,6 @@
 """The tables of work. Times are seconds since the epoch."""
 
+from dataclasses import dataclass
 from enum import StrEnum
 
 from peewee import BigIntegerField, BlobField, BooleanField, CharField, DoubleField, IntegerField
@@ -64,7 +65,7 @@ class Job(Row):
     watches = BooleanField(default=False, index=True)  # it is enabled, and has `on_file`
     trouble = json_column(str)  # why its files could not be looked at
     mounts = json_column(list[str])  # on the way to its files, since unmounted they would look empty
-    files_digest = CharField(64, null=True)  # of a listing of its files that left nothing to do
+    files_digest = CharField(64, null=True)  # of a listing that left nothing to do; random once its rows change
 
 
 class SeenFile(Row):
@@ -76,6 +77,15 @@ class SeenFile(Row):
     settling_since = DoubleField(null=True)  # when a tick first saw that stamp; None once it has had its run
 
 
+@dataclass(frozen=True)
+class Failure:
+    """What alerts need to know of an open failure."""
+
+    signature: str = ""  # a hash of its state, its exit code and its failed steps
+    count: int = 1  # with the failures of the same work whose place it has taken
+    was_reported: bool = False
+
+
 class Run(Row):
     # What it is.
     host = CharField(100)
@@ -84,6 +94,7 @@ class Run(Row):
     definition = written_column(Definition, "spec")
     variables = json_column(dict[str, str])  # from `run --env`; a step has its chain's, and the TSBRIDGE_ ones
     params = json_column(dict[str, str])  # the value of each parameter that its job declares
+    work = CharField(64, null=True)  # see `jobs.work`; a step has none, nor has a one-off until it has a key or a retry
     due_at = DoubleField()
     is_ad_hoc = BooleanField(default=False)  # its due time is when a person asked or a file came, and no schedule's
     caused_by = BigIntegerField(null=True)  # the run whose success made it
@@ -128,6 +139,10 @@ class Run(Row):
     reason = json_column(str)
     skipped_by = optional_word_column(SkippedBy)
 
+    # For a failure. `db.failures` opens and closes it.
+    is_open = BooleanField(null=True)  # never false, so that the index has only the open failures
+    failure = data_column(Failure)
+
     # Who, and their reason if they gave one.
     cancelled_by = json_column(str)
     acked_by = json_column(str)
@@ -165,6 +180,15 @@ class Run(Row):
     @property
     def file(self) -> str | None:
         return (self.variables or {}).get(FILE_VARIABLE)
+
+    @property
+    def is_partial(self) -> bool:
+        """It leaves out steps of its chain, so its result says nothing of the whole work."""
+        return self.plan is not None and self.plan.is_partial
+
+    @property
+    def ignores_window(self) -> bool:
+        return self.is_forced or (self.plan is not None and self.plan.only_cleans_up)
 
     @property
     def title(self) -> str:
@@ -207,7 +231,9 @@ class Batch(Row):
     host = CharField(100)
     name = CharField(64)
     size = BigIntegerField(default=0)  # the highest position given out
-    absent = BigIntegerField(default=0)  # the positions whose runs were not stored, or were pruned without being done
+    absent = BigIntegerField(default=0)  # the positions whose runs were not stored
+    pruned_undone = BigIntegerField(default=0)  # how many of its runs were pruned though their work was not done
+    last_pruned = BigIntegerField(null=True)  # the id of one of those
     unmade = BigIntegerField(default=0)  # the positions of a `for_each` whose runs are yet to be made
     touched_at = DoubleField(index=True)  # when runs last joined it
 
@@ -296,6 +322,8 @@ LIST_ORDER = (Run.wait_group, Run.wait_place, Run.id)
 Run.add_index(
     Run.index(Run.wait_thing, Run.host, *LIST_ORDER, where=Run.wait_thing.is_null(False), name="tsbridge_run_lists")
 )
+Run.add_index(Run.is_open, Run.host, Run.job, Run.work, where=Run.is_open.is_null(False))
+Run.add_index(Run.work, Run.job, Run.id, where=Run.work.is_null(False))
 Run.add_index(Run.batch, Run.state)
 Run.add_index(Run.state, Run.id)
 # These two serve the history's filters. Their condition keeps SQLite from choosing them for other queries.

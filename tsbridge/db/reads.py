@@ -3,11 +3,18 @@
 from tsbridge.db import tuned
 from tsbridge.db.alert_models import JobStats
 from tsbridge.db.models import Queue, Run
-from tsbridge.states import FAILURES, State
+from tsbridge.states import NOT_DONE
 
 
 def run_with_id(number: int | None) -> Run | None:
     return tuned.RUN_BY_ID.first(id=number)
+
+
+def latest_retry(run: Run) -> Run:
+    """The run that stands for it now: itself, unless it has been retried."""
+    while run.retried_as and (later := run_with_id(run.retried_as)):
+        run = later
+    return run
 
 
 def find_stats(host: str, subject: str) -> JobStats | None:
@@ -28,7 +35,7 @@ def failed_items(run: Run, most: int) -> list[Run]:
     """The first in the list of a run with `for_each` that failed or were cancelled."""
     if run.items is None:
         return []
-    failed = Run.select().where(Run.batch == run.items.batch, Run.state << (*FAILURES, State.CANCELLED))
+    failed = Run.select().where(Run.batch == run.items.batch, Run.state << NOT_DONE)
     return list(failed.where(Run.host == run.host).order_by(Run.position).limit(most))
 
 

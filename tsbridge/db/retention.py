@@ -9,12 +9,14 @@ from typing import Any
 from peewee import Case, chunked, fn
 
 from tsbridge import sizes
-from tsbridge.db import batches, leftovers, locks
+from tsbridge.db import batches, failures, leftovers, locks
 from tsbridge.db.alert_models import Alert, JobStats
 from tsbridge.db.dialects import Sqlite
 from tsbridge.db.fields import db
 from tsbridge.db.models import Act, Attempt, Batch, Hold, Host, Job, LongList, Run
+from tsbridge.db.reads import run_with_id
 from tsbridge.db.statements import change, tuples
+from tsbridge.db.tuned import IS_OPEN
 from tsbridge.home import Home
 from tsbridge.jobs.channels import Settings
 from tsbridge.runner import records
@@ -51,6 +53,7 @@ class _Pruner:
         self._give_up = give_up
         self._oldest_kept_success = cache(self._find_oldest_kept_success)
         self._unfinished = list(Run.select(Run.id, Run.state, Run.plan).where(*self._has_work_under_way()))
+        self._open = list(Run.select(Run.id, Run.plan, Run.retried_as).where(IS_OPEN, Run.host == self._host))
         self._spared = set(_with_steps(self._runs_to_spare()))
         self.logs = 0
         self.runs = 0
@@ -70,7 +73,7 @@ class _Pruner:
         self._forget_holds(now - HOLDS_KEPT_FOR)
         self._forget_acts(now - ACTS_KEPT_FOR)
         leftovers.clear_logs(self._home.path, logs_before, now)
-        in_use = {run.plan.scratch for run in self._unfinished if run.plan and run.plan.scratch}
+        in_use = {run.plan.scratch for run in (*self._unfinished, *self._open) if run.plan and run.plan.scratch}
         leftovers.clear_scratch(self._home.path, logs_before, in_use)
         while isinstance(db.obj, Sqlite) and self.has_time() and db.return_some_space():
             self.has_changed = True
@@ -80,13 +83,16 @@ class _Pruner:
         return Run.state << UNFINISHED, has_begun, Run.host == self._host
 
     def _runs_to_spare(self) -> list[int]:
-        """Each job's latest run and latest failure, what is running, and the runs that any of these resume."""
-        ids = [run.id for run in self._unfinished]
+        """The open failures, each job's latest run and latest failure, and what is running; with all that they need."""
+        ids = [run.id for run in (*self._unfinished, *self._open)]
+        ids += [retry for run in self._open for retry in _retries_of(run)]
         for stats in JobStats.select(JobStats.last, JobStats.last_failure).where(JobStats.host == self._host):
             if stats.last:
                 ids.append(stats.last.run)
-            if stats.last_failure:
-                ids.append(stats.last_failure)
+            if failure := run_with_id(stats.last_failure):
+                # Without the run that has done its work since, a retry of it would do that again.
+                done = failures.done_by(failure, failures.later_tries(failure))
+                ids += [run.id for run in (failure, done) if run]
         return list(_with_resumed(ids))
 
     def _pages(self, query: Any, indexed: Any, unique: Any) -> Iterator[list[tuple[Any, ...]]]:
@@ -193,6 +199,13 @@ class _Pruner:
         """A due time that no tick has dealt with is yet to be judged by them."""
         earliest_due = Job.select(fn.MIN(Job.next_due)).where(Job.host == self._host).scalar()
         Hold.delete().where(Hold.until < min(before, earliest_due or before), Hold.host == self._host).execute()
+
+
+def _retries_of(run: Run) -> Iterator[int]:
+    """Those of an open failure were cancelled. One of them stands for it in its batch."""
+    while run.retried_as and (retry := run_with_id(run.retried_as)):
+        yield retry.id
+        run = retry
 
 
 def _with_resumed(ids: list[int]) -> Iterator[int]:

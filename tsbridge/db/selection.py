@@ -1,4 +1,4 @@
-"""The filters that `history`, `cancel`, `retry` and `wait` share, as conditions that the indexes can answer."""
+"""The filters that `history`, `cancel`, `retry`, `ack` and `wait` share, as conditions that the indexes can answer."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +11,7 @@ from tsbridge.db.dialects import MariaDb, Sqlite
 from tsbridge.db.fields import db
 from tsbridge.db.models import Queue, Run
 from tsbridge.db.reads import chains_around
+from tsbridge.db.tuned import IS_OPEN
 from tsbridge.errors import InvalidInput, NotFound
 from tsbridge.jobs.values import short_name
 from tsbridge.states import UNFINISHED, Origin, SkippedBy, State
@@ -101,6 +102,12 @@ class Selection:
         for conditions in self.parts():
             found += [number for (number,) in db.execute(Run.select(Run.id).where(*conditions, *more))]
         return sorted(found)
+
+    def only_open(self) -> "Selection":
+        """Only those of them that are open failures. They are named by id, which spares a search of the history."""
+        here = [] if self.host is None else [Run.host == self.host]
+        found = {number for (number,) in db.execute(Run.select(Run.id).where(IS_OPEN, *here))}
+        return replace(self, ids=tuple(found if self.ids is None else found.intersection(self.ids)))
 
     def among(self, states: Iterable[State]) -> "Selection":
         """Only those of them that are in one of these states."""

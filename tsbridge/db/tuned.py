@@ -28,7 +28,7 @@ _IS_ACTIVE = (Run.state << ACTIVE) & _HERE
 _OF_JOB = (Run.job == given("job")) & _HERE
 # Enough to name a run and to count it. The definition is what makes a whole row slow to read.
 _BRIEF: tuple[object, ...] = (Run.id, Run.job, Run.origin, Run.waits, Run.precedence, Run.step, Run.chain_job)
-_BRIEF += (Run.state, Run.queue, Run.parent, Run.has_command, Run.is_forced)
+_BRIEF += (Run.state, Run.queue, Run.parent, Run.has_command, Run.is_forced, Run.plan)
 # What can change while a chain runs. The rest of its row, with all its steps' definitions, is large.
 CHANGING = (
     "state",
@@ -244,6 +244,14 @@ STATS_TO_REVIEW = Statement(
         JobStats.review_at.between(0, given("now")) | JobStats.review_at.between(given("far"), 1e18),
         JobStats.host == given("host"),
     ),
+)
+IS_OPEN = Run.is_open == True  # noqa: E712
+_OPEN_HERE = IS_OPEN & _HERE
+OPEN_OF_JOBS_WORK = Statement(
+    Run, lambda: Run.select().where(IS_OPEN, _OF_JOB, Run.work << (given("work"), given("other_work")))
+)
+OPEN_OF_ONE_OFFS_WORK = Statement(
+    Run, lambda: Run.select().where(_OPEN_HERE, Run.job.is_null(), Run.work == given("work"))
 )
 FOLLOWERS = Statement(Job, lambda: Job.select().where(Job.follows == given("job"), Job.host == given("host")))
 ANY_BLOCKED = Statement(Run, lambda: Run.select(Run.id).where(_FOR_THING).limit(1))

@@ -17,6 +17,7 @@ from tsbridge.text import clip, local, printable, tell_apart, zone
 NOT_STARTED = "not_started"
 NARROWEST_COMMAND = 12
 LONGEST_NAME = 64
+LONGEST_KEY = 40
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,7 @@ class RunInfo:
     backfill_for: datetime | None  # the due time that it makes up for, in its job's time zone
     waited_for: str | None  # what held up its start
     waited_behind: int | None  # the run that was in its way then
+    open: bool  # it has failed, and its work is still undone
     items: ItemsInfo | None = None  # if it has `for_each`; a list of runs leaves them out
 
     @property
@@ -156,6 +158,7 @@ def _info(run: Run, rows: Mapping[str | None, Run] | None) -> RunInfo:
         backfill_for=_backfill_for(run),
         waited_for=run.waited_for,
         waited_behind=run.waited_behind,
+        open=bool(run.is_open),
     )
 
 
@@ -208,13 +211,18 @@ def attempts_of(run: int) -> list[AttemptInfo]:
 
 
 def labels(runs: Sequence[RunInfo], width: int) -> list[str]:
-    """What to call each run in a list. A one-off is told from the others by its place in its batch and its command."""
+    """What to call each run in a list. A one-off is told from the others by its place in its batch, key and command."""
     one_offs = [run for run in runs if run.job is None]
-    places = [f"{run.batch}#{run.position} " if run.batch else "" for run in one_offs]
+    places = list(map(_place_and_key, one_offs))
     room = max(NARROWEST_COMMAND, width - max(map(len, places), default=0))
     commands = tell_apart([command_line(run.command) for run in one_offs], room)
     by_id = {run.id: place + command for run, place, command in zip(one_offs, places, commands, strict=True)}
     return [by_id[run.id] if run.job is None else clip(_job_label(run), max(width, LONGEST_NAME)) for run in runs]
+
+
+def _place_and_key(run: RunInfo) -> str:
+    place = f"{run.batch}#{run.position} " if run.batch else ""
+    return f"{place}{clip(printable(run.key), LONGEST_KEY)}: " if run.key else place
 
 
 def _job_label(run: RunInfo) -> str:

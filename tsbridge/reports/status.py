@@ -11,6 +11,7 @@ from tsbridge.home import Home
 from tsbridge.jobs import triggers
 from tsbridge.monitor.health import verdict as health
 from tsbridge.monitor.health.waiting import Snapshot
+from tsbridge.reports.failures import OpenFailures, open_failures
 from tsbridge.states import State, Waits
 from tsbridge.text import counted, local
 
@@ -104,6 +105,7 @@ class Status:
     overdue: list[int]
     failing: list[str]
     failed_one_off: int | None
+    open_failures: list[OpenFailures]
     holds: list[HoldStatus]
     queues: list[QueueStatus]
     batches: list[BatchProgress]
@@ -124,6 +126,7 @@ def gather(home: Home, host: Host, now: float, all_hosts: bool = False) -> Statu
 
 
 def status_of(host: Host, work: Snapshot, verdict: health.Verdict) -> Status:
+    failed = open_failures(host.name, work.holds, work.now)
     pending = Run.select().where(Run.waits << [kind for kind in Waits if kind != Waits.LIST], Run.host == host.name)
     return Status(
         host=host.name,
@@ -137,13 +140,14 @@ def status_of(host: Host, work: Snapshot, verdict: health.Verdict) -> Status:
         overdue=sorted({run.id for cause in verdict.overdue for run in cause.late}),
         failing=verdict.failing,
         failed_one_off=verdict.failed_one_off,
+        open_failures=failed,
         holds=_holds(work),
         queues=_queues(work),
         batches=open_batches(host.name, work.now),
         running=[_run(run, run.started_at, "stopping" if run.stop else None) for run in work.running],
         waiting=_waiting(work),
         waiting_count=pending.count() + len(work.active) - len(work.running),
-        jobs=_jobs(work),
+        jobs=_jobs(work, {each.job: each for each in failed}),
         one_offs=_one_offs(work),
     )
 
@@ -201,7 +205,7 @@ def _run(run: Run, since: float | None, why: str | None, behind: str | None = No
     )
 
 
-def _jobs(work: Snapshot) -> list[JobStatus]:
+def _jobs(work: Snapshot, failed: dict[str | None, OpenFailures]) -> list[JobStatus]:
     names = Job.select(Job.name).where(Job.host == work.host)
     columns = ("subject", "recent", "last", "last_success", "last_failure", "streak", "total_failures")
     rows = JobStats.select(*(getattr(JobStats, name) for name in columns))
@@ -209,10 +213,10 @@ def _jobs(work: Snapshot) -> list[JobStatus]:
     untried = new_stats(work.host, "")
     jobs = Job.select().where(Job.host == work.host).order_by(Job.name)
     running = {run.job for run in work.running}
-    return [_job(job, stats.get(job.name, untried), work, job.name in running) for job in jobs]
+    return [_job(job, stats.get(job.name, untried), work, job.name in running, failed.get(job.name)) for job in jobs]
 
 
-def _job(job: Job, stats: JobStats, work: Snapshot, is_running: bool) -> JobStatus:
+def _job(job: Job, stats: JobStats, work: Snapshot, is_running: bool, failed: OpenFailures | None) -> JobStatus:
     is_paused = work.holds.job_pause(job.name, work.now) is not None
     next_due = triggers.of(job.definition, job.scheduled_at).next_run(job.next_due)
     settling = _settling(job) if job.watches else 0
@@ -230,8 +234,8 @@ def _job(job: Job, stats: JobStats, work: Snapshot, is_running: bool) -> JobStat
         recent=stats.recent or [],
         last=_last(stats.last),
         last_success=local(stats.last_success),
-        last_failure=stats.last_failure,
-        failures=stats.failures,
+        last_failure=failed.latest[0].run if failed else stats.last_failure,
+        failures=max(stats.failures, failed.count) if failed else 0,
         total_failures=stats.total_failures,
     )
 

@@ -61,7 +61,7 @@ class Execution:
             self._open_list()
             if len(self._ticket.commands) == 1:  # a ticket of many short commands cannot afford a log for each
                 self._keep_output_safe(output)
-            if self._command.file and _has_changed(*self._command.file):
+            if self._command.file and _has_changed(*self._command.file, self._command.file_may_be_gone):
                 result.cause = tickets.FILE_CHANGED
             else:
                 self._run_guard_and_command(env, output)
@@ -286,11 +286,11 @@ class Execution:
             print(error, file=sys.stderr)
 
 
-def _has_changed(path: str, stamp: str) -> bool:
+def _has_changed(path: str, stamp: str, may_be_gone: bool) -> bool:
     try:
         return records.stamp_of(os.stat(path)) != stamp
     except (FileNotFoundError, NotADirectoryError):
-        return True
+        return not may_be_gone
     except OSError as error:
         raise CannotStart(f"cannot look at its file: {error.strerror}") from None
 

@@ -52,6 +52,7 @@ class Command(Record):
     is_step: bool  # it gets a scratch directory, and a file for its outputs
     secrets: list[str] = []  # noqa: RUF012 - these are masked along with the values of the `env_file`
     file: tuple[str, str] | None = None  # the path and the stamp of a file that must not have changed
+    file_may_be_gone: bool = False  # an earlier try may have moved it
     list_file: str | None = None  # its standard output is the list of a `for_each`, which goes here
     ok_codes: tuple[int, ...] = ()  # besides 0; only after a success does an output count without its newline
 

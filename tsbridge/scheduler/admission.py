@@ -37,7 +37,7 @@ def ready(cycle: Cycle, queue: Queue, has_command: bool, expected: int, has_slot
             candidates.is_queue_held_up |= run.parent is None
         elif cycle.may_do_more((queue.name, has_command)):
             block(cycle, run, found)
-            if run.waits == Waits.OVERLAP and run.origin in COME_IN_PILES and run.attempt == 1:
+            if run.waits == Waits.OVERLAP and run.origin in COME_IN_PILES and run.attempt == 1 and not run.plan:
                 transitions.block_later_ones(run)
         else:
             return

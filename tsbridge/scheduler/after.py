@@ -56,8 +56,7 @@ def _unblock_periods_of(cycle: Cycle, ended: Run) -> None:
 def follower_of(job: Job, cause: Run, now: float) -> Run:
     """It is not yet stored, and has yet to face its overlap policy."""
     origin = Origin.BACKFILL if cause.origin == Origin.BACKFILL else Origin.EVENT
-    run = new_runs.new_run(job.host, job.definition, origin, now, now, job=job.name)
-    run.due_at = cause.due_at
+    run = new_runs.new_run(job.host, job.definition, origin, now, now, job=job.name, due_at=cause.due_at)
     run.is_ad_hoc = cause.is_ad_hoc
     run.caused_by = cause.id
     return run
@@ -67,7 +66,7 @@ def _make_run(cycle: Cycle, job: Job, cause: Run) -> None:
     if job.definition.enabled:
         run = statements.insert(new_runs.unless_it_overlaps(follower_of(job, cause, cycle.now), cycle.now))
         if run.state == State.SKIPPED:
-            cycle.alerts.run_ended(run)
+            cycle.report_end(run)
 
 
 def miss_waiting(cycle: Cycle, job: Job) -> None:

@@ -6,7 +6,7 @@ from functools import partial
 from hashlib import sha256
 from typing import NamedTuple
 
-from peewee import Expression, chunked, fn
+from peewee import chunked, fn
 
 from tsbridge import sizes
 from tsbridge.db import statements
@@ -28,6 +28,14 @@ class Sighting(NamedTuple):
     path: bytes
     stamp: str
     is_ready: bool
+
+
+class _Rows(NamedTuple):
+    """A job's rows of files are still as a tick compared them if the job has one of these digests."""
+
+    job: int
+    before: str | None
+    own: str  # that tick's, once it has begun to change them
 
 
 def look(home: Home) -> Iterator[Task]:
@@ -54,10 +62,12 @@ def look(home: Home) -> Iterator[Task]:
             is_settling = SeenFile.select().where(SeenFile.job == job.id, SeenFile.settling_since >= 0).exists()
         if not (gone or sightings or is_settling or listing.faults):
             yield partial(_note_digest, job, digest)
+        # What others store meanwhile, such as that a retry has taken a file, makes the comparison out of date.
+        as_compared = _Rows(job.id, job.files_digest, _no_digest())
         for rows in chunked(gone, sizes.RUNS_IN_BULK):
-            yield partial(_forget, job.id, rows)
+            yield partial(_record, as_compared, listing.time, rows, [])
         for part in chunked(sightings, sizes.FILES_AT_ONCE):
-            yield partial(_record, job.id, listing.time, part)
+            yield partial(_record, as_compared, listing.time, [each.row for each in part if each.row], part)
 
 
 def _compare(job: Job, listing: Listing) -> tuple[list[int], list[Sighting]]:
@@ -101,22 +111,18 @@ def _note_digest(job: Job, digest: str, cycle: Cycle) -> None:
     ).execute()
 
 
-def _void_digest(*which: Expression) -> None:
-    """For each change to a job's rows. The new value is no listing's, and has never been stored before."""
-    Job.update(files_digest=os.urandom(8).hex()).where(*which).execute()
+def _no_digest() -> str:
+    """For each change to a job's rows: a value that is no listing's, and has never been stored before."""
+    return os.urandom(8).hex()
 
 
-def _forget(job_id: int, rows: list[int], cycle: Cycle) -> None:
-    _void_digest(Job.id == job_id)
-    for part in chunked(rows, sizes.IDS_AT_ONCE):
+def _record(rows: _Rows, time: float, outdated: list[int], sightings: list[Sighting], cycle: Cycle) -> None:
+    job: Job | None = Job.get_or_none(Job.id == rows.job)
+    if job is None or not job.watches or job.files_digest not in (rows.before, rows.own):
+        return  # the next tick compares afresh
+    statements.change(job, files_digest=rows.own)
+    for part in chunked(outdated, sizes.IDS_AT_ONCE):
         SeenFile.delete().where(SeenFile.id << part).execute()
-
-
-def _record(job_id: int, time: float, sightings: list[Sighting], cycle: Cycle) -> None:
-    job: Job | None = Job.get_or_none(Job.id == job_id)
-    if job is None or not job.watches:  # it has changed meanwhile
-        return
-    _forget(job.id, [each.row for each in sightings if each.row], cycle)
     statements.insert_all(
         SeenFile(job=job.id, path=each.path, stamp=each.stamp, settling_since=None if each.is_ready else time)
         for each in sightings
@@ -134,4 +140,12 @@ def forget_skipped(run: Run) -> None:
     of_job = Job.select(Job.id).where(Job.name == run.job, Job.host == run.host)
     same = (SeenFile.path == os.fsencode(run.file or "")) & (SeenFile.stamp == run.file_stamp)
     SeenFile.delete().where(SeenFile.job << of_job, SeenFile.settling_since.is_null(), same).execute()
-    _void_digest(Job.name == run.job, Job.host == run.host)
+    Job.update(files_digest=_no_digest()).where(Job.name == run.job, Job.host == run.host).execute()
+
+
+def note_taken(job: Job, retries: list[Run]) -> None:
+    """These versions of the job's files have their runs, so no tick is to make another."""
+    stamps = {os.fsencode(run.file or ""): run.file_stamp for run in retries}
+    SeenFile.delete().where(SeenFile.job == job.id, SeenFile.path << list(stamps)).execute()
+    statements.insert_all(SeenFile(job=job.id, path=path, stamp=stamp) for path, stamp in stamps.items())
+    statements.change(job, files_digest=_no_digest())

@@ -269,7 +269,7 @@ def _queue(view: View, name: str) -> QueueDefinition:
 
 
 def _stretch(run: Run, now: float) -> windows.Stretch | None:
-    if not run.definition.window or run.is_forced or run.precedence == Precedence.UNDER_WAY:
+    if not run.definition.window or run.ignores_window or run.precedence == Precedence.UNDER_WAY:
         return None
     return windows.next_stretch(run.definition.window, zone(run.definition.tz), now)
 

@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from tsbridge.chains.progress import Inputs
 from tsbridge.db.models import Run
+from tsbridge.db.reads import chains_around
 from tsbridge.errors import InvalidInput
 from tsbridge.home import cron_environment
 from tsbridge.jobs import sbatch
@@ -58,11 +59,16 @@ class CommandMaker:
             grace=definition.grace,
             deadline=min(filter(None, [run.expires_at, open_until(run, self._now)]), default=None),
             max_output=definition.max_output,
-            file=(run.file, run.file_stamp) if run.file and run.file_stamp and run.attempt == 1 else None,
+            file=(run.file, run.file_stamp) if run.file and run.file_stamp else None,
+            file_may_be_gone=bool(run.file_stamp) and _was_tried_before(run),
             list_file=run.items.path if run.items else None,
             ok_codes=definition.ok_codes,
             is_step=run.parent is not None,
         )
+
+
+def _was_tried_before(run: Run) -> bool:
+    return any(each.attempt > 1 or each.retry_of for each in chains_around(run))
 
 
 @lru_cache(maxsize=256)

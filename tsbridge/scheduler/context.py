@@ -10,7 +10,7 @@ import peewee
 
 from tsbridge import sizes
 from tsbridge.chains.progress import Inputs
-from tsbridge.db import locks
+from tsbridge.db import failures, locks
 from tsbridge.db.access import ensure_queue
 from tsbridge.db.fields import Damaged
 from tsbridge.db.holds import Holds
@@ -101,6 +101,10 @@ class Cycle:
         self.has_more = True
         self.is_clearing = True
 
+    def report_end(self, run: Run) -> None:
+        """For a run that is not a step: open its failure or close those that it has made up for, and alert."""
+        self.alerts.run_ended(run, closed=failures.record_end(run))
+
     def look_again_by(self, time: float | None) -> None:
         self.look_again_at = min(self.look_again_at, time or math.inf)
 
@@ -155,14 +159,14 @@ class Cycle:
         effects = self._afterwards
         self._afterwards = []
         effects += [partial(wakeup.start, self.home.path, f"deliver.{channel}") for channel in channels]
-        failures = []
+        errors = []
         for effect in effects:
             try:
                 effect()
             except OSError as error:  # on a full disk, the removals and the alerts are needed all the more
-                failures.append(error)
-        if failures:
-            raise failures[0]
+                errors.append(error)
+        if errors:
+            raise errors[0]
 
 
 @contextmanager

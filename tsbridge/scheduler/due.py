@@ -156,7 +156,7 @@ class _NewRuns:
         for is_reported, group in groupby(self.unsaved, key=lambda new: new.is_reported):
             if is_reported:
                 for new in group:
-                    self.cycle.alerts.run_ended(insert(new.run))
+                    self.cycle.report_end(insert(new.run))
             else:
                 insert_all(new.run for new in group)
 

@@ -83,8 +83,10 @@ def _fail(cycle: Cycle, run: Run, reason: str) -> None:
 
 def _abandon(cycle: Cycle, run: int, reason: str) -> None:
     """Even failing it raised, so only plain updates are left."""
-    row = Run.select(Run.id, Run.job, Run.parent).where(Run.id == run).get()
+    row = Run.select(Run.id, Run.job, Run.parent, Run.ended_at).where(Run.id == run).get()
     transitions.abandon(cycle.host.name, run, cycle.now, reason)
+    if row.ended_at is None and row.parent is None:
+        statements.change(row, is_open=True)
     transitions.ask_to_stop(State.CANCELLED, Run.parent == run)
     if row.parent:
         transitions.ask_to_stop(State.FAILED, Run.id == row.parent)

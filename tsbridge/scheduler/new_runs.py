@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from tsbridge.chains.progress import ChainPlan
 from tsbridge.db import statements
 from tsbridge.db.models import Job, Run
+from tsbridge.jobs import work
 from tsbridge.jobs.definitions import Definition
 from tsbridge.scheduler import overlap, transitions
 from tsbridge.scheduler.transitions import Outcome
@@ -42,6 +43,8 @@ def new_run(
         run.params = dict(definition.params)
     for name, value in columns.items():
         setattr(run, name, value)
+    if run.job:
+        run.work = work.of_backfill(run.due_at) if origin == Origin.BACKFILL else work.USUAL
     return run
 
 
@@ -65,6 +68,8 @@ def of_job(
     run = new_run(job.host, job.definition, origin, due, now, start, job=job.name, plan=plan, **columns)
     run.variables = dict(variables) if variables else None
     run.params = {**job.definition.params, **(params or {})} or None
+    if variables or params:
+        run.work = work.with_values(variables or {}, params or {}, job.definition.params)
     return unless_it_overlaps(run, now, another_waits)
 
 

@@ -18,8 +18,9 @@ def unfinished(host: str, job: str, with_backfills: bool) -> list[Run]:
 
 
 def may_be_skipped(run: Run) -> bool:
-    """A back-fill and a file each have work of their own, which no other run does."""
-    return run.definition.overlap in (Overlap.SKIP, Overlap.MERGE) and run.origin != Origin.BACKFILL and not run.file
+    """A back-fill, a file and a retry each have work of their own, which no other run does."""
+    has_own_work = run.origin == Origin.BACKFILL or run.file or run.retry_of
+    return run.definition.overlap in (Overlap.SKIP, Overlap.MERGE) and not has_own_work
 
 
 def why_skipped(run: Run, earlier: Iterable[Run]) -> str | None:

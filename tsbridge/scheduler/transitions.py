@@ -107,7 +107,7 @@ def block_later_ones(run: Run) -> None:
     """It waits for its job's turn. So must the later ready runs of the same kind, and one statement does for all."""
     columns = ("waits", "wait_thing", "wait_group", "wait_place", "waited_for", "waited_behind")
     ready = Run.origin == run.origin, Run.waits == Waits.SLOT, Run.host == run.host, Run.job == run.job
-    alike = Run.is_forced == run.is_forced, Run.precedence == run.precedence, Run.attempt == 1
+    alike = Run.is_forced == run.is_forced, Run.precedence == run.precedence, Run.attempt == 1, Run.plan.is_null()
     later = Run.id.between(run.id, run.id + sizes.RUNS_IN_BULK)
     Run.update({name: getattr(run, name) for name in columns}).where(*ready, *alike, later).execute()
 
@@ -138,7 +138,7 @@ def unblock_job(host: str, job: str) -> None:
 
 def force(*which: Expression) -> None:
     Run.update(is_forced=True).where(*which).execute()
-    unblock(Run.waits << (Waits.PAUSE, Waits.WINDOW), *which)
+    unblock(Run.waits << (Waits.PAUSE, Waits.WINDOW, Waits.OVERLAP), *which)
 
 
 def end_delays(host: str, now: float) -> None:
@@ -256,8 +256,8 @@ def stop_for(run: Run, state: State, reason: str) -> None:
     ask_to_stop(state, Run.id == run.id)
 
 
-def forbid_retry(chain: Run) -> None:
-    statements.change(chain, stop=State.FAILED)
+def forbid_retry(run: Run) -> None:
+    statements.change(run, stop=State.FAILED)
 
 
 def allow_retry(chain: Run) -> None:
@@ -281,6 +281,8 @@ def unless_it_has_failed(run: Run, outcome: Outcome) -> Outcome:
     failure = earlier.standing_failure(run) if outcome.state == State.SKIPPED else None
     if failure is None:
         return outcome
+    if outcome.skipped_by == SkippedBy.FILE:  # its new version gets a run of its own
+        forbid_retry(run)
     state = failure.state if failure.state in RETRIED else State.FAILED
     code = exit_status(failure.state, failure.exit_code)
     reason = f"the earlier failure stands, since {outcome.reason}"
@@ -382,7 +384,7 @@ def _make_known(cycle: "Cycle", run: Run) -> None:
         cycle.ended_steps[run.parent].append(run)
         cycle.alerts.step_ended(run)
     else:
-        cycle.alerts.run_ended(run)
+        cycle.report_end(run)
 
 
 def cancel_waiting_one_offs(host: str, now: float, *which: Expression) -> None:
@@ -399,11 +401,12 @@ def abandon(host: str, run: int, now: float, reason: str) -> None:
 
 
 def end_abandoned(host: str, now: float) -> None:
-    """End the runs of a host that has gone for good."""
+    """End the runs of a host that has gone for good, and close its failures."""
     columns = _ended(now, "its host was forgotten")
     _move_all(State.PENDING, State.CANCELLED, columns, Run.host == host)
     for state in ACTIVE:
         _move_all(state, State.LOST, columns, Run.host == host)
+    Run.update(is_open=None).where(tuned.IS_OPEN, Run.host == host).execute()
 
 
 def adopt(host: str) -> None:

@@ -5,17 +5,17 @@ from functools import cached_property
 
 from peewee import fn
 
-from tsbridge.db import tuned
+from tsbridge.db import batches, tuned
 from tsbridge.db.holds import Holds
 from tsbridge.db.models import Attempt, Job, KeptSlot, Queue, Run
-from tsbridge.db.reads import chains_around, run_with_id
+from tsbridge.db.reads import chains_around, latest_retry, run_with_id
 from tsbridge.jobs import triggers
 from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.queues import QueueDefinition
 from tsbridge.jobs.triggers import Trigger
 from tsbridge.scheduler.blockers import Progress
 from tsbridge.scheduler.wait_lists import for_turn
-from tsbridge.states import FAILURES, Origin, State, Waits, is_done
+from tsbridge.states import Origin, State, Waits, is_done
 from tsbridge.text import LATEST_TIME
 
 
@@ -86,9 +86,7 @@ class StoredView:
 
     def latest_try(self, work: str) -> Run | None:
         run = run_with_id(int(work)) if work.isdecimal() else None
-        while run and run.retried_as:
-            run = run_with_id(run.retried_as)
-        return run
+        return latest_retry(run) if run else None
 
     def progress(self, work: str) -> Progress:
         if work not in self._progress:
@@ -99,9 +97,7 @@ class StoredView:
         """A run that was retried counts as its retry."""
         if tuned.ANY_OPEN_IN_BATCH.first(host=self.host, batch=name):
             return Progress.UNFINISHED
-        runs = Run.select(Run.id).where(Run.batch == name, Run.host == self.host)
-        has_failed = runs.where(Run.state << (*FAILURES, State.CANCELLED), Run.retried_as.is_null()).exists()
-        return Progress.FAILED if has_failed else Progress.SUCCEEDED
+        return Progress.FAILED if batches.has_undone_work(self.host, name) else Progress.SUCCEEDED
 
     @cached_property
     def _stored_active(self) -> dict[int, Run]:

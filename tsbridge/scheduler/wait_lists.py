@@ -33,7 +33,7 @@ def for_turn(run: Run) -> WaitList:
         group = "under way"
     elif run.parent:
         group = "steps"
-    elif run.is_forced:
+    elif run.ignores_window:
         group = "forced"
     elif run.origin == Origin.BACKFILL:
         group = "back-fill"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from peewee import chunked
 
 from tsbridge import sizes
-from tsbridge.db import reads
+from tsbridge.db import failures, reads
 from tsbridge.db.access import ensure_queue, host_named
 from tsbridge.db.acts import Actor
 from tsbridge.db.alert_models import JobStats, step_subject
@@ -192,6 +192,7 @@ def _schedule(new: Definition, job: Job | None, now: float) -> tuple[float, floa
 
 
 def _remove(host: str, jobs: list[Job]) -> None:
+    failures.close_of_jobs(host, [job.name for job in jobs])
     for part in chunked((job.name for job in jobs), sizes.NAMES_AT_ONCE):
         Hold.delete().where(Hold.kind << JOB_HOLDS, Hold.name << part, Hold.host == host).execute()
         removed = Job.select(Job.id).where(Job.name << part, Job.host == host)

@@ -16,6 +16,6 @@ STEPS = {
     2006: format1.learn_usual_times,
     3001: format2.convert_rows,
     3002: format2.drop_columns,
-    4001: format3.unblock_runs,
+    4001: format3.convert_rows,
     4002: format3.drop_columns,
 }

@@ -13,10 +13,10 @@ from tsbridge.text import DAY, HOUR, printable
 class Alerter(Ledger):
     """Serves one cycle. Nothing is written until `flush`."""
 
-    def run_ended(self, run: Run) -> None:
-        """For every run that is not a step. A one-off costs no query, but for the first in a cycle that fails."""
+    def run_ended(self, run: Run, closed: list[Run]) -> None:
+        """For every run that is not a step. `closed` are the open failures that it has closed."""
         if run.job:
-            of_jobs.ended(self, run, self.stats_of(run.job))
+            of_jobs.ended(self, run, self.stats_of(run.job), closed)
         else:
             of_one_offs.ended(self, run)
 

@@ -1,5 +1,6 @@
 """The words and the JSON of an alert about a run."""
 
+import os
 import re
 import shlex
 from dataclasses import dataclass, field, replace
@@ -7,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from peewee import fn
 
 from tsbridge import launchers
-from tsbridge.db import reads, tuned
+from tsbridge.db import reads, remedies, tuned
 from tsbridge.db.alert_models import AlertKind, Payload
 from tsbridge.db.models import Attempt, Run
 from tsbridge.home import account
@@ -21,7 +22,7 @@ LONGEST_LINE = 500
 LONGEST_ITEM = 80
 MOST_ITEMS = 100  # whose output is in one alert
 OUTPUT_HEADING = "\nOutput:\n"
-USERS_TEXT = ("About:", "Command:", "File:", "Parameters:")  # the labels of facts that are never reworded
+USERS_TEXT = ("About:", "Command:", "File:", "Key:", "Parameters:")  # the labels of facts that are never reworded
 OWN_COMMAND = r"(^(?:Look|Resume|Retry): +|[`(])tsbridge(?= )"
 ENDINGS = {
     State.TIMEOUT: "timed out",
@@ -68,12 +69,11 @@ def for_anyone(payload: Payload, home: str) -> Payload:
 
 
 def _commands(run: Run) -> dict[str, object]:
-    may_run_again = run.state in FAILURES and run.origin != Origin.BY_HAND
-    may_resume = may_run_again and run.definition.is_chain and run.started_at is not None
+    verb = remedies.verb_for(run) if run.state in FAILURES or run.is_open else None
     return {
         "Look": f"tsbridge show {run.id}",
-        "Resume": may_resume and f"tsbridge resume {run.id}",
-        "Retry": may_run_again and f"tsbridge retry {run.id}",
+        "Resume": verb == remedies.RESUME and f"tsbridge resume {run.id}",
+        "Retry": verb in (remedies.RESUME, remedies.RETRY) and f"tsbridge retry {run.id}",
     }
 
 
@@ -198,6 +198,7 @@ def about_run(run: Run, kind: AlertKind, count: int, now: float, note: str = "")
             "Host": run.host,
             "Latest run" if is_repeat else "Run": run.id,
             "File": run.file and printable(run.file),
+            "Key": run.key,
             "Due": stamp(run.due_at) if run.origin in (Origin.SCHEDULE, Origin.BACKFILL) else None,
             "Command": run.definition.command_line,
             "Parameters": parameters(run),
@@ -219,7 +220,7 @@ def about_run(run: Run, kind: AlertKind, count: int, now: float, note: str = "")
         body += OUTPUT_HEADING + output
     is_chain = run.definition.is_chain
     return replace(
-        plain(run.host, now, kind, _title(run, kind, count), body),
+        plain(run.host, now, kind, _title(run, kind, count) + _subject(run, kind), body),
         job=run.job,
         run=run.id,
         state=run.state.value,
@@ -248,6 +249,14 @@ def _title(run: Run, kind: AlertKind, count: int) -> str:
     if run.state == State.FAILED and run.exit_code is not None:
         return f"{name} failed with exit code {run.exit_code}"
     return f"{name} {ENDINGS.get(run.state, run.state)}"
+
+
+def _subject(run: Run, kind: AlertKind) -> str:
+    """The end of the title: the file or the key, which tells the run from the others with the same command."""
+    subject = os.path.basename(run.file or "") or run.key
+    if not subject or kind == AlertKind.SUMMARY:
+        return ""
+    return f" ({clip(printable(subject), LONGEST_ITEM)})"
 
 
 def about_cut_output(run: Run, dropped_bytes: int, now: float) -> Payload:

@@ -1,6 +1,6 @@
 """When one-offs alert: a few singly, and the rest in summaries."""
 
-from tsbridge.db import failed_one_offs
+from tsbridge.db import failures
 from tsbridge.db.alert_models import ONE_OFFS, AlertKind, JobStats, Streak
 from tsbridge.db.models import Run
 from tsbridge.jobs.definitions import AlertOn
@@ -42,9 +42,9 @@ def review(ledger: Ledger, stats: JobStats) -> None:
 
 
 def begin_afresh_if_settled(stats: JobStats, now: float) -> None:
-    """Once no failure of the streak's hour stands, no summary is owed, and the next failure alerts at once."""
+    """Once no failure of the streak's hour is open, no summary is owed, and the next failure alerts at once."""
     hour_ends = stats.streak.remind_at
-    if hour_ends is not None and not failed_one_offs.standing(stats.host, hour_ends - HOUR, now):
+    if hour_ends is not None and not failures.exist(*failures.of(stats.host, None), Run.ended_at + HOUR >= hour_ends):
         _set_streak(stats, Streak(), now)
 
 

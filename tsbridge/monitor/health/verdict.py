@@ -4,9 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tsbridge.db import failed_one_offs
-from tsbridge.db.alert_models import ONE_OFFS, JobStats
-from tsbridge.db.holes import Hole, open_holes
+from tsbridge.db import failures
 from tsbridge.db.models import Host, Job
 from tsbridge.home import Home
 from tsbridge.monitor.alerts import channels, send, survival
@@ -15,7 +13,7 @@ from tsbridge.monitor.health.overdue import Overdue
 from tsbridge.monitor.health.ticks import TICK_LATE
 from tsbridge.monitor.health.ticks import tick_problem as tick_problem
 from tsbridge.monitor.health.waiting import Snapshot
-from tsbridge.text import DAY, clip, counted, stamp
+from tsbridge.text import clip, counted
 
 if TYPE_CHECKING:
     from tsbridge.scheduler.context import Cycle
@@ -34,8 +32,8 @@ class Problem:
 class Verdict:
     found: list[Problem]  # all that is wrong, but for failures
     overdue: list[Overdue]
-    failing: list[str]  # jobs
-    one_offs: Problem | None  # those that failed within a day, and were neither made good nor acknowledged
+    failing: list[str]  # the jobs that have open failures
+    one_offs: Problem | None  # those that are open failures
     ticking: bool
     warnings: list[str]  # worth saying, though all may be well
 
@@ -83,14 +81,16 @@ def assess(home: Home, host: Host, now: float) -> Verdict:
     found += _restore(work)
     found += [_overdue_problem(each) for each in late]
     found += _of_queues_and_channels(host, work)
-    found += _holes(host)
     found += _of_folders(host)
     if is_here:
         found += _of_machines(home, host, now)
         if nobody := channels.reach_nobody(home, host):
             warnings.append(nobody)
     ticking = not tick_problem(host, now)
-    return Verdict(found, late, _failing(host), _failed_one_offs(host, now), ticking, warnings)
+    counts = failures.counts(host.name)
+    return Verdict(
+        found, late, sorted(filter(None, counts)), _failed_one_offs(host, counts.get(None, 0)), ticking, warnings
+    )
 
 
 def watch(cycle: "Cycle") -> None:
@@ -150,19 +150,6 @@ def _of_queues_and_channels(host: Host, work: Snapshot) -> list[Problem]:
     return found
 
 
-def _holes(host: Host) -> list[Problem]:
-    by_job: dict[str, list[Hole]] = {}
-    for hole in open_holes(host.name):
-        by_job.setdefault(hole.job, []).append(hole)
-    found = []
-    for job, holes in by_job.items():
-        text = f"The back-fill of {job} has {counted(len(holes), 'hole')}, from {stamp(holes[0].due_at)}."
-        found.append(
-            _problem(f"{text} Run `tsbridge backfill` again for those days, or with `--give-up`.", holes[0].run)
-        )
-    return found
-
-
 def _of_folders(host: Host) -> list[Problem]:
     found = []
     for job in Job.select(Job.name, Job.trouble).where(Job.watches == True, Job.host == host.name):  # noqa: E712
@@ -181,27 +168,9 @@ def _of_machines(home: Home, host: Host, now: float) -> list[Problem]:
     return found
 
 
-def _failing(host: Host) -> list[str]:
-    jobs = Job.select(Job.name).where(Job.host == host.name)
-    rows = JobStats.select(JobStats.subject, JobStats.streak).where(
-        JobStats.subject << jobs, JobStats.host == host.name
-    )
-    return sorted(stats.subject for stats in rows if stats.failures)
-
-
-def _failed_one_offs(host: Host, now: float) -> Problem | None:
-    rows = JobStats.select().where(JobStats.subject.startswith(ONE_OFFS), JobStats.host == host.name)
-    if not any(stats.last and (stats.last.ended_at or 0) > now - DAY for stats in rows):
-        return None  # which spares the search of the day's runs
-    runs = failed_one_offs.standing(host.name, now - DAY, now)
-    if not runs:
-        return None
-    latest = runs[0]
-    count = f"{len(runs):,} or more" if len(runs) == failed_one_offs.MOST_LOOKED_AT else f"{len(runs):,}"
-    if len(runs) == 1:
-        text = f"A one-off failed within the last day: see `tsbridge show {latest.id}`."
-    elif latest.batch and all(run.batch == latest.batch for run in runs):
-        text = f"{count} runs of a batch failed: see `tsbridge history --batch {latest.batch} --problems`."
-    else:
-        text = f"{count} one-offs failed within the last day: see `tsbridge history --problems --since 24h`."
-    return _problem(text, latest.id)
+def _failed_one_offs(host: Host, count: int) -> Problem | None:
+    for latest in failures.latest(*failures.of(host.name, None)) if count else ():
+        if count == 1:
+            return _problem(f"A one-off has failed: see `tsbridge show {latest.id}`.", latest.id)
+        return _problem(f"{count:,} one-offs have failed: see `tsbridge history --open`.", latest.id)
+    return None

@@ -14,7 +14,7 @@ from tsbridge.db import tuned
 from tsbridge.db.models import Run
 from tsbridge.db.reads import steps_of
 from tsbridge.db.statements import change
-from tsbridge.scheduler.chains.rows import ending_of
+from tsbridge.db.steps import ending_of
 from tsbridge.scheduler.context import Cycle
 from tsbridge.states import State
 

@@ -9,6 +9,7 @@ from tsbridge.chains.result import ChainResult, result_of
 from tsbridge.db.models import Job, Run
 from tsbridge.db.reads import steps_of
 from tsbridge.db.statements import change, insert, insert_all
+from tsbridge.db.steps import ending_of
 from tsbridge.jobs.definitions import Definition
 from tsbridge.scheduler import reservations, transitions
 from tsbridge.scheduler.chains import cache, items, scratch
@@ -46,7 +47,7 @@ def begin(cycle: Cycle, run: Run) -> None:
     )
     rows = [chain_rows.kept_row(run, step) for name, step in kept.items() if name not in plan.marks]
     rows += [chain_rows.marked_row(run, name, code, cycle.now, kept.get(name)) for name, code in plan.marks.items()]
-    if run.definition.only_if or (run.file_stamp and run.attempt == 1):
+    if run.definition.only_if or run.file_stamp:
         rows.append(chain_rows.condition_row(run, cycle.now))
         cycle.queue(run.queue)
     insert_all(rows)
@@ -312,4 +313,4 @@ def _result(chain: Run, progress: Progress) -> ChainResult:
     if condition.state == State.SKIPPED:
         return ChainResult(State.SKIPPED, condition.exit_code, condition.reason)
     words = result_in_words(condition.state, condition.exit_code, condition.signal, condition.reason)
-    return ChainResult(State.FAILED, chain_rows.ending_of(condition).step.code, f"its only_if {words}")
+    return ChainResult(State.FAILED, ending_of(condition).step.code, f"its only_if {words}")

@@ -23,11 +23,10 @@ from tsbridge.scheduler.chains import scratch
 from tsbridge.scheduler.context import Cycle
 from tsbridge.scheduler.new_runs import new_run
 from tsbridge.scheduler.transitions import Outcome
-from tsbridge.states import FAILURES, ITEM_VARIABLE, Origin, Precedence, State, exit_status
+from tsbridge.states import ITEM_VARIABLE, NOT_DONE, Origin, Precedence, State, exit_status
 from tsbridge.text import clip, printable
 
 NAMED = 3  # of the items that failed
-NOT_DONE = (*FAILURES, State.CANCELLED)
 
 
 def begin(cycle: Cycle, run: Run, plan: ChainPlan) -> None:

@@ -1,36 +1,15 @@
 """The rows of a chain's steps, which are all the progress that a chain has: how they are read, and how made."""
 
-from tsbridge.chains.course import Ending, SkipStep, StartStep
-from tsbridge.chains.evaluate import STOPPED_STEP, completed
+from tsbridge.chains.course import SkipStep, StartStep
 from tsbridge.chains.progress import CONDITION_STEP, OPERATOR, Seen, StepCause
 from tsbridge.db.models import Run
 from tsbridge.jobs.definitions import Definition
 from tsbridge.scheduler.new_runs import new_run
 from tsbridge.scheduler.transitions import Outcome, never_ran
-from tsbridge.states import Origin, Precedence, SkippedBy, State, exit_status
+from tsbridge.states import Origin, Precedence, SkippedBy, State
 
 DOES_NOTHING = ["/bin/sh", "-c", ":"]
 NOT_FOUND = 127
-
-
-def ending_of(step: Run) -> Ending:
-    """How a step that has ended looks to its chain."""
-    if step.skipped_by == SkippedBy.DEPENDENCY:
-        return Ending(STOPPED_STEP, is_blocked=True)
-    if step.state == State.SKIPPED:
-        return Ending(completed(0))
-    seen_as = STOPPED_STEP if step.state == State.CANCELLED else completed(exit_status(step.state, step.exit_code))
-    return Ending(seen_as, _began_at(step), outputs=step.outputs or {}, secrets=step.secrets or ())
-
-
-def _began_at(step: Run) -> float | None:
-    """In doubt a step has begun, since a needless clean-up does less harm than one that is left out."""
-    if step.started_at is not None:
-        return step.started_at
-    is_marked = step.cause is not None and step.cause.is_marked
-    if is_marked or step.attempt > 1 or step.state == State.LOST:
-        return step.ended_at
-    return None
 
 
 def condition_row(chain: Run, now: float) -> Run:
@@ -113,7 +92,7 @@ def _row(chain: Run, name: str, definition: Definition, cause: StepCause, now: f
         "TSBRIDGE_CHAIN_RUN": str(chain.id),
         "TSBRIDGE_SCRATCH": chain.plan.scratch,
     }
-    if chain.is_forced and definition.window:
+    if chain.ignores_window and definition.window:
         definition = definition.with_keys(window=None)
     row = new_run(chain.host, definition, Origin.STEP, now, now, start=cause.delayed_until)
     row.due_at = chain.due_at

@@ -1,0 +1,33 @@
+"""Names the piece of work that a run does. Two runs of a job do the same work if they have the same name for it."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+
+USUAL = "usual"  # a job's ordinary runs stand in for each other: tonight's backup makes up for last night's
+
+
+def with_values(variables: Mapping[str, str], params: Mapping[str, str], defaults: Mapping[str, str]) -> str:
+    """For a file, `--env` or `--param`. A parameter at its default does not count, since the default may change."""
+    chosen = {name: value for name, value in params.items() if defaults.get(name) != value}
+    if not variables and not chosen:
+        return USUAL
+    return _digest([variables, chosen])
+
+
+def of_backfill(due: float) -> str:
+    return f"due {due:.0f}"
+
+
+def of_one_off(first_run: int) -> str:
+    """For one without a key, and its retries."""
+    return f"run {first_run}"
+
+
+def with_key(key_hash: str, written: Mapping[str, object]) -> str:
+    """A one-off that is submitted again with the same key, command and input is the same work."""
+    return _digest([key_hash, written.get("command"), written.get("stdin")])
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
