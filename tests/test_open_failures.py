@@ -8,6 +8,7 @@ from chain_driver import written
 from scheduling import DAY, HOUR, define
 
 from tsbridge import InvalidInput
+from tsbridge.cli import dashboard
 from tsbridge.runner import tickets
 
 
@@ -120,12 +121,50 @@ def test_a_file_that_is_mended_while_its_retry_waits_is_loaded_once(site):
     assert (site.lines("ledger"), site.api.status().failing) == (["mended"], [])
 
 
-def test_a_retry_runs_though_its_first_try_has_moved_the_file(site):
+def test_a_file_that_has_gone_is_retried_only_by_force(site):
     (site.dir / "a").write_text("data")
     site.define("load", "test -e moved || { mv a moved; false; }", on_file=str(site.dir / "a"), settle="0s")
     site.tick()
     site.drain()
-    assert site.wait(site.api.retry("load")).state == "succeeded"
+    assert "its file has gone" in site.cli("retry", "load", code=2).stderr
+    site.cli("retry", "load", "--force", "--wait")
+
+
+def test_the_retry_of_a_file_that_is_arriving_waits_for_it_to_settle(rig, inbox):
+    (run,) = load(rig, inbox, a=1)
+    rig.api.set("load", settle="10m")
+    send(rig, inbox / "a", "half")
+    retry = rig.api.retry(run)
+    assert rig.running() == []
+    assert (rig.api.retry(run, force=True), rig.running()) == (retry, [retry])
+
+
+def test_a_file_that_is_retried_while_its_job_is_disabled_is_loaded_once(rig, inbox):
+    (run,) = load(rig, inbox, a=1)
+    rig.api.set("load", enabled=False)
+    send(rig, inbox / "a", "mended")
+    rig.finish(rig.api.retry(run))
+    rig.api.set("load", enabled=True)
+    assert loaded(rig) == []
+
+
+def test_a_failure_whose_work_a_later_run_has_done_alerts_but_is_not_open(rig):
+    rig.api.set_slots("default", 2)
+    rig.api.define("job", "true", overlap="allow")
+    first, second = rig.api.run("job"), rig.api.run("job")
+    rig.finish(second)
+    rig.finish(first, 1)
+    assert (still_open(rig), kinds(rig), rig.api.retry(first)) == ([], ["failure"], second)
+
+
+def test_status_has_room_for_a_command_for_each_failing_job(rig):
+    for job in "abcd":
+        rig.api.define(job, "true")
+        for number in range(7):
+            rig.finish(rig.api.run(job, env={f"PART{number}": "yes"}), 1)
+    rig.tick()
+    shown = "\n".join(dashboard.lines(rig.api.status(), room=23))
+    assert all(f"7 runs  tsbridge retry {job}" in shown for job in "abcd")
 
 
 def test_a_file_that_was_sent_again_is_not_retried(rig, inbox):
@@ -189,7 +228,7 @@ def test_a_cancelled_retry_leaves_the_failure_open(rig):
 
 def test_a_one_off_that_is_submitted_again_with_its_key_is_the_same_work(rig):
     rig.finish(failed := rig.api.submit("mail", key="order-7", stdin="Dear", batch="b"), 1)
-    rig.finish(other := rig.api.submit("mail", key="order-7", stdin="Hello"), 1)
+    rig.finish(other := rig.api.submit("mail", key="order-7", stdin="Dear", env={"TO": "bob"}), 1)
     rig.finish(success := rig.api.submit("mail", key="order-7", stdin="Dear"))
     assert (still_open(rig), rig.api.retry(failed), rig.api.wait_all(batch="b")) == ([other], success, [])
 
@@ -312,7 +351,7 @@ def test_a_bad_night_on_the_command_line(any_site):
         site.drain()
     site.wait(mail := site.submit("false", key="order-7"))
     (failed,) = [run["id"] for run in site.json("history", "load", "--open")]
-    assert f"{failed} load a.csv failed (exit 1) tsbridge retry {failed}" in " ".join(site.cli("status").stdout.split())
+    assert f"{failed} load a.csv exit 1 tsbridge retry {failed}" in " ".join(site.cli("status").stdout.split())
     assert "order-7: false" in site.cli("history").stdout
     assert f"This is run {failed}, an open failure" in site.cli("log", "load").stderr
 

@@ -22,7 +22,7 @@ class Repeater(Base):
     """It says what became of each run, which the command line needs."""
 
     def repeat(self, which: Which, request: Request) -> list[Answer]:
-        """A run, or what a job has undone. It is an error if there is one run, and that cannot be repeated."""
+        """A run, or what a job has undone. It is an error if all of that is refused."""
         with self._opened() as (home, host):
             if request.resumes and not request.force and not lookup.is_id(which):
                 _refuse_if_paused(lookup.host_of(host.name, str(which)), str(which), home.now())
@@ -30,8 +30,9 @@ class Repeater(Base):
         if len(ids) > 1 and (request.start or request.marks):
             raise InvalidInput(f"{which} has {len(ids):,} open failures; give one run's id with --start or --mark")
         answers = self._repeat(ids, request, are_named=True)
-        if len(answers) == 1 and answers[0].refusal:
-            raise answers[0].refusal
+        refusals = [answer.refusal for answer in answers if answer.refusal]
+        if refusals and len(refusals) == len(answers):
+            raise refusals[-1]
         return answers
 
     def repeat_many(self, runs: Iterable[Which] | None, filters: Filters, request: Request) -> list[Answer]:
@@ -103,8 +104,6 @@ class Repeating(Base):
         for answer in reversed(answers):
             if not answer.refusal:
                 return answer.run
-        if answers and answers[0].refusal:
-            raise answers[0].refusal
         with self._opened() as (_, host):
             return lookup.find_run(host.name, which).id
 
@@ -135,8 +134,10 @@ def _chosen(selection: Selection) -> list[int]:
     states = list(NOT_DONE)
     if selection.ids is not None or selection.states is not None:
         states.append(State.SKIPPED)
-    stands = Run.retried_as.is_null() | Run.is_open.is_null(False)
-    ids = selection.among(states).matching(stands, Run.step.is_null(), Run.origin != Origin.BY_HAND)
+    may_be_retried = [Run.step.is_null(), Run.origin != Origin.BY_HAND]
+    if selection.ids is None:  # a run that is named gets an answer even if it has been retried
+        may_be_retried.append(Run.retried_as.is_null() | Run.is_open.is_null(False))
+    ids = selection.among(states).matching(*may_be_retried)
     latest: dict[object, int] = {}
     for part in chunked(ids, sizes.IDS_AT_ONCE):
         rows = Run.select(Run.id, Run.host, Run.job, Run.work).where(with_ids(part)).order_by(Run.id)

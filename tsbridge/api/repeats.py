@@ -3,7 +3,6 @@
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from tsbridge.api import one_offs
@@ -47,6 +46,7 @@ class Answer:
     run: int  # the one that does or did the work; after a refusal or in a dry run, the one that was asked for
     why_not: str | None = None  # why no run was made
     refusal: InvalidInput | None = None
+    starts_afresh: bool = False
 
 
 class Repeats:
@@ -57,17 +57,24 @@ class Repeats:
         self._are_named = are_named
         self._actor = Actor(request.reason)
         self._keys_of_dry_run: set[str] = set()  # that its runs would have taken
-        self._stamps: dict[str | None, str] = {}  # of the files as they are now
+        self._files: dict[str | None, os.stat_result | None] = {}  # as they are now; None for one that has gone
         self._taken: dict[Job, list[Run]] = defaultdict(list)  # the new runs for those files
 
     def look_at_files(self, ids: Sequence[int], here: Host) -> None:
         """Before the transaction, since a dead mount would hang it. Another host's files cannot be seen."""
-        self._stamps = {}
-        for run in list(
-            Run.select(Run.variables).where(with_ids(ids), Run.variables.is_null(False), Run.host == here.name)
-        ):
-            with suppress(OSError):
-                self._stamps[run.file] = records.stamp_of(os.stat(run.file or ""))
+        self._files = {}
+        runs = Run.select(Run.variables).where(with_ids(ids), Run.variables.is_null(False), Run.host == here.name)
+        for file in filter(None, [run.file for run in runs]):
+            try:
+                self._files[file] = os.stat(file)
+            except FileNotFoundError:
+                self._files[file] = None
+            except OSError:
+                continue  # its worker will say why
+
+    def _stamp_now(self, run: Run) -> str | None:
+        status = self._files.get(run.file)
+        return records.stamp_of(status) if status else run.file_stamp
 
     def make(self, ids: Sequence[int], now: float) -> list[Answer]:
         """With the hosts locked, so that two callers get the same answer. Some runs may have been pruned meanwhile."""
@@ -99,10 +106,13 @@ class Repeats:
         if run.key_hash in self._keys_of_dry_run:
             return Answer(run.id, run.id, KEY_TAKEN)
         repeated, plan = self._resumption(run, tries, job) if request.resumes else (run, None)
+        has_lost_its_file = job.definition.on_file and run.file in self._files and self._files[run.file] is None
+        if has_lost_its_file and plan is None and not request.force:
+            raise InvalidInput("its file has gone; put that back, or `ack` the failure, or use --force")
         if request.dry_run:
             self._keys_of_dry_run.update(filter(None, [run.key_hash]))
             return Answer(run.id, run.id)
-        return Answer(run.id, self._store(repeated, job, plan, now))
+        return Answer(run.id, self._store(repeated, job, plan, now), starts_afresh=plan is None)
 
     def _join(self, unended: Run) -> int:
         require(not unended.stop, f"its retry, run {unended.id}, is being stopped; ask again when that has ended")
@@ -122,7 +132,7 @@ class Repeats:
             require(not start and not marks, f"run {run.id} is not a chain that has started; use `retry`")
             return resumed, None
         plan = resume_plan(resumed, job, start, marks)
-        has_new_file = resumed.file_stamp not in (None, self._stamps.get(resumed.file, resumed.file_stamp))
+        has_new_file = resumed.file_stamp not in (None, self._stamp_now(resumed))
         if has_new_file and not (start or marks or plan.only_cleans_up):
             return resumed, None  # its steps worked on another version
         return resumed, plan
@@ -135,12 +145,21 @@ class Repeats:
         new.retry_of = latest.id
         new.is_forced = run.is_forced or self._request.force
         if run.file and not (plan and plan.only_cleans_up):
-            new.file_stamp = self._stamps.get(run.file, run.file_stamp)
-            if job.watches and run.file in self._stamps:
-                self._taken[job].append(new)
+            self._take_file(new, run, job, now)
         insert(new)
         change(latest, retried_as=new.id, work=new.work)
         return new.id
+
+    def _take_file(self, new: Run, run: Run, job: Job, now: float) -> None:
+        """A new version may still be arriving, so it has to settle as it would for the watcher."""
+        new.file_stamp = self._stamp_now(run)
+        status = self._files.get(run.file)
+        if status is None or not job.definition.on_file:
+            return
+        self._taken[job].append(new)
+        settled_at = min(status.st_ctime, now) + job.definition.settle
+        if new.file_stamp != run.file_stamp and settled_at > now and not self._request.force:
+            transitions.put_off(new, settled_at)
 
     def _record(self, made: list[Answer], now: float) -> None:
         from tsbridge.scheduler import arrivals

@@ -15,7 +15,7 @@ from tsbridge.reports.failures import OpenFailure, OpenFailures
 from tsbridge.reports.history import assignments
 from tsbridge.reports.status import JobStatus, LastResult, QueueStatus, RunStatus, Status
 from tsbridge.states import FAILURES, State
-from tsbridge.text import counted, printable, span, tell_apart
+from tsbridge.text import printable, span, tell_apart
 
 if TYPE_CHECKING:
     from tsbridge.db.batches import BatchProgress
@@ -57,7 +57,7 @@ def lines(status: Status, room: int) -> list[str]:
     """At most `room` lines."""
     top = _verdict(status, room=max(2, room // 2))
     bottom = [] if status.jobs or status.one_offs.last else ["", "No jobs yet: see `tsbridge add --help`."]
-    sections = [section for section in _sections(status) if section.rows]
+    sections = [section for section in _sections(status, room) if section.rows]
     _fit(sections, room - len(top) - len(bottom))
     whole = [*top, *(line for section in sections for line in section.lines()), *bottom]
     if len(whole) > room:
@@ -117,7 +117,7 @@ def _wrapped(text: str) -> list[str]:
     return [screen.cut(printable(text), columns)]
 
 
-def _sections(status: Status) -> list[Section]:
+def _sections(status: Status, room: int) -> list[Section]:
     now = status.time
     holds = [[hold.what, _end(hold.until, now), hold.reason] for hold in status.holds]
     waiting = _few_of_each_batch(status.waiting)
@@ -127,7 +127,8 @@ def _sections(status: Status) -> list[Section]:
     if status.one_offs.last:
         jobs.append(["(one-offs)", _recent(status.one_offs.recent), _last(status.one_offs.last, now), ""])
     batch_header = ["BATCH", "DONE", "FAILED", "RUNNING", "WAITING", "TIME LEFT"]
-    failed = [row for each in status.open_failures for row in _failures(each)]
+    share = room // 3 // max(1, len(status.open_failures))  # so that one job's failures do not hide another's
+    failed = [row for each in status.open_failures for row in _failures(each, share)]
     return [
         Section(["FAILED", "WHAT", "RESULT", "TO MEND IT"], failed, flexible=1),
         Section(["HELD BACK", "UNTIL", "REASON"], holds, flexible=2),
@@ -138,26 +139,29 @@ def _sections(status: Status) -> list[Section]:
     ]
 
 
-def _failures(failed: OpenFailures) -> list[list[object]]:
-    """Several have a first row for them all, which stays when the table is cut."""
-    rows: list[list[object]] = []
-    for each in failed.latest:
-        result = screen.state(each.state, _result(each.state, each.exit_code))
-        rows.append([each.run, _work(failed, each), result, f"tsbridge {each.remedy}"])
+def _failures(failed: OpenFailures, room: int) -> list[list[object]]:
+    """Several have a first row for them all, and then as many as there is room for."""
+    name = failed.job or (failed.batch and f"batch {failed.batch}")
     if failed.count == 1:
-        return rows
-    name = failed.job or (f"batch {failed.batch}" if failed.batch else "one-offs")
-    rows.insert(
-        0, ["", f"{name}: {counted(failed.count, 'failure')}", "", failed.remedy and f"tsbridge {failed.remedy}"]
-    )
-    if more := failed.count - len(failed.latest):
-        rows.append(["", f"and {more:,} more: see history --open", "", ""])
+        return [_failure(failed.latest[0], f"{name or ''} {_work(failed.latest[0])}".strip())]
+    remedy = f"tsbridge {failed.remedy or 'history --open'}"
+    rows: list[list[object]] = [["", name or "one-offs", f"{failed.count:,} runs", remedy]]
+    shown = failed.latest if failed.count < room else failed.latest[: max(0, room - 2)]
+    rows += [_failure(each, f"  {_work(each)}") for each in shown]
+    if shown and len(shown) < failed.count:
+        rows.append(["", f"  and {failed.count - len(shown):,} more", "", "tsbridge history --open"])
     return rows
 
 
-def _work(failed: OpenFailures, failure: OpenFailure) -> str:
+def _failure(failure: OpenFailure, what: str) -> list[object]:
+    has_code = failure.state == State.FAILED and failure.exit_code is not None
+    result = screen.state(failure.state, f"exit {failure.exit_code}" if has_code else failure.state)
+    remedy = f"(run {failure.retry} is at it)" if failure.retry else f"tsbridge {failure.remedy}"
+    return [failure.run, what, result, remedy]
+
+
+def _work(failure: OpenFailure) -> str:
     words = [
-        failed.job,
         failure.due_at and f"for {failure.due_at:%Y-%m-%d %H:%M}",
         os.path.basename(failure.file or ""),
         assignments(failure.params),
@@ -166,10 +170,6 @@ def _work(failed: OpenFailures, failure: OpenFailure) -> str:
         failure.command,
     ]
     return " ".join(str(word) for word in words if word)
-
-
-def _result(state: str, exit_code: int | None) -> str:
-    return f"{state} (exit {exit_code})" if state == State.FAILED and exit_code is not None else state
 
 
 def _end(until: datetime | None, now: datetime) -> str:

@@ -71,6 +71,8 @@ def _repeat(ask: Callable[[], list[Answer]], request: Request, wait: bool, follo
 
     will_wait = (wait or follow) and not request.dry_run
     with waiting.making(make, will_wait) as unended:
+        if afresh := [answer.asked for answer in answers if answer.starts_afresh and request.resumes]:
+            say(f"Run {some_ids(afresh)} had not begun, or its file has changed, so the work starts afresh.")
         if is_one and len(answers) == 1 and not request.dry_run:
             _tell_of_one(answers[0], wait, follow)
             return

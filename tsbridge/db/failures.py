@@ -48,12 +48,12 @@ def has_failed(run: Run) -> bool:
 
 
 def _counts_as_failure(run: Run) -> bool:
-    """Not so for a job that has been removed, nor for a one-off of which nobody wants to hear."""
+    """Not so for a one-off that never alerts, a job that has been removed, or work that a later run has done."""
     if not has_failed(run):
         return False
-    if run.job:
-        return tuned.JOB.first(name=run.job, host=run.host) is not None
-    return run.definition.alert != AlertOn.NEVER
+    if run.job is None:
+        return run.definition.alert != AlertOn.NEVER
+    return tuned.JOB.first(name=run.job, host=run.host) is not None and done_by(run, later_tries(run)) is None
 
 
 def _settles_its_work(run: Run) -> bool:

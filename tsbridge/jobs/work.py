@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from typing import Any
 
 USUAL = "usual"  # a job's ordinary runs stand in for each other: tonight's backup makes up for last night's
 
@@ -24,9 +25,10 @@ def of_one_off(first_run: int) -> str:
     return f"run {first_run}"
 
 
-def with_key(key_hash: str, written: Mapping[str, object]) -> str:
-    """A one-off that is submitted again with the same key, command and input is the same work."""
-    return _digest([key_hash, written.get("command"), written.get("stdin")])
+def with_key(key_hash: str, written: Mapping[str, Any]) -> str:
+    """A one-off that is submitted again with the same key, command, input and variables is the same work."""
+    variables = {**written.get("env", {}), "PATH": None}  # which is the caller's
+    return _digest([key_hash, written.get("command"), written.get("stdin"), variables])
 
 
 def _digest(value: object) -> str:

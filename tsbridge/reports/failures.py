@@ -8,6 +8,7 @@ from peewee import SQL, Expression, fn
 from tsbridge.db import failures, remedies
 from tsbridge.db.holds import Holds
 from tsbridge.db.models import Run
+from tsbridge.db.reads import latest_retry
 from tsbridge.db.statements import tuples
 from tsbridge.states import State
 from tsbridge.text import local
@@ -28,6 +29,7 @@ class OpenFailure:
     variables: list[str]  # the names of those from `--env`, whose values may be secret
     key: str | None
     command: str | None  # of a one-off
+    retry: int | None  # one that has not ended
     remedy: str  # what follows `tsbridge` in the command that mends it
 
 
@@ -81,6 +83,7 @@ def _remedy_for_all(latest: list[OpenFailure], target: str, can_resume: bool) ->
 
 def _described(run: Run) -> OpenFailure:
     is_for_due_time = run.job is not None and not run.is_ad_hoc
+    retry = latest_retry(run)
     return OpenFailure(
         run=run.id,
         state=run.state,
@@ -92,5 +95,6 @@ def _described(run: Run) -> OpenFailure:
         variables=[] if run.file else sorted(run.variables or ()),
         key=run.key,
         command=None if run.job else run.definition.command_line,
+        retry=retry.id if retry.ended_at is None else None,
         remedy=f"{remedies.verb_for(run)} {run.id}",
     )

@@ -78,6 +78,14 @@ def add_due_times(run: Run, count: int, now: float) -> None:
     statements.change(run, times=run.times + count, ended_at=now)
 
 
+def put_off(run: Run, until: float) -> None:
+    """For a run that is not yet stored. Its deadline moves with it."""
+    if run.expires_at is not None:
+        run.expires_at += until - run.ready_at
+    run.waits = Waits.TIME
+    run.not_before = run.ready_at = until
+
+
 def hold_for_list(run: Run) -> None:
     """For a run that is not yet stored."""
     run.waits = Waits.LIST
@@ -138,7 +146,8 @@ def unblock_job(host: str, job: str) -> None:
 
 def force(*which: Expression) -> None:
     Run.update(is_forced=True).where(*which).execute()
-    unblock(Run.waits << (Waits.PAUSE, Waits.WINDOW, Waits.OVERLAP), *which)
+    is_settling = (Run.waits == Waits.TIME) & Run.retry_of.is_null(False)  # the file of a retry
+    unblock((Run.waits << (Waits.PAUSE, Waits.WINDOW, Waits.OVERLAP)) | is_settling, *which)
 
 
 def end_delays(host: str, now: float) -> None:

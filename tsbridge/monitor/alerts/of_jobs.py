@@ -27,6 +27,7 @@ def ended(ledger: Ledger, run: Run, stats: JobStats, closed: list[Run]) -> None:
 
     if failures.has_failed(run):
         note_failure(stats, run)
+    if run.is_open:
         _failed(ledger, stats, run, _signature(run, steps), closed, unfolded)
     elif closed:
         _make_good(ledger, stats, run, closed, is_quiet=unfolded is not None or run.state != State.SUCCEEDED)
@@ -48,7 +49,7 @@ def _unfolded_kind(ledger: Ledger, run: Run, steps: StepReport) -> AlertKind | N
         return AlertKind.RESULT
     if run.state == State.CANCELLED and steps.commands:
         return AlertKind.CANCELLED
-    if run.is_partial and run.state in FAILURES:
+    if run.state in FAILURES and not run.is_open:
         return AlertKind.FAILURE
     return None
 
