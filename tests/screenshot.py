@@ -88,7 +88,7 @@ def main():
         page = Path(sys.argv[1] if len(sys.argv) > 1 else f"{folder}/page.html").absolute()
         rig.api.report(page)
         with Browser() as browser:
-            browser.show(page, rig.now + 2 * MINUTE, width=1200, height=1090)
+            browser.show(page, rig.now + 2 * MINUTE, width=1200, height=1210)
             browser.save_screenshot(Path(__file__).parent.parent / "docs/page.png")
 
 

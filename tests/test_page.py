@@ -150,7 +150,7 @@ def test_frequent_jobs_and_batches_are_bands_that_show_their_failures_and_gaps(r
     assert found == [
         ("band good", "200"),
         ("band good", "599"),
-        ("bad", "failed"),
+        ("closed", "failed"),
         ("band good", "600"),
         ("band planned", "1,440"),
     ]
@@ -158,7 +158,8 @@ def test_frequent_jobs_and_batches_are_bands_that_show_their_failures_and_gaps(r
 
 def test_a_busy_host_s_page_stays_under_2_mb(rig):
     rig.api.apply_text("".join(f"jobs.job-{n} = {{command='x', cron='{n % 60} * * * *'}}\n" for n in range(200)))
-    add_runs(rig, 4800, lambda n: {"job": f"job-{n % 199}", "state": State.FAILED if n % 5 else State.SUCCEEDED})
+    ends = [{}, *[{"state": State.FAILED, "is_open": is_open} for is_open in (True, None)] * 2]
+    add_runs(rig, 4800, lambda n: {"job": f"job-{n % 199}"} | ends[n % 5])
     page = rig.api.page()
     assert len(page.encode()) < 2_000_000
     assert len(re.findall(r'<div class="lane[ a-z]*" data-name', page)) == 200

@@ -70,6 +70,15 @@ def panel(browser):
     return browser.one("dialog[open]").text
 
 
+def wait_for(browser, condition):
+    WebDriverWait(browser, 30, poll_frequency=0.05).until(lambda _: condition())
+
+
+def titles(browser):
+    """Of the open panel, if there is one."""
+    return browser.execute_script("return [...document.querySelectorAll('dialog[open] h2')].map((e) => e.innerText)")
+
+
 @pytest.mark.parametrize("page", ["whole", "full", "private"])
 @pytest.mark.parametrize(("run", "command"), [(4, "retry"), (5, "resume")])
 def test_a_failure_has_its_command_ready_to_copy(show, page, run, command):
@@ -77,7 +86,30 @@ def test_a_failure_has_its_command_ready_to_copy(show, page, run, command):
     browser.one("dialog[open] .copy").click()
     program = ["tsbridge"] if page == "private" else ["sudo", "-u", account().pw_name, f"{show.home}/bin/tsbridge"]
     assert shlex.split(browser.execute_script("return getSelection().toString()")) == [*program, command, str(run)]
+    wait_for(browser, lambda: browser.one("dialog[open] .copy").text == "Copied")
     assert (show.home in browser.page_source) == (page != "private")
+
+
+@pytest.mark.parametrize(("works", "answer"), [("true", "Copied"), ("false", "Selected")])
+def test_copy_says_what_it_did_where_there_is_no_clipboard(show, works, answer):
+    browser = show()
+    browser.execute_script(f"delete Navigator.prototype.clipboard; document.execCommand = () => {works}")
+    browser.one("#failures .copy").click()
+    assert browser.one("#failures .copy").text == answer
+
+
+def test_a_run_that_is_named_is_a_link(show):
+    browser = show("#run-2")
+    assert [link.text for link in browser.all("dialog[open] dd a")] == ["run 1", "run 3"]
+    browser.one("dialog[open] dd a").click()
+    assert titles(browser) == ["export run 1"]
+
+
+def test_a_run_that_is_named_in_a_reason_is_a_link(rig):
+    first = rig.api.submit("x")
+    rig.api.submit("x")
+    rig.cycle()
+    assert rig.api.page().count(f'behind <a href="#run-{first}">run {first}</a>') == 2  # in "Right now" and its panel
 
 
 def test_a_batch_lists_its_failures_first(show):
@@ -89,15 +121,15 @@ def test_a_batch_lists_its_failures_first(show):
     assert "photos, number 12" in panel(browser)
 
 
-def test_what_a_later_retry_made_good_is_mended(show):
+def test_what_a_later_retry_made_good_is_closed(show):
     browser = show()
     marks = browser.all('.lane[data-name="export"] .mark')
-    assert [mark.get_attribute("class") for mark in marks] == ["mark mended", "mark mended", "mark good"]
+    assert [mark.get_attribute("class") for mark in marks] == ["mark closed", "mark closed", "mark good"]
     browser.one('tr[data-name="export"] th').click()
     results = [cell.text for cell in browser.all("dialog[open] .state")]
-    assert results == ["succeeded"] + ["failed, exit code 3, mended by a retry"] * 2
+    assert results == ["succeeded"] + ["failed, exit code 3 (closed)"] * 2
     text = panel(show("#run-1"))
-    assert ("mended" in text, "tsbridge retry" in text) == (True, False)
+    assert ("not an open failure" in text, "tsbridge retry" in text) == (True, False)
 
 
 @pytest.mark.parametrize("page", ["whole", "full"])
@@ -120,14 +152,28 @@ def test_a_chain_names_its_clean_ups_and_why_a_step_was_skipped(show, page):
     assert clean_up == "clean-up of stop"
 
 
-def test_back_closes_the_panel_and_close_leaves_no_entry_behind(show):
-    browser = show()
-    address = browser.current_url
-    for leave in (browser.back, lambda: browser.one("dialog[open] .close").click()):
-        browser.one('tr[data-name="export"] th').click()
-        browser.one("dialog[open] tbody a").click()
-        leave()
-        WebDriverWait(browser, 30).until(lambda _: browser.current_url == address and not browser.all("dialog[open]"))
+@pytest.mark.parametrize("way", ["button", "browser"])
+def test_back_goes_up_one_level(show, way):
+    browser = show("#run-5")
+    browser.find_element("link text", "Other runs of backup").click()
+    browser.one("dialog[open] tbody a").click()
+    browser.find_element("link text", "copy").click()
+    for title in ("backup run 5", "Runs of backup", "backup run 5"):
+        browser.back() if way == "browser" else browser.one("dialog[open] .back").click()
+        wait_for(browser, lambda title=title: titles(browser) == [title])
+    assert browser.all("dialog[open] .back") == []
+    browser.back()
+    wait_for(browser, lambda: browser.current_url.endswith(".html") and not titles(browser))
+
+
+@pytest.mark.parametrize("fragment", ["", "#run-5"])
+def test_close_leaves_all_levels_and_no_entry_behind(show, fragment):
+    browser = show(fragment)
+    if not fragment:
+        browser.one('tr[data-name="backup"] a').click()
+    browser.find_element("link text", "copy").click()
+    browser.one("dialog[open] .close").click()
+    wait_for(browser, lambda: browser.current_url.endswith(".html") and not titles(browser))
     browser.back()
     assert browser.current_url == "about:blank"
 

@@ -61,14 +61,16 @@ def test_long_names_are_whole(browser, rig, width):
     assert name.get_property("scrollHeight") == name.get_property("clientHeight")
 
 
-def test_red_is_only_where_it_failed(browser, rig):
+@pytest.mark.parametrize(("is_open", "tone"), [(True, "bad"), (None, "closed")])
+def test_red_is_only_where_it_failed(browser, rig, is_open, tone):
+    failure = {"state": State.FAILED, "is_open": is_open}
     rig.api.define("often", "x")
-    add_runs(rig, 1000, lambda n: {"job": "often", "state": State.SUCCEEDED if n % 10 else State.FAILED})
+    add_runs(rig, 1000, lambda n: {"job": "often"} | ({} if n % 10 else failure))
     show(browser, rig)
-    widths = browser.execute_script("return [...document.querySelectorAll('.lane .bad')].map((e) => e.offsetWidth)")
+    widths = browser.execute_script(f"return [...document.querySelectorAll('.lane .{tone}')].map((e) => e.offsetWidth)")
     assert widths == [1] * 100
     sign = "return getComputedStyle(arguments[0], '::after').content"
-    assert browser.execute_script(sign, browser.one(".lane .bad")) == "none"
+    assert browser.execute_script(sign, browser.one(f".lane .{tone}")) == "none"
 
 
 def test_failing_jobs_are_counted_and_sort_first(browser, rig):
@@ -78,7 +80,7 @@ def test_failing_jobs_are_counted_and_sort_first(browser, rig):
             rig.api.run(name)
             take(rig, 1, code)
     show(browser, rig)
-    assert [line.text for line in browser.all(".failures li")][5:] == ["4 more"]
+    assert (len(browser.all("#failures h3")), browser.one("#failures summary").text) == (6, "3 more")
     browser.all("#jobs thead button")[3].click()
     assert browser.all("#jobs tbody tr")[-1].get_attribute("data-name") == "healthy"
 

@@ -1,12 +1,15 @@
 """What the page says of a chosen run. With `no_output`, what must stay private never gets into these types."""
 
+import re
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from tsbridge.chains.graph import layout
+from tsbridge.db import remedies
+from tsbridge.db.batches import BatchProgress
 from tsbridge.db.models import Attempt, Run
-from tsbridge.db.reads import failed_items, steps_of
+from tsbridge.db.reads import chains_around, failed_items, steps_of
 from tsbridge.errors import InvalidInput
 from tsbridge.home import Home
 from tsbridge.monitor.alerts.durations import stats_of, usual_duration
@@ -17,16 +20,19 @@ from tsbridge.reports.forecast import name_of
 from tsbridge.reports.history import AttemptInfo, StepInfo, assignments, attempt_info, infos
 from tsbridge.reports.items import items_info
 from tsbridge.reports.page.drawing import Drawing, draw
-from tsbridge.reports.page.listing import bare_result, remedy, zoned
-from tsbridge.reports.page.tones import Tone, tone_of
+from tsbridge.reports.page.listing import bare_result, zoned
+from tsbridge.reports.page.tones import Tone, tone_of_run
 from tsbridge.states import ACTIVE, FAILURES, SkippedBy, State, result_in_words
 from tsbridge.text import clip, counted, size_in_words, span
 
 MOST_ATTEMPTS = 20
 MOST_STEPS_DRAWN = 100
 MOST_STEPS_WITH_OUTPUT = 3
+MOST_ITEMS = 100  # the failed ones that are shown of a list
+MOST_ITEMS_OF_CLOSED = 10  # so that old failures leave room for other runs
 LONGEST_FACT = 1000
 TAIL_BYTES = 2000
+ITEM_TAIL_BYTES = 800
 TAIL_LINES = 25
 
 
@@ -35,7 +41,25 @@ class Fact:
     label: str
     text: str
     is_code: bool = False
-    run: int | None = None
+
+
+@dataclass(frozen=True)
+class Item:
+    run: int
+    position: int | None
+    text: str | None
+    state: State
+    result: str
+    output: str
+
+
+@dataclass(frozen=True)
+class ItemList:
+    """That of a run or a step with `for_each`."""
+
+    step: str | None
+    progress: BatchProgress
+    failed: list[Item]  # the first ones
 
 
 @dataclass(frozen=True)
@@ -45,9 +69,10 @@ class Details:
     lane: str
     tone: Tone
     result: str
-    remedy: str
+    remedy: str  # what follows `tsbridge` in the command that mends it
     facts: list[Fact]
     outputs: dict[str | None, str]  # by the step, for a chain
+    lists: list[ItemList]
     steps: dict[str, StepInfo]
     notes: dict[str, str]  # on its steps
     drawing: Drawing | None
@@ -56,7 +81,8 @@ class Details:
     @property
     def last_line(self) -> str:
         """Of its output, which is where most commands say why they failed."""
-        return next(iter(self.outputs.values()), "").rpartition("\n")[2].strip()
+        of_items = [item.output for each in self.lists for item in each.failed]
+        return next(iter([*self.outputs.values(), *of_items]), "").rpartition("\n")[2].strip()
 
 
 @dataclass(frozen=True)
@@ -64,7 +90,6 @@ class Reader:
     home: Home
     work: Snapshot
     no_output: bool
-    mended: Collection[int]
 
     @property
     def program(self) -> str:
@@ -72,7 +97,7 @@ class Reader:
         return "tsbridge" if self.no_output else program_for_anyone(self.home.path)
 
     def of_runs(self, wanted: Iterable[int], with_steps: bool = True) -> Iterator[Details]:
-        """The steps that went wrong or still run follow their chain at once, and the other steps come last."""
+        """The steps that went wrong or still run follow their chain at once, and other steps and items come last."""
         todo = deque(wanted)
         seen: set[int] = set()
         while todo:
@@ -83,14 +108,12 @@ class Reader:
             run = Run.get_or_none(Run.id == number)
             if run is None:  # it has been pruned
                 continue
-            steps = steps_of(run) if run.definition.is_chain else []
-            if run.definition.for_each:
-                steps = failed_items(run, 1) or steps_of(run)
-            notable = [step for step in steps if step.state in (*FAILURES, *ACTIVE)][:MOST_STEPS_WITH_OUTPUT]
+            notable = _notable_steps(run)
             details = self._details(run, notable)
             if with_steps:
                 todo.extendleft(step.id for step in notable)
                 todo.extend(step.run for step in details.steps.values() if step.run)
+                todo.extend(item.run for each in details.lists for item in each.failed)
             yield details
 
     def _details(self, run: Run, notable: list[Run]) -> Details:
@@ -98,31 +121,39 @@ class Reader:
         attempts = [attempt_info(row) for row in latest][::-1]
         steps = infos([run])[0].steps if run.definition.is_chain else None
         facts = [*self._when(run), *self._where(run), *_cost(attempts)]
+        whole = chains_around(run)[-1]  # a step is mended through its outermost chain
+        is_to_mend = whole.is_open and (run.is_open or run.state in FAILURES)
+        most_items = MOST_ITEMS if whole.is_open or whole.ended_at is None else MOST_ITEMS_OF_CLOSED
+        with_lists = [run, *steps_of(run)] if run.definition.is_chain else [run]
         tails = {}
         if not self.no_output:
             facts += _inputs_and_outputs(run)
-            tails = {step.step: self._tail(step) for step in notable} or {None: self._tail(run)}
+            tails = {part.step if notable else None: self._tail(part) for part in notable or [run]}
         return Details(
             id=run.id,
             title=run.title,
             lane=name_of(run.owner, run.batch),
-            tone=tone_of(run.state, run.id in self.mended),
+            tone=tone_of_run(run),
             result=clip(self._result(run), LONGEST_FACT),
-            remedy=self._remedy(run),
+            remedy=f"{remedies.verb_for(whole)} {whole.id}" if is_to_mend else "",
             facts=[fact for fact in facts if fact.text],
             outputs={step: text for step, text in tails.items() if text},
+            lists=[found for part in with_lists for found in self._list(part, most_items)],
             steps={step.name: replace(step, started_by=None, reason=None, outputs={}) for step in steps or ()},
             notes=self._notes(run),
             drawing=_drawing(run),
             attempts=attempts if run.attempt > 1 else [],
         )
 
-    def _result(self, run: Run) -> str:
-        if run.id in self.mended:
-            return f"mended by a retry; it ended as {self._ending(run)}"
-        return self._ending(run)
+    def _list(self, run: Run, most: int) -> Iterator[ItemList]:
+        if (items := items_info(run, self.work.now)) and items.progress:
+            yield ItemList(run.step, items.progress, [self._item(item) for item in failed_items(run, most)])
 
-    def _ending(self, run: Run) -> str:
+    def _item(self, run: Run) -> Item:
+        text, tail = (None, "") if self.no_output else (run.item, self._tail(run, ITEM_TAIL_BYTES))
+        return Item(run.id, run.position, text, run.state, self._result(run), tail)
+
+    def _result(self, run: Run) -> str:
         """An exit code is explained only if there is no reason, not if the reason is left out."""
         if self.no_output and run.reason:
             return ": ".join(filter(None, [bare_result(run.state, run.exit_code, run.signal), self._reason(run)]))
@@ -130,19 +161,11 @@ class Reader:
 
     def _reason(self, run: Run) -> str | None:
         if run.reason and not self.no_output:
-            return run.reason
+            # A chain names a failed step as "render (2)", which would read as a count.
+            return re.sub(r" \((\d+)\)", r" (exit code \1)", run.reason) if run.definition.is_chain else run.reason
         if run.clean_up_failed:
             return "a clean-up failed"
         return "a step before it did not succeed" if run.skipped_by == SkippedBy.DEPENDENCY else run.skipped_by
-
-    def _remedy(self, run: Run) -> str:
-        """A step is run again through its chain."""
-        if run.state not in FAILURES:
-            return ""
-        while run.parent and (parent := Run.get_or_none(Run.id == run.parent)):
-            run = parent
-        verb = remedy(run)
-        return verb and f"{self.program} {verb} {run.id}"
 
     def _notes(self, run: Run) -> dict[str, str]:
         if not run.definition.is_chain:
@@ -166,7 +189,7 @@ class Reader:
             wait = run.started_at - due
             yield Fact("Started", zoned(run.started_at) + (f", after waiting {span(wait)}" if wait >= 1 else ""))
         if run.waited_for and run.state not in (State.PENDING, State.QUEUED):
-            yield Fact("Waited for", run.waited_for, run=run.waited_behind)
+            yield Fact("Waited for", run.waited_for)
         if run.duration is not None:
             yield Fact("Took", span(run.duration) + _usually(run))
         elif run.state == State.RUNNING and run.started_at:
@@ -176,20 +199,26 @@ class Reader:
         yield Fact("Queue", run.queue if run.ts_id is None else f"{run.queue}, ts id {run.ts_id}")
         if run.batch:
             yield Fact("Batch", f"{run.batch}, number {run.position}")
-        if (items := items_info(run, self.work.now)) and items.progress:
-            yield Fact("Items", f"{items.progress.done:,} of {items.progress.total:,} done")
-            yield from (Fact(f"Item {each.position}", each.state, run=each.run) for each in items.first_failed[:1])
-        if run.parent:
-            yield Fact("Step of", f"run {run.parent}", run=run.parent)
-        if run.retried_as:
-            yield Fact("Retried as", f"run {run.retried_as}", run=run.retried_as)
+        for label, other in (("Step of", run.parent), ("Retry of", run.retry_of), ("Retried as", run.retried_as)):
+            if other:
+                yield Fact(label, f"run {other}")
+        if run.acked_by:
+            yield Fact("Closed", "acknowledged" if self.no_output else f"acknowledged by {run.acked_by}")
 
-    def _tail(self, run: Run) -> str:
-        data = output.tail(self.home, run)[-TAIL_BYTES:]
+    def _tail(self, run: Run, most_bytes: int = TAIL_BYTES) -> str:
+        while inner := _notable_steps(run):  # a nested chain has no output of its own
+            run = inner[0]
+        data = output.tail(self.home, run)[-most_bytes:]
         lines = data.decode(errors="backslashreplace").rstrip().splitlines()
-        if len(data) == TAIL_BYTES and len(lines) > 1:
+        if len(data) == most_bytes and len(lines) > 1:
             del lines[0]  # it is probably cut
         return "\n".join(lines[-TAIL_LINES:])
+
+
+def _notable_steps(run: Run) -> list[Run]:
+    """The first that went wrong or still run. The command that prints a `for_each`'s list counts as a step."""
+    steps = [] if run.has_command else steps_of(run)
+    return [step for step in steps if step.state in (*FAILURES, *ACTIVE)][:MOST_STEPS_WITH_OUTPUT]
 
 
 def _usually(run: Run) -> str:
@@ -210,6 +239,8 @@ def _cost(attempts: list[AttemptInfo]) -> Iterator[Fact]:
 
 
 def _inputs_and_outputs(run: Run) -> Iterator[Fact]:
+    for label, text in (("File", run.file), ("Key", run.key), ("Item", run.item)):
+        yield Fact(label, clip(text or "", LONGEST_FACT), is_code=True)
     yield Fact("Command", clip(run.definition.command_line, LONGEST_FACT), is_code=True)
     for label, pairs in (("Parameters", run.params), ("Outputs", run.masked_outputs)):
         yield Fact(label, clip(assignments(pairs or {}), LONGEST_FACT), is_code=True)

@@ -10,8 +10,8 @@ from peewee import ModelSelect, chunked
 from tsbridge import sizes
 from tsbridge.db.models import Run
 from tsbridge.reports.forecast import name_of
-from tsbridge.reports.page.tones import tone_of
-from tsbridge.states import FAILURES, Origin, State
+from tsbridge.reports.page.tones import Tone, tone_of_run
+from tsbridge.states import FAILURES, State
 from tsbridge.text import span, stamp
 
 MOST_OF_A_JOB = 20
@@ -20,8 +20,8 @@ MOST_OF_A_BATCH = 100
 MOST_OF_ALL_BATCHES = 1000
 # A run's definition is slow to read, and no line needs it.
 COLUMNS = (
-    *(Run.id, Run.origin, Run.job, Run.chain_job, Run.step, Run.parent, Run.batch, Run.position, Run.plan),
-    *(Run.state, Run.exit_code, Run.signal, Run.due_at, Run.started_at, Run.ended_at, Run.retried_as),
+    *(Run.id, Run.job, Run.chain_job, Run.step, Run.parent, Run.batch, Run.position),
+    *(Run.state, Run.exit_code, Run.signal, Run.due_at, Run.started_at, Run.ended_at, Run.is_open),
 )
 
 
@@ -34,7 +34,6 @@ class Line(NamedTuple):
     result: str
     time: str
     took: str
-    remedy: str
     is_step: bool
 
 
@@ -49,13 +48,6 @@ def bare_result(state: str, code: int | None, signal: int | None) -> str:
     if state == State.FAILED and code is not None:
         return f"{state}, exit code {code}"
     return str(state)
-
-
-def remedy(run: Run) -> str:
-    """The command that runs a failure again. A step has none, and nor has what was retried already."""
-    if run.state not in FAILURES or run.parent or run.retried_as or run.origin == Origin.BY_HAND:
-        return ""
-    return "resume" if run.plan and run.started_at is not None else "retry"
 
 
 def linked_from(html: str) -> set[int]:
@@ -77,20 +69,20 @@ def _ids(query: "ModelSelect[Run]", most: int) -> list[int]:
     return [run.id for run in query.limit(max(1, most))]
 
 
-def lines(numbers: Iterable[int], mended: Collection[int]) -> dict[int, Line]:
+def lines(numbers: Iterable[int]) -> dict[int, Line]:
     runs = (run for part in chunked(numbers, sizes.IDS_AT_ONCE) for run in Run.select(*COLUMNS).where(Run.id << part))
-    return {run.id: _line(run, run.id in mended) for run in runs}
+    return {run.id: _line(run) for run in runs}
 
 
-def _line(run: Run, is_mended: bool) -> Line:
+def _line(run: Run) -> Line:
+    tone = tone_of_run(run)
     result = bare_result(run.state, run.exit_code, run.signal)
     return Line(
         lane=name_of(run.owner, run.batch),
         part=run.step or (f"number {run.position}" if run.position else ""),
-        tone=tone_of(run.state, is_mended),
-        result=f"{result}, mended by a retry" if is_mended else result,
+        tone=tone,
+        result=f"{result} (closed)" if tone == Tone.CLOSED else result,
         time=zoned(run.started_at or run.due_at),
         took="" if run.duration is None else span(run.duration),
-        remedy=remedy(run),
         is_step=run.step is not None,
     )

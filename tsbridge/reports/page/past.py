@@ -13,7 +13,7 @@ from tsbridge.reports.page.tones import Tone, tone_of
 from tsbridge.states import FAILURES, State
 
 MOST_IN_A_LANE = 60
-MOST_SINGLE = {Tone.GOOD: 2400, Tone.BAD: 2000, Tone.MENDED: 400, Tone.IDLE: 400}
+MOST_SINGLE = {Tone.GOOD: 2400, Tone.BAD: 1200, Tone.CLOSED: 1200, Tone.IDLE: 400}
 MOST_SLICES = 3000  # of all jobs together
 MOST_BATCHES = 20  # that get lanes of their own
 
@@ -35,46 +35,32 @@ class Stretch:
     job: str | None = None
     chain_job: str | None = None  # only of steps
     batch: str | None = None
-    retried_as: int | None = None
-    is_mended: bool = False
-
-    @property
-    def tone(self) -> Tone:
-        return tone_of(self.state, self.is_mended)
-
-
-def mended_since(host: str, since: float) -> set[int]:
-    """The failures whose retry succeeded, or a retry of that."""
-    retries = Run.select(Run.id, Run.retry_of, Run.state).where(
-        Run.ended_at >= since, Run.host == host, Run.retry_of.is_null(False)
-    )
-    made_good: set[int] = set()
-    for number, earlier, state in sorted(tuples(retries), reverse=True):
-        if state == State.SUCCEEDED or number in made_good:
-            made_good.add(earlier)
-    failures = Run.select(Run.id).where(Run.state << FAILURES)
-    return {number for part in chunked(made_good, 500) for (number,) in tuples(failures.where(Run.id << part))}
+    is_open: bool | None = None
+    tone: Tone = Tone.IDLE
 
 
 def ended_since(
-    host: str, since: float, now: float, queue_of_job: Mapping[str, str], mended: Collection[int]
+    host: str, since: float, now: float, queue_of_job: Mapping[str, str], failing: Collection[str]
 ) -> list[Stretch]:
     groups: dict[Tone, dict[tuple[str, str], list[Stretch]]] = defaultdict(lambda: defaultdict(list))
     for each in _slices(host, since, now, queue_of_job):
-        each.is_mended = each.run in mended
+        # A step is never open itself, so its failure counts for as long as its job is failing.
+        has_failed_in_failing_job = each.state in FAILURES and each.chain_job in failing
+        each.tone = tone_of(each.state, each.is_open or has_failed_in_failing_job)
         groups[each.tone][each.queue, each.name].append(each)
 
     stretches: list[Stretch] = []
     single: list[Stretch] = []
     for tone, lanes in groups.items():
         counts = [sum(each.count for each in slices) for slices in lanes.values()]
+        went_wrong = tone in (Tone.BAD, Tone.CLOSED)
         # A band of failures would also cover the successes between them.
-        most_in_one = MOST_SINGLE[tone] if tone == Tone.BAD else MOST_IN_A_LANE
+        most_in_one = MOST_SINGLE[tone] if went_wrong else MOST_IN_A_LANE
         limit = most_in_a_lane(counts, MOST_SINGLE[tone], most_in_one)
         for slices, count in zip(lanes.values(), counts, strict=True):
-            is_batch = tone != Tone.BAD and slices[0].batch is not None
+            is_batch = not went_wrong and slices[0].batch is not None
             if count > limit or is_batch:
-                stretches += bands(slices, now - since, joins_regular=tone != Tone.BAD)
+                stretches += bands(slices, now - since, joins_regular=not went_wrong)
             else:
                 single += slices
     return stretches + _singly(host, since, single)
@@ -113,19 +99,19 @@ def _slices(host: str, since: float, now: float, queue_of_job: Mapping[str, str]
     """The database sums the runs up, since a day may have hundreds of thousands."""
     parts = min(96, max(8, MOST_SLICES // (len(queue_of_job) or 1)))
     part = fn.ROUND((Run.ended_at - since) / ((now - since) / parts))
-    kind = (Run.queue, Run.job, Run.chain_job, Run.batch, Run.state, Run.retried_as)
+    kind = (Run.queue, Run.job, Run.chain_job, Run.batch, Run.state, Run.is_open)
     times = (fn.MIN(fn.COALESCE(Run.started_at, Run.ended_at)), fn.MAX(Run.ended_at))
     query = Run.select(*kind, *times, fn.MIN(Run.id), fn.MAX(Run.id), fn.COUNT(SQL("*"))).where(
         Run.ended_at >= since, Run.ended_at <= now + 60, Run.host == host, Run.step.is_null() | Run.has_command
     )
     slices = []
     rows = tuples(query.group_by(*kind, part))
-    for queue, job, chain_job, batch, state, retry, start, end, first, last, count in rows:
+    for queue, job, chain_job, batch, state, is_open, start, end, first, last, count in rows:
         # A chain's own bar covers its steps, but for those that take slots in another queue.
         if chain_job is None or queue != queue_of_job.get(chain_job):
             name = name_of(chain_job or job, batch)
             slices.append(
-                Stretch(queue, name, state, start, end, last, count, None, first, job, chain_job, batch, retry)
+                Stretch(queue, name, state, start, end, last, count, None, first, job, chain_job, batch, is_open)
             )
     _join_earlier_batches(slices)
     return slices
@@ -158,13 +144,16 @@ def _singly(host: str, since: float, slices: list[Stretch]) -> list[Stretch]:
 def _ids(host: str, since: float, stretch: Stretch) -> list[int]:
     if stretch.count <= 2:
         return [stretch.first_run, stretch.run]
-    query = Run.select(Run.id, Run.state, Run.ended_at).where(
+    query = Run.select(Run.id, Run.state, Run.is_open, Run.ended_at).where(
         Run.id.between(stretch.first_run, stretch.run),
         Run.job == stretch.job,
         Run.chain_job == stretch.chain_job,
         Run.batch == stretch.batch,
         Run.queue == stretch.queue,
-        Run.retried_as == stretch.retried_as,
         Run.host == host,
     )
-    return [number for number, state, end in tuples(query) if state == stretch.state and (end or 0) >= since]
+    return [
+        number
+        for number, state, is_open, end in tuples(query)
+        if state == stretch.state and is_open == stretch.is_open and (end or 0) >= since
+    ]

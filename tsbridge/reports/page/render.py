@@ -1,6 +1,7 @@
 """Puts the page together. All users' text goes through the templates, which escape it."""
 
 import json
+import re
 from base64 import b64encode
 from collections import Counter
 from collections.abc import Iterator
@@ -13,11 +14,13 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from tsbridge.db.models import Host
+from tsbridge.db.models import Host, Job
 from tsbridge.home import Home
 from tsbridge.monitor.health import verdict as health
 from tsbridge.monitor.health.waiting import Snapshot
+from tsbridge.reports.failures import OpenFailures
 from tsbridge.reports.forecast import forecast, name_of
+from tsbridge.reports.history import assignments
 from tsbridge.reports.page import listing, past
 from tsbridge.reports.page.axis import Axis
 from tsbridge.reports.page.collisions import collisions
@@ -34,7 +37,8 @@ LEAST_FOR_DETAILS = 100_000
 MOST_DUE_TIMES = 20_000
 MOST_DETAILED = 300
 MOST_PRESENT = 12
-MOST_FAILURES = 5  # that the verdict says more of
+UNFOLDED_FAILING = 6  # the jobs and batches whose open failures are shown at first
+MOST_FAILING = 50
 RUNS_GO_HERE = Markup("<!-- runs -->")
 
 
@@ -42,14 +46,14 @@ def render(home: Home, host: Host, axis: Axis, no_output: bool) -> str:
     work = Snapshot(host.name, axis.now)
     verdict = health.assess(home, host, axis.now)
     status = status_of(host, work, verdict)
-    problems = [*verdict.found, *reversed(verdict.failures)]  # The failing jobs come last, above their details.
+    problems = [*verdict.found, *verdict.failures]
     if no_output:
         status = _without_output(status)
         problems = [replace(problem, text=problem.brief) for problem in problems]
-    troubled = {*verdict.failing, *(run.owner for cause in verdict.overdue for run in cause.late if run.owner)}
+    troubled = _troubled(status, verdict)
 
-    mended = past.mended_since(host.name, axis.since)
-    ended = past.ended_since(host.name, axis.since, axis.now, {job.name: job.queue for job in status.jobs}, mended)
+    queue_of_job = {job.name: job.queue for job in status.jobs}
+    ended = past.ended_since(host.name, axis.since, axis.now, queue_of_job, set(verdict.failing))
     timeline = Timeline(axis)
     timeline.add_past(ended)
     timeline.add_running(work.running)
@@ -57,24 +61,25 @@ def render(home: Home, host: Host, axis: Axis, no_output: bool) -> str:
     timeline.add_forecast(ahead)
     queues = timeline.by_queue(status.queues, troubled)
     present = _present(status)
-    failures = _last_failures(status)[:MOST_FAILURES]
+    failing = status.open_failures
+    unfolded = [failure.run for group in failing[:UNFOLDED_FAILING] for failure in group.latest]
 
-    reader = Reader(home, work, no_output, mended)
+    reader = Reader(home, work, no_output)
     templates = _templates(axis)
+    templates.globals.update(program=reader.program, no_output=no_output)
     script = (TEMPLATES / "page.js").read_text(encoding="utf-8")
     page = templates.get_template("page.html").render(
         status=status,
         headline=_headline(verdict),
         problems=problems,
-        failures=list(reader.of_runs(failures, with_steps=False)),
+        failing=(failing[:UNFOLDED_FAILING], failing[UNFOLDED_FAILING:MOST_FAILING], failing[MOST_FAILING:]),
+        details={run.id: run for run in reader.of_runs(unfolded, with_steps=False)},
         totals=_totals(ended, status),
         axis=axis,
         queues=queues,
         collisions=collisions(ahead),
-        more_failures=len(_last_failures(status)) - len(failures),
         present=present,
         jobs=job_rows(status, troubled),
-        no_output=no_output,
         runs_go_here=RUNS_GO_HERE,
         style=Markup((TEMPLATES / "page.css").read_text(encoding="utf-8")),
         script=Markup(script),
@@ -83,23 +88,29 @@ def render(home: Home, host: Host, axis: Axis, no_output: bool) -> str:
 
     batches = {each.batch for each in ended if each.batch and each.name == name_of(None, each.batch)}
     listed = listing.listed(host.name, [job.name for job in status.jobs], batches)
-    lines = listing.lines({*listing.linked_from(page), *listed}, mended)
+    lines = listing.lines({*listing.linked_from(page), *listed})
     room = max(LEAST_FOR_DETAILS, LARGEST_PAGE - len(page.encode()) - len(json.dumps(lines)))
     wanted = _most_wanted_first(problems, present, status, queues)
     dialogs = []
     for run in islice(reader.of_runs(wanted), MOST_DETAILED):
-        dialog = templates.get_template("run.html").render(run=run, no_output=no_output)
+        dialog = templates.get_template("run.html").render(run=run)
         room -= len(dialog.encode())
         if room < 0:
             break
         dialogs.append(dialog)
-    lines |= listing.lines(listing.linked_from("".join(dialogs)) - lines.keys(), mended)
-    dialogs.append(templates.get_template("lists.html").render(lines=lines, program=reader.program))
+    lines |= listing.lines(listing.linked_from("".join(dialogs)) - lines.keys())
+    dialogs.append(templates.get_template("lists.html").render(lines=lines))
     return page.replace(RUNS_GO_HERE, "".join(dialogs))
 
 
-def _last_failures(status: Status) -> list[int]:
-    return [job.last_failure for job in status.jobs if job.failures and job.last_failure]
+def _troubled(status: Status, verdict: health.Verdict) -> set[str]:
+    """The names of the jobs and lanes that the verdict complains of."""
+    unreadable = Job.select(Job.name).where(Job.watches, Job.trouble.is_null(False), Job.host == status.host)
+    return {
+        *(name_of(group.job, group.batch) for group in status.open_failures),
+        *(run.owner for cause in verdict.overdue for run in cause.late if run.owner),
+        *(job.name for job in unreadable),
+    }
 
 
 def _headline(verdict: health.Verdict) -> str:
@@ -116,8 +127,13 @@ def _without_output(status: Status) -> Status:
         why = f"behind {run.behind}" if run.behind else None
         return replace(run, name=run.name if run.job else f"one-off {run.id}", why=why)
 
+    def private_failures(group: OpenFailures) -> OpenFailures:
+        latest = [replace(each, file=None, params={}, variables=[], key=None, command=None) for each in group.latest]
+        return replace(group, latest=latest)
+
     return replace(
         status,
+        open_failures=list(map(private_failures, status.open_failures)),
         running=list(map(private, status.running)),
         waiting=list(map(private, status.waiting)),
         holds=[replace(hold, reason=None) for hold in status.holds],
@@ -147,11 +163,13 @@ def _most_wanted_first(
     marks.sort(key=lambda mark: mark.left, reverse=True)
     urgent = [mark.run for mark in marks if mark.run and mark.tone in (Tone.BAD, Tone.LIVE)]
     yield from (problem.run for problem in problems if problem.run)
-    yield from _last_failures(status)
+    yield from (group.latest[0].run for group in status.open_failures)
     yield from (run.id for run in present)
+    yield from (failure.run for group in status.open_failures for failure in group.latest)
     yield from urgent[:150]
     yield from (job.last.run for job in status.jobs if job.last)
     yield from urgent
+    yield from (mark.run for mark in marks if mark.run and mark.tone == Tone.CLOSED)
     yield from (mark.run for mark in marks if mark.run)
 
 
@@ -173,6 +191,7 @@ def _templates(axis: Axis) -> Environment:
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     templates.filters.update(
+        assignments=assignments,
         clip=clip,
         clock=clock,
         counted=counted,
@@ -183,8 +202,9 @@ def _templates(axis: Axis) -> Environment:
         span=lambda length: "" if length is None else span(length),
         tone=tone_of,
         with_code=_with_code,
+        with_links=_with_links,
     )
-    templates.globals.update(bare_result=listing.bare_result, words_of_tones=WORDS)
+    templates.globals.update(bare_result=listing.bare_result, name_of=name_of, words_of_tones=WORDS)
     return templates
 
 
@@ -206,4 +226,9 @@ def _with_code(text: str) -> Markup:
     """The verdict has its commands between backticks."""
     parts = printable(text).split("`")
     code = Markup("<code>{}</code>")
-    return Markup().join(code.format(part) if place % 2 else escape(part) for place, part in enumerate(parts))
+    return Markup().join(code.format(part) if place % 2 else _with_links(part) for place, part in enumerate(parts))
+
+
+def _with_links(text: str) -> Markup:
+    """Escape the text, and make a link of each "run 17" in it."""
+    return Markup(re.sub(r"\brun ([0-9]+)\b", r'<a href="#run-\1">\g<0></a>', str(escape(_visible(text)))))

@@ -47,7 +47,7 @@ class Lane:
 
     @property
     def is_crowded(self) -> bool:
-        return sum(mark.tone == Tone.BAD for mark in self.marks) > MOST_CROSSES
+        return sum(mark.tone in (Tone.BAD, Tone.CLOSED) for mark in self.marks) > MOST_CROSSES
 
     @property
     def weight(self) -> tuple[bool, bool, float]:
@@ -99,8 +99,8 @@ class Timeline:
 
     def _result(self, run: Stretch) -> str:
         words = f"{run.state} {self.axis.clock(run.start)}"
-        if run.is_mended:
-            words += f", {WORDS[Tone.MENDED]}"
+        if run.tone == Tone.CLOSED:
+            words += " (closed)"
         if run.end > run.start:
             words += f", took {span(run.end - run.start)}"
         if run.due is not None and run.start - run.due >= 60:

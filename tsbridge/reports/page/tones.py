@@ -2,13 +2,14 @@
 
 from enum import StrEnum
 
+from tsbridge.db.models import Run
 from tsbridge.states import FAILURES, State
 
 
 class Tone(StrEnum):
     GOOD = "good"
     BAD = "bad"
-    MENDED = "mended"
+    CLOSED = "closed"  # it went wrong, but is not an open failure
     LIVE = "live"
     WAITING = "waiting"
     IDLE = "idle"
@@ -26,12 +27,22 @@ SIGNS = {Tone.GOOD: "✓", Tone.BAD: "✕", Tone.LIVE: "▸", Tone.WAITING: "…
 WORDS = {
     Tone.GOOD: "succeeded",
     Tone.BAD: "went wrong",
-    Tone.MENDED: "mended by a retry",
+    Tone.CLOSED: "went wrong (closed)",
     Tone.IDLE: "skipped or cancelled",
     Tone.LIVE: "running",
     Tone.WAITING: "waiting",
 }
 
 
-def tone_of(state: str, is_mended: bool = False) -> Tone:
-    return Tone.MENDED if is_mended else _TONES.get(state, Tone.IDLE)
+def tone_of(state: str, is_open: bool | None = None) -> Tone:
+    """With `is_open`, an open failure differs from a closed one."""
+    if is_open:
+        return Tone.BAD  # whatever its state, since a clean-up may have failed
+    if is_open is False and state in FAILURES:
+        return Tone.CLOSED
+    return _TONES.get(state, Tone.IDLE)
+
+
+def tone_of_run(run: Run) -> Tone:
+    """A step is neither open nor closed. Its chain is."""
+    return tone_of(run.state, None if run.parent else bool(run.is_open))

@@ -6,6 +6,7 @@ const all = (selector, within = document) => [...within.querySelectorAll(selecto
 
 const STALE_AFTER_MINUTES = 15;
 const MOST_ZOOM = 16;
+const CONFIRMS_FOR_MS = 3000;
 
 // The page's age
 
@@ -28,10 +29,8 @@ function showAge() {
 
 // A chosen run
 
-const PROGRAM = one("#lines").dataset.program;
-
-function readLine([id, [lane, part, tone, result, time, took, verb, isStep]]) {
-  return [id, { id, lane, part, tone, result, time, took, remedy: verb && `${PROGRAM} ${verb} ${id}`, isStep }];
+function readLine([id, [lane, part, tone, result, time, took, isStep]]) {
+  return [id, { id, lane, part, tone, result, time, took, isStep }];
 }
 
 const LINES = new Map(Object.entries(JSON.parse(one("#lines").textContent)).map(readLine));
@@ -45,13 +44,28 @@ function fill(element, line) {
   return element;
 }
 
-function shortPanel(id) {
-  if (!LINES.has(id)) return fill(one("#missing-run"), { id });
-  one("#other-run .list").href = addressOfList(LINES.get(id).lane);
-  return fill(one("#other-run"), LINES.get(id));
+// The command for all the open failures of a job or a batch.
+function remedyOfLane(lane) {
+  const group = all("#failures [data-lane]").find((each) => each.dataset.lane === lane);
+  return group && one(".all .remedy", group);
 }
 
-// Failures come first, and then the newest.
+function showRemedy(panel, remedy) {
+  one(".for-remedy", panel).replaceChildren(remedy?.cloneNode(true) ?? "");
+  all(".copy", panel).forEach((button) => (button.textContent = "Copy"));
+}
+
+function shortPanel(id) {
+  const line = LINES.get(id);
+  if (!line) return fill(one("#missing-run"), { id });
+  const isOpen = line.tone === "bad" && !line.isStep;
+  const ownRemedy = one(`#failures [data-run="${id}"] .remedy`);
+  showRemedy(one("#other-run"), ownRemedy ?? (isOpen ? remedyOfLane(line.lane) : null));
+  one("#other-run .list").href = addressOfList(line.lane);
+  return fill(one("#other-run"), line);
+}
+
+// Open failures come first, and then the newest.
 function listPanel(address) {
   const lane = new URLSearchParams(`lane=${address}`).get("lane");
   const isBad = (line) => line.tone === "bad";
@@ -63,6 +77,7 @@ function listPanel(address) {
     return row;
   });
   one("#run-list h2").textContent = `Runs of ${lane}`;
+  showRemedy(one("#run-list"), remedyOfLane(lane));
   one("#run-list tbody").replaceChildren(...rows);
   return one("#run-list");
 }
@@ -72,30 +87,49 @@ function panelAt(hash) {
   return hash.startsWith("#runs-") ? listPanel(hash.replace("#runs-", "")) : null;
 }
 
+// Each panel is an entry in the browser's history, so that Back goes up one level.
+// The entry's state has its depth, which is 1 for a panel that was opened from the page.
+const depth = () => history.state?.depth ?? 0;
+
 function showPanelInAddress() {
   one("dialog[open]")?.close();
   hideTip();
-  panelAt(location.hash)?.showModal();
+  const hash = location.hash;
+  const panel = panelAt(hash);
+  if (!panel) return;
+  if (depth() === 0) {
+    // A shared link gets the page as the level above it.
+    history.replaceState(null, "", location.href.split("#")[0]);
+    history.pushState({ depth: 1 }, "", hash);
+  }
+  one(".back", panel).hidden = depth() === 1;
+  panel.showModal();
+  panel.scrollTop = history.state.scrolled ?? 0;
 }
 
-// An open panel is one entry in the browser's history, so that Back closes it.
 function openPanel(hash) {
-  if (one("dialog[open]")) history.replaceState(history.state, "", hash);
-  else history.pushState("panel", "", hash);
+  const current = one("dialog[open]");
+  if (current && hash === location.hash) return;
+  if (current) history.replaceState({ depth: depth(), scrolled: current.scrollTop }, "");
+  history.pushState({ depth: depth() + 1 }, "", hash);
   showPanelInAddress();
 }
 
 function leavePanelAddress() {
-  if (one("dialog[open]") || !location.hash) return;
-  if (history.state === "panel") history.back();
-  else history.replaceState(null, "", location.href.split("#")[0]);
+  if (!one("dialog[open]") && depth() > 0) history.go(-depth());
 }
 
-// Without HTTPS there is no clipboard, and the command is only selected.
-function copyCommand(button) {
+async function copyCommand(button) {
   const command = button.previousElementSibling;
   getSelection().selectAllChildren(command);
-  navigator.clipboard?.writeText(command.textContent);
+  let isCopied = true;
+  try {
+    await navigator.clipboard.writeText(command.textContent);
+  } catch {
+    isCopied = document.execCommand("copy"); // without HTTPS there is no `clipboard`
+  }
+  button.textContent = isCopied ? "Copied" : "Selected";
+  setTimeout(() => (button.textContent = "Copy"), CONFIRMS_FOR_MS);
 }
 
 function setUpLists() {
@@ -119,6 +153,8 @@ function setUpRuns() {
       openPanel(link.getAttribute("href"));
     } else if (event.target.matches(".copy")) {
       copyCommand(event.target);
+    } else if (event.target.matches(".back")) {
+      history.back();
     } else if (event.target.matches("dialog, .close")) {
       // Only the backdrop counts as the dialog itself, since the article fills it.
       event.preventDefault();
@@ -126,7 +162,7 @@ function setUpRuns() {
     }
   });
   all("dialog").forEach((dialog) => dialog.addEventListener("close", leavePanelAddress));
-  addEventListener("hashchange", showPanelInAddress);
+  addEventListener("popstate", showPanelInAddress);
   setUpLists();
   showPanelInAddress();
 }
@@ -252,7 +288,7 @@ function setUpTimeline(timeline) {
 function filter() {
   const words = one("#filter").value.toLowerCase().split(/\s+/).filter(Boolean);
   const troubledOnly = one("#troubled-only").checked;
-  const hasProblems = (element) => element.matches(".troubled") || one(".bad", element);
+  const hasProblems = (element) => element.matches(".troubled") || one(".mark.bad", element);
   const matches = (element, text) =>
     words.every((word) => text.toLowerCase().includes(word)) && (!troubledOnly || hasProblems(element));
 
