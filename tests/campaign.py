@@ -1,5 +1,6 @@
 """The work of the fault campaign, and its audit: the commands keep a ledger, which is compared with the database."""
 
+import itertools
 import os
 import time
 from collections import Counter, defaultdict
@@ -13,13 +14,13 @@ SLOTS = {"default": 1, "two": 2, "three": 3}
 RATE = 25  # a second, in the queue `two`
 MAX_OUTPUT = 100_000
 ITEMS = [f"item-{number}" for number in range(1, 9)]
-# work QUEUE MANNER. A short one starts no other program, so that many fit on one ticket.
+# work QUEUE MANNER [NAME]. A short one starts no other program, so that many fit on one ticket.
 WORK = """
-me="$TSBRIDGE_RUN $TSBRIDGE_ATTEMPT" queue=$1 manner=$2
+me="$TSBRIDGE_RUN $TSBRIDGE_ATTEMPT" queue=$1 manner=$2 name=${3:-${TSBRIDGE_FILE##*/}}
 trap 'echo "end $me 143" >> ledger; exit 143' TERM
 read -r stat < /proc/$$/stat
 set -- $stat
-echo "start $me $queue ${19} ${HANDED_ON:-0} $manner ${TSBRIDGE_ITEM:--}" >> ledger
+echo "start $me $queue ${19} ${HANDED_ON:-0} $manner ${TSBRIDGE_ITEM:--} ${name:--}" >> ledger
 echo "$me"
 case $manner in
     slow) sleep 0.$((TSBRIDGE_RUN % 3 + 1)) ;;
@@ -47,6 +48,7 @@ class Start(NamedTuple):
     handed_on: int
     manner: str
     item: str
+    name: str  # of a one-off or a file, which its retries share
     beside: list[tuple[int, int]]  # the attempts that were under way
 
 
@@ -66,8 +68,9 @@ class Ledger:
             elif word == "lost":
                 lost.add(attempt)
             elif word == "start":
-                queue, niceness, handed_on, manner, item = fields[2:]
-                self.starts[attempt].append(Start(queue, int(niceness), int(handed_on), manner, item, sorted(active)))
+                queue, niceness, handed_on, manner, item, name = fields[2:]
+                start = Start(queue, int(niceness), int(handed_on), manner, item, name, sorted(active))
+                self.starts[attempt].append(start)
                 active.add(attempt)
             else:
                 self.codes[attempt] = int(fields[2])
@@ -98,6 +101,7 @@ class Campaign:
         self.due_times = 0
         self.cancelled = set()
         self._seen_lost = set()
+        self._numbers = itertools.count()
         self._program = str(site.program("work", WORK))
         site.open().listen()
         for queue, slots in SLOTS.items():
@@ -118,6 +122,9 @@ class Campaign:
 
     def work(self, queue, manner):
         return {"command": [self._program, queue, manner], "queue": queue}
+
+    def one_off(self, queue, manner):
+        return [self._program, queue, manner, f"one-off-{next(self._numbers)}"]
 
     def backup(self, manner, queue="three"):
         return {
@@ -146,14 +153,21 @@ class Campaign:
         return run
 
     def submit(self, queue, manner, **keys):
-        self.asked.add(run := self.site.submit(**self.work(queue, manner), alert="always", **keys))
+        self.asked.add(run := self.site.submit(self.one_off(queue, manner), queue=queue, alert="always", **keys))
         return run
 
     def submit_batch(self, queue, manners):
-        commands = [self.work(queue, manner)["command"] for manner in manners]
+        commands = [self.one_off(queue, manner) for manner in manners]
         runs = self.site.api.submit_many(commands, queue=queue, cwd=self.site.dir, max_output=MAX_OUTPUT)
         self.asked.update(runs)
         return runs
+
+    def repeat(self, verb, run, force):
+        """Work that is under way or done gives the id of the run that does it, which may be nobody's request."""
+        number = getattr(self.site.api, verb)(run, force=force)
+        with self.site.session():
+            if Run.get_by_id(number).retry_of:
+                self.asked.add(number)
 
     def put_a_file(self):
         path = self.site.dir / "inbox" / str(len(self.files))
@@ -195,13 +209,14 @@ class Campaign:
         self.states = Counter(str(attempt.state) for attempt in attempts)
         found = [*ledger.breaches(), *self._forgotten(ledger, attempts), *self._unalerted(alerts)]
         found += self._too_fast(attempts)
+        found += self._done_twice(ledger, attempts)
         for attempt in attempts:
             if not self._is_lister(self.runs[attempt.run]):
                 found += self._wrong_result(ledger, attempt)
         for chain in self.runs.values():
             if "start" in chain.definition.steps:
                 found += self._wrong_backup(ledger, chain)
-            if "each" in chain.definition.steps:
+            if "each" in chain.definition.steps and not (chain.plan and chain.plan.resumes):
                 found += self._wrong_items(ledger, chain)
         if self.states["lost"] > may_lose:
             found.append(f"{self.states['lost']} were lost, but only {may_lose} were killed")
@@ -216,9 +231,10 @@ class Campaign:
         if asked != self.asked:
             yield f"forgotten or made up: the runs {asked ^ self.asked}"
         loads = [run for run in self.runs.values() if run.job == "load"]
-        if sorted(run.file for run in loads) != sorted(self.files):
-            yield f"forgotten or doubled: {len(self.files)} files have {len(loads)} runs"
-        causes = [run.caused_by for run in self.runs.values() if run.job == "publish"]
+        firsts = [run for run in loads if not run.retry_of]
+        if sorted(run.file for run in firsts) != sorted(self.files):
+            yield f"forgotten or doubled: {len(self.files)} files have {len(firsts)} runs"
+        causes = [run.caused_by for run in self.runs.values() if run.job == "publish" and not run.retry_of]
         if sorted(causes) != sorted(run.id for run in loads if run.state == State.SUCCEEDED):
             yield "forgotten or doubled: a run after a success"
         recorded = Counter((attempt.run, attempt.number) for attempt in attempts)
@@ -227,8 +243,19 @@ class Campaign:
                 yield f"recorded {recorded[attempt]} times: {attempt}"
         for run in self.runs.values():
             is_excused = run.state == State.SKIPPED or (run.state == State.CANCELLED and self._may_be_stopped(run))
+            is_excused = is_excused or (run.cause and run.cause.kept_from)  # by a resume
             if run.state in UNFINISHED or (run.has_command and not is_excused and not recorded[run.id, run.attempt]):
                 yield f"never ran: {run.id} is {run.state}"
+
+    def _done_twice(self, ledger, attempts):
+        """Promise 13. An attempt that was lost or cancelled may have done its work, but nobody could know."""
+        unsure = {(each.run, each.number) for each in attempts if each.state in (State.LOST, State.CANCELLED)}
+        done = {}
+        for attempt, (start, *_) in ledger.starts.items():
+            if start.name in done:
+                yield f"done twice: {start.name} by {done[start.name]} and {attempt}"
+            if start.name != "-" and ledger.codes.get(attempt) == 0 and attempt not in unsure:
+                done[start.name] = attempt
 
     def _too_fast(self, attempts):
         """Promise 5. The start of a lost attempt may be unknown."""

@@ -8,11 +8,12 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, suppress
 
 from campaign import SLOTS, Campaign
 from harness import Site, kill, until
 
+from tsbridge import InvalidInput
 from tsbridge.db import connection
 from tsbridge.db.models import Run
 from tsbridge.runner import processes
@@ -36,6 +37,7 @@ WORK = {
     "cancel": 4,
     "pause": 1,
     "ack": 2,
+    "advice": 5,
 }
 FAULTS = {
     "worker": 8,
@@ -61,6 +63,7 @@ class Storm(Campaign):
         self.faults = Counter()
         self._work_weights = work
         self._fault_weights = faults
+        self._advice = []  # the latest few commands that `status` has suggested
         self._ticks = []
         self._ticked_at = 0
         site.tick()
@@ -95,10 +98,24 @@ class Storm(Campaign):
             case "pause":
                 self.site.api.pause(queue=queue, duration="1s")
             case "ack":
-                for run in self.site.api.history(problems=True, limit=1):
-                    self.site.api.ack(run.job or run.id)
+                for run in self.site.api.history(open=True, limit=1):
+                    with suppress(InvalidInput):  # its retry has failed meanwhile
+                        self.site.api.ack(run.job or run.id)
+            case "advice":
+                self._follow_advice()
             case chain:
                 self.run(chain)
+
+    def _follow_advice(self):
+        """One suggestion of `status` at once, and one that may be old or have been followed already."""
+        fresh = [each.remedy for group in self.site.api.status().open_failures for each in group.latest]
+        if not fresh:
+            return
+        self._advice = [*self._advice[-10:], self.chance.choice(fresh)]
+        for remedy in (self._advice[-1], self.chance.choice(self._advice)):
+            verb, run = remedy.split()
+            with suppress(InvalidInput):  # such as while its retry is being cancelled
+                self.repeat(verb, int(run), force=self.chance.random() < 0.25)
 
     def _submit_nicely(self, queue):
         """The caller has no TSBRIDGE_HOME, so an imitated reboot spares it."""
