@@ -5,17 +5,18 @@ import sys
 import hypothesis
 import pytest
 from combinations import forecasts
-from combinations.files import plain_files, rich_files
+from combinations.files import night_files, plain_files, rich_files
 from combinations.machine import Machine
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis.stateful import run_state_machine_as_test
 from rig import use_small_sizes
 
+from tsbridge.db import failures, remedies
 from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.queues import QueueDefinition
-from tsbridge.scheduler import due, transitions
+from tsbridge.scheduler import arrivals, due, transitions
 
-QUICK = {rich_files: 14, plain_files: 4}  # the number of stories
+QUICK = {rich_files: 10, plain_files: 4, night_files: 8}  # the number of stories
 SEED = 1
 SMALL_SIZES = (2, 3)
 
@@ -102,12 +103,39 @@ def catch_up_job_by_job(monkeypatch):
     monkeypatch.setattr(due._NewRuns, "account_for", and_store)
 
 
+def retry_in_spite_of_a_later_success(monkeypatch):
+    monkeypatch.setattr(failures, "done_by", lambda run, tries: None)
+
+
+def retry_a_file_without_telling_the_watcher(monkeypatch):
+    monkeypatch.setattr(arrivals, "note_taken", lambda job, retries: None)
+
+
+def let_a_success_close_every_failure_of_its_job(monkeypatch):
+    open_of_same_work = failures._open_of_same_work
+
+    def all_after_a_success(run):
+        if run.state == "succeeded":
+            return failures.latest(*failures.of(run.host, run.job), most=100)
+        return open_of_same_work(run)
+
+    monkeypatch.setattr(failures, "_open_of_same_work", all_after_a_success)
+
+
+def suggest_resume_for_every_failure(monkeypatch):
+    monkeypatch.setattr(remedies, "verb_for", lambda run: remedies.RESUME)
+
+
 @pytest.mark.parametrize(
     ("put_in_fault", "kind_of_file", "check"),
     [
         (let_a_guard_skip_failed_work, rich_files, "a_guard_does_not_undo_a_failure"),
         (drop_the_outputs_of_a_failed_step, rich_files, "a_clean_up_follows_its_step_and_gets_its_outputs"),
         (catch_up_job_by_job, plain_files, "runs_catch_up_in_the_order_of_their_due_times"),
+        (retry_in_spite_of_a_later_success, night_files, "no_work_is_done_twice"),
+        (retry_a_file_without_telling_the_watcher, night_files, "no_work_is_done_twice"),
+        (let_a_success_close_every_failure_of_its_job, night_files, "failed_work_is_reported"),
+        (suggest_resume_for_every_failure, night_files, "a_fresh_suggestion_is_not_refused"),
     ],
 )
 def test_it_finds_a_fault_that_is_put_in(monkeypatch, put_in_fault, kind_of_file, check):
@@ -119,9 +147,11 @@ def test_it_finds_a_fault_that_is_put_in(monkeypatch, put_in_fault, kind_of_file
 
 if __name__ == "__main__":
     stories, seed = map(int, sys.argv[1:])
-    play(rich_files, stories * 2 // 5, seed)
-    play(plain_files, stories // 5, seed)
+    play(rich_files, stories * 3 // 10, seed)
+    play(night_files, stories * 2 // 10, seed)
+    play(plain_files, stories // 10, seed)
     for size in SMALL_SIZES:
         use_small_sizes(pytest.MonkeyPatch(), size)
-        play(rich_files, stories // 5, seed + size)
+        play(rich_files, stories // 10, seed + size)
+        play(night_files, stories // 10, seed + size)
     print(f"No promise was broken in {stories} stories.")

@@ -10,6 +10,7 @@ CHANNELS = ["ops", "chat"]
 SECRETS = {"one.env": "first-s3cret", "two.env": "second-s3cret"}  # the value of TOKEN in each
 HERE = "this-host"
 INBOX = "inbox/*"
+DEFAULT_REGION = "north"
 
 # A step's name says what it is in every chain, so that a check needs to know no chain's definition.
 ORDER = ["mount", "dump", "ship"]  # those that a chain has follow one another
@@ -59,7 +60,7 @@ OF_WHOLE_RUN = {
 }
 OF_JOB = {
     "description": seldom("What it is for"),
-    "params": seldom({"REGION": "north"}),
+    "params": seldom({"REGION": DEFAULT_REGION}),
     "enabled": seldom(False, True),
     "overlap": sometimes("merge", "skip", "allow"),
     "catch_up": sometimes("all", "none", "latest"),
@@ -187,3 +188,20 @@ def plain_files(draw):
     schedules = draw(st.permutations(SCHEDULES[:-2]))
     jobs = {name: shared | schedule for name, schedule in zip(JOBS, schedules, strict=False)}
     return {"queues": {name: draw(keys({"slots": OF_QUEUE["slots"]})) for name in QUEUES}, "jobs": jobs}
+
+
+@st.composite
+def night_files(draw):
+    """For a bad night: an inbox, a daily job with a parameter, and its follower. Little keeps their runs waiting."""
+    few = {name: OF_ANY_RUN[name] for name in ("retries", "retry_delay")}
+    few |= {"overlap": usually("allow", "skip"), "only_if": sometimes("guard"), "deadline": seldom("3h")}
+    triggers = [
+        {"on_file": INBOX} | draw(keys({"settle": ["0s", "0s", None]})),
+        {"cron": "0 22 * * *", "params": {"REGION": DEFAULT_REGION}},
+        {"after": JOBS[1]},
+    ]
+    jobs = {}
+    for name, trigger in zip(JOBS, triggers, strict=True):
+        work = draw(chains([])) if chance(draw, 5) else {"command": "work"}
+        jobs[name] = trigger | work | draw(keys(few))
+    return {"queues": {name: draw(keys({"slots": [3, 2, 1]})) for name in QUEUES}, "jobs": jobs}

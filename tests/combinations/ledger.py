@@ -1,24 +1,46 @@
 """What the operator asked for and what really ran, and beside it what tsbridge says of that."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from pathlib import Path
 
-from rig import BY_GUARD, STOPPED
+from rig import BY_GUARD, STOPPED, Rig
 
 from combinations.files import CLEAN_UPS, ITEMS
+from combinations.works import ORDINARY, Works
 from tsbridge.db.models import Run
 from tsbridge.monitor.health.waiting import Snapshot
+from tsbridge.runner.command import _has_changed
+from tsbridge.runner.tickets import FILE_CHANGED
 from tsbridge.scheduler.blockers import blocker
 
-FAILURES = ("failed", "timeout", "lost", "missed", "stalled")
+
+class RigWithFiles(Rig):
+    """A real worker looks at a run's file before the command starts. The plain rig looks when it ends."""
+
+    def _take_ticket(self, worker):
+        known = len(self.events)
+        super()._take_ticket(worker)
+        for _, work in self.events[known:]:
+            path = work.command.variables.get("TSBRIDGE_FILE")
+            work.version = path and Path(path).read_text()
+            file, work.command.file = work.command.file, None
+            if file and _has_changed(*file, work.command.file_may_be_gone):
+                self._end(work.run, 0, FILE_CHANGED)
+
+
+def number_of(argv):
+    """The number that the ledger gave a command. A chain's guard and a list's command have none."""
+    number = argv[-1].split()[-1]
+    return int(number) if number.isdigit() else None
 
 
 @dataclass(eq=False)
 class Ran:
     """One start of a command."""
 
-    work: object  # the rig's: `run`, `command`, `env`, `printed`, `started`, `ended`, `code` and `cause`
+    work: object  # the rig's: `run`, `command`, `env`, `printed`, `started`, `ended`, `code`, `cause` and `version`
     keys: dict  # as they were written beside the command; a chain's guard has none
     beside: list  # those that were running when it started
     slots: dict  # of each queue, at that time
@@ -33,6 +55,14 @@ class Ran:
         return int(self.work.env["TSBRIDGE_ATTEMPT"])
 
     @property
+    def number(self):
+        return number_of(self.work.command.argv)
+
+    @property
+    def found_another_file(self):
+        return self.work.cause == FILE_CHANGED
+
+    @property
     def succeeded(self):
         return self.work.cause is None and self.work.code in self.keys.get("ok_codes", [0])
 
@@ -40,6 +70,8 @@ class Ran:
     def was_not_wanted(self):
         if self.work.cause == BY_GUARD:
             return self.work.code == 1
+        if self.found_another_file:
+            return True
         return self.work.cause is None and self.work.code in self.keys.get("skip_codes", [])
 
     @property
@@ -59,8 +91,12 @@ class Request:
     kind: str  # run, submit, backfill, retry or resume
     keys: dict = field(default_factory=dict)  # what makes it other work than the job's usual run
     options: dict = field(default_factory=dict)  # of a one-off
-    is_forced: bool = False
-    repeats: int | None = None  # the run that it retries or resumes
+    repeats: int | None = None  # the run that it retries or resumes, or the latest retry of that
+    is_for_finished_work: bool = False  # the operator gave the id of a success, or a step to start again
+
+    @property
+    def leaves_out_steps(self):
+        return "mark" in self.keys or (self.kind == "run" and "start" in self.keys)
 
 
 class Ledger:
@@ -73,11 +109,12 @@ class Ledger:
         self.chains = []  # the steps of each chain that was ever defined
         self.jobs = {}  # the keys of each job, as they are now
         self.slots = {}
-        self.files = []  # that were put in the inbox
+        self.files = {}  # the content of each file in the inbox, which differs for each version
         self.rated = {}  # the queues that have the rate, each with the number of starts before it was set
         self.requests = {}  # by run
         self.cancelled = set()
-        self.acked = set()
+        self.forced = set()
+        self.refused = []  # the commands that were pasted as soon as they were suggested, with tsbridge's answers
         self.waived = set()  # the runs that were cancelled without their clean-ups
         self.edited_at = 0  # the id of the latest run when a definition last changed
         self.jobs_changed_at = 0  # the same for when a job last came or went
@@ -89,9 +126,10 @@ class Ledger:
         self.just_ended = []
         self.just_due = {}  # the number of each job's due times
         self._events_seen = 0
+        self.works = Works(self)
 
         # What tsbridge says
-        self.runs = {}  # by id, with the steps
+        self.runs = {}  # by id, with the steps and with those that have been pruned
         self.earlier_runs = {}  # the same before the latest move
         self.made_in = {}  # the number of the move in which each run appeared
         self.ends = {}  # and that in which it ended
@@ -127,9 +165,18 @@ class Ledger:
         self.status = self.api.status()
         self.ends |= {run.id: self.moves for run in self.just_finished()}
         self._note_held_up()
-        known = len(self.alerts)
-        self.alerts = self.api.alerts(limit=None)[::-1]
-        self.new_alerts = self.alerts[known:]
+        self.works.update()
+        known = {(alert.id, alert.payload.time) for alert in self.alerts}  # an id is used again after pruning
+        self.new_alerts = [
+            each for each in self.api.alerts(limit=None)[::-1] if (each.id, each.payload.time) not in known
+        ]
+        self.alerts += self.new_alerts
+
+    def rename(self, old, new):
+        """Also in the runs that have been pruned."""
+        self.jobs[new] = self.jobs.pop(old)
+        self.runs |= {run.id: replace(run, job=new) for run in self.runs.values() if run.job == old and not run.parent}
+        self.works.rename(old, new)
 
     def _read_events(self):
         self.just_started, self.just_ended = [], []
@@ -145,8 +192,8 @@ class Ledger:
         self._events_seen = len(self.rig.events)
 
     def _keys_of(self, argv):
-        number = argv[-1].split()[-1]
-        return self.commands[int(number)] if number.isdigit() else {}
+        number = number_of(argv)
+        return {} if number is None else self.commands[number]
 
     def _read_runs(self):
         self.earlier_runs = self.runs
@@ -227,6 +274,13 @@ class Ledger:
             number = request.repeats
         return found
 
+    def lineage(self, run):
+        """The ids of the run, of the run which it repeats, and so on."""
+        return [run.id, *(request.repeats for request in self.requests_behind(run) if request.repeats)]
+
+    def is_forced(self, run):
+        return not self.forced.isdisjoint(self.lineage(run))
+
     def around(self, run):
         """The run, its chain, and the chains around that."""
         return [run, *self.around(self.runs[run.parent])] if run.parent else [run]
@@ -260,30 +314,17 @@ class Ledger:
     def work_of(self, ran):
         """What is equal for two starts that try the same work: the first run that was to do it, and the step."""
         *steps, outermost = self.around(self.runs[ran.run])
-        repeated = [request.repeats for request in self.requests_behind(outermost) if request.repeats]
-        return [outermost.id, *repeated], [step.step for step in steps] + [ran.work.env.get("TSBRIDGE_ITEM")]
+        return self.lineage(outermost), [step.step for step in steps] + [ran.work.env.get("TSBRIDGE_ITEM")]
 
     def earlier_tries(self, ran):
         runs, steps = self.work_of(ran)
         before = [(each, *self.work_of(each)) for each in self.ran[: self.ran.index(ran)]]
         return [each for each, its_runs, its_steps in before if its_runs[0] in runs and its_steps == steps]
 
-    def last_success(self, job):
-        """The number of the move in which the job last succeeded with its own values."""
-        runs = [run for run in self.runs.values() if run.job == job and not run.parent and run.state == "succeeded"]
-        return max((self.ends[run.id] for run in runs if not self._has_other_values(run)), default=0)
-
-    def _has_other_values(self, run):
-        return any(request.keys.keys() & {"env", "params", "file"} for request in self.requests_behind(run))
-
     def standing_failures(self, job):
         """Of the job's ordinary runs. A missed due time is not among them, since a later one may make up for it."""
-        since = self.last_success(job)
-        runs = [run for run in self.runs.values() if run.job == job and run.state in FAILURES and run.state != "missed"]
-        runs = [run for run in runs if run.id not in self.acked]
-        return [
-            run for run in runs if self.is_ordinary(run) and self.ends[run.id] > since and run.id > self.jobs_changed_at
-        ]
+        runs = [self.runs[each.id] for each in self.works.undone if (each.job, each.work) == (job, ORDINARY)]
+        return [run for run in runs if run.state != "missed" and run.id > self.jobs_changed_at]
 
     def keys_of_whole(self, run):
         """Those of the job or the one-off that it is part of. None if the ledger cannot tell."""

@@ -1,18 +1,21 @@
 """The moves: of an operator, of the commands, and of the clock. Every move ends with the checks."""
 
 import contextlib
+import os
 import random
 import tempfile
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import tomli_w
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
-from rig import BY_GUARD, TIMED_OUT, Rig
+from rig import BY_GUARD, TIMED_OUT
 
-from combinations import files, promises
+from combinations import advice, files, promises
 from combinations.files import CHANNELS, HERE, JOBS, ORDER, QUEUES, SECRETS
-from combinations.ledger import FAILURES, Ledger, Request
+from combinations.ledger import Ledger, Request, RigWithFiles, number_of
+from combinations.works import FAILURES
 from tsbridge import InvalidInput
 
 MINUTE = 60
@@ -29,13 +32,22 @@ MOVES = {
     "pass_time": 5,
     "submit": 2,
     "submit_a_list": 1,
+    "submit_again": 1,
     "put_files": 2,
+    "send_a_file_again": 2,
     "cancel": 2,
     "cancel_many": 1,
     "retry": 4,
     "retry_many": 1,
     "resume": 4,
+    "retry_a_success": 1,
+    "paste_from_an_alert": 8,
+    "paste_from_status": 3,
+    "paste_from_the_page": 1,
+    "paste_later": 3,
+    "mend_a_file_and_paste": 3,
     "backfill": 1,
+    "prune": 1,
     "pause": 1,
     "unpause": 3,
     "silence": 1,
@@ -47,6 +59,24 @@ MOVES = {
     "remove": 1,
     "break_or_mend_channels": 1,
 }
+# With `night_files`, a story is about failures and what the operator does about them.
+MOVES_AT_NIGHT = MOVES | {
+    "end_a_command": 60,
+    "be_down": 1,
+    "pass_time": 10,
+    "put_files": 6,
+    "send_a_file_again": 8,
+    "mend_a_file_and_paste": 12,
+    "paste_from_an_alert": 20,
+    "paste_from_status": 8,
+    "paste_from_the_page": 2,
+    "paste_later": 12,
+    "backfill": 3,
+    "prune": 4,
+    "rename": 2,
+    "apply": 0,
+    "remove": 0,
+}
 
 
 class Machine(RuleBasedStateMachine):
@@ -54,9 +84,11 @@ class Machine(RuleBasedStateMachine):
         super().__init__()
         self.kind_of_file = kind_of_file
         self.folder = tempfile.TemporaryDirectory(prefix="combinations-")
-        self.rig = Rig(self.folder.name)
+        self.rig = RigWithFiles(self.folder.name)
         self.api = self.rig.api
         self.ledger = Ledger(self.rig)
+        self.weights = MOVES_AT_NIGHT if kind_of_file is files.night_files else MOVES
+        self.suggested = []  # the commands that the operator has seen
         self.story = []
         self.is_sound = False  # the latest move was made and checked to its end
         (self.rig.dir / "inbox").mkdir()
@@ -71,6 +103,8 @@ class Machine(RuleBasedStateMachine):
         self.dice = random.Random(repr((file, salt)))
         self.has_channels = self._pick([False, False, True])
         self._load(file)
+        if self.kind_of_file is files.night_files:
+            self.put_files()
         self.rig.tick()
         self._check()
 
@@ -78,7 +112,8 @@ class Machine(RuleBasedStateMachine):
     def move(self):
         """One rule for all moves, since Hypothesis would give each the same weight."""
         self.is_sound = False
-        name = self._pick([name for name, weight in MOVES.items() if self._is_possible(name) for _ in range(weight)])
+        possible = [name for name in self.weights if self._is_possible(name)]
+        name = self._pick([name for name in possible for _ in range(self.weights[name])])
         with contextlib.suppress(InvalidInput):  # a refusal must change nothing, which the checks see to
             getattr(self, name)()
         self._check()
@@ -92,19 +127,29 @@ class Machine(RuleBasedStateMachine):
             self.folder.cleanup()
 
     def _is_possible(self, move):
+        ledger = self.ledger
         needs = {
-            "end_a_command": self.ledger.running,
-            "kill_a_worker": self.ledger.running,
-            "cancel": self._unfinished(),
-            "retry": self._ended_badly(),
-            "resume": [run for run in self._ended_badly() if run.steps],
-            "unpause": self._pauses(),
+            "end_a_command": lambda: ledger.running,
+            "kill_a_worker": lambda: ledger.running,
+            "cancel": self._unfinished,
+            "submit_again": self._submitted_with_key,
+            "send_a_file_again": lambda: ledger.files,
+            "retry": self._ended_badly,
+            "retry_a_success": self._succeeded,
+            "resume": lambda: [run for run in self._ended_badly() if run.steps],
+            "paste_from_an_alert": lambda: advice.in_alerts(ledger.new_alerts),
+            "paste_from_status": lambda: ledger.status.open_failures,
+            "paste_from_the_page": self._ended_badly,
+            "mend_a_file_and_paste": self._failed_files,
+            "paste_later": lambda: self.suggested,
+            "unpause": self._pauses,
         }
-        return move == "apply" or bool(needs.get(move, self.ledger.jobs))
+        return move == "apply" or bool(needs[move]() if move in needs else ledger.jobs)
 
     def _check(self, checks=promises.AFTER_EACH_MOVE):
         self.rig.cycle()
         self.ledger.update()
+        self.suggested += advice.in_alerts(self.ledger.new_alerts)
         for check in checks:
             try:
                 check(self.ledger)
@@ -159,6 +204,15 @@ class Machine(RuleBasedStateMachine):
         """The latest few."""
         runs = sorted(self.ledger.runs.values(), key=lambda run: -run.id)
         return [run for run in runs if not run.parent and run.state in (*FAILURES, "cancelled")][:3]
+
+    def _succeeded(self):
+        return [run for run in self.ledger.runs.values() if not run.parent and run.state == "succeeded"]
+
+    def _failed_files(self):
+        return [each for group in self.ledger.status.open_failures for each in group.latest if each.file]
+
+    def _submitted_with_key(self):
+        return [run for run in self._ended_badly() if run.key]
 
     def _pauses(self):
         holds = [hold for hold in self.ledger.status.holds if hold.kind != "silence"]
@@ -267,32 +321,59 @@ class Machine(RuleBasedStateMachine):
             choices += [{"start": ["ship"]}]
         keys = self._pick(choices)
         force = self._pick([False, False, False, True])
-        self._note(self._call("run", job, force=force, **keys), Request("run", keys, is_forced=force))
+        number = self._call("run", job, force=force, **keys)
+        self._note(number, Request("run", keys))
+        if force:
+            self.ledger.forced.add(number)
 
-    def _one_off(self):
-        options = self.ledger.numbered(self._for_this_home(self.data.draw(files.one_offs())))
-        return options.pop("command"), options
+    def _one_offs(self, count):
+        """Commands, each with a number of its own, and the options that they share."""
+        options = self._for_this_home(self.data.draw(files.one_offs()))
+        commands = [self.ledger.numbered(options)["command"] for _ in range(count)]
+        return commands, {name: value for name, value in options.items() if name != "command"}
+
+    def _note_one_off(self, number, command, options):
+        argv = [command] if isinstance(command, str) else command
+        self._note(number, Request("submit", {"command": number_of(argv)}, options))
 
     def submit(self):
-        command, options = self._one_off()
-        extra = self._pick(
+        (command,), options = self._one_offs(1)
+        options |= self._pick(
             [{}, {"key": "a"}, {"at": "1h"}, {"batch": "list"}, {"after": max(self.ledger.runs, default=1)}]
         )
-        self._note(self._call("submit", command, **extra, **options), Request("submit", options=options | extra))
+        self._note_one_off(self._call("submit", command, **options), command, options)
 
-    def put_files(self):
-        for _ in range(self._pick([1, 1, PILE])):
-            path = self.rig.dir / "inbox" / f"file {len(self.ledger.files)}"
-            path.write_text("data")
-            self.ledger.files.append(str(path))
-            self.story.append(f"{path.name} arrives")
+    def submit_again(self):
+        """With the same key and command, it is the same work."""
+        old = self._pick(self._submitted_with_key())
+        options = self.ledger.keys_of_whole(old) | {"key": old.key}
+        self._note_one_off(self._call("submit", old.command, **options), old.command, options)
 
     def submit_a_list(self):
-        command, options = self._one_off()
-        options |= self._pick([{}, {}, {"after": max(self.ledger.runs, default=1)}])
         keys = ["a", *[None] * self._pick([2, PILE])]
-        for number in self._call("submit_many", [command] * len(keys), keys=keys, batch="list", **options):
-            self._note(number, Request("submit", options=options))
+        commands, options = self._one_offs(len(keys))
+        options |= self._pick([{}, {}, {"after": max(self.ledger.runs, default=1)}])
+        made = self._call("submit_many", commands, keys=keys, batch="list", **options)
+        for number, command in zip(made, commands, strict=True):
+            self._note_one_off(number, command, options)
+
+    def put_files(self):
+        for _ in range(self._pick([1, 1, 2, 2, 3, PILE])):
+            self._send(self.rig.dir / "inbox" / f"file {len(self.ledger.files)}")
+
+    def send_a_file_again(self):
+        """Most often one that has failed. A tick may notice it before the operator's next move."""
+        failed = [run.file for run in self._ended_badly() if run.file]
+        busy = [run.file for run in self._unfinished() if run.file]
+        self._send(Path(self._pick(self._pick([failed, failed, busy]) or self.ledger.files)))
+        if self._pick([False, True]):
+            self._tick_after(MINUTE)
+
+    def _send(self, path):
+        content = self.ledger.files[str(path)] = f"{path.name} of move {self.ledger.moves}"
+        path.write_text(content)
+        os.utime(path, (self.ledger.moves, self.ledger.moves))  # the real clock may not have moved since the last one
+        self.story.append(f"{content} arrives")
 
     def backfill(self):
         day = datetime.fromtimestamp(self.rig.now, UTC).date() - timedelta(days=1)
@@ -301,25 +382,88 @@ class Machine(RuleBasedStateMachine):
             self._note(time.run, Request("backfill"))
 
     def retry(self):
-        old = self._pick(self._ended_badly()).id
-        self._note(self._call("retry", old), Request("retry", repeats=old))
+        old = self._pick(self._ended_badly())
+        self._repeat("retry", self._pick([old.id, old.id, old.job or old.id]))
+
+    def retry_a_success(self):
+        self._repeat("retry", self._pick(self._succeeded()).id, is_for_finished_work=True)
 
     def retry_many(self):
-        made = self._call("retry_many", **self._filter())
-        for old in self.api.history(limit=0):
-            if old.retried_as in made:
-                self._note(old.retried_as, Request("retry", repeats=old.id))
-        for run in self.api.history(limit=0):  # one that its job's `overlap` has skipped
-            self._note(run.id, Request("retry"))
+        self._call("retry_many", **self._filter())
+        self._note_repeats("retry")
 
     def resume(self):
-        old = self._pick(run for run in self._ended_badly() if run.steps).id
+        old = self._pick(run for run in self._ended_badly() if run.steps)
         step = self._pick(ORDER)
         keys = self._pick([{}, {}, {}, {"start": [step]}, {"mark": {step: 0}}])
-        self._note(self._call("resume", old, **keys), Request("resume", keys, repeats=old))
+        self._repeat("resume", self._pick([old.id, old.id, old.job]), keys, is_for_finished_work="start" in keys)
+
+    def _repeat(self, verb, which, keys=None, is_for_finished_work=False):
+        force = self._pick([False, False, False, True])
+        self._call(verb, which, force=force, **keys or {})
+        self._note_repeats(verb, keys, is_for_finished_work)
+        if force:
+            self._note_forced(which)
+
+    def _note_repeats(self, verb, keys=None, is_for_finished_work=False):
+        """Before the next cycle, so that every new run is a retry or a resume."""
+        for old in self.api.history(limit=0):
+            if old.retried_as:
+                self._note(old.retried_as, Request(verb, keys or {}, {}, old.id, is_for_finished_work))
+
+    def _note_forced(self, which):
+        """It also forces a run of the same work that was waiting, so this takes all that may be one."""
+        job = self.ledger.runs[which].job if which in self.ledger.runs else which
+        self.ledger.forced.update(run.id for run in self.api.history(limit=0) if run.job == job and not run.ended_at)
 
     def _filter(self):
         return self._pick([{"batch": "list"}, {"queue": "default"}, {"job": self._job()}])
+
+    # The operator pastes what tsbridge suggests
+
+    def paste_from_an_alert(self):
+        self._paste_one_of(advice.in_alerts(self.ledger.new_alerts), "an alert")
+
+    def paste_from_status(self):
+        self._paste_one_of(advice.in_status(self.ledger.status), "status")
+
+    def paste_from_the_page(self):
+        self._paste_one_of(advice.on_page(self.api.page()), "the page")
+
+    def _paste_one_of(self, commands, source):
+        """At once, and maybe twice. The others are kept for later."""
+        self.suggested += commands
+        if not commands:
+            return
+        command = self._pick(commands)
+        for _ in range(self._pick([1, 1, 2])):
+            if refusal := self._paste(command, f"from {source}"):
+                self.ledger.refused.append(f"`{command}` from {source}: {refusal}")
+
+    def paste_later(self):
+        self._paste(self._pick(self.suggested), "later")
+
+    def mend_a_file_and_paste(self):
+        """The operator and the watcher race for the new version."""
+        failure = self._pick(self._failed_files())
+        self._send(Path(failure.file))
+        for _ in range(self._pick([0, 0, 1, 2])):  # the first tick sees it, and by the second it has settled
+            self._tick_after(MINUTE)
+            self._check()
+        self._paste(failure.remedy, "after mending")
+        self._check()
+        self._tick_after(MINUTE)
+
+    def _paste(self, command, when):
+        refusal = advice.paste(self.rig.home, command)
+        self.story.append(f"tsbridge {command} ({when}) -> {refusal or 'done'}")
+        verb, *option, target = command.split()
+        if verb != "ack":
+            self._note_repeats(verb)
+        elif not refusal:
+            name = option[0].removeprefix("--") if option else "run"
+            self._note_ack({name: int(target) if target.isdigit() else target})
+        return refusal
 
     # The operator steers
 
@@ -349,16 +493,25 @@ class Machine(RuleBasedStateMachine):
             self._call("silence", job, duration=self._pick(["2h", "3d"]))
 
     def ack(self):
-        target = self._pick(
-            [{"run": self._job()}, {"batch": "list"}, *({"run": run.id} for run in self._ended_badly())]
-        )
-        acked = self._call("ack", **target)
-        self.ledger.acked.update(acked)
-        for run in (self.ledger.runs[number] for number in acked):
-            if run.job and self.ledger.is_ordinary(run):  # it stands for the failures of the same work before it
-                self.ledger.acked.update(each.id for each in self.ledger.standing_failures(run.job))
+        targets = [{"run": self._job()}, self._filter(), self._filter() | {"state": "lost"}]
+        target = self._pick([*targets, *({"run": run.id} for run in self._ended_badly())])
+        self._call("ack", **target)
+        self._note_ack(target)
         if target.get("run") in self.ledger.jobs:
             assert target["run"] not in self.api.status().failing
+
+    def _note_ack(self, target):
+        def is_chosen(run):
+            return all(
+                value in (run.id, run.job) if name == "run" else getattr(run, name) == value
+                for name, value in target.items()
+            )
+
+        self.ledger.works.acknowledge(is_chosen)
+
+    def prune(self):
+        age = self._pick(["0s", "0s", "1h", "1d"])
+        self._call("prune", older_than=age, logs=age)
 
     # The operator edits
 
@@ -388,13 +541,15 @@ class Machine(RuleBasedStateMachine):
         if self.ledger.jobs.keys() != jobs.keys():
             self.ledger.jobs_changed_at = self.ledger.edited_at
         self.ledger.jobs = jobs
+        self.ledger.works.forget_removed_jobs()
         self.ledger.slots = {name: keys.get("slots", 1) for name, keys in file["queues"].items()}
         self.ledger.rated = {name: len(self.ledger.ran) for name, keys in file["queues"].items() if "rate" in keys}
 
     def rename(self):
         old, new = self._job(), self._pick([*JOBS, "renamed"])
         self._call("rename", old, new)
-        self.ledger.jobs[new] = self.ledger.jobs.pop(old)
+        has_history = any(run.job == new for run in self.ledger.runs.values())  # of a job that has been removed
+        self.ledger.rename(old, new)
         for keys in self.ledger.jobs.values():
             if keys.get("after") == old:
                 keys["after"] = new
@@ -402,13 +557,14 @@ class Machine(RuleBasedStateMachine):
                 if step.get("job") == old:
                     step["job"] = new
         self._note_edit()
-        if any(run.job == new for run in self.ledger.runs.values()):  # those were a job's that has been removed
+        if has_history:
             self.ledger.jobs_changed_at = self.ledger.edited_at
 
     def remove(self):
         job = self._job()
         self._call("remove", job)
         del self.ledger.jobs[job]
+        self.ledger.works.forget_removed_jobs()
         self._note_edit()
         self.ledger.jobs_changed_at = self.ledger.edited_at
 

@@ -6,9 +6,8 @@ from zoneinfo import ZoneInfo
 from rig import BY_GUARD, KILLED, STOPPED, TIMED_OUT
 
 from combinations.files import CLEAN_UPS, ITEMS, ORDER, SECRETS
-from combinations.ledger import FAILURES
+from combinations.works import FAILURES, ORDINARY
 
-DAY = 24 * 3600
 AFTER_EACH_MOVE = []
 AT_THE_END = []  # once every pause has ended, the channels work, and all commands have been let finish
 
@@ -60,13 +59,13 @@ def a_one_off_starts_only_after_the_success_that_it_waits_for(ledger):
 
 
 @at_the_end
-def each_file_has_had_one_run(ledger):
+def each_file_has_had_one_run_of_its_last_version(ledger):
     for job, keys in ledger.jobs.items():
         if "on_file" in keys and keys.get("enabled", True):
-            runs = [run for run in ledger.runs.values() if run.job == job and run.file and not run.parent]
-            firsts = [run for run in runs if not ledger.requests[run.id].repeats]
-            assert {run.file for run in firsts} == set(ledger.files)
-            since_it_came = [run.file for run in firsts if run.id > ledger.jobs_changed_at]
+            tries = [each for each in ledger.works.tries.values() if each.job == job and each.work.file]
+            assert {each.version for each in tries} >= set(ledger.files.values())
+            firsts = [each for each in tries if not ledger.requests[each.id].repeats]
+            since_it_came = [each.version for each in firsts if each.id > ledger.jobs_changed_at]
             assert len(since_it_came) == len(set(since_it_came))
 
 
@@ -211,7 +210,7 @@ def nothing_begins_outside_its_window(ledger):
     for ran in ledger.just_started:
         run = ledger.around(ledger.runs[ran.run])[-1]
         keys = ledger.keys_of_whole(run) or {}
-        is_forced = any(request.is_forced for request in ledger.requests_behind(run))
+        is_forced = ledger.is_forced(run)
         is_first = run.id == ran.run or ledger.starts_within(run)[0] is ran
         if "window" in keys and is_first and not is_forced and not (run.steps and ledger.requests_behind(run)):
             zone = ZoneInfo(keys["tz"]) if "tz" in keys else None
@@ -230,8 +229,7 @@ def no_minute_has_more_starts_than_the_rate(ledger):
 def nothing_begins_in_a_pause(ledger):
     for ran in ledger.just_started:
         run = ledger.runs[ran.run]
-        is_forced = any(request.is_forced for request in ledger.requests_behind(run))
-        if not run.parent and not is_forced:
+        if not run.parent and not ledger.is_forced(run):
             assert not ledger.is_paused(run)
 
 
@@ -411,26 +409,16 @@ def no_step_builds_on_a_failed_one(ledger):
 
 
 @after_each_move
-def a_job_is_failing_until_it_succeeds(ledger):
-    for job in ledger.jobs:
-        if failures := ledger.standing_failures(job):
-            assert job in ledger.status.failing, f"run {failures[-1].id} is forgotten"
-
-
-@after_each_move
-def a_one_off_is_reported_for_a_day_or_until_a_retry_succeeds(ledger):
-    for run in ledger.runs.values():
-        if run.job or run.parent or run.state not in FAILURES or ledger.rig.now - run.ended_at.timestamp() >= DAY:
-            continue
-        tries = [run]
-        while tries[-1].retried_as:
-            tries.append(ledger.runs[tries[-1].retried_as])
-        is_settled = (
-            not tries[-1].ended_at or tries[-1].state in ("succeeded", "cancelled") or tries[-1].id in ledger.acked
-        )
-        is_quiet = any(ledger.requests_behind(each)[-1].options.get("alert") == "never" for each in tries)
-        if not is_settled and not is_quiet:
-            assert not ledger.status.ok, f"run {run.id} is forgotten"
+def failed_work_is_reported_until_it_is_done_or_acknowledged(ledger):
+    status = ledger.status
+    for job in {each.job for each in ledger.works.undone}:
+        undone = [each for each in ledger.works.undone if each.job == job]
+        works = {each.work for each in undone}
+        if any(work.backfill for work in works):  # which may have taken the place of an ordinary run
+            works.discard(ORDINARY)
+        assert sum(each.count for each in status.open_failures if each.job == job) >= len(works), undone
+        assert not status.ok, undone
+        assert job is None or job in status.failing, undone
 
 
 @after_each_move
@@ -458,3 +446,18 @@ def no_log_or_alert_has_a_secret(ledger):
 @at_the_end
 def the_page_has_no_secret(ledger):
     _has_no_secret(ledger.api.page(since="30d"))
+
+
+# 13. A command that tsbridge suggests is safe to paste, at any time and more than once.
+
+
+@after_each_move
+def no_work_is_done_twice_unless_that_was_asked_for(ledger):
+    """A needless start is enough, whether or not it then succeeds."""
+    for again, done in ledger.works.needless():
+        raise AssertionError(f"{again} repeats the work of {done}")
+
+
+@after_each_move
+def a_fresh_suggestion_is_not_refused(ledger):
+    assert ledger.refused == []
