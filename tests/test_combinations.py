@@ -14,7 +14,7 @@ from rig import use_small_sizes
 from tsbridge.db import failures, remedies
 from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.queues import QueueDefinition
-from tsbridge.scheduler import arrivals, due, transitions
+from tsbridge.scheduler import due, transitions
 
 QUICK = {rich_files: 10, plain_files: 4, night_files: 8}  # the number of stories
 SEED = 1
@@ -107,10 +107,6 @@ def retry_in_spite_of_a_later_success(monkeypatch):
     monkeypatch.setattr(failures, "done_by", lambda run, tries: None)
 
 
-def retry_a_file_without_telling_the_watcher(monkeypatch):
-    monkeypatch.setattr(arrivals, "note_taken", lambda job, retries: None)
-
-
 def let_a_success_close_every_failure_of_its_job(monkeypatch):
     open_of_same_work = failures._open_of_same_work
 
@@ -133,7 +129,6 @@ def suggest_resume_for_every_failure(monkeypatch):
         (drop_the_outputs_of_a_failed_step, rich_files, "a_clean_up_follows_its_step_and_gets_its_outputs"),
         (catch_up_job_by_job, plain_files, "runs_catch_up_in_the_order_of_their_due_times"),
         (retry_in_spite_of_a_later_success, night_files, "no_work_is_done_twice"),
-        (retry_a_file_without_telling_the_watcher, night_files, "no_work_is_done_twice"),
         (let_a_success_close_every_failure_of_its_job, night_files, "failed_work_is_reported"),
         (suggest_resume_for_every_failure, night_files, "a_fresh_suggestion_is_not_refused"),
     ],

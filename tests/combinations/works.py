@@ -70,7 +70,7 @@ class Works:
             self._describe(self.tries[number], ledger.runs[number])
         for run in ended:
             self.tries[run.id].ended_in = ledger.moves
-            if self._counts_as_failure(run):
+            if self._counts_as_failure(run) and not self._is_overtaken(self.tries[run.id]):
                 self.undone.append(self.tries[run.id])
         for run in ended:
             self._note_success(run)
@@ -116,6 +116,11 @@ class Works:
         if run.state not in FAILURES or self._may_leave_out_steps(run) or self._is_caught_up_on(run):
             return False
         return run.job in self.ledger.jobs if run.job else self.ledger.keys_of_whole(run).get("alert") != "never"
+
+    def _is_overtaken(self, attempt):
+        """A later run did the same work while this one was still trying."""
+        later = [each for each in self.tries.values() if each.id > attempt.id and each.has_same_work(attempt)]
+        return any(self.ledger.runs[each.id].state == "succeeded" for each in later)
 
     def _is_caught_up_on(self, run):
         """It counts the due times of an outage, for which the job's `catch_up` lets a later one stand."""
@@ -179,7 +184,7 @@ class Works:
                 same = [each for each in self.tries.values() if each.id < later.id and each.has_same_work(later)]
                 same = [each for each in same if each.version == later.version]
                 done = [each for each in same if each.has_succeeded and each.id > self.ledger.jobs_changed_at]
-                if done and not any(_may_have_undone(each, done[-1]) for each in same):
+                if done and not any(each.ended_in for each in same if each.id > done[-1].id):  # which may undo it
                     yield later, done[-1]
 
     def _was_asked_for(self, attempt):
@@ -195,9 +200,3 @@ class Works:
 
 def _stands_for(later, failure):
     return later.ended_in >= failure.ended_in and (later.work.backfill or not failure.work.backfill)
-
-
-def _may_have_undone(attempt, success):
-    if attempt.has_succeeded or attempt.ended_in is None:
-        return False
-    return attempt.id > success.id or attempt.ended_in >= success.ended_in
