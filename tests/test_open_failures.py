@@ -306,15 +306,16 @@ def test_a_resume_starts_afresh_with_a_file_that_has_changed(rig):
     assert (steps_run(rig), still_open(rig)) == ([], [])
 
 
-def test_a_retry_of_work_that_never_began_may_find_nothing_to_do(rig):
+def test_a_guard_closes_no_failure_though_a_missed_run_has_taken_its_place(rig):
+    rig.api.define("job", "true", only_if="false", deadline="1m")
+    rig.finish(rig.api.run("job"), 1)
     rig.api.pause(queue="default")
-    missed = rig.api.submit("true", only_if="false", deadline="1m")
+    missed = rig.api.run("job")
     rig.advance(61)
     rig.api.unpause(queue="default")
     rig.cycle()
+    rig.finish(rig.api.retry("job"), 1, cause=tickets.NOT_WANTED)
     assert still_open(rig) == [missed]
-    rig.finish(rig.api.retry(missed), 1, cause=tickets.NOT_WANTED)
-    assert still_open(rig) == []
 
 
 def test_a_resume_that_would_be_refused_is_not_suggested(rig):

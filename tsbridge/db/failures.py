@@ -16,7 +16,7 @@ from tsbridge.db.statements import change, tuples
 from tsbridge.db.tuned import IS_OPEN
 from tsbridge.jobs import work
 from tsbridge.jobs.definitions import AlertOn
-from tsbridge.states import FAILURES, NOT_DONE, UNFINISHED, Origin, SkippedBy, State
+from tsbridge.states import FAILURES, NOT_DONE, UNFINISHED, Origin, State
 
 # Opening and closing
 
@@ -57,10 +57,8 @@ def _counts_as_failure(run: Run) -> bool:
 
 
 def _settles_its_work(run: Run) -> bool:
-    """A guard can skip a retry only if the work had never begun, and then there is nothing to do."""
-    if run.is_partial:
-        return False
-    return run.state == State.SUCCEEDED or (run.retry_of is not None and run.skipped_by == SkippedBy.ONLY_IF)
+    """A guard that says no does not, since it may be saying no to what was left half done."""
+    return run.state == State.SUCCEEDED and not run.is_partial
 
 
 def _open_of_same_work(run: Run) -> list[Run]:
@@ -151,8 +149,8 @@ def _later_of_same_work(run: Run) -> Iterator[Iterator[Run]]:
 
 
 def _newest_first(run: Run, *which: Expression) -> Iterator[Run]:
-    """Without those that were skipped, unless as a retry. Most searches end in the first page."""
-    has_tried = (Run.state != State.SKIPPED) | Run.retry_of.is_null(False)
+    """Without those that were skipped. Most searches end in the first page."""
+    has_tried = Run.state != State.SKIPPED
     later = Run.select().where(Run.job == run.job, Run.id > run.id, Run.host == run.host, has_tried, *which)
     later = later.order_by(Run.id.desc()).limit(sizes.TRIES_AT_ONCE)
     page = list(later)

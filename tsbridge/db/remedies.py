@@ -49,7 +49,7 @@ def has_progress(run: Run, definition: Definition) -> bool:
 
 def latest_begun(run: Run, later_tries: Sequence[Run]) -> Run:
     """The run from which its work goes on. A later one may have undone what its steps did, so that one counts."""
-    begun = [other for other in later_tries if other.started_at is not None and other.state != State.SKIPPED]
+    begun = [other for other in later_tries if other.started_at is not None]
     if not begun:
         return run
     if begun[0].state == State.SUCCEEDED or (begun[0].is_partial and not run.is_partial):

@@ -30,7 +30,7 @@ def ended(ledger: Ledger, run: Run, stats: JobStats, closed: list[Run]) -> None:
     if run.is_open:
         _failed(ledger, stats, run, _signature(run, steps), closed, unfolded)
     elif closed:
-        _make_good(ledger, stats, run, closed, is_quiet=unfolded is not None or run.state != State.SUCCEEDED)
+        _make_good(ledger, stats, run, closed, is_quiet=unfolded is not None)
 
     if run.state == State.SUCCEEDED and not run.is_partial:
         stats.last_success = run.ended_at
