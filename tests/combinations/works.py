@@ -148,8 +148,6 @@ class Works:
         if has_succeeded:
             attempt.has_succeeded = not self._may_leave_out_steps(run)
             self._close(same)
-        elif request and request.repeats and run.skipped_by == "only_if":  # there is nothing to do after all
-            self.undone = [each for each in self.undone if each not in same or each.has_begun]
 
     def _close(self, failures):
         """The latest failure of some work stands for the earlier ones."""
