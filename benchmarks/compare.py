@@ -228,34 +228,28 @@ def long_list():
     report("Its largest process in MiB", {"tsbridge": long_peak, "of 10,000": short_peak})
 
 
-def files():
+def runs_of_one_job(title, ours, in_huey):
     """Huey uses both its workers, so the first figure is that of `overlap = "allow"`."""
     with scratch() as site, ExitStack() as stack:
         site.define("after", **line_of_after(200))
         huey = Huey(stack, site.dir)
         figures = alternate(
             3,
-            tsbridge=partial(load_files, site, 1000, overlap="allow"),
-            one_at_a_time=partial(load_files, site, 1000),
+            tsbridge=partial(ours, site, 1000, overlap="allow"),
+            one_at_a_time=partial(ours, site, 1000),
             chain_step=partial(chain, site, "after", 200),
-            Huey=lambda: huey.files(new_inbox(site, 1000)),
+            Huey=partial(in_huey, huey, site),
         )
-        report("1,000 small files, a file", figures)
+        report(title, figures)
+
+
+def files():
+    runs_of_one_job("1,000 small files, a file", load_files, lambda huey, site: huey.files(new_inbox(site, 1000)))
 
 
 def backfills():
     """Huey has no back-fill, so it gets a task for each day."""
-    with scratch() as site, ExitStack() as stack:
-        site.define("after", **line_of_after(200))
-        huey = Huey(stack, site.dir)
-        figures = alternate(
-            3,
-            tsbridge=partial(fill_days, site, 1000, overlap="allow"),
-            one_at_a_time=partial(fill_days, site, 1000),
-            chain_step=partial(chain, site, "after", 200),
-            Huey=partial(huey.map, 1000),
-        )
-        report("A back-fill of 1,000 days, a run", figures)
+    runs_of_one_job("A back-fill of 1,000 days, a run", fill_days, lambda huey, _: huey.map(1000))
 
 
 def servers():

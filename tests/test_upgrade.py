@@ -123,11 +123,15 @@ with session(home := Home()) as host:
 """
 
 
-@pytest.fixture(scope="session")
-def first_release(tmp_path_factory, need):
-    source = releases.unpack(releases.FIRST, tmp_path_factory.mktemp("release"))
+def source_of(release, tmp_path_factory, need):
+    source = releases.unpack(release, tmp_path_factory.mktemp("release"))
     need(source, "git, and the project's history")
     return source
+
+
+@pytest.fixture(scope="session")
+def first_release(tmp_path_factory, need):
+    return source_of(releases.FIRST, tmp_path_factory, need)
 
 
 @pytest.fixture
@@ -310,9 +314,7 @@ def test_racing_processes_upgrade_once(make_site, url, old):
 
 @pytest.fixture(scope="session")
 def second_release(tmp_path_factory, need):
-    source = releases.unpack(releases.SECOND, tmp_path_factory.mktemp("release"))
-    need(source, "git, and the project's history")
-    return source
+    return source_of(releases.SECOND, tmp_path_factory, need)
 
 
 @pytest.fixture
@@ -434,9 +436,7 @@ def test_a_home_is_upgraded_though_another_host_has_upgraded_the_database(make_s
 
 @pytest.fixture(scope="session")
 def third_release(tmp_path_factory, need):
-    source = releases.unpack(releases.THIRD, tmp_path_factory.mktemp("release"))
-    need(source, "git, and the project's history")
-    return source
+    return source_of(releases.THIRD, tmp_path_factory, need)
 
 
 @pytest.fixture

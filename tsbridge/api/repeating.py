@@ -46,7 +46,7 @@ class Repeater(Base):
         repeats = Repeats(request, are_named)
         answers = []
         try:
-            for part in chunked(ids, 1 if request.resumes else sizes.RETRIES_AT_ONCE):  # a resume is proved first
+            for part in chunked(ids, 1 if request.resumes else sizes.RETRIES_AT_ONCE):  # a resume needs a slow proof
                 with self._opened() as (home, host):
                     repeats.look_at_files(part, host)
                     with locks.all_hosts():
@@ -128,7 +128,7 @@ def _undone(host: str, job: str) -> list[int]:
 
 
 def _chosen(selection: Selection) -> list[int]:
-    """The runs that a filter has retried: the latest for each piece of work, of those that left it undone."""
+    """The runs to retry for a filter: the latest for each piece of work, of those that left it undone."""
     if selection.host and selection.job and selection == Selection(host=selection.host, job=selection.job):
         return _undone(selection.host, selection.job)
     states = list(NOT_DONE)

@@ -203,7 +203,7 @@ def _like_run_of_job(run: Run, job: Job, plan: ChainPlan | None, now: float) -> 
     """It does the work of the same due time, with the same values. Its deadline counts from now."""
     params = {name: value for name, value in (run.params or {}).items() if name in job.definition.params}
     if plan is None:  # a default may have been mended too; but the steps that a resume keeps used the old one
-        params = {name: value for name, value in params.items() if value != run.definition.params.get(name)}
+        params = work.chosen_params(params, run.definition.params)
     origin = Origin.BACKFILL if run.origin == Origin.BACKFILL else Origin.REQUEST
     new = new_runs.of_job(job, origin, now, now, run.variables, params, plan, retry_of=run.id)
     new.due_at = run.due_at

@@ -26,7 +26,7 @@ def record_end(run: Run) -> list[Run]:
     if _counts_as_failure(run):
         closed = [other for other in _open_of_same_work(run) if _takes_place_of(run, other)]
         change(run, is_open=True)
-    elif _settles_its_work(run):
+    elif settles_its_work(run):
         closed = [other for other in _open_of_same_work(run) if _makes_up_for(run, other)]
     else:
         return []
@@ -56,7 +56,7 @@ def _counts_as_failure(run: Run) -> bool:
     return tuned.JOB.first(name=run.job, host=run.host) is not None and done_by(run, later_tries(run)) is None
 
 
-def _settles_its_work(run: Run) -> bool:
+def settles_its_work(run: Run) -> bool:
     """A guard that says no does not, since it may be saying no to what was left half done."""
     return run.state == State.SUCCEEDED and not run.is_partial
 
@@ -106,23 +106,23 @@ def close_of_jobs(host: str, jobs: Sequence[str]) -> None:
 
 
 def of(host: str, job: str | None) -> tuple[Expression, ...]:
-    """Selects those of a job, or with None those of one-offs."""
+    """Selects those of a job, or with None those of one-offs, for `ids`, `latest` and `exist`."""
     return IS_OPEN, Run.host == host, Run.job == job
 
 
 def ids(*which: Expression) -> list[int]:
     """Oldest first."""
-    return sorted(number for (number,) in tuples(Run.select(Run.id).where(IS_OPEN, *which)))
+    return sorted(number for (number,) in tuples(Run.select(Run.id).where(*which)))
 
 
 def latest(*which: Expression, most: int = 1) -> list[Run]:
     """The newest first. Adding 0 keeps the database from going back through the whole history."""
-    newest = tuples(Run.select(Run.id).where(IS_OPEN, *which).order_by((Run.id + 0).desc()).limit(most))
+    newest = tuples(Run.select(Run.id).where(*which).order_by((Run.id + 0).desc()).limit(most))
     return [run for (number,) in newest for run in tuned.RUN_BY_ID.rows(id=number)]
 
 
 def exist(*which: Expression) -> bool:
-    return bool(Run.select(Run.id).where(IS_OPEN, *which).exists())
+    return bool(Run.select(Run.id).where(*which).exists())
 
 
 def counts(host: str) -> dict[str | None, int]:
@@ -136,7 +136,7 @@ def later_tries(run: Run) -> list[Run]:
     for query in _later_of_same_work(run):
         for other in query:
             tries.append(other)
-            if _settles_its_work(other):
+            if settles_its_work(other):
                 break
     return sorted(set(tries), key=lambda other: -other.id)
 
@@ -165,6 +165,6 @@ def done_by(run: Run, tries: Sequence[Run]) -> Run | None:
         return None
     for other in tries:
         completes_a_part = run.is_partial and other.retry_of is not None and other.state == State.SUCCEEDED
-        if _settles_its_work(other) or completes_a_part:
+        if settles_its_work(other) or completes_a_part:
             return other
     return None

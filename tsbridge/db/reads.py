@@ -1,5 +1,7 @@
 """The plain look-ups that many parts need."""
 
+from collections.abc import Iterator
+
 from tsbridge.db import tuned
 from tsbridge.db.alert_models import JobStats
 from tsbridge.db.models import Queue, Run
@@ -10,11 +12,16 @@ def run_with_id(number: int | None) -> Run | None:
     return tuned.RUN_BY_ID.first(id=number)
 
 
+def retries_of(run: Run) -> Iterator[Run]:
+    """Its retry, then the retry of that, and so on."""
+    while run.retried_as and (retry := run_with_id(run.retried_as)):
+        yield retry
+        run = retry
+
+
 def latest_retry(run: Run) -> Run:
     """The run that stands for it now: itself, unless it has been retried."""
-    while run.retried_as and (later := run_with_id(run.retried_as)):
-        run = later
-    return run
+    return [run, *retries_of(run)][-1]
 
 
 def find_stats(host: str, subject: str) -> JobStats | None:

@@ -14,7 +14,7 @@ from tsbridge.db.alert_models import Alert, JobStats
 from tsbridge.db.dialects import Sqlite
 from tsbridge.db.fields import db
 from tsbridge.db.models import Act, Attempt, Batch, Hold, Host, Job, LongList, Run
-from tsbridge.db.reads import run_with_id
+from tsbridge.db.reads import retries_of, run_with_id
 from tsbridge.db.statements import change, tuples
 from tsbridge.db.tuned import IS_OPEN
 from tsbridge.home import Home
@@ -85,7 +85,8 @@ class _Pruner:
     def _runs_to_spare(self) -> list[int]:
         """The open failures, each job's latest run and latest failure, and what is running; with all that they need."""
         ids = [run.id for run in (*self._unfinished, *self._open)]
-        ids += [retry for run in self._open for retry in _retries_of(run)]
+        # The retries of an open failure were cancelled. One of them stands for it in its batch.
+        ids += [retry.id for run in self._open for retry in retries_of(run)]
         for stats in JobStats.select(JobStats.last, JobStats.last_failure).where(JobStats.host == self._host):
             if stats.last:
                 ids.append(stats.last.run)
@@ -199,13 +200,6 @@ class _Pruner:
         """A due time that no tick has dealt with is yet to be judged by them."""
         earliest_due = Job.select(fn.MIN(Job.next_due)).where(Job.host == self._host).scalar()
         Hold.delete().where(Hold.until < min(before, earliest_due or before), Hold.host == self._host).execute()
-
-
-def _retries_of(run: Run) -> Iterator[int]:
-    """Those of an open failure were cancelled. One of them stands for it in its batch."""
-    while run.retried_as and (retry := run_with_id(run.retried_as)):
-        yield retry.id
-        run = retry
 
 
 def _with_resumed(ids: list[int]) -> Iterator[int]:

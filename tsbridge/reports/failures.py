@@ -10,6 +10,7 @@ from tsbridge.db.holds import Holds
 from tsbridge.db.models import Run
 from tsbridge.db.reads import latest_retry
 from tsbridge.db.statements import tuples
+from tsbridge.jobs import work
 from tsbridge.states import State
 from tsbridge.text import local
 
@@ -91,7 +92,7 @@ def _described(run: Run) -> OpenFailure:
         ended_at=local(run.ended_at),
         due_at=local(run.due_at) if is_for_due_time else None,
         file=run.file,
-        params={name: value for name, value in (run.params or {}).items() if run.definition.params.get(name) != value},
+        params=work.chosen_params(run.params or {}, run.definition.params),
         variables=[] if run.file else sorted(run.variables or ()),
         key=run.key,
         command=None if run.job else run.definition.command_line,

@@ -99,7 +99,7 @@ def redefine(host: str, job: str, definition: Definition, now: float) -> None:
 
 def _redefine(run: Run, definition: Definition, now: float) -> None:
     old = run.definition
-    chosen = {name: value for name, value in (run.params or {}).items() if value != old.params.get(name)}
+    chosen = work.chosen_params(run.params or {}, old.params)
     expires_at = None
     if definition.deadline and run.origin != Origin.BACKFILL:
         expires_at = _start_of(run) + definition.deadline

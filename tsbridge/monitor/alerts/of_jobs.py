@@ -32,7 +32,7 @@ def ended(ledger: Ledger, run: Run, stats: JobStats, closed: list[Run]) -> None:
     elif closed:
         _make_good(ledger, stats, run, closed, is_quiet=unfolded is not None)
 
-    if run.state == State.SUCCEEDED and not run.is_partial:
+    if failures.settles_its_work(run):
         stats.last_success = run.ended_at
         durations.learn(stats, run)
     elif run.state == State.SKIPPED and run.started_at is not None:
