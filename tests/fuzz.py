@@ -128,7 +128,7 @@ PARSERS = {
     "window": (job_key("window", cron="@daily"), ["22:00-06:00", "09:30-17:00"]),
     "rate": (lambda source: parse_queue({"rate": source}), ["14/s", "100/m", "5000/h"]),
     "lock": (job_key("lock"), ["backup-disk"]),
-    "on_file": (job_key("on_file"), ["/srv/inbox/*.csv", "~/in/[a-c]?.txt"]),
+    "on_file": (job_key("on_file"), ["/srv/inbox/*.csv", "~/in/[a-c]?.txt", "in/**/[[:digit:]]*.{csv,tsv}"]),
     "stale_after": (job_key("stale_after"), ["36h"]),
     "list of items": (from_file(read_items), ["a b\r\n\nc\n"]),
     "after": (read_after, ["a\nb a\nc a\nd b c"]),

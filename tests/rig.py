@@ -10,6 +10,7 @@ import io
 import itertools
 import json
 import os
+import sqlite3
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
@@ -311,6 +312,19 @@ class Rig:
         for run in list(self.work):
             self._take(run, None, KILLED).ticket.close()
         self.enqueued = []
+
+    def back_up(self):
+        """Copy the database, for `restore`."""
+        self._copy(f"{self.home.path}/tsbridge.db", self.dir / "copy.db")
+
+    def restore(self):
+        self._copy(self.dir / "copy.db", f"{self.home.path}/tsbridge.db")
+        driver.forget_cache()
+
+    def _copy(self, source, target):
+        connection.close()
+        with contextlib.closing(sqlite3.connect(source)) as old, contextlib.closing(sqlite3.connect(target)) as new:
+            old.backup(new)
 
     def drain(self):
         """Have every command succeed, until none is left."""

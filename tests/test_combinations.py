@@ -4,14 +4,15 @@ import sys
 
 import hypothesis
 import pytest
-from combinations import forecasts
+from combinations import forecasts, nights
 from combinations.files import night_files, plain_files, rich_files
 from combinations.machine import Machine
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis.stateful import run_state_machine_as_test
 from rig import use_small_sizes
 
-from tsbridge.db import failures, remedies
+from tsbridge.db import failures, files, remedies
+from tsbridge.db.freshness import Need
 from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.queues import QueueDefinition
 from tsbridge.scheduler import due, transitions
@@ -44,6 +45,26 @@ def test_no_promise_is_broken(kind_of_file):
 def test_no_promise_is_broken_when_a_few_runs_are_a_pile(monkeypatch, size):
     use_small_sizes(monkeypatch, size)
     play(rich_files, QUICK[rich_files] // 2, SEED + size)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_no_report_starts_on_old_work_and_no_file_runs_twice(seed):
+    nights.play(seed)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "fault", "check"),
+    [
+        (Need, "_lack_of_files", lambda *_: None, "started without"),
+        (Need, "_latest_due_time", lambda *_: 0, "an old export"),
+        (files, "remember", lambda *_: None, "run twice"),
+    ],
+)
+def test_the_nights_find_a_fault_that_is_put_in(monkeypatch, owner, name, fault, check):
+    monkeypatch.setattr(owner, name, fault)
+    with pytest.raises(AssertionError, match=check):
+        for seed in range(100):
+            nights.play(seed)
 
 
 @settings(max_examples=10, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
@@ -145,8 +166,10 @@ if __name__ == "__main__":
     play(rich_files, stories * 3 // 10, seed)
     play(night_files, stories * 2 // 10, seed)
     play(plain_files, stories // 10, seed)
+    for night in range(stories):
+        nights.play(seed * stories + night)
     for size in SMALL_SIZES:
         use_small_sizes(pytest.MonkeyPatch(), size)
         play(rich_files, stories // 10, seed + size)
         play(night_files, stories // 10, seed + size)
-    print(f"No promise was broken in {stories} stories.")
+    print(f"No promise was broken in {stories} stories and as many nights.")

@@ -470,6 +470,23 @@ def test_what_waits_in_the_third_release_runs_once_after_the_upgrade(make_site, 
     assert Counter(site.lines("ledger")) == {"first": 1, "locked": 3, "follower": 1}
 
 
+def test_a_file_that_had_its_run_in_the_third_release_has_none_after_a_mount(make_site, url, third):
+    site = make_site(db=url)
+    (inbox := site.dir / "inbox").mkdir()
+    (inbox / "a.csv").touch()
+    third.cli(site, "init")
+    third.cli(site, "add", "load", "--on-file", f"{inbox}/*", "--settle", "0s", "--", "true")
+    third.cli(site, "tick")
+    third.cli(site, "wait")
+    inbox.rename(site.dir / "away")
+    inbox.mkdir()
+    site.cli("init")
+    site.tick()
+    (site.dir / "away").rename(inbox)
+    site.tick()
+    assert [run.state for run in site.runs()] == ["succeeded"]
+
+
 # This runs under 0.3.0. It leaves failures of each kind: some that `status` reports, and some that it does not.
 THIRD_FAILURES = """
 import json, os, tsbridge

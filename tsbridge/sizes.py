@@ -8,6 +8,7 @@ IDS_AT_ONCE = 2000  # in one query
 NAMES_AT_ONCE = 500  # in one query
 ROWS_AT_ONCE = 1000  # that are inserted together, or read as one page of the history
 TRIES_AT_ONCE = 20  # of the same work, that are read as one page
+FIRST_ROWS = 4  # of a search that its first rows nearly always decide
 UPDATES_AT_ONCE = 100  # that are joined into one statement
 
 # Transactions, for which the database's other writers must wait

@@ -24,7 +24,7 @@ class RigWithFiles(Rig):
         super()._take_ticket(worker)
         for _, work in self.events[known:]:
             path = work.command.variables.get("TSBRIDGE_FILE")
-            work.version = path and Path(path).read_text()
+            work.version = path and Path(path).exists() and Path(path).read_text()
             file, work.command.file = work.command.file, None
             if file and _has_changed(*file, work.command.file_may_be_gone):
                 self._end(work.run, 0, FILE_CHANGED)

@@ -44,6 +44,7 @@ def each_success_makes_one_run_of_the_job_that_follows_it(ledger):
         if keys.get("after") and keys.get("enabled", True) and not keys.keys() & {"cron", "every"}:
             whole = [run for run in ledger.just_finished() if not run.parent]
             causes = [run.id for run in whole if (run.job, run.state) == (keys["after"], "succeeded")]
+            causes = [cause for cause in causes if not ledger.works.may_leave_out_steps(ledger.runs[cause])]
             made = [run for run in ledger.just_made() if run.job == job and not run.parent and run.caused_by in causes]
             assert sorted(run.caused_by for run in made) == sorted(causes)
             assert all(run.due_at == ledger.runs[run.caused_by].due_at for run in made)

@@ -113,7 +113,7 @@ class Works:
         )
 
     def _counts_as_failure(self, run):
-        if run.state not in FAILURES or self._may_leave_out_steps(run) or self._is_caught_up_on(run):
+        if run.state not in FAILURES or self.may_leave_out_steps(run) or self._is_caught_up_on(run):
             return False
         return run.job in self.ledger.jobs if run.job else self.ledger.keys_of_whole(run).get("alert") != "never"
 
@@ -129,7 +129,7 @@ class Works:
             return False
         return ledger.jobs[run.job].get("catch_up") != "none" and "no tick ran" in run.reason
 
-    def _may_leave_out_steps(self, run):
+    def may_leave_out_steps(self, run):
         for request in self.ledger.requests_behind(run):
             if request.kind == "retry":  # which begins afresh
                 return False
@@ -146,7 +146,7 @@ class Works:
         has_succeeded = own[-1].succeeded if own else run.state == "succeeded"
         same = [each for each in self.undone if each.has_same_work(attempt)]
         if has_succeeded:
-            attempt.has_succeeded = not self._may_leave_out_steps(run)
+            attempt.has_succeeded = not self.may_leave_out_steps(run)
             self._close(same)
 
     def _close(self, failures):

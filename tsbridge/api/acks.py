@@ -16,6 +16,7 @@ from tsbridge.db.reads import find_stats
 from tsbridge.db.selection import with_ids
 from tsbridge.errors import InvalidInput
 from tsbridge.monitor.alerts import of_jobs, of_one_offs
+from tsbridge.scheduler import transitions
 from tsbridge.states import FAILURES
 
 
@@ -56,16 +57,18 @@ def acknowledge(ids: Sequence[int], actor: Actor, now: float) -> list[int]:
             if closed := [run.id for run in runs]:
                 failures.acknowledge(closed, actor.signature)
                 actor.record_runs(now, "ack", closed)
-                _end_reminders(runs, now)
+                _follow_acks(runs, now)
                 acknowledged += closed
     return acknowledged
 
 
-def _end_reminders(closed: list[Run], now: float) -> None:
+def _follow_acks(closed: list[Run], now: float) -> None:
+    """End the reminders, and the waits of the runs that come after their jobs."""
     by_job: dict[tuple[str, str | None], list[Run]] = {}
     for run in closed:
         by_job.setdefault((run.host, run.job), []).append(run)
     for (host, job), runs in by_job.items():
+        transitions.unblock_dependants(host, [job] if job else [])
         if job is None:
             for each in list(JobStats.select().where(JobStats.subject.startswith(ONE_OFFS), JobStats.host == host)):
                 of_one_offs.begin_afresh_if_settled(each, now)

@@ -172,11 +172,11 @@ class Definitions(Base):
     def _look(self, document: Document, prune: bool) -> Review:
         if not hosts.is_made(self.home):
             me = first_name()
-            planned = plan_for_new_home(me, document)
+            planned = plan_for_new_home(me, document, self.home.now())
             warnings = review.warnings_with(document.queues, me, document, self.home.now())
             return Review(planned.problems + warnings, [review.describe(each, me) for each in planned.changes])
         with self._opened() as (home, host):
-            planned = plan(host.name, document, prune)
+            planned = plan(host.name, document, home.now(), prune)
             problems = twins.problems(host.name, document, prune) + planned.problems
             return _reviewed(home, host, document, planned.changes, problems)
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 from tsbridge.api import one_offs
 from tsbridge.chains.progress import ChainPlan
-from tsbridge.db import failures, remedies, tuned
+from tsbridge.db import awaited, failures, files, remedies, tuned
 from tsbridge.db.acts import Actor
 from tsbridge.db.models import Host, Job, Run
-from tsbridge.db.reads import latest_retry
+from tsbridge.db.reads import latest_retry, tries_up_to
 from tsbridge.db.selection import with_ids
 from tsbridge.db.statements import change, insert
 from tsbridge.errors import InvalidInput, NotFound
@@ -56,9 +56,10 @@ class Repeats:
         self._request = request
         self._are_named = are_named
         self._actor = Actor(request.reason)
+        self._circles = awaited.Circles()
         self._keys_of_dry_run: set[str] = set()  # that its runs would have taken
         self._files: dict[str | None, os.stat_result | None] = {}  # as they are now; None for one that has gone
-        self._taken: dict[Job, list[Run]] = defaultdict(list)  # the new runs for those files
+        self._taken: dict[Job, list[files.Seen]] = defaultdict(list)  # the versions that have new runs
 
     def look_at_files(self, ids: Sequence[int], here: Host) -> None:
         """Before the transaction, since a dead mount would hang it. Another host's files cannot be seen."""
@@ -105,6 +106,8 @@ class Repeats:
             return Answer(run.id, holder.id, KEY_TAKEN)
         if run.key_hash in self._keys_of_dry_run:
             return Answer(run.id, run.id, KEY_TAKEN)
+        if run.origin == Origin.ONE_OFF and run.definition.after:
+            self._circles.refuse(run, [*tries_up_to(run), *tries])
         repeated, plan = self._resumption(run, tries, job) if request.resumes else (run, None)
         has_lost_its_file = job.definition.on_file and run.file in self._files and self._files[run.file] is None
         if has_lost_its_file and plan is None and not request.force:
@@ -156,16 +159,14 @@ class Repeats:
         status = self._files.get(run.file)
         if status is None or not job.definition.on_file:
             return
-        self._taken[job].append(new)
+        self._taken[job].append(files.Seen(os.fsencode(run.file or ""), records.stamp_of(status), status.st_ctime_ns))
         settled_at = min(status.st_ctime, now) + job.definition.settle
         if new.file_stamp != run.file_stamp and settled_at > now and not self._request.force:
             transitions.put_off(new, settled_at)
 
     def _record(self, made: list[Answer], now: float) -> None:
-        from tsbridge.scheduler import arrivals
-
         while self._taken:
-            arrivals.note_taken(*self._taken.popitem())
+            files.note_taken(*self._taken.popitem())
         request = self._request
         details = [f"as run {made[0].run}"] if len(made) == 1 else []
         asked: dict[str, object] = {"start": list(request.start) or None, "mark": request.marks or None}
@@ -209,4 +210,5 @@ def _like_run_of_job(run: Run, job: Job, plan: ChainPlan | None, now: float) -> 
     new.due_at = run.due_at
     new.is_ad_hoc = run.is_ad_hoc
     new.caused_by = run.caused_by
+    new.file_absent_at = run.file_absent_at
     return new

@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING
 
 from tsbridge.api.base import Base, Path, When, before_any_fork
 from tsbridge.db import lookup
+from tsbridge.db.freshness import Need, due_run, jobs_of
 from tsbridge.db.holds import Holds
+from tsbridge.db.models import Job
 from tsbridge.errors import InvalidInput
 from tsbridge.home import account
 from tsbridge.jobs import schedules, timing, triggers, values
 from tsbridge.jobs.definitions import Definition
-from tsbridge.text import moment, read_text, zone
+from tsbridge.text import moment, read_text, span, zone
 
 # The crontab's modules are imported when they are used: with the jobs file's, they take 20 ms to load.
 if TYPE_CHECKING:
@@ -30,6 +32,7 @@ class NextTimes:
     times: list[datetime]  # in the schedule's zone
     jitter: float  # the seconds by which the job starts after each
     warnings: list[str]
+    rests_on: list[str]  # for each job that it comes after: what the first of the times needs of it, in words
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class Schedules(Base):
             values.integer(0, MOST_TIMES)(count)
         now = self.home.now()
         scheduled_at = jitter = 0.0
+        job = None
         if set(values.string(what)) & set("@* \t"):
             definition = Definition.load({"cron": timing.check_cron(what)})
         else:
@@ -61,7 +65,13 @@ class Schedules(Base):
         place = zone(definition.tz)
         due = triggers.of(definition, scheduled_at).due_times(moment(after or "now", now, zone=place))
         times = [datetime.fromtimestamp(time, place) for time in islice(due, count)]
-        return NextTimes(schedules.describe(definition), times, jitter, schedules.warnings(definition, now))
+        rests_on = self._rests_on(job, times[0]) if job and times and definition.after else []
+        return NextTimes(schedules.describe(definition), times, jitter, schedules.warnings(definition, now), rests_on)
+
+    def _rests_on(self, job: Job, due: datetime) -> list[str]:
+        with self._opened():
+            run = due_run(job, due.timestamp())
+            return [_in_words(Need(run, name, jobs_of(job.host)), due) for name in job.definition.after]
 
     @before_any_fork()
     def convert_crontab(self, file: Path | None = None, *, system: bool = False) -> JobsFileText:
@@ -109,6 +119,23 @@ class Schedules(Base):
         paused = {job for job in jobs if holds.job_pause(job, home.now())}
         exporter = exporting.Exporter(defined.channels, paused, account().pw_name, installed.installed(), home.now())
         return exporter.export(jobs)
+
+
+def _in_words(need: Need, due: datetime) -> str:
+    def on_the_clock(time: float) -> str:
+        return datetime.fromtimestamp(time, due.tzinfo).isoformat()
+
+    name = need.job.name
+    if need.due_time is None:
+        words = f"a success of {name} after {on_the_clock(need.previous_due_time)}"
+        return (
+            f"{words}, and all the files that have come by then" if need.with_leaders[-1].definition.on_file else words
+        )
+    if not triggers.of(need.job.definition).has_times:
+        return f"the run of {name} at the latest boot"
+    ahead = due.timestamp() - need.due_time
+    when = f"{span(ahead)} earlier" if ahead else "with it"
+    return f"the run of {name} that is due {when}, at {on_the_clock(need.due_time)}"
 
 
 def _read(file: Path, system: bool) -> str:

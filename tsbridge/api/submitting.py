@@ -15,7 +15,7 @@ from peewee import chunked
 from tsbridge import forks, sizes
 from tsbridge.api import one_offs
 from tsbridge.api.base import Base, Command, When, as_here
-from tsbridge.db import batches, locks, lookup
+from tsbridge.db import awaited, batches, locks, lookup
 from tsbridge.db.models import Host, LongList, Run
 from tsbridge.errors import InvalidInput, NotFound, Unavailable
 from tsbridge.jobs import values
@@ -55,6 +55,7 @@ class Submitting(Base):
             run = _one_off(host, definition, at, batch, home.now())
             one_offs.give_key(run, key)
             with nullcontext() if key is None and batch is None else locks.one_host(run.host):
+                awaited.join(run)
                 (number,) = one_offs.store([run], home.now())
         if on_existing and number != run.id:
             on_existing(number)
@@ -84,6 +85,7 @@ class Submitting(Base):
         if len(entries) > sizes.RUNS_IN_BULK:
             return self._store_in_parts(like, entries, progress or (lambda count: None))
         with self._changing() as (home, _), locks.one_host(like.host):
+            awaited.join(like)
             if entries:
                 like.batch = batch or batches.new_batch(like.host, home.now())
             elif batch:
@@ -92,6 +94,7 @@ class Submitting(Base):
 
     def _store_in_parts(self, like: Run, entries: Sequence[Entry], progress: Callable[[int], object]) -> list[int]:
         with self._opened() as (home, _), locks.one_host(like.host):
+            awaited.join(like)
             like.batch = like.batch or batches.new_batch(like.host, home.now())
             first = batches.reserve(like.host, like.batch, len(entries), home.now())
             positions = {"first_position": first, "last_position": first + len(entries) - 1}

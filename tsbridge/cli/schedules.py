@@ -45,6 +45,8 @@ def next_(
         print_json(upcoming)
         return
     say(upcoming.schedule + (f"; it starts {span(upcoming.jitter)} after each time" if upcoming.jitter else ""))
+    for words in upcoming.rests_on:
+        say(f"The first will rest on {words}.")
     for warning in upcoming.warnings:
         say(f"warning: {warning}")
     for time in upcoming.times:

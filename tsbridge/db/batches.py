@@ -50,7 +50,7 @@ def new_batch(host: str, now: float) -> str:
 
 def begin(host: str, name: str, now: float) -> bool:
     """Make an empty batch, and return whether it is new."""
-    insert = Batch.insert(host=host, name=name, size=0, touched_at=now).on_conflict_ignore()
+    insert = Batch.insert(host=host, name=name, size=0, is_awaited=False, touched_at=now).on_conflict_ignore()
     return bool(insert.as_rowcount().execute())
 
 

@@ -145,7 +145,7 @@ def _later_of_same_work(run: Run) -> Iterator[Iterator[Run]]:
     if run.work is not None:
         yield _newest_first(run, Run.work == run.work)
     if run.job and not run.is_ad_hoc:
-        yield _newest_first(run, Run.is_ad_hoc == False, Run.due_at == run.due_at, Run.step.is_null())  # noqa: E712
+        yield _newest_first(run, ~Run.is_ad_hoc, Run.due_at == run.due_at, Run.step.is_null())
 
 
 def _newest_first(run: Run, *which: Expression) -> Iterator[Run]:

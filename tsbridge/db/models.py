@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from peewee import BigIntegerField, BlobField, BooleanField, CharField, DoubleField, IntegerField
+from peewee import SQL, BigIntegerField, BlobField, BooleanField, CharField, DoubleField, IntegerField
 
 from tsbridge.chains.progress import ChainPlan, ItemList, Seen, StepCause
 from tsbridge.db.fields import (
@@ -65,6 +65,7 @@ class Job(Row):
     watches = BooleanField(default=False, index=True)  # it is enabled, and has `on_file`
     trouble = json_column(str)  # why its files could not be looked at
     mounts = json_column(list[str])  # on the way to its files, since unmounted they would look empty
+    looked_at = DoubleField(null=True)  # all the files that were there at this time are known
     files_digest = CharField(64, null=True)  # of a listing that left nothing to do; random once its rows change
 
 
@@ -74,7 +75,18 @@ class SeenFile(Row):
     job = BigIntegerField()
     path = BlobField()
     stamp = CharField(60)  # its size and its modification time
+    change_time = BigIntegerField(null=True)  # its ctime, in nanoseconds
     settling_since = DoubleField(null=True)  # when a tick first saw that stamp; None once it has had its run
+    absent_at = DoubleField(null=True)  # the latest look that did not find it, so it came after this time
+
+
+class GoneFile(Row):
+    """A version of a file that had its run, and is no longer there. It may come back, as with a mount."""
+
+    job = BigIntegerField()
+    digest = CharField(32, index=True)  # of its path and its stamp
+    change_time = BigIntegerField(null=True)
+    gone_at = DoubleField(index=True)
 
 
 @dataclass(frozen=True)
@@ -99,6 +111,8 @@ class Run(Row):
     is_ad_hoc = BooleanField(default=False)  # its due time is when a person asked or a file came, and no schedule's
     caused_by = BigIntegerField(null=True)  # the run whose success made it
     file_stamp = CharField(60, null=True)  # what its file must still have when it starts
+    file_absent_at = DoubleField(null=True)  # its file, or that of the run which made it, came after this time
+    file_changed = BooleanField(null=True)  # while one of its commands ran
     times = BigIntegerField(default=1)  # how many due times a missed or skipped row stands for
     batch = CharField(64, null=True)
     position = BigIntegerField(null=True)  # in its batch, from 1
@@ -187,7 +201,8 @@ class Run(Row):
         return self.plan is not None and self.plan.is_partial
 
     @property
-    def ignores_window(self) -> bool:
+    def is_unconditional(self) -> bool:
+        """It waits for no window, and not for the jobs that it comes after."""
         return self.is_forced or (self.plan is not None and self.plan.only_cleans_up)
 
     @property
@@ -235,6 +250,7 @@ class Batch(Row):
     pruned_undone = BigIntegerField(default=0)  # how many of its runs were pruned though their work was not done
     last_pruned = BigIntegerField(null=True)  # the id of one of those
     unmade = BigIntegerField(default=0)  # the positions of a `for_each` whose runs are yet to be made
+    is_awaited = BooleanField(default=True)  # a one-off may have named it in `after`
     touched_at = DoubleField(index=True)  # when runs last joined it
 
 
@@ -316,7 +332,7 @@ Run.add_index(Run.job, Run.waits, Run.id)
 Run.add_index(Run.job, Run.id)
 Run.add_index(Run.parent, Run.position)
 Run.add_index(Run.job, Run.due_at)
-Run.add_index(Run.is_ad_hoc, Run.job, Run.due_at, where=Run.job.is_null(False))
+Run.add_index(Run.job, Run.ended_at, where=Run.job.is_null(False) & (Run.ended_at > SQL("0")))
 Run.add_index(Run.origin, Run.waits, Run.host, Run.job, Run.id)
 LIST_ORDER = (Run.wait_group, Run.wait_place, Run.id)
 Run.add_index(

@@ -19,6 +19,14 @@ def retries_of(run: Run) -> Iterator[Run]:
         run = retry
 
 
+def tries_up_to(run: Run) -> Iterator[Run]:
+    """The run itself, then the run that it is the retry of, and so on."""
+    earlier: Run | None = run
+    while earlier:
+        yield earlier
+        earlier = run_with_id(earlier.retry_of) if earlier.retry_of else None
+
+
 def latest_retry(run: Run) -> Run:
     """The run that stands for it now: itself, unless it has been retried."""
     return [run, *retries_of(run)][-1]

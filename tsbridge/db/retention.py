@@ -9,11 +9,11 @@ from typing import Any
 from peewee import Case, chunked, fn
 
 from tsbridge import sizes
-from tsbridge.db import batches, failures, leftovers, locks
+from tsbridge.db import awaited, batches, failures, files, leftovers, locks
 from tsbridge.db.alert_models import Alert, JobStats
 from tsbridge.db.dialects import Sqlite
 from tsbridge.db.fields import db
-from tsbridge.db.models import Act, Attempt, Batch, Hold, Host, Job, LongList, Run
+from tsbridge.db.models import Act, Attempt, Batch, GoneFile, Hold, Host, Job, LongList, Run
 from tsbridge.db.reads import retries_of, run_with_id
 from tsbridge.db.statements import change, tuples
 from tsbridge.db.tuned import IS_OPEN
@@ -54,6 +54,7 @@ class _Pruner:
         self._oldest_kept_success = cache(self._find_oldest_kept_success)
         self._unfinished = list(Run.select(Run.id, Run.state, Run.plan).where(*self._has_work_under_way()))
         self._open = list(Run.select(Run.id, Run.plan, Run.retried_as).where(IS_OPEN, Run.host == self._host))
+        self._awaited_runs, self._awaited_batches = awaited.by_one_offs()
         self._spared = set(_with_steps(self._runs_to_spare()))
         self.logs = 0
         self.runs = 0
@@ -72,6 +73,7 @@ class _Pruner:
         self._forget_batches(now - EMPTY_BATCH_KEPT_FOR)
         self._forget_holds(now - HOLDS_KEPT_FOR)
         self._forget_acts(now - ACTS_KEPT_FOR)
+        self._forget_files(now - files.REMEMBERED_FOR)
         leftovers.clear_logs(self._home.path, logs_before, now)
         in_use = {run.plan.scratch for run in (*self._unfinished, *self._open) if run.plan and run.plan.scratch}
         leftovers.clear_scratch(self._home.path, logs_before, in_use)
@@ -83,8 +85,11 @@ class _Pruner:
         return Run.state << UNFINISHED, has_begun, Run.host == self._host
 
     def _runs_to_spare(self) -> list[int]:
-        """The open failures, each job's latest run and latest failure, and what is running; with all that they need."""
+        """The open failures, each job's latest run and latest failure, what is running, and what is waited for."""
         ids = [run.id for run in (*self._unfinished, *self._open)]
+        # A step that is awaited would go with its chain.
+        needed = {*self._awaited_runs, *awaited.by_jobs(self._host)}
+        ids += [top for part in chunked(needed, sizes.PRUNED_AT_ONCE) for top, _ in _outermost(set(part)).values()]
         # The retries of an open failure were cancelled. One of them stands for it in its batch.
         ids += [retry.id for run in self._open for retry in retries_of(run)]
         for stats in JobStats.select(JobStats.last, JobStats.last_failure).where(JobStats.host == self._host):
@@ -187,13 +192,21 @@ class _Pruner:
             Act.delete().where(Act.id << [number for _, number in page]).execute()
             self.has_changed = True
 
+    def _forget_files(self, before: float) -> None:
+        old = GoneFile.select(GoneFile.gone_at, GoneFile.id).where(GoneFile.gone_at < before)
+        for page in self._pages(old, GoneFile.gone_at, GoneFile.id):
+            GoneFile.delete().where(GoneFile.id << [number for _, number in page]).execute()
+            self.has_changed = True
+
     def _forget_batches(self, before: float) -> None:
         runs = Run.select(Run.id).where(Run.batch == Batch.name, Run.host == Batch.host)
         lists = LongList.select(LongList.id).where(LongList.batch == Batch.name, LongList.host == Batch.host)
         is_empty = (Batch.touched_at < before) & ~fn.EXISTS(runs) & ~fn.EXISTS(lists)
         # They are looked for first, since a DELETE would keep other writers out while it searches.
-        found = tuples(Batch.select(Batch.id).where(is_empty, Batch.host == self._host))
-        for ids in chunked((number for (number,) in found), sizes.PRUNED_AT_ONCE):
+        found = tuples(Batch.select(Batch.id, Batch.name).where(is_empty, Batch.host == self._host))
+        for ids in chunked(
+            (number for number, name in found if name not in self._awaited_batches), sizes.PRUNED_AT_ONCE
+        ):
             Batch.delete().where(Batch.id << ids, Batch.touched_at < before).execute()
 
     def _forget_holds(self, before: float) -> None:

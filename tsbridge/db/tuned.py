@@ -16,12 +16,15 @@ from tsbridge.db.models import (
     Lock,
     Queue,
     Run,
+    SeenFile,
     Start,
     Version,
 )
 from tsbridge.db.statements import Statement, given, up_to_now
+from tsbridge.jobs import work
 from tsbridge.states import ACTIVE, UNFINISHED, Origin, SkippedBy, State, Waits
 
+IS_OPEN = Run.is_open == True  # noqa: E712
 _HERE = Run.host == given("host")
 # A further condition on the job could lead the database to the index of that job's whole history.
 _IS_ACTIVE = (Run.state << ACTIVE) & _HERE
@@ -109,18 +112,71 @@ WAITING_OF_JOB = Statement(
 
 # What a run with `after` waits for
 
-_IN_PERIOD = (Run.is_ad_hoc == given("is_ad_hoc")) & (Run.due_at > given("after")) & (Run.due_at <= given("up_to"))
+# The functions and the sums keep the database to the index that is meant.
+_OF_TRY = (*_BRIEF, Run.due_at, Run.is_ad_hoc, Run.ended_at, Run.skipped_by, Run.work, Run.is_open)
+_HAS_SUCCEEDED = fn.LOWER(Run.state) == State.SUCCEEDED.value
+_IS_USUAL = fn.COALESCE(Run.work, work.USUAL) == work.USUAL
+_IS_UNDONE = (fn.COALESCE(Run.ended_at, -1) < 0) | fn.COALESCE(Run.is_open, False)
+_CAME_BY = ((Run.due_at + 0 <= given("time")) | (Run.file_absent_at < given("time"))) & (Run.origin != Origin.BACKFILL)
 
 
-def _latest_in_period(condition: object) -> "ModelSelect[Run]":
-    found = Run.select(*_BRIEF, Run.due_at, Run.ended_at).where(_OF_JOB, _IN_PERIOD, condition)
-    return found.order_by(Run.due_at.desc(), Run.id.desc()).limit(1)
+def _by_due_time(*conditions: object) -> "ModelSelect[Run]":
+    found = Run.select(*_OF_TRY).where(_OF_JOB, Run.due_at.between(given("first"), given("last")), *conditions)
+    return found.order_by(Run.due_at.desc(), Run.id.desc()).limit(given("limit"))
 
 
-# The functions keep the database to the index of due times.
-LATEST_IN_PERIOD = Statement(Run, lambda: _latest_in_period(fn.COALESCE(Run.skipped_by, "") != SkippedBy.OVERLAP.value))
-LATEST_UNENDED_IN_PERIOD = Statement(Run, lambda: _latest_in_period(fn.COALESCE(Run.ended_at, -1) < 0))
-ANY_WAITING_OF_JOB = Statement(Run, lambda: Run.select(Run.id).where(_OF_JOB, Run.waits << list(Waits)).limit(1))
+def _successes_since(condition: object) -> "ModelSelect[Run]":
+    has_ended_since = (Run.ended_at > SQL("0")) & (Run.ended_at > given("since"))
+    return Run.select(*_OF_TRY).where(_OF_JOB, has_ended_since, _HAS_SUCCEEDED, condition).limit(given("limit"))
+
+
+def _any_try(*conditions: object) -> "ModelSelect[Run]":
+    return Run.select(*_OF_TRY).where(*conditions).limit(1)
+
+
+def _first_start() -> "ModelSelect[Run]":
+    start = fn.MIN(fn.COALESCE(Attempt.started_at, Run.started_at))
+    with_attempts = Run.select(start).join(Attempt, "LEFT OUTER JOIN", on=Attempt.run == Run.id)
+    return with_attempts.where(_OF_JOB, Run.due_at == given("due"), ~Run.is_ad_hoc)
+
+
+RUNS_BY_DUE_TIME = Statement(Run, _by_due_time)
+TRIES_BY_DUE_TIME = Statement(Run, lambda: _by_due_time(_HAS_SUCCEEDED | _IS_UNDONE))
+NEW_SUCCESSES = Statement(
+    Run, lambda: _successes_since(Run.is_ad_hoc | (Run.due_at + 0 > given("previous"))).order_by(Run.ended_at)
+)
+LATEST_SUCCESSES = Statement(Run, lambda: _successes_since(_IS_USUAL).order_by(Run.ended_at.desc()))
+FIRST_START = Statement(Run, _first_start)
+ACTIVE_AND_CAME_BY = Statement(Run, lambda: _any_try(_IS_ACTIVE, Run.job.concat("") == given("job"), _CAME_BY))
+WAITING_AND_CAME_BY = Statement(Run, lambda: _any_try(_OF_JOB, Run.waits << list(Waits), _CAME_BY))
+OPEN_FILE_OR_USUAL = Statement(
+    Run, lambda: _any_try(IS_OPEN, _OF_JOB, Run.file_stamp.is_null(False) | (_IS_USUAL & _CAME_BY))
+)
+SETTLING_AND_CAME_BY = Statement(
+    SeenFile,
+    lambda: (
+        SeenFile.select(SeenFile.id)
+        .where(
+            SeenFile.job == given("job"),
+            SeenFile.settling_since >= 0,
+            fn.COALESCE(SeenFile.absent_at, 0) < given("time"),
+        )
+        .limit(1)
+    ),
+)
+EARLIER_OF_FILE = Statement(
+    Run,
+    lambda: (
+        Run.select(Run.file_changed)
+        .where(Run.work == given("work"), _OF_JOB, Run.id < given("id"))
+        .where(
+            Run.started_at.is_null(False) | Run.acked_by.is_null(False),
+            fn.COALESCE(Run.skipped_by, "") != SkippedBy.FILE.value,
+        )
+        .order_by(Run.id.desc())
+        .limit(given("limit"))
+    ),
+)
 JOB = Statement(Job, lambda: Job.select().where(Job.name == given("name"), Job.host == given("host")))
 
 # Locks, kept slots and rates
@@ -245,7 +301,6 @@ STATS_TO_REVIEW = Statement(
         JobStats.host == given("host"),
     ),
 )
-IS_OPEN = Run.is_open == True  # noqa: E712
 _OPEN_HERE = IS_OPEN & _HERE
 OPEN_OF_JOBS_WORK = Statement(
     Run, lambda: Run.select().where(IS_OPEN, _OF_JOB, Run.work << (given("work"), given("other_work")))

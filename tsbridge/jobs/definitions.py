@@ -1,6 +1,5 @@
 """What a job, a step or a one-off is. A new key is one field of `Definition`."""
 
-import glob
 import json
 import re
 import shlex
@@ -9,7 +8,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from tsbridge.errors import NotFound
-from tsbridge.jobs import timing, values, windows
+from tsbridge.jobs import patterns, timing, values, windows
 from tsbridge.jobs.keys import On, Option, Takes, Written, key
 from tsbridge.jobs.values import Table, require
 from tsbridge.text import printable, seconds, unknown
@@ -127,10 +126,10 @@ class Definition(Written):
     )
     on_file: tuple[str, ...] = key(
         (),
-        values.one_or_list_of(values.words),
+        patterns.check,
         values.as_tuple,
         on=On.JOB,
-        option=Option("GLOB", "Run once for each such file, in place of --cron.", Takes.SEVERAL),
+        option=Option("GLOB", "Run once for each such file, in place of --cron. !GLOB excludes.", Takes.SEVERAL),
     )
     settle: float = key(
         60.0,
@@ -346,7 +345,7 @@ class Definition(Written):
             if path is not None:
                 changes[name] = values.absolute(path, folder)
         if any(not pattern.startswith("/") for pattern in self.on_file):
-            changes["on_file"] = [values.absolute(pattern, glob.escape(folder)) for pattern in self.on_file]
+            changes["on_file"] = [patterns.anchored(pattern, folder) for pattern in self.on_file]
         if self.is_chain:
             changes["steps"] = {name: step.anchored(folder).written for name, step in self.steps.items()}
         return self.with_keys(**changes)

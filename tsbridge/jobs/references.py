@@ -1,10 +1,12 @@
 """Checks what one host's definitions say of each other."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 
 from tsbridge.errors import InvalidInput
+from tsbridge.jobs import pairs
 from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.jobs_file import Document, Problem, needs
 from tsbridge.text import unknown
@@ -47,6 +49,17 @@ def examine(document: Document) -> list[Problem]:
         except InvalidInput as error:
             return [*problems, Problem(f"jobs.{name}: {error}", name)]
     return problems
+
+
+def swaps(jobs: Mapping[str, Definition], now: float) -> dict[tuple[str, str], str]:
+    """For each job and one that it comes after: the refusal, if a clock change reverses their order."""
+    found = {}
+    for name, job in jobs.items():
+        for other in job.after:
+            with suppress(InvalidInput):  # a zone has left the system, which the tick reports
+                if other in jobs and (cause := pairs.swap(name, job, other, jobs[other], now)):
+                    found[name, other] = cause
+    return found
 
 
 def _size(name: str, jobs: Mapping[str, Definition], path: tuple[str, ...], sizes: dict[str, _Size]) -> _Size:

@@ -224,10 +224,14 @@ class Trigger:
             back *= 8
         return due - DAY
 
-    def time_from(self, time: float) -> float:
-        """The first due time at or after this time, also if that is a holiday or outside the job's dates."""
-        times = chain.from_iterable(chain.from_iterable(kind.chunks(time - 1, self.zone) for kind in self.kinds))
-        return next((due for due in times if due >= time), LATEST_TIME)
+    def latest_time(self, time: float) -> float:
+        """The latest due time up to this time that is no holiday, also if it is outside the job's dates."""
+        due = self.time_before(time + 0.001)
+        for _ in range(MOST_HOLIDAYS_IN_A_ROW):
+            if not (day := self.holiday(due)):
+                break
+            due = self.time_before(timing.beginning(day.isoformat(), self.zone))
+        return due
 
     def holiday(self, time: float) -> date | None:
         """The day of this time, if it is in `not_on`."""

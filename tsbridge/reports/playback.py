@@ -11,6 +11,7 @@ from functools import cache, partial
 from itertools import count, islice
 
 from tsbridge import sizes
+from tsbridge.db.freshness import Lack
 from tsbridge.db.models import Run
 from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.queues import QueueDefinition
@@ -120,9 +121,9 @@ class _Playback:
         self.queue_definitions = host.view.queue_definitions
         self._host = host
         self._job = cache(host.view.job)
-        self._stored_for_period = cache(host.view.stored_for_period)
+        self._need_of = cache(host.view.need_of)
+        self._stored_lack = cache(host.view.lack_of)
         self._latest_try = cache(host.view.latest_try)
-        self._period_of = cache(host.view.period_of)
         self._played: dict[str | None, list[Run]] = defaultdict(list)  # by job
         self._one_offs: dict[str, list[Work]] = defaultdict(list)  # by id, and by batch
         self._starts = defaultdict(list, host.starts)
@@ -156,11 +157,19 @@ class _Playback:
     def is_cleaning_up(self, run: Run) -> bool:
         return run.definition.cleans_up is not None
 
-    def runs_for_period(self, run: Run, job: str) -> list[Run]:
-        begins, ends = self._period_of(run)
-        stored = {other.id: other for other in self._stored_for_period(run, job)}
-        played = (other for other in self._played[job] if other.id in stored or begins < other.due_at <= ends)
-        return list((stored | {other.id: other for other in played}).values())
+    def lack_of(self, run: Run, job: str) -> Lack | None:
+        """What has been played decides, and else what is stored."""
+        need = self._need_of(run, job)
+        since = need.previous_due_time + 1 if need.due_time is None else need.due_time
+        played = [other for other in self._played[job] if other.due_at >= since]
+        if unfinished := [other for other in played if other.ended_at is None and other.due_at <= run.due_at]:
+            return Lack(job, "", unfinished[0])
+        if any(other.state == State.SUCCEEDED for other in played):
+            return None
+        return self._stored_lack(run, job)
+
+    def changed_its_file(self, run: Run, times: int) -> bool:
+        return False
 
     def latest_try(self, work: str) -> Run | None:
         return self._latest_try(work)
@@ -513,7 +522,8 @@ class _Playback:
         run.ended_at = self.now
         for follower in self._host.followers(run, self.now) if work.fate == Fate.RUNS else ():
             self._arrive(follower)
-        lists = [*self._blocked.pop(wait_lists.success_of(run.job or ""), {}).values()]
+        lists = [*self._blocked.pop(wait_lists.news_of(run.job or ""), {}).values()]
+        lists += self._blocked.pop(wait_lists.due_times_of(run.job or ""), {}).values()
         lists += [self._blocked[wait_lists.END].pop(name, []) for name in (str(run.id), run.batch or "")]
         for blocked in lists:
             for waiting in blocked:

@@ -64,7 +64,10 @@ class Execution:
             if self._command.file and _has_changed(*self._command.file, self._command.file_may_be_gone):
                 result.cause = tickets.FILE_CHANGED
             else:
+                before = _stamp(self._command.watched_file)
                 self._run_guard_and_command(env, output)
+                if before and _stamp(self._command.watched_file) not in (before, None):
+                    result.file_changed = True
         except CannotStart as error:
             result.code = error.code
             result.cause = tickets.CANNOT_START
@@ -284,6 +287,13 @@ class Execution:
             os.unlink(self._outputs_file)
         except OSError as error:  # the step has put something else there, which retention will clear away
             print(error, file=sys.stderr)
+
+
+def _stamp(path: str | None) -> str | None:
+    try:
+        return records.stamp_of(os.stat(path)) if path else None
+    except OSError:
+        return None
 
 
 def _has_changed(path: str, stamp: str, may_be_gone: bool) -> bool:

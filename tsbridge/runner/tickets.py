@@ -53,6 +53,7 @@ class Command(Record):
     secrets: list[str] = []  # noqa: RUF012 - these are masked along with the values of the `env_file`
     file: tuple[str, str] | None = None  # the path and the stamp of a file that must not have changed
     file_may_be_gone: bool = False  # an earlier try may have moved it
+    watched_file: str | None = None  # the result says whether this changed while the command ran
     list_file: str | None = None  # its standard output is the list of a `for_each`, which goes here
     ok_codes: tuple[int, ...] = ()  # besides 0; only after a success does an output count without its newline
 
@@ -99,6 +100,7 @@ class Result(Record):
     output: bytes = b""  # all of it, or its ends
     has_log: bool = False
     outputs: dict[str, str] | None = None  # a step's whole and valid lines, however it ended
+    file_changed: bool = False
     items: int | None = None  # how many its list has
     secrets: list[str] | None = None  # those of the command's secrets that occur in its outputs
 

@@ -1,41 +1,42 @@
-"""Gives each file of a job's `on_file` one run. That is committed together with the note that it has had it."""
+"""Gives each version of a file of `on_file` one run. That is committed together with the note that it has had it."""
 
 import os
 from collections.abc import Iterator
 from functools import partial
 from hashlib import sha256
-from typing import NamedTuple
+from itertools import islice
+from typing import TYPE_CHECKING, NamedTuple
 
-from peewee import chunked, fn
+from peewee import chunked
 
 from tsbridge import sizes
-from tsbridge.db import statements
+from tsbridge.db import files, statements
 from tsbridge.db.access import open_home
-from tsbridge.db.fields import db
-from tsbridge.db.models import Job, Run, SeenFile
+from tsbridge.db.files import Seen
+from tsbridge.db.models import Job, Run
 from tsbridge.home import Home
-from tsbridge.scheduler import folders, new_runs
+from tsbridge.scheduler import new_runs, wait_lists
 from tsbridge.scheduler.context import Cycle, Task
-from tsbridge.scheduler.folders import Listing, Watch
+from tsbridge.scheduler.folders import Watch
 from tsbridge.states import FILE_VARIABLE, Origin
 from tsbridge.text import DAY, clip, printable
 
+if TYPE_CHECKING:
+    from tsbridge.scheduler.listers import Look
+
 HUNG = "its folder has not answered since the last tick, as happens with a dead mount"
+FAULTS_NAMED = 10
 
 
-class Sighting(NamedTuple):
-    row: int | None  # the one that it replaces
-    path: bytes
-    stamp: str
-    is_ready: bool
+class Change(NamedTuple):
+    """Of what is known about one path."""
 
+    old: Seen | None
+    new: Seen | None
 
-class _Rows(NamedTuple):
-    """A job's rows of files are still as a tick compared them if the job has one of these digests."""
-
-    job: int
-    before: str | None
-    own: str  # that tick's, once it has begun to change them
+    @property
+    def is_same_version(self) -> bool:
+        return self.old is not None and self.new is not None and self.old.stamp == self.new.stamp
 
 
 def look(home: Home) -> Iterator[Task]:
@@ -44,51 +45,121 @@ def look(home: Home) -> Iterator[Task]:
         jobs = {job.id: job for job in Job.select().where(Job.watches == True, Job.host == host.name)}  # noqa: E712
     if not jobs:
         return
+    from tsbridge.scheduler import listers
+
     watches = {job.id: Watch(job.definition.on_file, job.mounts or []) for job in jobs.values()}
-    for number, listing in folders.list_all(home, watches).items():
-        job = jobs[number]
-        trouble = clip(printable("; ".join(listing.faults)), 500) if listing else HUNG
-        if trouble or job.trouble:
-            yield partial(_note_trouble, job, trouble or None)
-        if listing is None:
-            continue
-        if listing.mounts != watches[number].mounts:
-            yield partial(_note_mounts, job, listing.mounts)
-        digest = sha256(repr(listing.stamps).encode()).hexdigest()
-        if digest == job.files_digest:
-            continue  # so files that stay where they are cost a tick no rows
+    comparisons = [_Comparison(jobs[number], found) for number, found in listers.look_at_all(home, watches).items()]
+    for comparison in comparisons:
+        for part in chunked(comparison.changes(home), sizes.FILES_AT_ONCE):
+            yield partial(comparison.record, part)
+    yield partial(_conclude, comparisons)
+
+
+def _conclude(comparisons: list["_Comparison"], cycle: Cycle) -> None:
+    for comparison in comparisons:
+        comparison.conclude(cycle)
+
+
+class _Comparison:
+    """Of one job's files with its rows. It is dropped if others change those meanwhile, as a retry does."""
+
+    def __init__(self, job: Job, look: "Look | None") -> None:
+        self._job = job
+        self._look = look
+        self._digest = files.no_digest()  # the job's afterwards: that of its listing, if that leaves nothing to do
+        self._valid_digests = job.files_digest, self._digest
+
+    def changes(self, home: Home) -> list[Change]:
+        """The files that have gone come first, and then the oldest."""
+        if self._look is None:
+            return []
+        listing = self._look.listing
+        digest = sha256(repr(listing).encode()).hexdigest()
+        if digest == self._job.files_digest:
+            self._digest = digest
+            return []  # so files that stay where they are cost a tick no rows
         with open_home(home):
-            gone, sightings = _compare(job, listing)
-            is_settling = SeenFile.select().where(SeenFile.job == job.id, SeenFile.settling_since >= 0).exists()
-        if not (gone or sightings or is_settling or listing.faults):
-            yield partial(_note_digest, job, digest)
-        # What others store meanwhile, such as that a retry has taken a file, makes the comparison out of date.
-        as_compared = _Rows(job.id, job.files_digest, _no_digest())
-        for rows in chunked(gone, sizes.RUNS_IN_BULK):
-            yield partial(_record, as_compared, listing.time, rows, [])
-        for part in chunked(sightings, sizes.FILES_AT_ONCE):
-            yield partial(_record, as_compared, listing.time, [each.row for each in part if each.row], part)
+            known = {each.path: each for each in files.present(self._job)}
+        changes = [Change(old, None) for path, old in known.items() if path not in listing.files]
+        changes = [each for each in changes if each.old and not listing.may_lack(each.old.path)]
+        for path, (stamp, change_time) in listing.files.items():
+            old = known.get(path)
+            if old is None or (old.stamp, old.change_time, old.settling_since) != (stamp, change_time, None):
+                changes.append(Change(old, self._as_now(old, Seen(path, stamp, change_time))))
+        if not changes:
+            self._digest = digest
+        changes = [each for each in changes if not self._only_goes_on_settling(each)]
+        return sorted(changes, key=lambda each: (each.new.modified_ns, each.new.path) if each.new else ())
+
+    def _as_now(self, old: Seen | None, found: Seen) -> Seen:
+        assert self._look
+        time = self._look.ended_at
+        if old is None or (old.settling_since is None and old.stamp != found.stamp):
+            return found._replace(settling_since=time, absent_at=self._job.looked_at or 0)
+        if old.settling_since is None:
+            return found
+        since = min(old.settling_since, time) if old.stamp == found.stamp else time  # the clock may have gone back
+        return found._replace(settling_since=since, absent_at=old.absent_at or 0)
+
+    def _only_goes_on_settling(self, change: Change) -> bool:
+        old, new = change
+        return old is not None and new == old._replace(id=None) and not self._has_settled(old)
+
+    def _has_settled(self, file: Seen) -> bool:
+        assert self._look
+        since = file.settling_since
+        return since is not None and self._look.ended_at - since >= self._job.definition.settle
+
+    def _stored_job(self) -> Job | None:
+        """None if the next tick must compare afresh."""
+        job: Job | None = Job.get_or_none(Job.id == self._job.id)
+        return job if job and job.watches and job.files_digest in self._valid_digests else None
+
+    def record(self, changes: list[Change], cycle: Cycle) -> None:
+        job = self._stored_job()
+        if job is None:
+            return
+        statements.change(job, files_digest=self._digest)
+        of_version = [each for each in changes if not each.is_same_version]
+        files.remember(job, [each.old for each in of_version if each.old], cycle.now)
+        come_back = files.take_back(job, [each.new for each in of_version if each.new])
+        restore = cycle.holds.restore()
+        rows = []
+        runs = []
+        for file in [each.new for each in changes if each.new]:
+            if file.settling_since is None or file.path in come_back:
+                is_done = True
+            else:
+                if restore:
+                    file = _with_earliest_arrival(file)
+                # A run that the restore will hold is made at once, so that the user sees it before ending the hold.
+                is_done = self._has_settled(file) or bool(restore and (file.absent_at or 0) <= restore.since)
+                runs += [_run(job, file, cycle.now)] if is_done else []
+            rows.append(file._replace(settling_since=None) if is_done else file)
+        files.replace(job, [each.old for each in changes if each.old], rows)
+        statements.insert_all(runs)
+
+    def conclude(self, cycle: Cycle) -> None:
+        """Note that all the files which were there at the look are known. A run with `after` may wait for that."""
+        job = self._stored_job()
+        if job is None:
+            return
+        if self._look is None:
+            _note_trouble(job, HUNG, cycle)
+            return
+        listing = self._look.listing
+        faults = [f"{path}: {cause}" for path, cause in islice(listing.faults.items(), FAULTS_NAMED)]
+        if faults or job.trouble:
+            _note_trouble(job, clip(printable("; ".join(faults)), 500) or None, cycle)
+        looked_at = job.looked_at if faults else self._look.began_at
+        statements.change(job, mounts=listing.mounts, files_digest=self._digest, looked_at=looked_at)
+        cycle.changed[wait_lists.news_of(job.name)] = None
 
 
-def _compare(job: Job, listing: Listing) -> tuple[list[int], list[Sighting]]:
-    """The rows of the files that have gone; and the files that are new, changed or ready, the oldest first."""
-    stamps = dict(listing.stamps)
-    settle = job.definition.settle
-    gone = []
-    sightings = []
-    seen = SeenFile.select(SeenFile.id, SeenFile.path, SeenFile.stamp, SeenFile.settling_since)
-    for row, stored_path, old_stamp, since in db.execute(seen.where(SeenFile.job == job.id)):
-        path = bytes(stored_path)
-        stamp = stamps.pop(path, None)
-        if stamp is None:
-            gone.append(row)
-        elif stamp != old_stamp or (since is not None and since > listing.time):  # or the clock went back
-            sightings.append(Sighting(row, path, stamp, is_ready=not settle))
-        elif since is not None and listing.time - since >= settle:
-            sightings.append(Sighting(row, path, stamp, is_ready=True))
-    sightings += [Sighting(None, path, stamp, is_ready=not settle) for path, stamp in stamps.items()]
-    sightings.sort(key=lambda each: (int(each.stamp.split()[1]), each.path))
-    return [] if listing.faults else gone, sightings
+def _with_earliest_arrival(file: Seen) -> Seen:
+    """A restored database has an old time of the last look. The file's own times may show that it came later."""
+    written_at = min(file.modified_ns, file.change_time or 0) / 1e9
+    return file._replace(absent_at=max(file.absent_at or 0, min(written_at, file.settling_since or 0)))
 
 
 def _note_trouble(job: Job, trouble: str | None, cycle: Cycle) -> None:
@@ -100,52 +171,8 @@ def _note_trouble(job: Job, trouble: str | None, cycle: Cycle) -> None:
         cycle.alerts.forget_system_alert(subject)
 
 
-def _note_mounts(job: Job, mounts: list[str], cycle: Cycle) -> None:
-    statements.change(job, mounts=mounts)
-
-
-def _note_digest(job: Job, digest: str, cycle: Cycle) -> None:
-    """Unless the job's rows have changed since they were compared with that listing."""
-    Job.update(files_digest=digest).where(
-        Job.id == job.id, fn.COALESCE(Job.files_digest, "") == (job.files_digest or "")
-    ).execute()
-
-
-def _no_digest() -> str:
-    """For each change to a job's rows: a value that is no listing's, and has never been stored before."""
-    return os.urandom(8).hex()
-
-
-def _record(rows: _Rows, time: float, outdated: list[int], sightings: list[Sighting], cycle: Cycle) -> None:
-    job: Job | None = Job.get_or_none(Job.id == rows.job)
-    if job is None or not job.watches or job.files_digest not in (rows.before, rows.own):
-        return  # the next tick compares afresh
-    statements.change(job, files_digest=rows.own)
-    for part in chunked(outdated, sizes.IDS_AT_ONCE):
-        SeenFile.delete().where(SeenFile.id << part).execute()
-    statements.insert_all(
-        SeenFile(job=job.id, path=each.path, stamp=each.stamp, settling_since=None if each.is_ready else time)
-        for each in sightings
-    )
-    statements.insert_all(_run(job, each, cycle.now) for each in sightings if each.is_ready)
-
-
-def _run(job: Job, file: Sighting, now: float) -> Run:
+def _run(job: Job, file: Seen, now: float) -> Run:
     variables = {FILE_VARIABLE: os.fsdecode(file.path)}
-    return new_runs.of_job(job, Origin.EVENT, now, now, variables, file_stamp=file.stamp, is_ad_hoc=True)
-
-
-def forget_skipped(run: Run) -> None:
-    """Its file had gone. Should the very same come back before a tick has missed it, it still needs its run."""
-    of_job = Job.select(Job.id).where(Job.name == run.job, Job.host == run.host)
-    same = (SeenFile.path == os.fsencode(run.file or "")) & (SeenFile.stamp == run.file_stamp)
-    SeenFile.delete().where(SeenFile.job << of_job, SeenFile.settling_since.is_null(), same).execute()
-    Job.update(files_digest=_no_digest()).where(Job.name == run.job, Job.host == run.host).execute()
-
-
-def note_taken(job: Job, retries: list[Run]) -> None:
-    """These versions of the job's files have their runs, so no tick is to make another."""
-    stamps = {os.fsencode(run.file or ""): run.file_stamp for run in retries}
-    SeenFile.delete().where(SeenFile.job == job.id, SeenFile.path << list(stamps)).execute()
-    statements.insert_all(SeenFile(job=job.id, path=path, stamp=stamp) for path, stamp in stamps.items())
-    statements.change(job, files_digest=_no_digest())
+    return new_runs.of_job(
+        job, Origin.EVENT, now, now, variables, file_stamp=file.stamp, file_absent_at=file.absent_at, is_ad_hoc=True
+    )

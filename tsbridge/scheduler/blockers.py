@@ -10,15 +10,17 @@ from enum import Enum, auto
 from typing import Protocol
 
 from tsbridge import sizes
+from tsbridge.db.freshness import Lack, waits_for_jobs
 from tsbridge.db.holds import Holds
 from tsbridge.db.models import Run
 from tsbridge.jobs import windows
 from tsbridge.jobs.definitions import Definition, Overlap
 from tsbridge.jobs.queues import QueueDefinition
-from tsbridge.scheduler.wait_lists import TICK, WaitList, for_end, for_end_of_hold, for_turn, success_of
-from tsbridge.states import ACTIVE, Origin, Precedence, SkippedBy, State, Waits
+from tsbridge.scheduler.wait_lists import TICK, WaitList, for_due_time, for_end, for_end_of_hold, for_turn, news_of
+from tsbridge.states import ACTIVE, Origin, Precedence, State, Waits
 from tsbridge.text import span, stamp, zone
 
+MOST_REWRITES = 3
 RATE_MARGIN = 0.02  # a command starts a moment after the time that is recorded
 
 
@@ -64,11 +66,11 @@ class View(Protocol):
     def is_cleaning_up(self, run: Run) -> bool:
         """Whether it is a clean-up, or a step of a chain that is one."""
 
-    def runs_for_period(self, run: Run, job: str) -> Sequence[Run] | None:
-        """Of the job's runs that count for this one's period, at least the latest, and the latest that has not ended.
+    def lack_of(self, run: Run, job: str) -> Lack | None:
+        """Why a job is not up to date for a run that comes after it."""
 
-        None if a due time of it there has yet to get its row.
-        """
+    def changed_its_file(self, run: Run, times: int) -> bool:
+        """Whether the run's file changed during each of that many runs before it."""
 
     def latest_try(self, work: str) -> Run | None:
         """For a run that is named by its id: its latest retry, or else itself. None for a batch."""
@@ -94,7 +96,7 @@ class View(Protocol):
 
 def blocker(run: Run, view: View) -> Blocker | None:
     """For a run that has not started. None means that it needs nothing but a slot."""
-    for check in (*_BEFORE_LOCKS, _lock, _slot_for_clean_up, _kept_slot, _rate):
+    for check in (*_BEFORE_LOCKS, _rewritten_file, _lock, _slot_for_clean_up, _kept_slot, _rate):
         if found := check(run, view):
             return found
     return None
@@ -133,7 +135,8 @@ def _cut_off(run: Run, view: View) -> Blocker | None:
 
 def _restore(run: Run, view: View) -> Blocker | None:
     hold = view.holds.restore()
-    if hold and run.due_at <= hold.since and not run.definition.cleans_up:
+    earliest_start = run.due_at if run.file_absent_at is None else run.file_absent_at
+    if hold and earliest_start <= hold.since and not run.definition.cleans_up:
         return Blocker(Waits.RESTORE, "the database was restored, and it may have run already", for_end_of_hold(hold))
     return None
 
@@ -154,32 +157,21 @@ def _queue_pause(run: Run, view: View) -> Blocker | None:
 
 
 def _after_jobs(run: Run, view: View) -> Blocker | None:
-    """All of a job's runs for the period must have ended, and the latest must have succeeded."""
-    if run.origin not in (Origin.SCHEDULE, Origin.BACKFILL) or run.attempt > 1 or not run.definition.has_schedule:
-        return None
-    for job in run.definition.after:
-        if found := _after_job(run, job, view):
-            return found
+    for job in run.definition.after if waits_for_jobs(run) else ():
+        if lack := view.lack_of(run, job):
+            wait_list = WaitList(news_of(lack.job), str(run.job))
+            if lack.due_time is not None:
+                wait_list = for_due_time(lack.job, lack.due_time)
+            return Blocker(Waits.AFTER, f"it waits for {lack.job}, {lack.words}", wait_list, lack.unfinished)
     return None
 
 
-def _after_job(run: Run, job: str, view: View) -> Blocker | None:
-    has_not_run = f"it waits for {job}, which has not run for this period"
-    runs = view.runs_for_period(run, job)
-    if runs is None:
-        return Blocker(Waits.AFTER, has_not_run, WaitList(TICK, f"job {job}"))
-    counted = (other for other in runs if other.skipped_by != SkippedBy.OVERLAP)
-    latest_first = sorted(counted, key=lambda other: (other.due_at, other.id), reverse=True)
-    for other in latest_first:
-        if other.ended_at is None:
-            words = f"it waits for {job}, whose run {other.id} has not ended"
-            return Blocker(Waits.AFTER, words, for_end(other.id), other)
-    for_success = WaitList(success_of(job), str(run.job))
-    if not latest_first:
-        return Blocker(Waits.AFTER, has_not_run, for_success)
-    latest = latest_first[0]
-    if latest.state != State.SUCCEEDED:
-        return Blocker(Waits.AFTER, f"it waits for {job}, whose run {latest.id} is {latest.state}", for_success)
+def _rewritten_file(run: Run, view: View) -> Blocker | None:
+    """A job that writes to its own file would otherwise run for ever."""
+    is_from_watcher = run.origin == Origin.EVENT and run.file_stamp and run.attempt == 1
+    if is_from_watcher and view.changed_its_file(run, MOST_REWRITES):
+        words = f"its file changed during {MOST_REWRITES} runs in a row; if the job writes to it, mend that and retry"
+        return Blocker(Waits.AFTER, words, is_for_good=True)
     return None
 
 
@@ -269,7 +261,7 @@ def _queue(view: View, name: str) -> QueueDefinition:
 
 
 def _stretch(run: Run, now: float) -> windows.Stretch | None:
-    if not run.definition.window or run.ignores_window or run.precedence == Precedence.UNDER_WAY:
+    if not run.definition.window or run.is_unconditional or run.precedence == Precedence.UNDER_WAY:
         return None
     return windows.next_stretch(run.definition.window, zone(run.definition.tz), now)
 

@@ -61,6 +61,7 @@ class CommandMaker:
             max_output=definition.max_output,
             file=(run.file, run.file_stamp) if run.file and run.file_stamp else None,
             file_may_be_gone=bool(run.file_stamp) and _was_tried_before(run),
+            watched_file=None if definition.cleans_up else run.file,  # a clean-up may be what frees a dead mount
             list_file=run.items.path if run.items else None,
             ok_codes=definition.ok_codes,
             is_step=run.parent is not None,

@@ -20,7 +20,7 @@ from tsbridge.jobs.definitions import CatchUp
 from tsbridge.jobs.triggers import Trigger
 from tsbridge.localtime import host_zone
 from tsbridge.runner import processes
-from tsbridge.scheduler import after, new_runs, transitions, wait_lists
+from tsbridge.scheduler import after, new_runs, transitions, unblocking
 from tsbridge.scheduler.context import Cycle
 from tsbridge.scheduler.elapsed import Elapsed, Excused, sort_out
 from tsbridge.scheduler.transitions import Outcome
@@ -132,7 +132,7 @@ def make_due_runs(cycle: Cycle, limit: int, broken: set[int]) -> bool:
     runs.store()
     save_all(jobs, "next_due", "last_due")
     cycle.renew_view()
-    cycle.changed[wait_lists.TICK] = None  # runs with `after` may have waited for these rows
+    unblocking.note_all_things(cycle)  # runs with `after` may have waited for these rows
     _drop_oldest_of_piles(cycle)
     return len(jobs) >= limit
 

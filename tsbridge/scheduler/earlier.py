@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tsbridge.db.models import Attempt, Run
-from tsbridge.db.reads import run_with_id
+from tsbridge.db.reads import tries_up_to
 from tsbridge.states import State
 
 
@@ -28,10 +28,7 @@ def _latest_begun(run: Run) -> Attempt | None:
 def _tries(run: Run) -> Iterator[Run]:
     """The run and the rows that stood for its work before it, the latest first."""
     if run.parent is None:
-        earlier: Run | None = run
-        while earlier:
-            yield earlier
-            earlier = run_with_id(earlier.retry_of) if earlier.retry_of else None
+        yield from tries_up_to(run)
         return
     for chain in _tries(Run.get_by_id(run.parent)):
         if run.position is None:

@@ -1,33 +1,20 @@
-"""Lists the files that match a job's `on_file`, in a process of its own, since a dead mount hangs whoever asks it.
+"""Finds the files that match a job's `on_file`, and the folders that cannot be read.
 
-That process keeps its result's file locked. So one that hangs gets no company, and a slow one's result is used later.
+wcmatch's own search would take a folder that it cannot read for an empty one.
 """
 
-import fcntl
-import glob
-import marshal
 import os
-import select
 import stat
-import time
-from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from fnmatch import fnmatchcase
+from functools import cache
 from typing import NamedTuple
 
-from tsbridge.home import Home
-from tsbridge.runner import records, wakeup
+from tsbridge.jobs import patterns
+from tsbridge.jobs.patterns import ANY_FOLDERS, Search
+from tsbridge.runner import records
 
 MOST_FILES = 500_000  # of one job
-PATIENCE = 5.0  # of a tick, with all its jobs' folders
-
-
-class Listing(NamedTuple):
-    time: float
-    patterns: tuple[str, ...]
-    stamps: dict[bytes, str]  # by path
-    faults: list[str]  # with any, a file that is not listed may still be there
-    mounts: list[str]  # the mount points on the way to its files
+EVERYWHERE = "/"
 
 
 class Watch(NamedTuple):
@@ -35,86 +22,30 @@ class Watch(NamedTuple):
     mounts: list[str]  # of the listing before
 
 
-def list_all(home: Home, watches: Mapping[int, Watch]) -> dict[int, Listing | None]:
-    """By job. None means that an earlier tick's process is still at it. One that has only just begun is left out."""
-    paths = {job: f"{home.path}/output/files.{job}" for job in watches}
-    busy = set()
-    has_ended, kept_by_children = os.pipe()
-    for job, path in paths.items():
-        with open(records.private(path, os.O_RDWR | os.O_CREAT), "rb") as result:
-            if not _try_lock(result.fileno()):
-                busy.add(job)
-            elif not result.read(1):
-                _start(watches[job], home.now(), result.fileno(), kept_by_children)
-    os.close(kept_by_children)
-    select.select([has_ended], [], [], PATIENCE)
-    os.close(has_ended)
-    found: dict[int, Listing | None] = dict.fromkeys(busy)
-    for job in paths.keys() - busy:
-        if (listing := _take(paths[job])) and listing.patterns == watches[job].patterns:
-            found[job] = listing
-    return found
+class Listing(NamedTuple):
+    files: dict[bytes, tuple[str, int]]  # by path: the stamp, and the change time in nanoseconds
+    faults: dict[str, str]  # by path; a file there or below it may exist without being listed
+    mounts: list[str]  # the mount points on the way to its files
+
+    def may_lack(self, path: bytes) -> bool:
+        """Whether the file is at or below a place that could not be looked at."""
+        place = os.fsdecode(path)
+        while self.faults and place not in self.faults and place != EVERYWHERE:
+            place = os.path.dirname(place)
+        return place in self.faults
 
 
-def _try_lock(fd: int) -> bool:
-    with suppress(BlockingIOError):
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        return True
-    return False
-
-
-def _take(path: str) -> Listing | None:
-    with open(path, "r+b") as result:
-        if not _try_lock(result.fileno()):
-            return None
-        data = result.read()
-        os.unlink(path)
-    with suppress(EOFError, ValueError):  # its writer was killed
-        return Listing(*marshal.loads(data))
-    return None
-
-
-def _start(watch: Watch, now: float, result: int, pipe: int) -> None:
-    """It keeps nothing of the tick's but these two descriptors, and is nobody's child."""
-    if child := os.fork():
-        os.waitpid(child, 0)
-        return
-    try:
-        wakeup.leave_caller()
-        for fd in {*map(int, os.listdir("/proc/self/fd"))} - {0, 1, 2, result, pipe}:
-            with suppress(OSError):
-                os.close(fd)
-        if not os.fork():
-            begun = time.monotonic()
-            stamps, faults, mounts = _list(watch)
-            listed_at = now + (time.monotonic() - begun) // 1
-            with open(result, "wb") as file:
-                file.write(marshal.dumps((listed_at, watch.patterns, stamps, faults, mounts)))
-    finally:
-        os._exit(0)
-
-
-def _list(watch: Watch) -> tuple[dict[bytes, str], list[str], list[str]]:
-    stamps: dict[bytes, str] = {}
-    faults: list[str] = []
-    passed: set[str] = set()
-    for pattern in watch.patterns:
-        for path in _matches("/", pattern.strip("/").split("/"), faults, passed, must_exist=True):
-            try:
-                status = os.stat(path)
-            except FileNotFoundError:
-                continue
-            except OSError as error:
-                faults.append(f"{path}: {error.strerror}")
-                continue
-            if stat.S_ISREG(status.st_mode):
-                stamps[os.fsencode(path)] = records.stamp_of(status)
-            if len(stamps) > MOST_FILES:
-                return {}, [f"more than {MOST_FILES:,} files match"], watch.mounts
-    mounts = {folder for folder in passed - {"/"} if os.path.ismount(os.path.realpath(folder))}
-    unmounted = [folder for folder in watch.mounts if folder in passed - mounts and _is_empty(folder)]
-    faults += [f"{folder}: it is no longer mounted; if that is meant, put any file in it" for folder in unmounted]
-    return stamps, faults, sorted({*mounts, *unmounted})
+def list_files(watch: Watch) -> Listing:
+    walk = _Walk(watch)
+    while walk.to_visit:
+        walk.visit(walk.to_visit.pop())
+        if len(walk.files) > MOST_FILES:
+            return Listing({}, {EVERYWHERE: f"more than {MOST_FILES:,} files match"}, watch.mounts)
+    mounts = {folder for folder in walk.passed - {"/"} if os.path.ismount(os.path.realpath(folder))}
+    unmounted = [folder for folder in watch.mounts if folder in walk.passed - mounts and _is_empty(folder)]
+    for folder in unmounted:
+        walk.note_fault(folder, "it is no longer mounted; if that is meant, put any file in it")
+    return Listing(walk.files, walk.faults, sorted({*mounts, *unmounted}))
 
 
 def _is_empty(folder: str) -> bool:
@@ -123,25 +54,72 @@ def _is_empty(folder: str) -> bool:
     return True
 
 
-def _matches(folder: str, parts: list[str], faults: list[str], passed: set[str], must_exist: bool) -> Iterator[str]:
-    """As the shell's glob, which `glob` would not do: it takes a folder that it cannot read for an empty one."""
-    passed.add(folder)
-    part, *rest = parts
-    is_plain = not glob.has_magic(part)
-    names = [part]
-    if not (is_plain and rest):
-        try:
-            names = [name for name in os.listdir(folder) if _is_match(name, part)]
-        except OSError as error:
-            if must_exist or not isinstance(error, FileNotFoundError | NotADirectoryError):
-                faults.append(f"{folder}: {error.strerror}")
+class _Walk:
+    """Each search that it visits has a folder, with a slash at its end, and what is left of a pattern."""
+
+    def __init__(self, watch: Watch) -> None:
+        self.files: dict[bytes, tuple[str, int]] = {}
+        self.faults: dict[str, str] = {}
+        self.to_visit = patterns.searches(watch.patterns)
+        self._visited: set[Search] = set()
+        self._roots = {search.root for search in self.to_visit}
+        self.passed = {root[: end + 1] for root in self._roots for end, letter in enumerate(root) if letter == "/"}
+        self._excluded = patterns.exclusions(watch.patterns)
+        self._matcher = cache(patterns.matcher)
+
+    def note_fault(self, path: str, cause: str | None) -> None:
+        self.faults[path.rstrip("/") or EVERYWHERE] = str(cause)
+
+    def visit(self, search: Search) -> None:
+        if search in self._visited:
             return
-    for name in names:
-        if rest:
-            yield from _matches(f"{folder}{name}/", rest, faults, passed, must_exist and is_plain)
+        self._visited.add(search)
+        self.passed.add(search.root)
+        try:
+            self._search(search.root, search.parts[0], search.parts[1:])
+        except OSError as error:
+            is_absent = isinstance(error, FileNotFoundError | NotADirectoryError) and search.root not in self._roots
+            is_unwanted = self._excluded.has_path(search.root + search.parts[-1])
+            if not is_absent and not is_unwanted:
+                self.note_fault(search.root, error.strerror)
+
+    def _search(self, folder: str, part: str, rest: tuple[str, ...]) -> None:
+        name = patterns.literal(part)
+        if part == ANY_FOLDERS:
+            self._search_all_levels(folder, rest)
+        elif name is None:
+            for each in filter(self._matcher(part), os.listdir(folder)):
+                self._take(folder, each, rest)
         else:
-            yield folder + name
+            os.stat(f"{folder}.")
+            self._take(folder, name, rest, is_named=True)
 
+    def _search_all_levels(self, folder: str, rest: tuple[str, ...]) -> None:
+        """As bash does, it looks into a link to a folder, but no deeper."""
+        self.to_visit.append(Search(folder, rest or ("*",)))
+        for entry in list(os.scandir(folder)):
+            if entry.name.startswith("."):
+                continue
+            if entry.is_dir(follow_symlinks=False):
+                self._take(folder, entry.name, (ANY_FOLDERS, *rest))
+            elif entry.is_symlink() and rest:
+                self._take(folder, entry.name, rest)
 
-def _is_match(name: str, part: str) -> bool:
-    return fnmatchcase(name, part) and (part.startswith(".") or not name.startswith("."))
+    def _take(self, folder: str, name: str, rest: tuple[str, ...], is_named: bool = False) -> None:
+        path = folder + name
+        if self._excluded.has_path(path) or self._excluded.has_name(name):
+            return
+        if rest:
+            self.to_visit.append(Search(f"{path}/", rest))
+            return
+        try:
+            status = os.stat(path)
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            self.note_fault(path, error.strerror)
+            return
+        if stat.S_ISREG(status.st_mode):
+            self.files[os.fsencode(path)] = records.stamp_of(status), status.st_ctime_ns
+        elif stat.S_ISDIR(status.st_mode) and is_named and folder in self._roots:
+            self.note_fault(path, patterns.names_a_folder(path))

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from tsbridge.db import statements, tuned
 from tsbridge.db.models import Attempt, Run
+from tsbridge.db.reads import chains_around
 from tsbridge.runner import records, step_outputs, tickets
 from tsbridge.runner.tickets import Result
 from tsbridge.scheduler import outcomes, reservations, transitions
@@ -77,6 +78,8 @@ def _ending(cycle: Cycle, token: str, run: Run, result: Result) -> Ending:
     transitions.take_outputs(run, outcome, result.outputs or {}, step_outputs.secrets_of(result))
     if run.items:
         statements.change(run, items=replace(run.items, size=result.items), secrets=result.secrets or None)
+    if result.file_changed:
+        statements.change(chains_around(run)[-1], file_changed=True)
     if result.dropped:
         cycle.alerts.output_cut(run, result.dropped)
     return run, outcome, outcomes.attempt_of(result, tickets.log_name(token, run.id))

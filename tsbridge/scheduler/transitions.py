@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from peewee import Case, Expression
+from peewee import Case, Expression, chunked
 
 from tsbridge import sizes
 from tsbridge.db import statements, tuned
@@ -12,7 +12,7 @@ from tsbridge.db.models import Attempt, Run, Start
 from tsbridge.jobs.definitions import Definition
 from tsbridge.scheduler import earlier, order, reservations
 from tsbridge.scheduler.blockers import Blocker
-from tsbridge.scheduler.wait_lists import WaitList, for_end
+from tsbridge.scheduler.wait_lists import WaitList, due_times_of, for_end, news_of
 from tsbridge.states import ACTIVE, DELAYS, RETRIED, Origin, Precedence, SkippedBy, State, Waits, exit_status
 
 if TYPE_CHECKING:  # a submit has no use for the alerts and spoolers that this would load
@@ -105,7 +105,7 @@ def block(run: Run, blocker: Blocker) -> None:
     not_before = blocker.until if blocker.kind in DELAYS else None
     is_noted = run.attempt == 1 and blocker.kind in AWAITED
     noted = _waited(AWAITED[blocker.kind], blocker.behind) if is_noted else {}
-    place = run.ready_at if blocker.kind == Waits.LOCK else 0
+    place = {Waits.LOCK: run.ready_at, Waits.AFTER: run.due_at}.get(blocker.kind, 0)
     statements.change(
         run, waits=blocker.kind, wait_thing=thing, wait_group=group, wait_place=place, not_before=not_before, **noted
     )
@@ -144,10 +144,17 @@ def unblock_job(host: str, job: str) -> None:
     unblock(Run.job == job, Run.waits << WITHOUT_A_TIME, Run.host == host)
 
 
+def unblock_dependants(host: str, jobs: Iterable[str]) -> None:
+    """Those that come after these jobs, for a change that is no end of a run."""
+    things = [thing for job in jobs for thing in (news_of(job), due_times_of(job))]
+    for part in chunked(things, sizes.NAMES_AT_ONCE):
+        unblock(Run.wait_thing << part, Run.host == host)
+
+
 def force(*which: Expression) -> None:
     Run.update(is_forced=True).where(*which).execute()
     is_settling = (Run.waits == Waits.TIME) & Run.retry_of.is_null(False)  # the file of a retry
-    unblock((Run.waits << (Waits.PAUSE, Waits.WINDOW, Waits.OVERLAP)) | is_settling, *which)
+    unblock((Run.waits << (Waits.PAUSE, Waits.WINDOW, Waits.OVERLAP, Waits.AFTER)) | is_settling, *which)
 
 
 def end_delays(host: str, now: float) -> None:

@@ -27,10 +27,9 @@ def note_kept_locks(cycle: Cycle) -> None:
 
 
 def note_all_things(cycle: Cycle) -> None:
-    """For each tick, so that no change goes unnoticed for good. The lists of `after` may be too many for that."""
-    cycle.changed[wait_lists.TICK] = None
+    """For each tick, so that no change goes unnoticed for good. Single runs and due times have too many lists."""
     for run in tuned.NEXT_THING.first_for_each("wait_thing"):
-        if run.waits != Waits.AFTER:
+        if not str(run.wait_thing).startswith(wait_lists.WITH_MANY_LISTS):
             cycle.changed[str(run.wait_thing)] = None
 
 
@@ -70,6 +69,10 @@ def _look_at_list(cycle: Cycle, run: Run) -> bool:
     if found and found.kind == Waits.RATE and run.waits == Waits.LOCK:  # and so do all of its list
         cycle.look_again_by(found.until)
         return False
+    if run.waits == Waits.AFTER and own.thing != wait_lists.TICK and cycle.may_do_more("after"):
+        transitions.make_ready(run)  # a later due time may need more
+        cycle.changed[own.thing] = None
+        return True
     if run.waits not in ONE_AT_A_TIME:
         transitions.unblock_list(run.host, own)
         return True

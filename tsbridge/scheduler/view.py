@@ -3,20 +3,16 @@
 from collections.abc import Collection
 from functools import cached_property
 
-from peewee import fn
-
 from tsbridge.db import batches, tuned
+from tsbridge.db.freshness import Lack, Need
 from tsbridge.db.holds import Holds
-from tsbridge.db.models import Attempt, Job, KeptSlot, Queue, Run
+from tsbridge.db.models import Job, KeptSlot, Queue, Run
 from tsbridge.db.reads import chains_around, latest_retry, run_with_id
-from tsbridge.jobs import triggers
 from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.queues import QueueDefinition
-from tsbridge.jobs.triggers import Trigger
 from tsbridge.scheduler.blockers import Progress
 from tsbridge.scheduler.wait_lists import for_turn
 from tsbridge.states import Origin, State, Waits, is_done
-from tsbridge.text import LATEST_TIME
 
 
 class StoredView:
@@ -44,45 +40,15 @@ class StoredView:
             self._jobs[name] = tuned.JOB.first(name=name, host=self.host)
         return self._jobs[name]
 
-    def runs_for_period(self, run: Run, job: str) -> list[Run] | None:
-        other = self._job(job)
-        if other and other.next_due is not None and other.next_due <= run.due_at:
-            return None
-        return self.stored_for_period(run, job)
+    def need_of(self, run: Run, job: str) -> Need:
+        return Need(run, job, self._job)
 
-    def trigger_of(self, run: Run) -> Trigger:
-        own = self._job(run.job)
-        return triggers.of(run.definition, own.scheduled_at if own else 0)
+    def lack_of(self, run: Run, job: str) -> Lack | None:
+        return self.need_of(run, job).lack()
 
-    def period_of(self, run: Run) -> tuple[float, float]:
-        """After the first of these times, and up to the second."""
-        return self.trigger_of(run).time_before(run.due_at), run.due_at
-
-    def stored_for_period(self, run: Run, job: str) -> list[Run]:
-        """A run by hand or by file counts for the scheduled run that waits when it comes, and not for the next."""
-        begins, ends = self.period_of(run)
-        ad_hoc = (self._end_of_wait(run, begins), LATEST_TIME) if run.origin == Origin.SCHEDULE else (begins, ends)
-        return self._latest_between(job, False, begins, ends) + self._latest_between(job, True, *ad_hoc)
-
-    def _latest_between(self, job: str, is_ad_hoc: bool, after: float, up_to: float) -> list[Run]:
-        """The latest of the job's runs with such a due time, and the latest that has not ended."""
-        period = {"is_ad_hoc": is_ad_hoc, "after": after, "up_to": up_to}
-        latest = tuned.LATEST_IN_PERIOD.rows(host=self.host, job=job, **period)
-        if not latest or latest[0].ended_at is None or not self._has_unended_run(job):
-            return latest
-        return latest + tuned.LATEST_UNENDED_IN_PERIOD.rows(host=self.host, job=job, **period)
-
-    def _has_unended_run(self, job: str) -> bool:
-        return bool(self.handed_over(job) or tuned.ANY_WAITING_OF_JOB.rows(host=self.host, job=job))
-
-    def _end_of_wait(self, run: Run, due_before: float) -> float:
-        """Of the job's run for the due time before."""
-        same = Run.job == run.job, Run.due_at == due_before, Run.origin == Origin.SCHEDULE, Run.host == self.host
-        earlier: Run | None = Run.select().where(*same).first()
-        if earlier is None or (earlier.started_at is None and earlier.state == State.SKIPPED):
-            return due_before
-        first_start = Attempt.select(fn.MIN(Attempt.started_at)).where(Attempt.run == earlier.id).scalar()
-        return first_start or earlier.started_at or min(earlier.ended_at or run.due_at, run.due_at)
+    def changed_its_file(self, run: Run, times: int) -> bool:
+        earlier = tuned.EARLIER_OF_FILE.rows(host=self.host, job=run.job, work=run.work, id=run.id, limit=times)
+        return sum(bool(other.file_changed) for other in earlier) == times
 
     def latest_try(self, work: str) -> Run | None:
         run = run_with_id(int(work)) if work.isdecimal() else None

@@ -11,6 +11,8 @@ from tsbridge.states import Origin, Precedence
 
 END = "end"  # of a run or a batch on this host; the group is its id or its name
 TICK = "tick"  # what this host's cycles are not told of, so that each tick must look
+DUE = "due"  # a run of a job; the group is its due time
+WITH_MANY_LISTS = (END, DUE)
 EVERYONE = "all"
 
 
@@ -23,8 +25,18 @@ def turn_of(job: str) -> str:
     return f"job {job}"
 
 
-def success_of(job: str) -> str:
-    return f"success {job}"
+def news_of(job: str) -> str:
+    """An end of one of its runs, an `ack`, or a look at its files. Each job that comes after it has a list."""
+    return f"news {job}"
+
+
+def due_times_of(job: str) -> str:
+    return f"{DUE} {job}"
+
+
+def for_due_time(job: str, due: float) -> WaitList:
+    """Back-fills come by the thousand, and each needs a run for one due time."""
+    return WaitList(due_times_of(job), f"{due:.0f}")
 
 
 def for_turn(run: Run) -> WaitList:
@@ -33,7 +45,7 @@ def for_turn(run: Run) -> WaitList:
         group = "under way"
     elif run.parent:
         group = "steps"
-    elif run.ignores_window:
+    elif run.is_unconditional:
         group = "forced"
     elif run.origin == Origin.BACKFILL:
         group = "back-fill"

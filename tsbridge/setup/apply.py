@@ -9,7 +9,7 @@ from tsbridge.db import failures, reads
 from tsbridge.db.access import ensure_queue, host_named
 from tsbridge.db.acts import Actor
 from tsbridge.db.alert_models import JobStats, step_subject
-from tsbridge.db.models import Act, Hold, HoldKind, Host, Job, Run, SeenFile
+from tsbridge.db.models import Act, GoneFile, Hold, HoldKind, Host, Job, Run, SeenFile
 from tsbridge.db.statements import change, insert_all, save_all
 from tsbridge.home import Home, remembered
 from tsbridge.jobs import schedules, triggers
@@ -50,7 +50,7 @@ def load(
     """
     actor = Actor(reason)
     with context.changing(home, host) as cycle:
-        planned = plan(host.name, document, prune)
+        planned = plan(host.name, document, cycle.now, prune)
         refuse(planned.problems)
         _revoke_altered(home, planned.changes)
         hosts = {name: host_named(name) for name in {host.name, *(each.host for each in planned.changes)}}
@@ -150,6 +150,7 @@ def _load_jobs(me: str, changes: list[Change], now: float, standby: Standby | No
         new_runs.redefine(job.host, job.name, job.definition, now)
     hosts = {each.host for each in changes}
     for host in hosts:
+        transitions.unblock_dependants(host, [job.name for job in altered if job.host == host])
         removed = [job for job in leaving.values() if job.host == host]
         if removed and not keep_runs:
             _wind_down(host, {job.name for job in removed})
@@ -197,6 +198,7 @@ def _remove(host: str, jobs: list[Job]) -> None:
         Hold.delete().where(Hold.kind << JOB_HOLDS, Hold.name << part, Hold.host == host).execute()
         removed = Job.select(Job.id).where(Job.name << part, Job.host == host)
         SeenFile.delete().where(SeenFile.job << removed).execute()
+        GoneFile.delete().where(GoneFile.job << removed).execute()
         Job.delete().where(Job.name << part, Job.host == host).execute()
     for job in _with_waiting_runs(jobs):
         # A step of a chain that is under way may be waiting for the job's pause to end.

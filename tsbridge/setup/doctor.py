@@ -11,6 +11,7 @@ from tsbridge.db.holds import PROBE_QUEUE
 from tsbridge.db.models import Host, Queue
 from tsbridge.errors import Error, Unavailable
 from tsbridge.home import ERROR_LOG, FOLDERS, Home
+from tsbridge.jobs import references
 from tsbridge.jobs.channels import Channel
 from tsbridge.jobs.jobs_file import Document
 from tsbridge.launchers import quote
@@ -66,7 +67,7 @@ def examine(home: Home) -> Iterator[Finding]:
         yield Finding("alerts", False, nobody)
     for name, channel in host.channels.items():
         yield finding(f"channel {name}", partial(_channel, home, channel, refusals.get(name)))
-    yield from _jobs(defined)
+    yield from _jobs(defined, home.now())
     yield from _last_error(home)
     sentences = [f"{line.removesuffix('.')}." for line in verdict.lines]
     yield Finding("health", verdict.ok, " ".join(sentences) or "all is well")
@@ -147,9 +148,10 @@ def _channel(home: Home, channel: Channel, refusal: send.Refusal | None) -> str:
     return "ready; `tsbridge alerts --test` sends through it"
 
 
-def _jobs(defined: Document) -> list[Finding]:
+def _jobs(defined: Document, now: float) -> list[Finding]:
     looker = preflight.Preflight(defined.queues)
     found = [Finding(f"job {name}", False, fault) for name, job in defined.jobs.items() for fault in looker.faults(job)]
+    found += [Finding(f"job {name}", False, cause) for (name, _), cause in references.swaps(defined.jobs, now).items()]
     return found or [Finding("jobs", True, "every program and directory is there")]
 
 

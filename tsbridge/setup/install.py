@@ -29,7 +29,7 @@ class Installed:
 class Uninstalled:
     had_crontab_line: bool
     had_timer: bool
-    stopped_jobs: list[str]  # those with a schedule
+    stopped_jobs: list[str]  # those with a schedule or `on_file`
     warnings: list[str]
 
 
@@ -82,5 +82,5 @@ def uninstall(home: Home) -> Uninstalled:
             jobs = stored(host.name).jobs
     except Error as error:  # A broken database must not keep anybody from stopping the tick.
         return Uninstalled(had_line, had_timer, [], [f"the jobs that will no longer run cannot be listed: {error}"])
-    scheduled = sorted(name for name, job in jobs.items() if job.has_schedule and job.enabled)
-    return Uninstalled(had_line, had_timer, scheduled, [])
+    stopped = sorted(name for name, job in jobs.items() if (job.has_schedule or job.on_file) and job.enabled)
+    return Uninstalled(had_line, had_timer, stopped, [])

@@ -37,22 +37,22 @@ class Plan:
     problems: list[Problem] = field(default_factory=list)
 
 
-def plan(me: str, document: Document, prune: bool = False) -> Plan:
+def plan(me: str, document: Document, now: float, prune: bool = False) -> Plan:
     names = [*document.jobs, *document.removed_jobs]
     sent = {job.name: job.host for job in rows_named(names) if job.defined_by == me and job.host != me}
     edits = _edits_by_host(me, document, sent)
     before = {host: stored(me) if prune and host == me else stored_around(host, edits[host]) for host in edits}
-    planned = _compare(me, document, prune, edits, before)
+    planned = _compare(me, document, prune, edits, before, now)
     if prune and document.is_empty and planned.changes:
         return Plan(problems=[Problem(EMPTY_PRUNE)])
     in_use = [problem for change in planned.changes for problem in _in_use(change)]
     return replace(planned, problems=planned.problems + in_use)
 
 
-def plan_for_new_home(me: str, document: Document) -> Plan:
+def plan_for_new_home(me: str, document: Document, now: float) -> Plan:
     """Needs no database."""
     edits = _edits_by_host(me, document, {})
-    return _compare(me, document, False, edits, dict.fromkeys(edits, Document()))
+    return _compare(me, document, False, edits, dict.fromkeys(edits, Document()), now)
 
 
 def _edits_by_host(me: str, document: Document, sent: Mapping[str, str]) -> dict[str, Edits]:
@@ -66,7 +66,9 @@ def _edits_by_host(me: str, document: Document, sent: Mapping[str, str]) -> dict
     return dict(edits)
 
 
-def _compare(me: str, document: Document, prune: bool, edits: dict[str, Edits], before: dict[str, Document]) -> Plan:
+def _compare(
+    me: str, document: Document, prune: bool, edits: dict[str, Edits], before: dict[str, Document], now: float
+) -> Plan:
     before = {host: _with_default_queue(each) for host, each in before.items()}
     problems: list[Problem] = []
     document = _revealed(document, before[me], problems)
@@ -86,8 +88,19 @@ def _compare(me: str, document: Document, prune: bool, edits: dict[str, Edits], 
     for host in edits:
         after = mine if host == me else _other_host_after(before[host], edits[host], mine)
         problems += references.examine(after)
+        problems += _swaps(document, before[host], after, now)
         changes += _differences(host, before[host], after)
     return Plan(changes, problems)
+
+
+def _swaps(document: Document, before: Document, after: Document, now: float) -> list[Problem]:
+    """A pair that is stored already stops only a file that has one of its jobs, and no command on a bad night."""
+    stored_pairs = {} if document.is_file else references.swaps(before.jobs, now)
+    return [
+        Problem(f"jobs.{name}.after: {cause}", name)
+        for (name, other), cause in references.swaps(after.jobs, now).items()
+        if document.jobs.keys() & {name, other} and (name, other) not in stored_pairs
+    ]
 
 
 def _with_default_queue(document: Document) -> Document:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 
 from tsbridge.home import cron_environment
+from tsbridge.jobs import patterns
 from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.queues import QueueDefinition
 from tsbridge.runner import env_file
@@ -28,6 +29,9 @@ class Preflight:
 
     def faults(self, job: Definition) -> Iterator[str]:
         """What would keep a job's commands from starting. Those that run on other machines are not judged."""
+        for path in filter(None, map(patterns.literal, job.on_file)):
+            if os.path.isdir(path):
+                yield f"on_file: {path}: {patterns.names_a_folder(path)}"
         if not job.is_chain:
             yield from self._faults_of(job, job.params)
         for name, step in job.steps.items():

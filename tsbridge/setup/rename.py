@@ -33,6 +33,7 @@ def rename(home: Home, me: Host, job: Job, new: str, actor: Actor) -> list[str]:
         while ids := _oldest_runs(job.host, old):
             _rename_runs(ids, old, new)
         transitions.unblock_job(job.host, new)
+        transitions.unblock_dependants(job.host, [old])
         chains = chains_naming(job.host, old)
         for chain in chains:
             renamed = _renamed_after(_renamed_inside(chain.definition, old, new), old, new)

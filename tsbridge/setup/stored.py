@@ -7,6 +7,7 @@ from peewee import Value, chunked
 from tsbridge import sizes
 from tsbridge.db.holds import PROBE_QUEUE
 from tsbridge.db.models import Host, Job, Queue
+from tsbridge.jobs import triggers
 from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.jobs_file import Document, Section, needs
 from tsbridge.jobs.queues import QueueDefinition
@@ -33,8 +34,7 @@ def stored_around(host_name: str, edits: Mapping[str, Definition | None]) -> Doc
     if len(edits) > FEW_JOBS:
         return stored(host_name)
     jobs = _definitions(host_name, edits)
-    # A chain can only be broken by a job that goes, or by one that has steps of its own.
-    upward = [name for name, new in edits.items() if name in jobs and (new is None or new.is_chain or new.for_each)]
+    upward = [name for name, new in edits.items() if name in jobs and _may_break_others(jobs[name], new)]
     while upward:
         outer = [chain for chain in chains_naming(host_name, upward.pop()) if chain.name not in jobs]
         jobs |= {chain.name: chain.definition for chain in outer}
@@ -47,6 +47,11 @@ def stored_around(host_name: str, edits: Mapping[str, Definition | None]) -> Doc
         jobs |= found
         downward = _inner_jobs(found.values())
     return _document(host_name, jobs)
+
+
+def _may_break_others(old: Definition, new: Definition | None) -> bool:
+    """It goes, has steps of its own, or has other due times, which matter to a job that comes after it."""
+    return new is None or new.is_chain or bool(new.for_each) or triggers.of(old) != triggers.of(new)
 
 
 def rows_named(names: Iterable[str]) -> list[Job]:

@@ -92,7 +92,7 @@ def _row(chain: Run, name: str, definition: Definition, cause: StepCause, now: f
         "TSBRIDGE_CHAIN_RUN": str(chain.id),
         "TSBRIDGE_SCRATCH": chain.plan.scratch,
     }
-    if chain.ignores_window and definition.window:
+    if chain.is_unconditional and definition.window:
         definition = definition.with_keys(window=None)
     row = new_run(chain.host, definition, Origin.STEP, now, now, start=cause.delayed_until)
     row.due_at = chain.due_at

@@ -46,7 +46,7 @@ def undo(home: Home, host: Host, source: str | None, system: bool) -> Moved:
         notes += _of_paused(host, returned, home.now())
         left_over = moving.left_over_from(host, source)
         removal = Document(removed_jobs=tuple({*left_over, *names.values()}))
-        refuse(plan(host.name, removal).problems)
+        refuse(plan(host.name, removal, home.now()).problems)
         backup = None
         if returned:
             backup = moving.back_up(home, text)
