@@ -219,19 +219,19 @@ def test_a_due_time_that_was_merged_counts_as_the_run_that_took_its_work(rig):
 
 
 @pytest.mark.parametrize("load_is", ["asked for", "a step", "a follower"])
-def test_a_job_without_a_schedule_must_succeed_anew_for_each_report(rig, load_is):
+def test_a_night_without_a_load_holds_its_own_report_and_no_later_one(rig, load_is):
     rig.api.define("first", "true")
     rig.api.define("load", "true", **{"after": "first"} if load_is == "a follower" else {})
     if load_is == "a step":
         rig.api.define("first", steps={"only": {"job": "load"}})
     due = define(rig, "report", cron="0 6 * * *", after="load")
-    tick_at(rig, due, due + HOUR)
+    tick_at(rig, due, due + DAY - HOUR)
     assert "which has not succeeded since" in rig.api.status().waiting[0].why
     rig.api.run("load" if load_is == "asked for" else "first")
-    rig.drain()
-    tick_at(rig, due + DAY)
-    rig.drain()
-    assert states(rig, "report") == ["succeeded", "pending"]
+    for time in (due + DAY, due + 2 * DAY):
+        rig.drain()
+        tick_at(rig, time)
+    assert states(rig, "report") == ["succeeded", "succeeded", "pending"]
 
 
 def test_a_back_fill_waits_for_the_follower_of_its_own_day(rig, six):
@@ -291,6 +291,31 @@ def test_a_report_waits_for_failed_and_settling_files(rig, inbox, remedy):
     arrive(rig, inbox, at=60)
     finish(rig, "load")
     assert running(rig) == ["report"]
+
+
+@pytest.mark.parametrize(("comes_at", "next_report"), [(0, "pending"), (DAY - HOUR, "succeeded")])
+def test_a_file_counts_for_the_report_before_whose_due_time_it_came(rig, inbox, comes_at, next_report):
+    arrive(rig, inbox, *["a.csv"] * (not comes_at), at=0)
+    arrive(rig, inbox, *["a.csv"] * bool(comes_at), at=comes_at + 1)
+    for time in (comes_at + 120, DAY):
+        arrive(rig, inbox, at=time)
+        rig.drain()
+    assert states(rig, "report") == ["succeeded", next_report]
+
+
+@pytest.mark.parametrize("mishap", ["is renamed", "grows while it loads", "is not watched any more"])
+def test_a_file_that_came_in_time_is_waited_for_although_it(rig, inbox, mishap):
+    arrive(rig, inbox, "a.csv", at=-300)
+    arrive(rig, inbox, "b.csv", at=0)
+    finish(rig, "load")
+    if mishap == "is renamed":
+        (inbox / "b.csv").rename(inbox / "c.csv")
+    elif mishap == "is not watched any more":
+        rig.api.set("load", enabled=False)
+    arrive(rig, inbox, at=60)
+    if mishap == "grows while it loads":
+        rig.finish(rig.running()[0], file_changed=True)
+    assert rig.api.status().waiting[0].why.endswith("still settling")
 
 
 def test_an_ack_releases_the_report_at_once(rig, inbox):
@@ -385,6 +410,14 @@ def test_a_pair_whose_order_a_clock_change_swaps_is_refused(rig, load, report, d
         f"jobs.report.after: on {date}"
     ] * bool(date)
     assert all("give both the same `tz`" in str(problem) for problem in problems)
+
+
+def test_the_refusal_sees_through_a_follower_and_names_a_day_on_which_the_order_changes(rig):
+    jobs = (
+        NEW_YORK.format("0 6 * * *").replace('after = "load"', "") + BERLIN.format("30 11 * * *") + 'after = "copy"\n'
+    )
+    (problem,) = rig.api.check_text(jobs + '[jobs.copy]\ncommand = "true"\nafter = "report"').problems
+    assert "on 2026-03-29 a clock change has load due before report" in str(problem)
 
 
 def test_a_change_of_either_job_is_refused_but_a_stored_pair_stops_no_other_command(site, monkeypatch):

@@ -153,6 +153,17 @@ def test_an_unmounted_folder_is_reported_and_makes_no_file_new(rig, inbox, monke
     assert (after_minutes(rig, 3), rig.api.status().ok) == ([("a.csv", "succeeded")], True)
 
 
+def test_an_unmount_over_an_empty_inbox_is_reported(rig, inbox, monkeypatch):
+    (inbox / "in").mkdir()
+    rig.api.set("load", on_file=f"{inbox}/in/*.csv")
+    monkeypatch.setattr(os.path, "ismount", lambda path: path == str(inbox) and (inbox / "in/a.csv").exists())
+    put(inbox / "in/a.csv")
+    after_minutes(rig)
+    (inbox / "in/a.csv").unlink()
+    after_minutes(rig)
+    assert "no longer mounted" in rig.api.status().verdict[0]
+
+
 def hide(rig, inbox):
     """To the watcher this is an unmount that it cannot notice: an empty folder, and files that nobody has touched."""
     inbox.rename(rig.dir / "away")
@@ -264,6 +275,13 @@ def test_a_pattern_that_excludes_keeps_a_job_from_feeding_itself(rig, excluded):
     assert after_minutes(rig) == [("x.pdf", "succeeded")]
 
 
+def test_alternatives_may_be_absolute_and_an_excluded_folder_goes_with_all_below_it(tree, rig):
+    patterns = [f"{{in,{tree}/out}}/1.csv", "in/a/b/*.csv", "!in/a"]
+    rig.api.apply_text(f'[jobs.load]\ncommand = "true"\non_file = {patterns}', folder=tree)
+    after_minutes(rig)
+    assert sorted(run.file for run in rig.runs()) == [f"{tree}/in/1.csv", f"{tree}/out/1.csv"]
+
+
 def test_a_relative_pattern_works_from_inside_a_folder_with_brackets(rig, monkeypatch):
     (folder := rig.dir / "site[1]").mkdir()
     monkeypatch.chdir(folder)
@@ -272,7 +290,10 @@ def test_a_relative_pattern_works_from_inside_a_folder_with_brackets(rig, monkey
     assert after_minutes(rig) == [("a.csv", "succeeded")]
 
 
-@pytest.mark.parametrize(("pattern", "message"), [("!*.csv", "only excludes"), ("{a,b}" * 40, "limit of 1,000")])
+@pytest.mark.parametrize(
+    ("pattern", "message"),
+    [("!*.csv", "only excludes"), ("in/*/", r"write in/\*/\*"), ("{a,b}" * 40, "limit of 1,000")],
+)
 def test_patterns_that_are_refused(rig, pattern, message):
     with pytest.raises(tsbridge.InvalidInput, match=message):
         rig.api.define("load", "true", on_file=pattern)
@@ -328,6 +349,8 @@ def test_a_job_that_rewrites_its_file_stops_after_three_runs(site, work):
     site.api.define("load", "true", on_file=f"{site.dir}/*.csv", settle="0s")
     site.wait(site.api.retry("load"))
     assert (lines_after_ticks(1), site.api.status().failing) == (3, [])
+    (site.dir / "a.csv").write_text("a new version\n")
+    assert (lines_after_ticks(1), site.runs()[-1].state, len(site.runs())) == (1, "succeeded", 6)
 
 
 def test_removing_the_tick_names_the_jobs_with_files(site):

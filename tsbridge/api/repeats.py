@@ -23,6 +23,7 @@ from tsbridge.states import Origin, State
 
 DONE = "the work has been done since"
 UNDER_WAY = "a run of the same work has yet to end"
+FORCED = f"{UNDER_WAY}, and --force applies to that"
 KEY_TAKEN = "a run with the same key has yet to end"
 
 
@@ -97,7 +98,7 @@ class Repeats:
         if not request.start and (done := failures.done_by(run, tries)):
             return Answer(run.id, done.id, DONE)
         if unended := next((other for other in tries if other.ended_at is None), None):
-            return Answer(run.id, self._join(unended), UNDER_WAY)
+            return Answer(run.id, self._join(unended), FORCED if request.force else UNDER_WAY)
         if not self._are_named:
             _refuse_if_unwanted(job, request)
         if not tuned.QUEUE.first(host=run.host, name=job.definition.queue):

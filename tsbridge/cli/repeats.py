@@ -6,7 +6,7 @@ from typing import Annotated
 
 from tsbridge.api.filters import Filters
 from tsbridge.api.repeating import Repeater
-from tsbridge.api.repeats import DONE, UNDER_WAY, Answer, Request
+from tsbridge.api.repeats import DONE, FORCED, UNDER_WAY, Answer, Request
 from tsbridge.cli import filters, waiting
 from tsbridge.cli.common import Reason, Wait, named, say
 from tsbridge.cli.runs import Follow, Force, Mark, Start, attend, marks_of
@@ -67,7 +67,7 @@ def _repeat(ask: Callable[[], list[Answer]], request: Request, wait: bool, follo
 
     def make() -> list[int]:
         answers.extend(ask())
-        return [answer.run for answer in answers if answer.why_not in (None, UNDER_WAY)]
+        return [answer.run for answer in answers if answer.why_not in (None, UNDER_WAY, FORCED)]
 
     will_wait = (wait or follow) and not request.dry_run
     with waiting.making(make, will_wait) as unended:

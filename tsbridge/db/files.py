@@ -76,8 +76,8 @@ def no_digest() -> str:
     return os.urandom(8).hex()
 
 
-def note_skipped(job: Job, run: Run, now: float) -> None:
-    """The run's file had gone or changed, so it has not had its run. It keeps the time at which it came."""
+def note_unfinished(job: Job, run: Run, now: float) -> None:
+    """The run's file went or changed before the run had dealt with it. So it is still the file that came back then."""
     version = Seen(os.fsencode(run.file or ""), str(run.file_stamp))
     take_back(job, [version])
     same_path = SeenFile.job == job.id, SeenFile.path == version.path

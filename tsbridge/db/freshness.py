@@ -97,9 +97,13 @@ class Need:
                 return _lack_by(job, undone) if undone else None
             if other.ended_at is None or other.is_open:
                 undone = undone or other
-        if latest := undone or next(self._due_runs(job, due), None):
-            return _lack_by(job, latest)
-        return Lack(job.name, f"which has not run for {stamp(due)}" if due else "which has not run")
+        if undone:
+            return _lack_by(job, undone)
+        latest = next(self._due_runs(job, due), None)
+        words = _lack_by(job, latest).words if latest else f"which has not run for {stamp(due) if due else 'this boot'}"
+        if job.next_due is None or job.next_due > due:
+            words += f"; only a {'back-fill' if self._is_backfill else 'new run'} of it can make up for that"
+        return Lack(job.name, words)
 
     def _tries(self, job: Job, due: float) -> Iterator[Run]:
         """Those that count for the due time, the latest first: successes, and what is unfinished or an open failure."""
@@ -142,22 +146,24 @@ class Need:
             if lack := self._lack_of_runs(job, came_by) or self._lack_of_files(job, came_by):
                 return lack
         if success is None:
-            return Lack(self.job.name, f"which has not succeeded since {stamp(self._new_since)}")
+            return Lack(self.job.name, f"which has not succeeded since {stamp(self.previous_due_time)}")
         return None
-
-    @cached_property
-    def _new_since(self) -> float:
-        """A success that the previous run had to wait for does not count again."""
-        previous = self.previous_due_time
-        if self._is_backfill:
-            return previous
-        (start,) = tuned.FIRST_START.tuples(host=self.run.host, job=self.run.job, due=previous)[0]
-        return start if start and previous < start < self.run.due_at else previous
 
     def _first_new_success(self) -> Run | None:
         """A follower of an older due time, as in a back-fill, has brought nothing new."""
-        found = _read(tuned.NEW_SUCCESSES, self.job, since=self._new_since, previous=self.previous_due_time)
-        return next(filter(failures.settles_its_work, found), None)
+        found = _read(tuned.NEW_SUCCESSES, self.job, since=self.previous_due_time)
+        return next((other for other in found if failures.settles_its_work(other) and not self._was_used(other)), None)
+
+    def _was_used(self, success: Run) -> bool:
+        """Its file came before the previous due time, whose run then waited for it."""
+        if self._is_backfill or success.file_absent_at is None or success.file_absent_at >= self.previous_due_time:
+            return False
+        return (success.ended_at or 0) <= self._previous_start < self.run.due_at
+
+    @cached_property
+    def _previous_start(self) -> float:
+        (start,) = tuned.FIRST_START.tuples(host=self.run.host, job=self.run.job, due=self.previous_due_time)[0]
+        return start or 0
 
     def _lack_of_runs(self, job: Job, came_by: float) -> Lack | None:
         if job.next_due is not None and job.next_due <= self.run.due_at:
@@ -168,9 +174,9 @@ class Need:
         return None
 
     def _lack_of_files(self, job: Job, came_by: float) -> Lack | None:
-        if not job.watches:
+        if not job.definition.on_file:
             return None
-        if (job.looked_at or 0) < self.run.due_at:
+        if job.watches and (job.looked_at or 0) < self.run.due_at:
             cause = "cannot be looked at" if job.trouble else "the next tick will look for"
             return Lack(job.name, f"whose files {cause}")
         if tuned.SETTLING_AND_CAME_BY.first(job=job.id, time=came_by):

@@ -22,7 +22,7 @@ from tsbridge.db.models import (
 )
 from tsbridge.db.statements import Statement, given, up_to_now
 from tsbridge.jobs import work
-from tsbridge.states import ACTIVE, UNFINISHED, Origin, SkippedBy, State, Waits
+from tsbridge.states import ACTIVE, UNFINISHED, Origin, State, Waits
 
 IS_OPEN = Run.is_open == True  # noqa: E712
 _HERE = Run.host == given("host")
@@ -114,6 +114,7 @@ WAITING_OF_JOB = Statement(
 
 # The functions and the sums keep the database to the index that is meant.
 _OF_TRY = (*_BRIEF, Run.due_at, Run.is_ad_hoc, Run.ended_at, Run.skipped_by, Run.work, Run.is_open)
+_OF_TRY += (Run.file_absent_at,)
 _HAS_SUCCEEDED = fn.LOWER(Run.state) == State.SUCCEEDED.value
 _IS_USUAL = fn.COALESCE(Run.work, work.USUAL) == work.USUAL
 _IS_UNDONE = (fn.COALESCE(Run.ended_at, -1) < 0) | fn.COALESCE(Run.is_open, False)
@@ -143,7 +144,7 @@ def _first_start() -> "ModelSelect[Run]":
 RUNS_BY_DUE_TIME = Statement(Run, _by_due_time)
 TRIES_BY_DUE_TIME = Statement(Run, lambda: _by_due_time(_HAS_SUCCEEDED | _IS_UNDONE))
 NEW_SUCCESSES = Statement(
-    Run, lambda: _successes_since(Run.is_ad_hoc | (Run.due_at + 0 > given("previous"))).order_by(Run.ended_at)
+    Run, lambda: _successes_since(Run.is_ad_hoc | (Run.due_at + 0 > given("since"))).order_by(Run.ended_at)
 )
 LATEST_SUCCESSES = Statement(Run, lambda: _successes_since(_IS_USUAL).order_by(Run.ended_at.desc()))
 FIRST_START = Statement(Run, _first_start)
@@ -164,17 +165,10 @@ SETTLING_AND_CAME_BY = Statement(
         .limit(1)
     ),
 )
-EARLIER_OF_FILE = Statement(
+REWRITES = Statement(
     Run,
-    lambda: (
-        Run.select(Run.file_changed)
-        .where(Run.work == given("work"), _OF_JOB, Run.id < given("id"))
-        .where(
-            Run.started_at.is_null(False) | Run.acked_by.is_null(False),
-            fn.COALESCE(Run.skipped_by, "") != SkippedBy.FILE.value,
-        )
-        .order_by(Run.id.desc())
-        .limit(given("limit"))
+    lambda: Run.select(Run.id).where(
+        Run.work == given("work"), _OF_JOB, Run.file_changed, Run.file_absent_at == given("absent_at")
     ),
 )
 JOB = Statement(Job, lambda: Job.select().where(Job.name == given("name"), Job.host == given("host")))

@@ -345,7 +345,7 @@ class Definition(Written):
             if path is not None:
                 changes[name] = values.absolute(path, folder)
         if any(not pattern.startswith("/") for pattern in self.on_file):
-            changes["on_file"] = [patterns.anchored(pattern, folder) for pattern in self.on_file]
+            changes["on_file"] = patterns.anchored(self.on_file, folder)
         if self.is_chain:
             changes["steps"] = {name: step.anchored(folder).written for name, step in self.steps.items()}
         return self.with_keys(**changes)

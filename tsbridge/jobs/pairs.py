@@ -49,15 +49,17 @@ def _first_swap(own: Trigger, own_follows: bool, theirs: Trigger, theirs_follows
     own_times, their_times = _times(own, now), _times(theirs, now - DAY)
     differences = [_offset(theirs, theirs_follows, time) - _offset(own, own_follows, time) for time in own_times]
     all_differences = set(differences)
+    was_in_order = False
     for time, next_time, difference in zip(own_times, own_times[1:], differences, strict=False):
         place = bisect_right(their_times, time)
-        shifted = bisect_right(their_times, time + max(all_differences) - difference)
+        is_swapped = bisect_right(their_times, time + max(all_differences) - difference) > place > 0
         if (
-            time >= now
-            and shifted > place > 0
+            is_swapped
+            and was_in_order
             and min(next_time - time, their_times[place] - their_times[place - 1]) > FREQUENT
         ):
             return time
+        was_in_order |= difference == max(all_differences) and time >= now
     return None
 
 

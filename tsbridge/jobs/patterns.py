@@ -41,14 +41,22 @@ def check(value: object) -> object:
 def _check_one(value: object) -> str:
     pattern = values.words(value)
     _without_braces(pattern)
+    if pattern.endswith("/") and not pattern.startswith("!") and not literal(pattern):
+        raise InvalidInput(f"it matches only folders; for the files in them, write {pattern}*")
     return pattern
 
 
-def anchored(pattern: str, folder: str) -> str:
-    """The absolute pattern for one that is relative to the folder, whose name may have any character."""
+def anchored(patterns: Sequence[str], folder: str) -> list[str]:
+    """Make the relative ones begin at the folder, whose name may have any character."""
+    # Of the alternatives at a pattern's very beginning, only some may be relative.
+    split = [_without_braces(pattern) if pattern.startswith("{") else [pattern] for pattern in patterns]
+    return [_anchored(pattern, folder) for alternatives in split for pattern in alternatives]
+
+
+def _anchored(pattern: str, folder: str) -> str:
     if pattern.startswith("!"):
         excluded = pattern.removeprefix("!").rstrip("/")
-        return f"!{anchored(excluded, folder)}" if "/" in excluded else pattern
+        return f"!{_anchored(excluded, folder)}" if "/" in excluded else pattern
     first, _, rest = pattern.partition("/")
     if os.path.expanduser(first) != first:
         folder, pattern = os.path.expanduser(first), rest

@@ -55,11 +55,22 @@ def swaps(jobs: Mapping[str, Definition], now: float) -> dict[tuple[str, str], s
     """For each job and one that it comes after: the refusal, if a clock change reverses their order."""
     found = {}
     for name, job in jobs.items():
-        for other in job.after:
+        for other in filter(None, (_first_leader(each, jobs) for each in job.after)):
             with suppress(InvalidInput):  # a zone has left the system, which the tick reports
-                if other in jobs and (cause := pairs.swap(name, job, other, jobs[other], now)):
+                if cause := pairs.swap(name, job, other, jobs[other], now):
                     found[name, other] = cause
     return found
+
+
+def _first_leader(name: str | None, jobs: Mapping[str, Definition]) -> str | None:
+    """The job itself, or for a follower the one with which its line begins. None if that line is broken or a cycle."""
+    for _ in jobs:
+        if name is None or name not in jobs:
+            break
+        if not jobs[name].follows:
+            return name
+        name = jobs[name].follows
+    return None
 
 
 def _size(name: str, jobs: Mapping[str, Definition], path: tuple[str, ...], sizes: dict[str, _Size]) -> _Size:

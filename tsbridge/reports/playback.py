@@ -168,8 +168,8 @@ class _Playback:
             return None
         return self._stored_lack(run, job)
 
-    def changed_its_file(self, run: Run, times: int) -> bool:
-        return False
+    def rewrites_before(self, run: Run) -> int:
+        return 0
 
     def latest_try(self, work: str) -> Run | None:
         return self._latest_try(work)

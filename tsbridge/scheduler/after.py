@@ -21,12 +21,9 @@ def follow_ends(cycle: Cycle) -> None:
             cycle.changed[wait_lists.news_of(run.job)] = None
         if run.job and not run.is_ad_hoc:
             transitions.unblock_list(run.host, wait_lists.for_due_time(run.job, run.due_at))
-        if (
-            run.file_stamp
-            and run.skipped_by == SkippedBy.FILE
-            and (watcher := tuned.JOB.first(name=run.job, host=run.host))
-        ):
-            files.note_skipped(watcher, run, cycle.now)
+        if run.file_stamp and (run.skipped_by == SkippedBy.FILE or run.file_changed):
+            for watcher in tuned.JOB.rows(name=run.job, host=run.host):
+                files.note_unfinished(watcher, run, cycle.now)
     if ended:
         unblock_after_ends(cycle, ended)
 

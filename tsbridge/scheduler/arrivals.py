@@ -82,20 +82,23 @@ class _Comparison:
             known = {each.path: each for each in files.present(self._job)}
         changes = [Change(old, None) for path, old in known.items() if path not in listing.files]
         changes = [each for each in changes if each.old and not listing.may_lack(each.old.path)]
+        # A file that goes while it settles may have been renamed, and is then no later for that.
+        unsettled = [each.old.absent_at or 0 for each in changes if each.old and each.old.settling_since is not None]
+        absent_at = min([self._job.looked_at or 0, *unsettled])
         for path, (stamp, change_time) in listing.files.items():
             old = known.get(path)
             if old is None or (old.stamp, old.change_time, old.settling_since) != (stamp, change_time, None):
-                changes.append(Change(old, self._as_now(old, Seen(path, stamp, change_time))))
+                changes.append(Change(old, self._as_now(old, Seen(path, stamp, change_time), absent_at)))
         if not changes:
             self._digest = digest
         changes = [each for each in changes if not self._only_goes_on_settling(each)]
         return sorted(changes, key=lambda each: (each.new.modified_ns, each.new.path) if each.new else ())
 
-    def _as_now(self, old: Seen | None, found: Seen) -> Seen:
+    def _as_now(self, old: Seen | None, found: Seen, absent_at: float) -> Seen:
         assert self._look
         time = self._look.ended_at
         if old is None or (old.settling_since is None and old.stamp != found.stamp):
-            return found._replace(settling_since=time, absent_at=self._job.looked_at or 0)
+            return found._replace(settling_since=time, absent_at=absent_at)
         if old.settling_since is None:
             return found
         since = min(old.settling_since, time) if old.stamp == found.stamp else time  # the clock may have gone back

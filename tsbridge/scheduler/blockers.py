@@ -69,8 +69,8 @@ class View(Protocol):
     def lack_of(self, run: Run, job: str) -> Lack | None:
         """Why a job is not up to date for a run that comes after it."""
 
-    def changed_its_file(self, run: Run, times: int) -> bool:
-        """Whether the run's file changed during each of that many runs before it."""
+    def rewrites_before(self, run: Run) -> int:
+        """During how many runs in a row its file has changed."""
 
     def latest_try(self, work: str) -> Run | None:
         """For a run that is named by its id: its latest retry, or else itself. None for a batch."""
@@ -169,7 +169,7 @@ def _after_jobs(run: Run, view: View) -> Blocker | None:
 def _rewritten_file(run: Run, view: View) -> Blocker | None:
     """A job that writes to its own file would otherwise run for ever."""
     is_from_watcher = run.origin == Origin.EVENT and run.file_stamp and run.attempt == 1
-    if is_from_watcher and view.changed_its_file(run, MOST_REWRITES):
+    if is_from_watcher and view.rewrites_before(run) >= MOST_REWRITES:
         words = f"its file changed during {MOST_REWRITES} runs in a row; if the job writes to it, mend that and retry"
         return Blocker(Waits.AFTER, words, is_for_good=True)
     return None

@@ -42,16 +42,15 @@ def list_files(watch: Watch) -> Listing:
         if len(walk.files) > MOST_FILES:
             return Listing({}, {EVERYWHERE: f"more than {MOST_FILES:,} files match"}, watch.mounts)
     mounts = {folder for folder in walk.passed - {"/"} if os.path.ismount(os.path.realpath(folder))}
-    unmounted = [folder for folder in watch.mounts if folder in walk.passed - mounts and _is_empty(folder)]
+    unmounted = [folder for folder in watch.mounts if folder in walk.passed - mounts and not walk.has_files(folder)]
     for folder in unmounted:
         walk.note_fault(folder, "it is no longer mounted; if that is meant, put any file in it")
     return Listing(walk.files, walk.faults, sorted({*mounts, *unmounted}))
 
 
-def _is_empty(folder: str) -> bool:
-    with suppress(OSError):
-        return not os.listdir(folder)
-    return True
+def _way_to(root: str) -> list[str]:
+    """The folder and those above it."""
+    return [root[:end] for end, letter in enumerate(root) if letter == "/" and end]
 
 
 class _Walk:
@@ -60,15 +59,24 @@ class _Walk:
     def __init__(self, watch: Watch) -> None:
         self.files: dict[bytes, tuple[str, int]] = {}
         self.faults: dict[str, str] = {}
-        self.to_visit = patterns.searches(watch.patterns)
+        self._excluded = patterns.exclusions(watch.patterns)
+        searches = patterns.searches(watch.patterns)
+        self.to_visit = [each for each in searches if not any(map(self._excluded.has_path, _way_to(each.root)))]
         self._visited: set[Search] = set()
         self._roots = {search.root for search in self.to_visit}
-        self.passed = {root[: end + 1] for root in self._roots for end, letter in enumerate(root) if letter == "/"}
-        self._excluded = patterns.exclusions(watch.patterns)
+        self._named = {patterns.literal(patterns.escape(root) + "/".join(parts)) for root, parts in searches}
+        self.passed = {f"{folder}/" for root in self._roots for folder in _way_to(root)}
         self._matcher = cache(patterns.matcher)
 
     def note_fault(self, path: str, cause: str | None) -> None:
         self.faults[path.rstrip("/") or EVERYWHERE] = str(cause)
+
+    def has_files(self, folder: str) -> bool:
+        """Any file in the folder itself counts, and below it one that matches."""
+        with suppress(OSError):
+            if any(entry.is_file() for entry in list(os.scandir(folder))):
+                return True
+        return any(path.startswith(os.fsencode(folder)) for path in self.files)
 
     def visit(self, search: Search) -> None:
         if search in self._visited:
@@ -92,7 +100,7 @@ class _Walk:
                 self._take(folder, each, rest)
         else:
             os.stat(f"{folder}.")
-            self._take(folder, name, rest, is_named=True)
+            self._take(folder, name, rest)
 
     def _search_all_levels(self, folder: str, rest: tuple[str, ...]) -> None:
         """As bash does, it looks into a link to a folder, but no deeper."""
@@ -105,7 +113,7 @@ class _Walk:
             elif entry.is_symlink() and rest:
                 self._take(folder, entry.name, rest)
 
-    def _take(self, folder: str, name: str, rest: tuple[str, ...], is_named: bool = False) -> None:
+    def _take(self, folder: str, name: str, rest: tuple[str, ...]) -> None:
         path = folder + name
         if self._excluded.has_path(path) or self._excluded.has_name(name):
             return
@@ -121,5 +129,5 @@ class _Walk:
             return
         if stat.S_ISREG(status.st_mode):
             self.files[os.fsencode(path)] = records.stamp_of(status), status.st_ctime_ns
-        elif stat.S_ISDIR(status.st_mode) and is_named and folder in self._roots:
+        elif stat.S_ISDIR(status.st_mode) and path in self._named:
             self.note_fault(path, patterns.names_a_folder(path))

@@ -46,9 +46,8 @@ class StoredView:
     def lack_of(self, run: Run, job: str) -> Lack | None:
         return self.need_of(run, job).lack()
 
-    def changed_its_file(self, run: Run, times: int) -> bool:
-        earlier = tuned.EARLIER_OF_FILE.rows(host=self.host, job=run.job, work=run.work, id=run.id, limit=times)
-        return sum(bool(other.file_changed) for other in earlier) == times
+    def rewrites_before(self, run: Run) -> int:
+        return len(tuned.REWRITES.tuples(host=self.host, job=run.job, work=run.work, absent_at=run.file_absent_at))
 
     def latest_try(self, work: str) -> Run | None:
         run = run_with_id(int(work)) if work.isdecimal() else None

@@ -95,11 +95,11 @@ def _compare(
 
 def _swaps(document: Document, before: Document, after: Document, now: float) -> list[Problem]:
     """A pair that is stored already stops only a file that has one of its jobs, and no command on a bad night."""
-    stored_pairs = {} if document.is_file else references.swaps(before.jobs, now)
+    stored_pairs = references.swaps(before.jobs, now)
     return [
         Problem(f"jobs.{name}.after: {cause}", name)
         for (name, other), cause in references.swaps(after.jobs, now).items()
-        if document.jobs.keys() & {name, other} and (name, other) not in stored_pairs
+        if (name, other) not in stored_pairs or (document.is_file and document.jobs.keys() & {name, other})
     ]
 
 
