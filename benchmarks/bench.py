@@ -95,7 +95,7 @@ def add_history(site, count, jobs=200):
         for run in Run.select().order_by(Run.id.desc()).limit(jobs):
             stats = new_stats(host.name, run.job)
             stats.recent = ["succeeded"] * 10
-            stats.durations = stats.turnarounds = [0.5] * 20
+            stats.durations = [0.5] * 20
             stats.last = LastRun(run.id, run.state, run.exit_code, run.ended_at, run.duration)
             stats.last_success = run.ended_at
             stats.save()

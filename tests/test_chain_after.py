@@ -5,7 +5,6 @@ from chain_driver import line, rules, states
 
 from tsbridge import InvalidInput
 from tsbridge.db.fields import db
-from tsbridge.db.models import Run
 from tsbridge.runner import tickets
 
 DIAMOND = {"a": {}, "b": {"after": "a"}, "c": {"after": "A"}, "d": {"after": ["b", "c"]}}
@@ -168,8 +167,9 @@ def test_a_rules_delay_is_not_the_chains_slowness(driver):
     driver.define({"x": {}, "y": {}}, name="inner", rules=flow)
     run = driver.run({"a": {"job": "inner"}})
     assert driver.running() == []
-    with driver.rig.session():
-        assert [Run.get_by_id(number).delayed for number in (run, run + 1)] == [7200, 7200]
+    driver.rig.tick(driver.rig.now + 7200)
+    driver.rig.tick(driver.rig.now + 3000)
+    assert (driver.api.status().overdue, driver.api.get(run).state) == ([], "running")
 
 
 @pytest.mark.parametrize("order", ["after", "rules"])

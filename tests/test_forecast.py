@@ -15,6 +15,7 @@ from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.queues import QueueDefinition
 from tsbridge.reports import playback
 from tsbridge.reports.forecast import forecast
+from tsbridge.reports.page.collisions import collisions
 from tsbridge.reports.playback import Task, Work
 from tsbridge.scheduler.new_runs import new_run
 from tsbridge.scheduler.view import StoredView
@@ -150,6 +151,50 @@ def test_a_chain_s_steps_take_slots_in_their_own_queues(rig):
     rig.tick(NOON + 8 * HOUR)
     rig.advance(5 * MINUTE)
     assert minutes(rig, until="1h") == expected
+
+
+@pytest.mark.parametrize("as_step", [False, True])
+@pytest.mark.parametrize(("parallel", "ends"), [(None, 40), (1, 80)])
+def test_the_items_of_a_list_share_the_slots_and_let_a_due_job_in(rig, as_step, parallel, ends):
+    each = {"command": "x", "for_each": "list"} | ({"parallel": parallel} if parallel else {})
+    rig.api.define("each", **{"steps": {"a": each}} if as_step else each, cron="0 20 * * *", tz="UTC")
+    rig.api.define("other", "x", cron="15 20 * * *", tz="UTC")
+    rig.api.run("each")
+    rig.list_items(*rig.running(), *"abcdefgh")
+    for _ in range(8):
+        run = rig.running()[0]
+        rig.advance(10 * MINUTE)
+        rig.finish(run)
+    rig.api.set_slots("default", 2)
+    whole, other = rig.api.forecast().runs
+    assert (whole.ends_at - whole.due_at).total_seconds() == pytest.approx(ends * MINUTE, abs=5)
+    assert other.starts_at - other.due_at <= timedelta(minutes=6)
+
+
+def test_a_job_that_waits_for_files_is_not_called_paused_or_missed(rig):
+    rig.api.define("load", "x", on_file=f"{rig.dir}/*.csv")
+    rig.api.define("report", "x", cron="0 6 * * *", after="load")
+    ahead = rig.api.forecast(until="48h")
+    assert [run.fate for run in ahead.runs] == ["waiting"] * 2
+    assert (agenda.lines(ahead)[1].endswith("waits for load"), collisions(ahead)) == (True, [])
+
+
+def test_collisions_have_a_missed_deadline_and_a_lock_but_no_wait_for_a_window(rig):
+    rig.api.set_slots("other", 1)
+    rig.api.define("backup", "x", cron="0 20 * * *", tz="UTC", lock="disk")
+    rig.api.define("misses", "x", cron="10 20 * * *", tz="UTC", deadline="5m")
+    rig.api.define("locked", "x", cron="10 20 * * *", tz="UTC", lock="disk", queue="other")
+    rig.api.define("later", "x", cron="0 20 * * *", tz="UTC", window="23:00-24:00")
+    teach(rig, "backup", [90])
+    found = [(each.worst.name, each.worst.waits_for, each.worst.lock) for each in collisions(rig.api.forecast())]
+    assert found == [("misses", "backup", None), ("locked", "backup", "disk")]
+    assert "for the lock disk" in rig.api.page()
+
+
+def test_the_page_names_the_zone_of_a_schedule_if_it_shows_times_in_another(site):
+    site.define("job", "true", cron="0 2 * * *")
+    site.cli("report", "-o", "page.html", env={"TZ": "Pacific/Chatham"})
+    assert "the host&#39;s zone" in (site.dir / "page.html").read_text()
 
 
 def test_paused_jobs_are_marked_until_their_pause_ends(rig):

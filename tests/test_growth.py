@@ -12,7 +12,6 @@ import os
 import sys
 import tempfile
 from contextlib import closing
-from functools import cached_property
 from pathlib import Path
 
 import piles
@@ -21,7 +20,6 @@ from database_cost import Cost, Meter, shortened
 from rig import Rig, use_small_sizes
 
 from tsbridge import sizes
-from tsbridge.monitor.health.waiting import Snapshot
 
 SMALL_SIZE = 2
 RUNS = 6  # in the smaller pile, which is more than the slots and the spooler's line can take
@@ -83,27 +81,12 @@ def all_crossings():
 CROSSINGS = dict(all_crossings())
 
 
-def leave_out_backlog_count(monkeypatch, meter):
-    """The one known cost that grows: each tick counts the waiting runs through an index. Its rows are left out."""
-    count_backlog = Snapshot.backlog.func
-
-    def backlog(snapshot):
-        _ = snapshot.active, snapshot.oldest_of_jobs  # it reads these too, and they do count
-        with meter.ignoring_rows():
-            return count_backlog(snapshot)
-
-    replacement = cached_property(backlog)
-    replacement.__set_name__(Snapshot, "backlog")
-    monkeypatch.setattr(Snapshot, "backlog", replacement)
-
-
 def measure(crossing, count, folder):
     """The costs of a pile of `count` runs, under the names of `MOST_GROWTH`."""
     costs = {name: Cost() for name in MOST_GROWTH}
     with pytest.MonkeyPatch.context() as monkeypatch:
         meter = Meter(monkeypatch)
         monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # only to save time
-        leave_out_backlog_count(monkeypatch, meter)
         monkeypatch.setattr(sizes, "WAITING_DUE_TIMES", max(sizes.WAITING_DUE_TIMES, count + 1))
         with closing(Rig(Path(folder, str(count)))) as rig:
             rig.most_cycles = 50 + 10 * count // sizes.RUNS_ONE_BY_ONE

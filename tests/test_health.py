@@ -4,11 +4,11 @@ from datetime import UTC, datetime
 
 import pytest
 
+from tsbridge.cli import dashboard
 from tsbridge.db.access import host_named
 from tsbridge.db.alert_models import Alert
 from tsbridge.db.models import Hold, HoldKind, Host, Job, Queue, Run
 from tsbridge.monitor.alerts.folding import DAY, HOUR
-from tsbridge.monitor.health import backlog
 from tsbridge.monitor.health import verdict as health
 from tsbridge.runner.tickets import NOT_WANTED, TIMED_OUT
 from tsbridge.scheduler import due, idle
@@ -69,9 +69,6 @@ def test_a_hung_job_with_the_only_slot_is_one_cause_with_one_alert_and_one_recov
 
     rig.finish(hung)
     tick_after(rig, MINUTE)
-    assert kinds(rig) == ["overdue"]
-    rig.finish(backup)
-    tick_after(rig, MINUTE)
     assert (kinds(rig), verdict(rig).ok) == (["overdue", "recovery"], True)
 
 
@@ -97,35 +94,145 @@ def test_two_hung_jobs_are_two_causes(rig):
     assert sorted(alert["job"] for alert in rig.alerts()) == ["one", "two"]
 
 
-def test_a_job_that_waits_behind_the_backup_every_night_is_quiet_from_the_second(rig):
-    daily(rig, "backup", MINUTE)
-    daily(rig, "report", 2 * MINUTE)
-    for _ in range(3):
-        tick_after(rig, MINUTE, MINUTE, 2 * HOUR)
-        rig.finish(latest(rig, "backup"))
-        tick_after(rig, MINUTE)
-        rig.finish(latest(rig, "report"))
-        tick_after(rig, DAY - 2 * HOUR - 3 * MINUTE)
-    assert kinds(rig) == ["overdue", "recovery"]
-
-
-def test_so_is_an_hourly_job_which_keeps_its_short_limit_at_other_times_of_day(rig):
+def test_an_hourly_job_may_wait_behind_the_backup_and_keeps_its_own_short_limit(rig):
     daily(rig, "backup", 30 * MINUTE, warn_after="3h")
     rig.api.define("sync", "work", cron=f"{datetime.fromtimestamp(rig.now, UTC).minute} * * * *", tz="UTC")
+    tick_after(rig, 30 * MINUTE, 30 * MINUTE, HOUR, 30 * MINUTE)
+    rig.drain()
+    assert kinds(rig) == []
+    tick_after(rig, 30 * MINUTE, 16 * MINUTE)
+    assert kinds(rig) == ["overdue"]
+
+
+def test_a_scheduled_run_may_wait_for_a_lock_whose_holder_is_within_its_limit(rig):
+    rig.api.set_slots("default", 2)
+    daily(rig, "prune", MINUTE, lock="disk", warn_after="5h")
+    daily(rig, "backup", 2 * MINUTE, lock="disk")
+    tick_after(rig, MINUTE, MINUTE, 90 * MINUTE, 3 * HOUR)
+    assert kinds(rig) == []
+    tick_after(rig, 30 * MINUTE)
+    assert [alert["job"] for alert in rig.alerts()] == ["prune"]
+
+
+@pytest.mark.parametrize("work", [{"command": "work"}, {"steps": {"a": "work"}}])
+def test_a_written_limit_counts_from_the_opening_of_the_window_whatever_is_edited(rig, work):
+    rig.api.define("job", **work, window="22:00-06:00", tz="UTC", warn_after="10m")
+    rig.api.run("job")
+    for hour in range(9):
+        tick_after(rig, HOUR)
+        rig.api.set("job", description=str(hour))
+    tick_after(rig, 59 * MINUTE, 9 * MINUTE)
+    assert (len(rig.running()), kinds(rig)) == (1, [])
+    tick_after(rig, MINUTE)
+    assert kinds(rig) == ["overdue"]
+
+
+def test_a_window_that_is_forced_puts_nothing_off(rig):
+    rig.api.define("job", "work", window="22:00-06:00", tz="UTC", warn_after="10m")
+    rig.api.run("job", force=True)
+    tick_after(rig, 0, 10 * MINUTE)
+    assert kinds(rig) == ["overdue"]
+
+
+def test_another_runs_window_puts_nothing_off(rig):
+    daily(
+        rig, "weekly", MINUTE, lock="disk", window="mon 12:00-12:10", retries=1, retry_delay="20m", warn_after="never"
+    )
+    rig.api.define("hourly", "work", cron="@hourly", lock="disk", warn_after="2h")
+    tick_after(rig, MINUTE)
+    rig.finish(holder := latest(rig, "weekly"), 1)
+    tick_after(rig, 58 * MINUTE, 119 * MINUTE)
+    assert kinds(rig) == []
+    tick_after(rig, MINUTE)
+    (alert,) = rig.alerts()
+    assert f"run {holder} (weekly)" in alert["title"] and "the lock disk" in alert["title"]
+
+
+def test_a_run_that_finds_no_slot_in_its_window_is_overdue(rig):
+    rig.api.submit("serve", warn_after="never")
+    daily(rig, "job", MINUTE, window="13:00-14:00", warn_after="3h")
+    tick_after(rig, 0, MINUTE, HOUR, HOUR, 117 * MINUTE)
+    assert kinds(rig) == []
+    tick_after(rig, MINUTE)
+    assert kinds(rig) == ["overdue"]
+
+
+@pytest.mark.parametrize("is_chain", [False, True])
+def test_a_job_whose_every_attempt_fails_is_overdue_by_morning(rig, is_chain):
+    rig.api.define("job", **{"steps": {"a": "work"}} if is_chain else {"command": "work"}, retries=50)
+    rig.api.run("job")
+    rig.finish(*rig.running(), 1)
+    began = rig.now
+    while not rig.alerts():
+        tick_after(rig, min(HOUR, 30 * 2 ** (rig.api.get("job").attempt - 2)))
+        rig.finish(*rig.running(), 1)
+    assert (kinds(rig), 7 * HOUR <= rig.now - began < 8 * HOUR) == (["overdue"], True)
+    assert "retrying (attempt" in "".join(dashboard.lines(rig.api.status(), 40))
+
+
+def test_a_written_limit_starts_when_a_pause_ends(rig):
+    rig.api.pause(queue="default", duration="5h")
+    rig.api.submit("work", warn_after="10m")
+    tick_after(rig, 0, HOUR, 4 * HOUR, 9 * MINUTE)
+    assert kinds(rig) == []
+    tick_after(rig, MINUTE)
+    assert kinds(rig) == ["overdue"]
+
+
+def test_a_written_limit_starts_when_the_rate_lets_the_run_start(rig):
+    rig.api.set_queue("default", rate="1/h")
     for _ in range(3):
-        tick_after(rig, 30 * MINUTE, 30 * MINUTE, HOUR, 30 * MINUTE)
+        rig.api.submit("work", warn_after="10m")
+    for _ in range(2):
         rig.drain()
-        for wait in [30 * MINUTE, *[HOUR] * 21]:
-            tick_after(rig, wait)
-            rig.drain()
+        tick_after(rig, 30 * MINUTE, 31 * MINUTE, 9 * MINUTE)
+    assert kinds(rig) == []
+    tick_after(rig, MINUTE)
+    assert kinds(rig) == ["overdue"]
+
+
+def test_a_run_far_back_in_its_line_is_judged_too(rig):
+    rig.api.submit_many(["work"] * 50, warn_after="1h")
+    urgent = rig.api.submit("work", warn_after="10m")
+    tick_after(rig, 0, 10 * MINUTE)
+    assert rig.api.status().overdue == [urgent]
+
+
+def test_a_delay_that_a_suspend_has_outlasted_is_no_alarm(rig):
+    rig.finish(rig.api.submit("work", retries=1), 1)
+    rig.advance(HOUR)
+    assert verdict(rig).overdue == []
+    rig.tick()
+    assert kinds(rig) == []
+
+
+def test_nor_is_a_run_that_the_tick_has_only_just_handed_over(rig):
+    rig.api.submit("work")
+    tick_after(rig, HOUR)
+    assert kinds(rig) == []
+
+
+def test_jobs_that_one_pause_makes_stale_have_one_alert_and_one_recovery(rig):
+    for number in range(60):
+        rig.api.define(f"job{number}", "work", stale_after=f"{60 + number}m")
+    rig.api.pause(all=True)
+    tick_after(rig, 70 * MINUTE, HOUR)
+    rig.api.unpause(all=True)
+    for number in range(60):
+        rig.api.run(f"job{number}")
+    tick_after(rig, MINUTE)
+    rig.drain()
+    tick_after(rig, MINUTE)
     assert kinds(rig) == ["overdue", "recovery"]
 
-    rig.api.remove("backup")
-    for _ in range(12):
-        tick_after(rig, HOUR)
-        rig.drain()
-    tick_after(rig, HOUR, 16 * MINUTE)
-    assert kinds(rig) == ["overdue", "recovery", "overdue"]
+
+def test_a_trouble_alerts_reminds_daily_and_recovers(rig):
+    rig.refusal = "no such partition"
+    rig.api.submit("work", alert="never")
+    tick_after(rig, 0, 2 * HOUR, 22 * HOUR)
+    rig.refusal = None
+    tick_after(rig, MINUTE)
+    assert kinds(rig) == ["trouble", "trouble", "recovery"]
 
 
 @pytest.mark.parametrize(("usual", "allowed"), [(MINUTE, 16 * MINUTE), (40 * MINUTE, 80 * MINUTE)])
@@ -246,19 +353,6 @@ def test_a_chain_may_take_as_long_as_its_steps_are_allowed(rig, step):
     assert kinds(rig) == []
     tick_after(rig, HOUR)
     assert kinds(rig) == ["overdue"]
-
-
-def test_runs_that_were_asked_for_do_not_push_the_nightly_wait_out_of_memory(rig):
-    daily(rig, "report", MINUTE)
-    ahead = rig.api.submit("work")
-    tick_after(rig, 0, MINUTE, 50 * MINUTE)
-    rig.finish(ahead)
-    rig.drain()
-    for _ in range(20):
-        rig.api.run("report")
-        rig.drain()
-    tick_after(rig, DAY - 50 * MINUTE, 50 * MINUTE)
-    assert kinds(rig) == []
 
 
 def test_an_apply_does_not_make_a_run_that_waits_for_its_turn_look_stuck(rig):
@@ -467,12 +561,40 @@ def test_overdue_work_is_told_and_recovers_on_each_database(any_site):
     assert site.json("status", shift=92)["ok"]
 
 
-def test_a_growing_backlog_alerts(rig):
-    rig.api.define("job", "work", cron="* * * * *", warn_after="never")
-    tick_after(rig, *[610] * 8)
-    assert [alert["title"].partition(": ")[2] for alert in rig.alerts()] == [
-        "the backlog of the queue default keeps growing"
-    ]
+@pytest.mark.parametrize("source", ["one-offs", "requests", "a schedule", "a rate"])
+def test_a_queue_that_cannot_keep_up_is_reported_in_the_end(rig, source):
+    """Work comes twice as fast as it is done."""
+    rig.api.define("job", "work")
+    rig.api.run("job")
+    rig.cycle()
+    rig.advance(4 * HOUR)
+    rig.drain()
+    if source == "a schedule":
+        rig.api.set("job", cron="0 */2 * * *")
+    if source == "a rate":
+        rig.api.set_queue("default", rate="1/4h")
+    for number in range(36):
+        if source == "requests":
+            rig.api.run("job")
+        elif source != "a schedule":
+            rig.api.submit("work")
+        tick_after(rig, 2 * HOUR)
+        if number % 2 or source == "a rate":
+            for run in rig.running():
+                rig.finish(run)
+        assert not rig.alerts() or number > 12
+    assert kinds(rig)[0] == "overdue"
+
+
+def test_a_back_fill_that_waits_for_work_which_never_comes_is_reported_in_a_busy_queue(rig):
+    daily(rig, "load", HOUR, ends="2026-02-28")
+    rig.api.define("report", "work", cron="@daily", after="load", ends="2026-02-28")
+    rig.api.backfill("report", "2026-02-01", "2026-02-01")
+    for _ in range(2):
+        assert kinds(rig) == []
+        rig.finish(rig.api.submit("work"))
+        tick_after(rig, 12 * HOUR)
+    assert ["waits for load" in alert["title"] for alert in rig.alerts()] == [True]
 
 
 def test_jobs_that_gather_behind_the_nightly_backup_are_no_backlog(rig):
@@ -497,23 +619,6 @@ def test_more_and_more_jobs_that_keep_up_are_no_backlog(rig):
         while running := rig.api.status().running:
             rig.finish(running[0].id)
     assert rig.alerts() == []
-
-
-@pytest.mark.parametrize(
-    ("sizes", "alerts"),
-    [
-        ([1, 2, 3, 4, 5], True),
-        ([1, 1, 2, 1, 3, 3, 4, 5], True),
-        ([900, 800, 700, 600, 500], False),
-        ([1, 2, 3, 0, 4, 5], False),
-        ([5000, 9, 10, 11, 12, 13, 14], True),
-    ],
-)
-def test_backlog(sizes, alerts):
-    seen = backlog.Backlog()
-    for number, size in enumerate(sizes, 1):
-        seen, is_growing = backlog.follow(seen, size, number * 600)
-    assert is_growing == alerts
 
 
 def test_more_slots_are_no_reason_to_call_a_waiting_run_overdue(rig):
@@ -595,7 +700,7 @@ def test_a_late_chain_that_is_seen_between_two_steps_is_named_itself(rig):
 
 def test_a_run_that_is_late_because_it_waited_says_when_it_was_due(rig):
     ahead = rig.api.submit("work")
-    daily(rig, "report", MINUTE)
+    daily(rig, "report", MINUTE, warn_after="1h")
     tick_after(rig, 0, MINUTE, 55 * MINUTE)
     rig.finish(ahead)
     tick_after(rig, 5 * MINUTE)
@@ -721,14 +826,56 @@ def latest_running(rig):
     return rig.api.get(rig.running()[0]).job
 
 
-def test_a_long_nightly_wait_is_learnt_from_skipped_runs_too(rig):
-    daily(rig, "sync", 2 * MINUTE, only_if="wanted")
-    daily(rig, "backup", MINUTE, warn_after="3h")
-    for _ in range(3):
-        tick_after(rig, MINUTE, MINUTE, 2 * HOUR)
-        rig.finish(latest(rig, "backup"))
-        rig.finish(latest(rig, "sync"), 1, cause=NOT_WANTED)
-        rig.api.run("sync")
-        rig.drain()
-        tick_after(rig, DAY - 2 * HOUR - 2 * MINUTE)
-    assert kinds(rig) == ["overdue", "recovery"]
+def test_jobs_that_are_due_together_raise_no_alarm_on_their_first_night_or_later(rig):
+    minutes = {"backup": 170, "dump": 50, "index": 40, "mail": 5}
+    for name in minutes:
+        daily(rig, name, MINUTE, warn_after="3h" if name == "backup" else None)
+    tick_after(rig, MINUTE)
+    for _ in range(30):
+        for name in minutes:
+            tick_after(rig, minutes[name] * MINUTE)
+            rig.finish(latest(rig, name))
+        tick_after(rig, DAY - sum(minutes.values()) * MINUTE)
+    assert rig.alerts() == []
+
+
+# Waits, as they are shown
+
+
+@pytest.mark.parametrize("work", [{"steps": {"a": "work"}, "timeout": "30m"}, {"command": "work", "for_each": "list"}])
+def test_a_chain_that_waits_for_its_first_slot_has_not_run(rig, work):
+    ahead = rig.api.submit("work")
+    rig.cycle()
+    rig.api.define("chain", **work)
+    chain = rig.api.run("chain")
+    tick_after(rig, 0, 40 * MINUTE)
+    assert (rig.api.show(chain).elapsed, rig.api.status().running[1].since) == (None, None)
+    rig.finish(ahead)
+    rig.advance(MINUTE)
+    rig.drain()
+    shown = rig.api.show(chain)
+    assert (shown.run.state, shown.run.duration, shown.usual_duration) == ("succeeded", MINUTE, MINUTE)
+    assert shown.run.waited_behind == ahead
+
+
+def test_a_retry_says_which_run_it_repeats_and_has_waited_only_since_it_was_asked_for(rig):
+    daily(rig, "job", MINUTE)
+    tick_after(rig, MINUTE)
+    rig.finish(failed := latest(rig, "job"), 1)
+    tick_after(rig, 5 * HOUR)
+    retry = rig.api.retry(failed)
+    assert rig.api.status().waiting[0].since.timestamp() == rig.now
+    rig.drain()
+    assert rig.api.get(retry).retry_of == failed
+    assert "waited 5h" not in rig.api.page() and "waiting 5h" not in rig.api.page()
+
+
+@pytest.mark.parametrize("slots", [1, 2])
+def test_a_wait_for_a_lock_names_it_also_afterwards(rig, slots):
+    rig.api.set_slots("default", slots)
+    holder, *waiters = [rig.api.submit("work", lock="disk") for _ in range(3)]
+    tick_after(rig, 0, 10 * MINUTE)
+    assert [run.lock for run in rig.api.status().waiting] == ["disk"] * 2
+    rig.finish(holder)
+    rig.drain()
+    assert [rig.api.get(run).waited_for.partition(",")[0] for run in waiters] == ["the lock disk"] * 2

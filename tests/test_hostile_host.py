@@ -116,7 +116,7 @@ def test_a_ts_server_that_hangs_is_replaced_and_ticks_do_not_pile_up(site, monke
     assert "did not answer, and was replaced" in error
     site.tick()
     assert (site.wait(run).state, site.lines("ledger")) == ("succeeded", ["ran"])
-    assert "did not answer" in site.alerts()[0]["body"]
+    assert asked_by == "a submit" or "did not answer" in site.alerts()[0]["body"]  # only ticks tell of conditions
 
 
 def test_a_tick_that_is_stuck_is_reported_by_the_next(site):
@@ -144,7 +144,8 @@ def test_ts_goes_missing(make_site, impostor):
     site.settle()
     shutil.copy(real, own)
     site.tick()
-    assert (site.wait(run).state, len(site.alerts()), site.json("status")["problems"]) == ("succeeded", 1, [])
+    assert (site.wait(run).state, site.json("status")["problems"]) == ("succeeded", [])
+    assert [alert["kind"] for alert in site.alerts()] == ["trouble", "recovery"]
 
 
 def test_the_ts_of_moreutils_is_not_taken_for_task_spooler(make_site, need):

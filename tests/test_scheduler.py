@@ -180,7 +180,7 @@ def test_each_restore_is_told_at_once_and_then_daily_until_the_user_answers(rig)
 
     def alerts_after(seconds):
         rig.tick(rig.now + seconds)
-        return sum("went back in time" in alert["title"] for alert in rig.alerts())
+        return sum("went back in time" in alert["title"] for alert in rig.alerts() if alert["kind"] == "trouble")
 
     restore()
     assert [alerts_after(60), alerts_after(2 * HOUR), alerts_after(23 * HOUR)] == [1, 1, 2]
@@ -193,7 +193,7 @@ def test_each_restore_is_told_at_once_and_then_daily_until_the_user_answers(rig)
 def test_a_spooler_that_refuses_keeps_runs_waiting_until_it_is_mended(rig):
     rig.refusal = "no room"
     run = rig.api.submit("true")
-    rig.cycle()
+    rig.tick()
     assert (rig.state(run), len(rig.alerts())) == ("pending", 1)
     rig.refusal = None
     rig.tick()

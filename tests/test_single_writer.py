@@ -10,7 +10,7 @@ import tsbridge
 from tsbridge.db.dialects import Sqlite
 
 SOURCE = os.path.dirname(tsbridge.__file__)
-GUARDED = "state waits wait_thing wait_group stop attempt token ts_id not_before expires_at delayed started_at ended_at"
+GUARDED = "state waits wait_thing wait_group stop attempt token ts_id not_before expires_at late_at started_at ended_at"
 GUARDED += " exit_code"
 
 

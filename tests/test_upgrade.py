@@ -291,8 +291,8 @@ def test_an_upgrade_that_is_interrupted_again_and_again_ends_as_a_new_database_b
         assert Run.get_by_id(6).definition.written == {"command": "true"}
         holds = [(hold.kind, hold.name, hold.since < time.time() - 3600) for hold in Hold.select().order_by(Hold.id)]
         assert holds == [("queue", "default", False), ("job", "job", True)]
-        learnt = [(stats.subject, stats.durations, stats.turnarounds) for stats in JobStats.select()]
-        assert sorted(learnt) == [("job", [20], [30]), ("job/s", [20], None)]
+        learnt = [(stats.subject, stats.durations) for stats in JobStats.select()]
+        assert sorted(learnt) == [("job", [20]), ("job/s", [20])]
     assert "has format 4" in old.cli(site, "status", code=1).stderr
     with connection.connected(fresh.env.get("TSBRIDGE_DB", ""), opened(fresh)):
         assert migrated ^ layout() == set()

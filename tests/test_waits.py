@@ -2,6 +2,7 @@
 
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from harness import COMMAND, until
@@ -98,7 +99,6 @@ def test_every_database_takes_a_refused_run_back_and_keeps_another(any_site):
     run = any_site.submit("tsbridge submit --wait --key k --queue parts -- echo part")
     assert any_site.wait(run).state == "succeeded"
     assert [each.queue for each in any_site.runs()] == ["default", "default", "parts"]
-    assert list(any_site.home.glob("locks/wait.*")) == []
 
 
 @pytest.mark.parametrize(
@@ -129,33 +129,29 @@ def test_free_slots_do_not_help_a_wait_for_the_own_job_or_chain(site):
     assert "the end of run" in refusal(site, chain.steps[0].run)
 
 
-def test_of_commands_that_fill_a_queue_with_wait_thingly_the_last_is_refused(site):
-    site.api.set_slots("default", 2)
-    runs = [site.submit(f"{site.gate()}; tsbridge submit --wait -- true") for _ in range(2)]
-    until(lambda: len(site.lines("gate.pids")) == 2)
-    site.release()
-    assert sorted(site.wait(run).exit_code for run in runs) == [0, 2]
-    assert len(site.runs()) == 3
-
-
-def test_two_queues_that_wait_for_each_other(site):
+def test_commands_that_wait_for_each_other_become_overdue(site):
     site.api.set_slots("other", 1)
     inner = "tsbridge submit --wait -- true"
-    run = site.submit(f"tsbridge submit --wait --queue other -- '{inner}'")
-    assert site.wait(run).exit_code == 2
-    refusal(site, run + 1)
+    run = site.submit(f"tsbridge submit --wait --queue other -- '{inner}'", warn_after="1m")
+    until(lambda: len(site.runs()) == 3)
+    assert run in site.json("status", shift=90)["overdue"]
+    site.api.cancel(run + 2)
+    assert site.wait(run).state == "failed"
 
 
-def test_a_full_queue_is_no_reason_if_one_of_its_waits_will_end(site):
-    site.api.set_slots("default", 2)
-    site.api.set_slots("other", 1)
-    elsewhere = site.block(queue="other")
-    first = site.submit(f"tsbridge wait {elsewhere}")
-    until(lambda: list(site.home.glob(f"locks/wait.{first}.*")))
-    second = site.submit("tsbridge submit --wait -- true")
-    until(lambda: len(site.runs()) == 4)
-    site.release()
-    assert [site.wait(run).state for run in (first, second)] == ["succeeded"] * 2
+def test_status_and_a_bare_wait_count_a_command_that_was_queued_with_plain_ts(site):
+    site.ts("sh", "-c", f"{site.gate()}; exit 3")
+    until(lambda: site.lines("gate.pids"))
+    assert "1 of 1" in site.cli("status").stdout
+    with pytest.raises(tsbridge.WaitTimeout):
+        site.api.wait_all(timeout=0.1)
+    with ThreadPoolExecutor() as pool:
+        failed = pool.submit(site.api.wait_all, timeout=30)
+        with pytest.raises(TimeoutError):
+            failed.result(timeout=0.5)
+        site.release()
+        assert failed.result() == [1]
+    assert "0 of 1" in site.cli("status").stdout
 
 
 def test_a_command_may_cancel_a_run_behind_it_and_its_daemon_may_wait(site):

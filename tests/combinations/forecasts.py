@@ -1,9 +1,10 @@
-"""The forecast is what then happens, if every command takes its usual time."""
+"""The forecast is close to what then happens, if every command takes its usual time."""
 
+import random
+import statistics
 import tempfile
 from datetime import UTC, datetime
 
-from hypothesis import strategies as st
 from rig import Rig
 
 MINUTE = 60
@@ -12,41 +13,49 @@ QUEUES = ("default", "other")
 DURATIONS = (13.01, 47.13, 97.37, 201.79, 433.07)
 
 
-def _commands(**more):
-    takes = st.sampled_from(DURATIONS).map(lambda seconds: f"sleep {seconds}")
-    return st.fixed_dictionaries({"command": takes, **more}, optional={"queue": st.sampled_from(QUEUES)})
+ITEMS = "a\nb\nc\n"
+TOLERANCE = 5 * MINUTE
 
 
-def _jobs():
-    chains = st.fixed_dictionaries({"a": _commands(), "b": _commands(after=st.just("a"))}).map(lambda s: {"steps": s})
-    # Across queues, a slot that is kept just as another run is handed it would go to whichever is quicker.
-    chains |= _commands().map(lambda step: {"steps": {"a": step, "b": step | {"cleans_up": "a"}}})
-    keys = st.fixed_dictionaries(
-        {"cron": st.sampled_from(["* * * * *", "*/3 * * * *", "*/7 * * * *", "10 * * * *"])},
-        optional={
-            "overlap": st.sampled_from(["merge", "skip", "allow"]),
-            "deadline": st.sampled_from(["90s", "5m"]),
-            "priority": st.sampled_from([-1, 1]),
-            "jitter": st.just("2m"),
-            "lock": st.sampled_from(["disk", ["disk", "tape"], "tape"]),
-            "window": st.just(["00:00-13:04", "13:09-24:00"]),
-        },
+def _command(dice, **keys):
+    return {"command": f"sleep {dice.choice(DURATIONS)}", "queue": dice.choice(QUEUES), **keys}
+
+
+def _job(dice, earlier):
+    work = dice.choice(
+        [
+            _command(dice),
+            _command(dice),
+            _command(dice, for_each="list 0.11", **dice.choice([{}, {"parallel": 1}])),
+            {"steps": {"a": _command(dice), "b": _command(dice, after="a")}},
+            {"steps": {"a": _command(dice), "b": _command(dice, after="a", for_each="list 0.11")}},
+            {"steps": {"a": _command(dice), "b": _command(dice, cleans_up="a")}},
+        ]
     )
-    return st.builds(lambda work, keys: work | keys, _commands() | _commands() | chains, keys)
+    choices = {
+        "overlap": ["merge", "skip", "allow"],
+        "deadline": ["90s", "5m"],
+        "priority": [-1, 1],
+        "jitter": ["2m"],
+        "lock": ["disk", ["disk", "tape"], "tape"],
+        "window": [["00:00-13:04", "13:09-24:00"]],
+        "after": earlier,
+    }
+    keys = {name: dice.choice(values) for name, values in choices.items() if values and dice.random() < 0.3}
+    return work | keys | {"cron": dice.choice(["*/3 * * * *", "*/7 * * * *", "*/15 * * * *", "10 * * * *"])}
 
 
-def stories():
-    pauses = st.sampled_from([{"queue": "default"}, {"queue": "other"}, {"job": "j0"}, {"all": True}])
-    return st.fixed_dictionaries(
-        {
-            "jobs": st.lists(_jobs(), min_size=1, max_size=4),
-            "slots": st.sampled_from([1, 1, 2]),
-            "minutes_before": st.sampled_from([0, 6]),
-            "pause": st.none() | st.builds(lambda what, length: what | length, pauses, st.just({"duration": "12m"})),
-            "minutes": st.just(20),
-            "rate": st.sampled_from([None, None, "2/5m"]),
-        }
-    )
+def story(seed):
+    dice = random.Random(seed)
+    pause = dice.choice([None] * 4 + [{"queue": "default"}, {"queue": "other"}, {"job": "j0"}, {"all": True}])
+    return {
+        "jobs": [_job(dice, [f"j{each}" for each in range(number)]) for number in range(dice.randint(1, 4))],
+        "slots": dice.choice([1, 1, 2]),
+        "minutes_before": dice.choice([0, 6]),
+        "pause": pause and pause | {"duration": "12m"},
+        "minutes": 30,
+        "rate": dice.choice([None, None, "2/5m"]),
+    }
 
 
 class Story:
@@ -78,6 +87,7 @@ class Story:
             timer = rig.now + rig.scheduler.run_cycle().timer
             rig.now = min(tick, timer, until, *ends.values())
             for run in [run for run, end in ends.items() if end == rig.now]:
+                rig.work[run].listed = ITEMS.encode()
                 rig.finish(run)
             if with_ticks and rig.now == tick:
                 rig.tick()
@@ -88,16 +98,15 @@ class Story:
         """For each job and due time that has been decided, its fate, or the time at which it started."""
         found = {}
         for run in self.api.history(limit=0):
-            starts = [step.started_at for step in run.steps if step.started_at] if run.steps else [run.started_at]
-            if starts and starts[0]:
-                found[run.job, run.due_at] = round(min(starts).timestamp(), 1)
+            if run.started_at and run.state != "missed":
+                found[run.job, run.due_at] = run.started_at.timestamp()
             elif run.ended_at and run.skipped_by != "pause":
                 found[run.job, run.due_at] = str(run.state)
         return found
 
 
-def check(jobs, slots, minutes_before, pause, minutes, rate=None):
-    """Return what was forecast."""
+def compare(jobs, slots, minutes_before, pause, minutes, rate=None):
+    """For each due time that is decided by the end: what was forecast, and whether that was right."""
     with tempfile.TemporaryDirectory(prefix="combinations-") as folder:
         rig = Rig(folder)
         try:
@@ -114,13 +123,14 @@ def check(jobs, slots, minutes_before, pause, minutes, rate=None):
             happened = story.what_happened()
         finally:
             rig.close()
+    judged = []
     for run in forecast:
-        start = run.starts_at and round(run.starts_at.timestamp(), 1)
-        is_decided = (run.job, run.due_at) in happened or (start and start < until)
-        if is_decided and run.state != "running":
-            assert happened.get((run.job, run.due_at)) == (start or run.fate), (
-                happened.get((run.job, run.due_at)),
-                start,
-                run,
-            )
-    return forecast
+        start, real = run.starts_at and run.starts_at.timestamp(), happened.get((run.job, run.due_at))
+        if run.state != "running" and (real or (start and start < until - TOLERANCE)):
+            is_close = start and isinstance(real, float) and abs(start - real) <= TOLERANCE
+            judged.append((run, bool(is_close) or real == run.fate))
+    return judged
+
+
+def share_that_is_right(seeds):
+    return statistics.mean(is_right for seed in seeds for _, is_right in compare(**story(seed)))

@@ -1,7 +1,7 @@
 """The calls that look at runs or wait for them, and change nothing."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Unpack
@@ -21,7 +21,7 @@ from tsbridge.errors import InvalidInput, NotFound
 from tsbridge.jobs import values
 from tsbridge.monitor.alerts.durations import stats_of, usual_duration
 from tsbridge.monitor.health.waiting import Snapshot
-from tsbridge.reports import endless, history, output, summary
+from tsbridge.reports import history, output, summary, wait_deadlocks
 from tsbridge.reports.history import AttemptInfo, RunInfo
 from tsbridge.reports.summary import Summary
 from tsbridge.scheduler.blockers import blocker
@@ -153,10 +153,10 @@ class Inspecting(Base):
 
     def wait(self, run: Which, timeout: Timeout = None) -> RunInfo:
         """Return the run once it has ended. Raises WaitTimeout after `timeout`."""
-        with self._watch(timeout) as watch:
-            (number,) = self.ids([run])
-            watching.wait_for(watch, [number], follows_retries=False, report=None)
-            return watch.read(lambda: history.info_with_items(lookup.run_by_id(number), self.home.now()))
+        watch = self._watch(timeout)
+        (number,) = self.ids([run])
+        watching.wait_for(watch, [number], follows_retries=False, report=None)
+        return watch.read(lambda: history.info_with_items(lookup.run_by_id(number), self.home.now()))
 
     @contextmanager
     def about_to_wait(self, make: Callable[[], list[int]], is_trial: bool = False) -> Iterator[list[int]]:
@@ -164,14 +164,13 @@ class Inspecting(Base):
 
         With `is_trial` none is stored in any case.
         """
-        caller = endless.caller_in(self.home)
+        caller = wait_deadlocks.caller()
         if caller is None:
             yield [] if is_trial else make()
             return
-        with closing(caller):
-            with self._changing():
-                ids = caller.make_and_wait_for(make, is_trial)
-            yield ids
+        with self._changing():
+            ids = caller.make_and_check(make, is_trial)
+        yield ids
 
     def ids(self, runs: Iterable[Which] | None = None, **filters: Unpack[Filters]) -> list[int]:
         """The ids of the runs that `wait_all` would wait for."""
@@ -193,8 +192,10 @@ class Inspecting(Base):
 
         If filters choose the runs, one that was retried is judged by its retry.
         """
-        with self._watch(timeout) as watch:
-            return watching.wait_for(watch, self.ids(runs, **filters), _any_given(filters), progress)
+        watch = self._watch(timeout)
+        if runs is None and not _any_given(filters):
+            return watching.wait_for_everything(watch, self.ids(), progress)
+        return watching.wait_for(watch, self.ids(runs, **filters), _any_given(filters), progress)
 
     def reconnect(self) -> None:
         """Return once the database answers."""

@@ -207,8 +207,7 @@ def _like_run_of_job(run: Run, job: Job, plan: ChainPlan | None, now: float) -> 
     if plan is None:  # a default may have been mended too; but the steps that a resume keeps used the old one
         params = work.chosen_params(params, run.definition.params)
     origin = Origin.BACKFILL if run.origin == Origin.BACKFILL else Origin.REQUEST
-    new = new_runs.of_job(job, origin, now, now, run.variables, params, plan, retry_of=run.id)
-    new.due_at = run.due_at
+    new = new_runs.of_job(job, origin, now, now, run.variables, params, plan, retry_of=run.id, due_at=run.due_at)
     new.is_ad_hoc = run.is_ad_hoc
     new.caused_by = run.caused_by
     new.file_absent_at = run.file_absent_at

@@ -41,10 +41,7 @@ def _with_output(step: Run) -> Run | None:
 def read(watch: Watch, run: Run, attempt: int | None, follow: bool) -> Iterator[bytes]:
     """One attempt, by default the latest that has started. Following goes on through retries, until the run ends."""
     watch.awaited = [run.id]
-    with watch:
-        yield from _Reader(watch, follow).attempts(
-            run, attempt or latest_attempt(run), go_on=follow and attempt is None
-        )
+    yield from _Reader(watch, follow).attempts(run, attempt or latest_attempt(run), go_on=follow and attempt is None)
 
 
 class _Reader:

@@ -142,6 +142,7 @@ def _one_off(me: Host, definition: Definition, at: When | None, batch: str | Non
     if batch is not None:
         with values.at("batch"):
             run.batch = batches.batch_name(batch)
+        transitions.start_clock(run)
     return run
 
 
@@ -164,6 +165,7 @@ def _other_host(name: str) -> Host:
 def _runs(like: Run, entries: Sequence[Entry]) -> list[Run]:
     """Their definitions are left unparsed, for speed."""
     shared = like.definition.written
+    transitions.start_clock(like)
     runs = []
     for entry in entries:
         run = like.copy(definition=Written({**shared, "command": entry.command}))

@@ -3,19 +3,23 @@
 import time
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from typing import Self, TypeVar, TypeVarTuple
+from typing import TypeVar, TypeVarTuple
 
 from peewee import chunked
 
 from tsbridge import sizes
 from tsbridge.api.base import Base
+from tsbridge.db.batches import last_run_id
 from tsbridge.db.fields import db
 from tsbridge.db.models import Run
+from tsbridge.db.reads import queues_of
 from tsbridge.db.selection import with_ids
 from tsbridge.errors import Unavailable, WaitTimeout
 from tsbridge.home import Home
-from tsbridge.reports import endless
-from tsbridge.states import UNFINISHED, State, is_done
+from tsbridge.reports import wait_deadlocks
+from tsbridge.runner import processes, receipts
+from tsbridge.spoolers import engines
+from tsbridge.states import UNFINISHED, Origin, State, is_done
 from tsbridge.text import counted
 
 T = TypeVar("T")
@@ -45,15 +49,8 @@ class Watch(Base):
         self._woke_after = 0.0
         self._errors_since: float | None = home.now()  # until one has been told
         self.awaited: Collection[int] = ()
-        self._caller = endless.caller_in(home)
+        self._caller = wait_deadlocks.caller()
         self._has_slept = False
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        if self._caller:
-            self._caller.close()
 
     @property
     def elapsed(self) -> float:
@@ -93,10 +90,16 @@ class Watch(Base):
             self._tell_of_error()
         time.sleep(min(SHORTEST_SLEEP + elapsed / 100, LONGEST_SLEEP))
 
+    def sleep_while(self, is_unfinished: Callable[[], object]) -> None:
+        while is_unfinished():
+            if self.is_out_of_time:
+                raise WaitTimeout("a command that was queued with plain ts had not ended in time")
+            self.sleep()
+
     def _refuse_if_endless(self) -> None:
         """It is asked again and again, since a queue may lose slots, and a run that had one may wait for a retry."""
         if self._caller:
-            self.read(self._caller.wait_for, self.awaited)
+            self.read(self._caller.check, self.awaited)
 
     def _tell_of_error(self) -> None:
         """If the background process or its workers cannot start, the wait would otherwise go on without a word."""
@@ -179,6 +182,24 @@ def wait_for(
             watch.awaited = runs.open
             watch.sleep()
     return sorted(runs.failed)
+
+
+def wait_for_everything(watch: Watch, ids: Iterable[int], report: Callable[[Progress], object] | None) -> list[int]:
+    """For these runs, and for the commands that were queued with plain ts, which have no rows until they end."""
+    last_id = watch.read(last_run_id)
+    queues = watch.read(queues_of, watch.home.host).values()
+    spoolers = [engines.make(watch.home, queue.name, queue.definition) for queue in queues]
+    own = processes.ancestors()
+    others = [spooler for spooler in spoolers if (found := spooler.queued_by_hand()) and own.isdisjoint(found)]
+    failed = wait_for(watch, ids, False, report)
+    if not others:
+        return failed
+    watch.awaited = ()
+    watch.sleep_while(lambda: any(spooler.queued_by_hand() for spooler in others))
+    unread = receipts.load(watch.home.path).keys()
+    watch.sleep_while(lambda: unread & receipts.load(watch.home.path).keys())
+    by_hand = Run.select(Run.id).where(Run.id > last_id, Run.origin == Origin.BY_HAND, Run.state == State.FAILED)
+    return sorted([*failed, *watch.read(lambda: list(by_hand.where(Run.host == watch.home.host).scalars()))])
 
 
 def _progress(runs: _Awaited, ended_meanwhile: int, elapsed: float) -> Progress:

@@ -75,6 +75,10 @@ def _outlook(run: Expected, forecast: Forecast, untimed: set[str]) -> str:
     if run.state == State.RUNNING:
         return screen.state(run.state)
     blocker = "its earlier run" if run.waits_for == run.name else run.waits_for
+    if run.lock:
+        blocker = f"{blocker} (lock {run.lock})"
+    if run.fate == Fate.WAITING:
+        return f"waits for {blocker}"
     if run.starts_at is None:
         words = f"{run.fate}, behind {blocker}" if blocker else str(run.fate)
         return screen.paint((words, "yellow"))

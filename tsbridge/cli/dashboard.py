@@ -202,7 +202,7 @@ def _runs(runs: list[RunStatus], now: datetime) -> list[list[object]]:
     room = screen.size().columns - OTHER_COLUMNS
     reasons = [run.why or "" for run in runs]
     if max(map(len, reasons), default=0) > room - SHORTEST_NAME:
-        reasons = [f"behind {run.behind}" if run.behind else run.why or "" for run in runs]
+        reasons = [run.brief_reason or run.why or "" for run in runs]
     room -= max(map(len, reasons), default=0)
     names = _names(runs, min(LONGEST_NAME, max(SHORTEST_NAME, room)))
     return [
@@ -223,7 +223,9 @@ def _since(run: RunStatus, now: datetime) -> str:
 
 
 def _job(job: JobStatus, now: datetime) -> list[object]:
-    if job.last:
+    if job.attempt:
+        last: str = screen.paint((f"retrying (attempt {job.attempt})", "yellow"))
+    elif job.last:
         last = _last(job.last, now)
     else:
         last = "running" if job.running else "not run yet"

@@ -194,6 +194,7 @@ def _facts(details: RunDetails) -> list[str]:
         "Outputs": assignments(run.outputs),
         "Cancelled": details.cancelled_by and f"by {details.cancelled_by}",
         "Acked": details.acked_by and f"by {details.acked_by}",
+        "Repeats": run.retry_of and f"run {run.retry_of}",
         "Retried": run.retried_as and f"as run {run.retried_as}",
     }
     return [f"{label + ':':<11}{printable(str(value))}" for label, value in facts.items() if value]

@@ -10,6 +10,8 @@ from peewee import BigIntegerField, BooleanField, CharField, DoubleField, Expres
 from tsbridge.db.fields import Row, _Json, data_column, json_column
 
 LONGEST_SUBJECT = 100
+TROUBLE = "trouble "  # begins the cause of each incident that is not overdue work
+RESTORED = f"{TROUBLE}restored"
 ONE_OFFS = "(one-offs)"  # begins the subject of the one-offs that alert to the same channels
 
 
@@ -50,11 +52,7 @@ class JobStats(Row):
     last_failure = BigIntegerField(null=True)  # a run
     total_failures = BigIntegerField(default=0)
 
-    # Of its last 20 successes, oldest first.
-    durations = json_column(list[float])  # from start to end
-    turnarounds = json_column(list[float])  # from due to end, of those that were scheduled
-    # Of the last week's slow successes: the longest turnaround for each hour, counted from 1970, in which any were due.
-    slow_hours = json_column(dict[str, float])
+    durations = json_column(list[float])  # of its last 20 successes, oldest first
 
     streak = _streak_column()
     alerted_at = json_column(list[float])  # when its latest failure alerts were raised, which bounds their rate
@@ -80,7 +78,7 @@ def is_step_of(chain_job: str) -> Expression:
 
 
 class Incident(Row):
-    """A cause of overdue work that the operator has been told of. The row goes when the cause does."""
+    """Something wrong that the operator has been told of. The row goes when its cause does."""
 
     host = CharField(100)
     cause = CharField(120)
@@ -90,6 +88,7 @@ class Incident(Row):
     title = json_column(str)
     channels = json_column(list[str])  # none stands for all of them
     alerted_at = DoubleField()
+    expires_at = DoubleField(null=True)  # for an event, which has no end to wait for: when it is news again
 
 
 class AlertKind(StrEnum):

@@ -50,15 +50,3 @@ def in_force(holds: Iterable[Hold], time: float) -> Hold | None:
         if hold.since <= time and (hold.until is None or time < hold.until):
             return hold
     return None
-
-
-def time_held(holds: Iterable[Hold], start: float, end: float) -> float:
-    """How many of the seconds between two times any of these holds covers."""
-    total = 0.0
-    for hold in sorted(holds, key=lambda hold: hold.since):
-        begins = max(hold.since, start)
-        ends = end if hold.until is None else min(hold.until, end)
-        if begins < ends:
-            total += ends - begins
-            start = ends
-    return total

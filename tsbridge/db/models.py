@@ -45,7 +45,6 @@ class Queue(Row):
     error = json_column(str)  # why its spooler last refused
     retry_at = DoubleField(default=0)
     progressed_at = DoubleField(default=0)  # when one of its commands last started or ended
-    backlog = json_column(list[float])
     spooler_reasons = json_column(dict[str, str])  # why its spooler keeps a ticket's worker waiting, by token
     stuck = json_column(list[str])  # those of these tokens whose reason will not clear by itself
 
@@ -108,6 +107,7 @@ class Run(Row):
     params = json_column(dict[str, str])  # the value of each parameter that its job declares
     work = CharField(64, null=True)  # see `jobs.work`; a step has none, nor has a one-off until it has a key or a retry
     due_at = DoubleField()
+    made_at = DoubleField(null=True)  # if its due time is that of other work, as a retry's or a step's is
     is_ad_hoc = BooleanField(default=False)  # its due time is when a person asked or a file came, and no schedule's
     caused_by = BigIntegerField(null=True)  # the run whose success made it
     file_stamp = CharField(60, null=True)  # what its file must still have when it starts
@@ -141,12 +141,14 @@ class Run(Row):
     attempt = IntegerField(default=1)
     token = CharField(80, null=True)  # names the ticket that it is on; one-offs may share a ticket
     ts_id = BigIntegerField(null=True)
+    queued_at = DoubleField(null=True)  # when its attempt was first handed over
     not_before = DoubleField(null=True, index=True)
     expires_at = DoubleField(null=True, index=True)  # its deadline, or a chain's timeout
-    delayed = DoubleField(default=0)  # the seconds that it has been made to wait by jitter, retries and AFTER
+    late_at = DoubleField(null=True)  # until it ends; see `scheduler.lateness`
+    clock_stopped_for = DoubleField(null=True)  # by the delays between its attempts
     waited_for = json_column(str)  # what held up its first attempt, in words that hold nothing private
     waited_behind = BigIntegerField(null=True)  # the run that was in its way then
-    started_at = DoubleField(null=True)
+    started_at = DoubleField(null=True)  # of its attempt; a chain's is that of its first command
     ended_at = DoubleField(null=True, index=True)
     exit_code = IntegerField(null=True)
     signal = IntegerField(null=True)
@@ -175,6 +177,7 @@ class Run(Row):
     step = CharField(64, null=True)
     chain_job = CharField(64, null=True)  # the job of the outermost chain
     cause = data_column(StepCause)
+    may_be_first = BooleanField(null=True)  # none of its chain's commands had started when it was made
     seen_as = optional_word_column(Seen)
     outputs = json_column(dict[str, str])
     secrets = json_column(list[str])  # those that its outputs hold, which are masked in all that follows
@@ -194,6 +197,16 @@ class Run(Row):
     @property
     def file(self) -> str | None:
         return (self.variables or {}).get(FILE_VARIABLE)
+
+    @property
+    def asked_at(self) -> float:
+        """When its wait began."""
+        return self.made_at or self.due_at
+
+    @property
+    def earliest_start(self) -> float:
+        """No run of the same work can have started before this."""
+        return self.due_at if self.file_absent_at is None else self.file_absent_at
 
     @property
     def is_partial(self) -> bool:
@@ -307,7 +320,6 @@ class Hold(Row):
     since = DoubleField()
     until = DoubleField(null=True, index=True)
     set_by = json_column(str)
-    reminded_at = DoubleField(null=True)
     reason = json_column(str)
 
 
@@ -340,6 +352,7 @@ Run.add_index(
 )
 Run.add_index(Run.is_open, Run.host, Run.job, Run.work, where=Run.is_open.is_null(False))
 Run.add_index(Run.work, Run.job, Run.id, where=Run.work.is_null(False))
+Run.add_index(Run.late_at, where=Run.late_at > SQL("0"))
 Run.add_index(Run.batch, Run.state)
 Run.add_index(Run.state, Run.id)
 # These two serve the history's filters. Their condition keeps SQLite from choosing them for other queries.

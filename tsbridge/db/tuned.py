@@ -42,7 +42,7 @@ CHANGING = (
     "reason",
     "skips_clean_up",
     "precedence",
-    "delayed",
+    "due_at",
     "job",
     "chain_job",
 )
@@ -251,8 +251,14 @@ OLDEST_OF_NEXT_JOB = Statement(
 OLDEST_WITHOUT_JOB = Statement(
     Run, lambda: Run.select().where(_WAITS_THUS, Run.job.is_null()).order_by(Run.job, Run.id).limit(1)
 )
-LONGEST_PAST_ITS_TIME = Statement(
-    Run, lambda: Run.select().where(up_to_now(Run.not_before), _HERE).order_by(Run.not_before).limit(1)
+LONGEST_LATE = Statement(
+    Run,
+    lambda: (
+        Run.select()
+        .where(Run.late_at > SQL("0"), Run.late_at <= given("now"), _HERE)
+        .order_by(Run.late_at)
+        .limit(given("limit"))
+    ),
 )
 
 # Opening, locking and submitting

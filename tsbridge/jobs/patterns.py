@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs import values
+from tsbridge.text import quoted
 
 ANY_FOLDERS = "**"
 MOST_EXPANSIONS = 1000  # of one pattern's braces
@@ -42,7 +43,7 @@ def _check_one(value: object) -> str:
     pattern = values.words(value)
     _without_braces(pattern)
     if pattern.endswith("/") and not pattern.startswith("!") and not literal(pattern):
-        raise InvalidInput(f"it matches only folders; for the files in them, write {pattern}*")
+        raise InvalidInput(f"it matches only folders; for the files in them, write {quoted(pattern + '*')}")
     return pattern
 
 

@@ -36,13 +36,16 @@ def catch_up(policy: CatchUp, due: list[float], now: float) -> list[float]:
     return [time for time in due[-1:] if now - time < ON_TIME]
 
 
-def describe(definition: Definition) -> str:
-    """The schedule in words, like "At 02:30 every day (Europe/Amsterdam), except on 12-25"."""
+def describe(definition: Definition, usual_zone: str | None = None) -> str:
+    """The schedule in words, like "At 02:30 every day (Europe/Amsterdam), except on 12-25".
+
+    `usual_zone` is named for a schedule that has none of its own.
+    """
     if not triggers.of(definition).kinds:
         return "Only when asked"
     words = "; ".join(kind.words() for kind in triggers.of(definition).kinds)
-    if definition.tz:
-        words += f" ({definition.tz})"
+    if zone := definition.tz or (definition.has_schedule and usual_zone):
+        words += f" ({zone})"
     if definition.starts:
         words += f", from {definition.starts.replace('T', ' ')}"
     if definition.ends:

@@ -67,16 +67,6 @@ def next_stretch(windows: tuple[Window, ...], zone: tzinfo, now: float) -> Stret
     return next(stretch for stretch in around_today if stretch.closes_at > now)
 
 
-def time_closed(windows: tuple[Window, ...], zone: tzinfo, start: float, end: float) -> float:
-    """For how many of the seconds between two times none of these is open."""
-    closed = 0.0
-    while windows and start < end:
-        stretch = next_stretch(windows, zone, start)
-        closed += max(0, min(stretch.opens_at, end) - start)
-        start = stretch.closes_at
-    return closed
-
-
 @lru_cache(maxsize=256)
 def _stretches(windows: tuple[Window, ...], zone: tzinfo, today: date) -> list[Stretch]:
     """From yesterday on, for two weeks, since a change of the clocks may leave one out."""

@@ -9,15 +9,15 @@ from itertools import chain, takewhile
 from peewee import SQL, fn
 
 from tsbridge.db import tuned
-from tsbridge.db.alert_models import ONE_OFFS
 from tsbridge.db.holds import Holds
 from tsbridge.db.models import Job, Run, Start
 from tsbridge.db.reads import queues_of
 from tsbridge.db.statements import tuples
 from tsbridge.jobs import schedules, triggers
-from tsbridge.reports.playback import Fate, Surroundings, Work, play
+from tsbridge.reports.playback import Fate, Surroundings, Work, name_of, play
 from tsbridge.reports.tasks import Durations
 from tsbridge.scheduler.after import follower_of
+from tsbridge.scheduler.blockers import window_opens_at
 from tsbridge.scheduler.new_runs import new_run
 from tsbridge.scheduler.view import StoredView
 from tsbridge.states import ACTIVE, Origin, State, Waits
@@ -43,6 +43,9 @@ class Expected:
     starts_at: datetime | None = None
     ends_at: datetime | None = None
     waits_for: str | None = None
+    lock: str | None = None  # if that is what it needs of `waits_for`
+    asked_at: datetime | None = None  # when it was made, if its due time is that of other work
+    ready_at: datetime | None = None  # when its own jitter or window lets it start, if that is later than it is due
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,8 @@ def forecast(host: str, now: float, until: float, most_due_times: int = MOST_DUE
     for job, times in due_times.items():
         entries += reader.of_schedule(job, times)
 
+    for expected, work in entries:
+        _note_own_delays(expected, work.run)
     to_play = [work for _, work in entries if not (work.is_new and reader.holds.job_pause(work.name, work.run.due_at))]
     play(to_play, reader.surroundings(), now)
     entries += reader.followers
@@ -72,8 +77,15 @@ def forecast(host: str, now: float, until: float, most_due_times: int = MOST_DUE
         expected.starts_at = local(work.starts_at)
         expected.ends_at = local(work.ends_at)
         expected.waits_for = work.waits_for
+        expected.lock = work.lock
     runs = sorted((expected for expected, _ in entries), key=_time_order)
     return Forecast(host, local(now), local(until), runs, cut_short)
+
+
+def _note_own_delays(expected: Expected, run: Run) -> None:
+    expected.asked_at = local(run.made_at)
+    ready_at = window_opens_at(run, max(run.asked_at, run.not_before or 0))
+    expected.ready_at = local(ready_at) if ready_at > run.asked_at else None
 
 
 def _time_order(run: Expected) -> tuple[float, float]:
@@ -108,6 +120,7 @@ class _Reader:
             run = follower_of(job, cause, time)
             made.append(Work(job.name, run, self.durations.tasks(job.name, job.definition), is_new=True))
             expected = Expected(job.name, job.name, run.queue, local(run.due_at), self.durations.usual(job.name))
+            _note_own_delays(expected, run)
             self.followers.append((expected, made[-1]))
         return made
 
@@ -178,9 +191,3 @@ class _Reader:
             expected = Expected(name, None, queue, local(due_at), usual, first, State.PENDING, count)
             tasks = self.durations.one_offs(queue, batch, count)
             yield expected, Work(name, tuned.RUN_BY_ID.rows(id=first)[0], tasks)  # the first stands for them all
-
-
-def name_of(job: str | None, batch: str | None) -> str:
-    if job:
-        return job
-    return f"batch {batch}" if batch else ONE_OFFS

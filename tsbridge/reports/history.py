@@ -80,6 +80,7 @@ class RunInfo:
     batch: str | None
     position: int | None
     retried_as: int | None
+    retry_of: int | None  # the run that it repeats
     params: Mapping[str, str]
     outputs: Mapping[str, str]  # a step's, with secrets masked
     skipped_by: SkippedBy | None
@@ -148,6 +149,7 @@ def _info(run: Run, rows: Mapping[str | None, Run] | None) -> RunInfo:
         batch=run.batch,
         position=run.position,
         retried_as=run.retried_as,
+        retry_of=run.retry_of,
         params=run.params or {},
         outputs=run.masked_outputs,
         skipped_by=run.skipped_by,

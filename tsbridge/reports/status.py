@@ -1,17 +1,19 @@
 """Gathers the answer to "is all well?". Its cost does not depend on the length of the history."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
 from tsbridge.db.alert_models import JobStats, LastRun, new_stats
 from tsbridge.db.batches import BatchProgress, open_batches
 from tsbridge.db.holds import in_force
-from tsbridge.db.models import Hold, HoldKind, Host, Job, Run, SeenFile
+from tsbridge.db.models import Hold, HoldKind, Host, Job, Queue, Run, SeenFile
 from tsbridge.home import Home
 from tsbridge.jobs import triggers
 from tsbridge.monitor.health import verdict as health
-from tsbridge.monitor.health.waiting import Snapshot
+from tsbridge.monitor.health.waiting import Snapshot, Wait
 from tsbridge.reports.failures import OpenFailures, open_failures
+from tsbridge.spoolers import engines
 from tsbridge.states import State, Waits
 from tsbridge.text import counted, local
 
@@ -43,6 +45,14 @@ class RunStatus:
     job: str | None
     batch: str | None
     position: int | None
+    lock: str | None  # the one that it waits for
+
+    @property
+    def brief_reason(self) -> str | None:
+        """It only names the run in the way, and its lock."""
+        if self.lock:
+            return f"lock {self.lock}, behind {self.behind}"
+        return self.behind and f"behind {self.behind}"
 
 
 @dataclass(frozen=True)
@@ -63,6 +73,7 @@ class JobStatus:
     standby: bool
     enabled: bool
     running: bool
+    attempt: int | None  # if a run of it is retrying: the attempt that runs or is waited for
     next_due: datetime | None
     instead_of_next: str | None  # why it has no next time, in words
     settling: int  # how many of its files have not stayed the same for long enough yet
@@ -118,14 +129,14 @@ class Status:
 
 
 def gather(home: Home, host: Host, now: float, all_hosts: bool = False) -> Status:
-    status = status_of(host, Snapshot(host.name, now), health.assess(home, host, now))
+    status = status_of(home, host, Snapshot(host.name, now), health.assess(home, host, now))
     if not all_hosts:
         return status
     others = Host.select().where(Host.id != host.id).order_by(Host.name)
     return replace(status, other_hosts=[gather(home, other, now) for other in others])
 
 
-def status_of(host: Host, work: Snapshot, verdict: health.Verdict) -> Status:
+def status_of(home: Home, host: Host, work: Snapshot, verdict: health.Verdict) -> Status:
     failed = open_failures(host.name, work.holds, work.now)
     pending = Run.select().where(Run.waits << [kind for kind in Waits if kind != Waits.LIST], Run.host == host.name)
     return Status(
@@ -142,9 +153,9 @@ def status_of(host: Host, work: Snapshot, verdict: health.Verdict) -> Status:
         failed_one_off=verdict.failed_one_off,
         open_failures=failed,
         holds=_holds(work),
-        queues=_queues(work),
+        queues=_queues(home, work),
         batches=open_batches(host.name, work.now),
-        running=[_run(run, run.started_at, "stopping" if run.stop else None) for run in work.running],
+        running=[_running(run) for run in work.running],
         waiting=_waiting(work),
         waiting_count=pending.count() + len(work.active) - len(work.running),
         jobs=_jobs(work, {each.job: each for each in failed}),
@@ -168,7 +179,7 @@ def _hold(hold: Hold) -> HoldStatus:
     return HoldStatus(hold.kind, hold.name, what, local(hold.since), local(hold.until), hold.reason)
 
 
-def _queues(work: Snapshot) -> list[QueueStatus]:
+def _queues(home: Home, work: Snapshot) -> list[QueueStatus]:
     return [
         QueueStatus(
             name=name,
@@ -177,10 +188,21 @@ def _queues(work: Snapshot) -> list[QueueStatus]:
             paused=work.holds.queue_pause(name, work.now) is not None,
             error=queue.error,
             waiting=work.backlog[name],
-            running=sum(1 for run in work.running if run.queue == name and run.has_command),
+            running=_slots_in_use(home, queue, work),
         )
         for name, queue in sorted(work.queues.items())
     ]
+
+
+def _slots_in_use(home: Home, queue: Queue, work: Snapshot) -> int:
+    by_hand = engines.make(home, queue.name, queue.definition).queued_by_hand() if queue.host == home.host else {}
+    return sum(run.queue == queue.name and run.has_command for run in work.running) + sum(by_hand.values())
+
+
+def _running(run: Run) -> RunStatus:
+    if run.stop:
+        return _run(run, run.started_at, Wait("stopping"))
+    return _run(run, run.started_at, None if run.started_at else Wait("its first step has not started"))
 
 
 def _waiting(work: Snapshot) -> list[RunStatus]:
@@ -190,18 +212,23 @@ def _waiting(work: Snapshot) -> list[RunStatus]:
         if len(runs) < SHOWN:
             more = Run.select().where(Run.waits == waits, Run.host == work.host).limit(SHOWN)
             runs += [run for run in more if run not in runs]
-    found = []
-    for run in runs[:SHOWN]:
-        wait = work.wait_of(run)
-        behind = f"run {wait.behind.id} ({wait.behind.title})" if wait.behind else None
-        found.append(_run(run, run.ready_at if run.step else run.due_at, wait.reason, behind))
-    return found
+    return [_run(run, run.asked_at, work.wait_of(run)) for run in runs[:SHOWN]]
 
 
-def _run(run: Run, since: float | None, why: str | None, behind: str | None = None) -> RunStatus:
-    name = run.title if run.owner else run.definition.command_line
+def _run(run: Run, since: float | None, wait: Wait | None) -> RunStatus:
     return RunStatus(
-        run.id, name, run.queue, run.state, run.ts_id, local(since), why, behind, run.owner, run.batch, run.position
+        id=run.id,
+        name=run.title if run.owner else run.definition.command_line,
+        queue=run.queue,
+        state=run.state,
+        ts_id=run.ts_id,
+        since=local(since),
+        why=wait.reason if wait else None,
+        behind=f"run {wait.behind.id} ({wait.behind.title})" if wait and wait.behind else None,
+        job=run.owner,
+        batch=run.batch,
+        position=run.position,
+        lock=wait.lock if wait else None,
     )
 
 
@@ -212,11 +239,13 @@ def _jobs(work: Snapshot, failed: dict[str | None, OpenFailures]) -> list[JobSta
     stats = {row.subject: row for row in rows.where(JobStats.subject << names, JobStats.host == work.host)}
     untried = new_stats(work.host, "")
     jobs = Job.select().where(Job.host == work.host).order_by(Job.name)
-    running = {run.job for run in work.running}
-    return [_job(job, stats.get(job.name, untried), work, job.name in running, failed.get(job.name)) for job in jobs]
+    unfinished = defaultdict(list)
+    for run in (*work.running, *work.waiting):
+        unfinished[run.job].append(run)
+    return [_job(job, stats.get(job.name, untried), work, unfinished[job.name], failed.get(job.name)) for job in jobs]
 
 
-def _job(job: Job, stats: JobStats, work: Snapshot, is_running: bool, failed: OpenFailures | None) -> JobStatus:
+def _job(job: Job, stats: JobStats, work: Snapshot, runs: list[Run], failed: OpenFailures | None) -> JobStatus:
     is_paused = work.holds.job_pause(job.name, work.now) is not None
     next_due = triggers.of(job.definition, job.scheduled_at).next_run(job.next_due)
     settling = _settling(job) if job.watches else 0
@@ -227,7 +256,8 @@ def _job(job: Job, stats: JobStats, work: Snapshot, is_running: bool, failed: Op
         paused=is_paused,
         standby=bool(job.standby),
         enabled=job.definition.enabled,
-        running=is_running,
+        running=any(run.state == State.RUNNING for run in runs),
+        attempt=max((run.attempt for run in runs if run.attempt > 1), default=None),
         next_due=local(next_due),
         instead_of_next=_instead_of_next(job, is_paused, next_due, settling),
         settling=settling,

@@ -1,7 +1,10 @@
 """How long the work of a run should take, judged by the runs before it."""
 
 from collections.abc import Iterator
+from functools import cache
 
+from tsbridge.chains.progress import ItemList
+from tsbridge.db import tuned
 from tsbridge.db.alert_models import JobStats, step_subject
 from tsbridge.db.batches import usual_in_batch
 from tsbridge.db.models import Run
@@ -12,6 +15,7 @@ from tsbridge.reports.playback import Task
 from tsbridge.states import State
 
 UNKNOWN = 1.0  # the seconds that work with no history is played with, so that it still takes its turn
+LIST = " list"  # ends the name of the task that prints the list of a `for_each`
 SEARCHED = 20  # how far back to look for a chain's last success
 
 
@@ -21,6 +25,7 @@ class Durations:
         self._now = now
         self._stats = {stats.subject: stats for stats in JobStats.select().where(JobStats.host == host)}
         self._batches: dict[str, float | None] = {}
+        self._last_whole_success = cache(self._find_last_whole_success)
         self._chains: dict[str, tuple[Task, ...]] = {}
 
     def usual(self, job: str | None, batch: str | None = None) -> float | None:
@@ -39,25 +44,49 @@ class Durations:
         """For a run that has not begun."""
         if definition.is_chain and self._steps(job):
             return self._steps(job)
+        if definition.for_each and (earlier := self._last_whole_success(job)):
+            return tuple(self._of_list(earlier, definition, frozenset()))
         return (Task(definition.queue, _or_unknown(self.usual(job))),)
 
     def tasks_left(self, run: Run) -> tuple[Task, ...]:
         if run.state != State.RUNNING:
             return self.tasks(run.job, run.definition) if run.job else self.one_offs(run.queue, run.batch, 1)
-        if not run.definition.is_chain:
+        if run.has_command:
             return (self._running(run, self.usual(run.job, run.batch)),)
 
         job = run.job or ""
-        tasks = {task.name: task for task in self._steps(job)}
-        for step in steps_of(run):
+        tasks = {task.name: task for task in self.tasks(job, run.definition)}
+        if run.definition.is_chain and not self._steps(job):
+            tasks.clear()
+        for step in steps_of(run) if run.definition.is_chain else [run]:
             name = step.step or ""
-            tasks.pop(name, None)
-            if step.state == State.RUNNING:
+            if step.items and step.items.size is None and step.ended_at is None and name in tasks:
+                continue  # its list is not known yet
+            tasks.pop(name + LIST, None)
+            usual = tasks.pop(name, None)
+            if step.items and step.ended_at is None:
+                tasks[name] = self._items_left(step, step.items, usual)
+            elif step.state == State.RUNNING:
                 tasks[name] = self._running(step, self._usual_of_step(job, step))
             elif step.ended_at is None:
                 delay = max(0, (step.not_before or 0) - self._now)
                 tasks[name] = Task(step.queue, _or_unknown(self._usual_of_step(job, step)), name, delay=delay)
         return tuple(tasks.values()) or (Task(run.queue, 0, is_running=True),)
+
+    def _of_list(self, earlier: Run, definition: Definition, after: frozenset[str]) -> Iterator[Task]:
+        """A `for_each` is expected to have as many items as it had in that run, and they share the queue's slots."""
+        name = earlier.step or ""
+        printing = sum(child.duration or 0 for child in steps_of(earlier))
+        yield Task(definition.queue, printing, name + LIST, after)
+        size = earlier.items.size if earlier.items else None
+        usual = self.usual(None, earlier.items.batch) if earlier.items else None
+        yield Task(definition.queue, usual or 0, name, frozenset([name + LIST]), 0, size or 1, definition.parallel)
+
+    def _items_left(self, run: Run, items: ItemList, usual: Task | None) -> Task:
+        """Those that are running are taken to begin now."""
+        left = (items.size or 0) - items.made + len(tuned.OPEN_ITEMS.tuples(host=run.host, batch=items.batch))
+        duration = usual.duration if usual else _or_unknown(self.usual(None, items.batch))
+        return Task(run.queue, duration, run.step or "", times=max(1, left), parallel=run.definition.parallel)
 
     def _running(self, run: Run, usual: float | None) -> Task:
         """One that is past its usual time may hang, so it is given as long again as it is late."""
@@ -74,7 +103,7 @@ class Durations:
             self._chains[job] = tuple(self._replayed(job, chain)) if chain else ()
         return self._chains[job]
 
-    def _last_whole_success(self, job: str) -> Run | None:
+    def _find_last_whole_success(self, job: str) -> Run | None:
         latest = Run.select().where(Run.job == job, Run.waits.is_null(), Run.host == self._host)
         for run in latest.order_by(Run.id.desc()).limit(SEARCHED):
             is_whole = run.plan is None or not (run.plan.is_partial or run.plan.resumes)
@@ -83,19 +112,21 @@ class Durations:
         return None
 
     def _replayed(self, job: str, chain: Run) -> Iterator[Task]:
-        earlier: list[str] = []
+        earlier: set[str] = set()
         for step in steps_of(chain):
             if step.step is None or step.cause is None:
                 continue
-            after = set(earlier if step.cause.is_final else step.cause.after)
+            named = set(earlier if step.cause.is_final else step.cause.after)
             if written := chain.definition.steps.get(step.step):
-                named = [*written.after, written.cleans_up] if written.cleans_up else written.after
-                after.update(map(chain.definition.step_name, named))
+                named.update(map(chain.definition.step_name, filter(None, [*written.after, written.cleans_up])))
+            after = frozenset(named.intersection(earlier))
+            earlier.add(step.step)
+            if step.items:
+                yield from self._of_list(step, step.definition, after)
+                continue
             duration = _or_unknown(self._usual_of_step(job, step)) if step.started_at else 0
-            delay = step.delayed if step.cause.delayed_until else 0
-            undone = chain.definition.step_name(written.cleans_up) if written and written.cleans_up else None
-            yield Task(step.queue, duration, step.step, frozenset(after.intersection(earlier)), delay, 1, undone)
-            earlier.append(step.step)
+            delay = max(0, (step.cause.delayed_until or 0) - step.asked_at)
+            yield Task(step.queue, duration, step.step, after, delay)
 
     def _usual_of_step(self, job: str, step: Run) -> float | None:
         usual = self.usual(step_subject(job, step.step or ""))

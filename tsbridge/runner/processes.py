@@ -79,6 +79,14 @@ def pid_of(name: str | None) -> int | None:
     return pid if identity(pid) == name else None
 
 
+def ancestors() -> set[int]:
+    """Of this process."""
+    found = {pid := os.getppid()}
+    while process := _look(pid):
+        found.add(pid := process.parent)
+    return found
+
+
 def children(pid: int) -> list[int]:
     """Zombies count too, since their parent has yet to act on their end.
 

@@ -31,6 +31,8 @@ def ready(cycle: Cycle, queue: Queue, has_command: bool, expected: int, has_slot
             yield run
             _note_taken(cycle, run)
         elif found.kind in (*OF_A_QUEUE, Waits.LOCK) and not has_slot:
+            if found.kind == Waits.LOCK:
+                transitions.note_lock(run, found)
             return  # nothing is kept for a run that could not have started anyway
         elif found.kind in OF_A_QUEUE:
             _stay_ready(cycle, run, found)

@@ -19,7 +19,7 @@ from tsbridge.scheduler import new_runs, wait_lists
 from tsbridge.scheduler.context import Cycle, Task
 from tsbridge.scheduler.folders import Watch
 from tsbridge.states import FILE_VARIABLE, Origin
-from tsbridge.text import DAY, clip, printable
+from tsbridge.text import clip, printable
 
 if TYPE_CHECKING:
     from tsbridge.scheduler.listers import Look
@@ -148,14 +148,13 @@ class _Comparison:
         if job is None:
             return
         if self._look is None:
-            _note_trouble(job, HUNG, cycle)
+            statements.change(job, trouble=HUNG)
             return
         listing = self._look.listing
         faults = [f"{path}: {cause}" for path, cause in islice(listing.faults.items(), FAULTS_NAMED)]
-        if faults or job.trouble:
-            _note_trouble(job, clip(printable("; ".join(faults)), 500) or None, cycle)
+        trouble = clip(printable("; ".join(faults)), 500) or None
         looked_at = job.looked_at if faults else self._look.began_at
-        statements.change(job, mounts=listing.mounts, files_digest=self._digest, looked_at=looked_at)
+        statements.change(job, trouble=trouble, mounts=listing.mounts, files_digest=self._digest, looked_at=looked_at)
         cycle.changed[wait_lists.news_of(job.name)] = None
 
 
@@ -163,15 +162,6 @@ def _with_earliest_arrival(file: Seen) -> Seen:
     """A restored database has an old time of the last look. The file's own times may show that it came later."""
     written_at = min(file.modified_ns, file.change_time or 0) / 1e9
     return file._replace(absent_at=max(file.absent_at or 0, min(written_at, file.settling_since or 0)))
-
-
-def _note_trouble(job: Job, trouble: str | None, cycle: Cycle) -> None:
-    statements.change(job, trouble=trouble)
-    subject = f"files {job.name}"
-    if trouble:
-        cycle.alerts.system_alert(subject, f"the files of the job {job.name} cannot be looked at", trouble, every=DAY)
-    else:
-        cycle.alerts.forget_system_alert(subject)
 
 
 def _run(job: Job, file: Seen, now: float) -> Run:

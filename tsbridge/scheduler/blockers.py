@@ -31,7 +31,7 @@ class Blocker:
     wait_list: WaitList | None = None  # where it waits, unless time or its queue decides
     behind: Run | None = None  # the run in the way
     until: float | None = None  # when it ends by itself
-    is_wanted: bool = False  # the user has asked for this wait, so it makes nothing overdue
+    lock: str | None = None  # the name of the one that it needs
     is_for_good: bool = False  # the run can never start
     clean_up_queue: str | None = None  # the queue in which its clean-up lacks a slot
 
@@ -60,8 +60,8 @@ class View(Protocol):
     def first_waiting(self, run: Run) -> Sequence[Run]:
         """Of the runs of its job that wait for their turn or have it, at least the first for each kind of wait."""
 
-    def is_cut_off_around(self, clean_up: Run) -> bool:
-        """Whether the chains around it are still stopping other steps."""
+    def is_cut_off_around(self, run: Run) -> bool:
+        """Whether the chains around a clean-up are still stopping other steps."""
 
     def is_cleaning_up(self, run: Run) -> bool:
         """Whether it is a clean-up, or a step of a chain that is one."""
@@ -117,6 +117,12 @@ def open_until(run: Run, now: float) -> float | None:
     return stretch.closes_at if stretch else None
 
 
+def window_opens_at(run: Run, time: float) -> float:
+    """The first moment from this time on at which its window lets it start."""
+    stretch = _stretch(run, time)
+    return max(time, stretch.opens_at) if stretch else time
+
+
 def _delay(run: Run, view: View) -> Blocker | None:
     if run.waits == Waits.LIST:
         return Blocker(Waits.LIST, "its list is still being stored")
@@ -135,8 +141,7 @@ def _cut_off(run: Run, view: View) -> Blocker | None:
 
 def _restore(run: Run, view: View) -> Blocker | None:
     hold = view.holds.restore()
-    earliest_start = run.due_at if run.file_absent_at is None else run.file_absent_at
-    if hold and earliest_start <= hold.since and not run.definition.cleans_up:
+    if hold and run.earliest_start <= hold.since and not run.definition.cleans_up:
         return Blocker(Waits.RESTORE, "the database was restored, and it may have run already", for_end_of_hold(hold))
     return None
 
@@ -188,7 +193,7 @@ def _after_runs(run: Run, view: View) -> Blocker | None:
         if progress == Progress.UNFINISHED:
             is_elsewhere = other is not None and other.host != run.host
             wait_list = WaitList(TICK, work) if is_elsewhere else for_end(work)
-            return Blocker(Waits.AFTER, f"it waits for {name}", wait_list, is_wanted=True)
+            return Blocker(Waits.AFTER, f"it waits for {name}", wait_list, other)
         if progress == Progress.FAILED:
             failed = failed or Blocker(Waits.AFTER, f"it comes after {name}, which did not succeed", is_for_good=True)
     return failed
@@ -271,7 +276,7 @@ def _window(run: Run, view: View) -> Blocker | None:
     if stretch is None or stretch.opens_at <= view.now:
         return None
     words = f"its window opens in {span(stretch.opens_at - view.now)}, at {stamp(stretch.opens_at)}"
-    return Blocker(Waits.WINDOW, words, until=stretch.opens_at, is_wanted=True)
+    return Blocker(Waits.WINDOW, words, until=stretch.opens_at)
 
 
 _BEFORE_LOCKS = (_delay, _cut_off, _restore, _after_jobs, _after_runs, _overlap, _job_pause, _window, _queue_pause)
@@ -281,8 +286,9 @@ def _lock(run: Run, view: View) -> Blocker | None:
     for lock in locks_of(run, view):
         holder = view.holder(lock)
         if holder and not may_take_from(holder, run, view):
-            words = f"needs the lock {lock.split()[1]}, behind run {holder.id} ({holder.title})"
-            return Blocker(Waits.LOCK, words, for_lock(lock, run, view), holder)
+            name = lock.split()[1]
+            words = f"needs the lock {name}, behind run {holder.id} ({holder.title})"
+            return Blocker(Waits.LOCK, words, for_lock(lock, run, view), holder, lock=name)
     return None
 
 
@@ -344,4 +350,4 @@ def _rate(run: Run, view: View) -> Blocker | None:
     if until <= view.now:
         return None
     words = f"the queue {run.queue} is at its rate of {rate.written} for {span(until - view.now)} more"
-    return Blocker(Waits.RATE, words, until=until, is_wanted=True)
+    return Blocker(Waits.RATE, words, until=until)

@@ -27,6 +27,6 @@ def record(cycle: Cycle, name: str, receipt: HandReceipt) -> None:
     definition = Definition.load({"command": receipt.command, "cwd": receipt.cwd})
     columns = {"queue": printable(receipt.queue)[:32], "key_hash": name}
     run = new_runs.new_run(cycle.host.name, definition, Origin.BY_HAND, receipt.ended, cycle.now, None, **columns)
-    transitions.mark_queued([statements.insert(run)], name, receipt.ts_id)
+    transitions.mark_queued([statements.insert(run)], name, receipt.ts_id, cycle.now)
     state = State.FAILED if receipt.level else State.SUCCEEDED
     transitions.end_attempts(cycle, [(run, Outcome(state, receipt.ended, receipt.level, None, reason), attempt)])

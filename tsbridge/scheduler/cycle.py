@@ -207,10 +207,7 @@ def _record_errors(cycle: Cycle, poll: Poll) -> None:
     for name, queue in cycle.queues.items():
         if error := cycle.errors.get(name):
             rest = NEXT_TICK if name in poll.errors else cycle.spooler(name).poll_interval
-            with cycle.transaction():
-                statements.change(queue, error=error, retry_at=cycle.home.now() + rest)
-                body = f"{error}\nIts runs wait, and go on by themselves once this is mended."
-                cycle.alerts.system_alert(f"queue {name}", f"the queue {name} cannot be served", body)
+            statements.change(queue, error=error, retry_at=cycle.home.now() + rest)
         elif queue.error and not cycle.backing_off(queue):
             statements.change(queue, error=None, retry_at=0)
 

@@ -25,7 +25,8 @@ SIGNS_OF_WORK = (
     "tsbridge_version WHERE number != :format",
     "tsbridge_job WHERE next_due <= :now",
     "tsbridge_job WHERE stale_at <= :now",
-    "tsbridge_hold WHERE until IS NULL AND COALESCE(reminded_at, since) <= :now - 7 * 86400",
+    "tsbridge_hold AS hold WHERE until IS NULL AND since <= :now - 7 * 86400"
+    " AND 'pause ' || hold.id NOT IN (SELECT cause FROM tsbridge_incident)",
     "tsbridge_job WHERE standby > 0",
     "tsbridge_job WHERE watches = 1",
     "tsbridge_run WHERE state IN ('queued', 'running')",
@@ -33,10 +34,11 @@ SIGNS_OF_WORK = (
     "tsbridge_run WHERE stop > ''",
     "tsbridge_run WHERE not_before < :soon",
     "tsbridge_run WHERE expires_at < :soon",
+    "tsbridge_run WHERE late_at > 0 AND late_at <= :now",
     "tsbridge_queue WHERE error IS NOT NULL OR spooler_reasons IS NOT NULL",
     "tsbridge_alert WHERE next_try <= :now",
     "tsbridge_tally WHERE review_at < :soon",
-    "tsbridge_incident",
+    "tsbridge_incident WHERE COALESCE(expires_at, 0) <= :now",
     "tsbridge_longlist",
 )
 COUNT_TICK = f"""

@@ -7,7 +7,7 @@ from tsbridge.db import statements
 from tsbridge.db.models import Job, Run
 from tsbridge.jobs import work
 from tsbridge.jobs.definitions import Definition
-from tsbridge.scheduler import overlap, transitions
+from tsbridge.scheduler import lateness, overlap, transitions
 from tsbridge.scheduler.transitions import Outcome
 from tsbridge.states import Origin, Precedence, SkippedBy, State, Waits
 
@@ -35,8 +35,8 @@ def new_run(
     if start > now:
         run.waits = Waits.TIME
         run.not_before = start
-    if origin == Origin.SCHEDULE:  # neither jitter nor downtime is this run's slowness
-        run.delayed = run.ready_at - due
+    if origin in (Origin.STEP, Origin.BACKFILL) or "due_at" in columns:
+        run.made_at = now
     if definition.deadline and origin != Origin.BACKFILL:
         run.expires_at = start + definition.deadline
     if definition.params:
@@ -45,6 +45,7 @@ def new_run(
         setattr(run, name, value)
     if run.job:
         run.work = work.of_backfill(run.due_at) if origin == Origin.BACKFILL else work.USUAL
+    transitions.start_clock(run)
     return run
 
 
@@ -104,6 +105,9 @@ def _redefine(run: Run, definition: Definition, now: float) -> None:
     if definition.deadline and run.origin != Origin.BACKFILL:
         expires_at = _start_of(run) + definition.deadline
     transitions.set_expiry(run, expires_at)
+    could_start_at = _start_of_clock(run)
+    if definition.window != old.window or definition.tz != old.tz:
+        could_start_at = max(now, run.ready_at)
     statements.change(
         run,
         definition=definition,
@@ -113,6 +117,11 @@ def _redefine(run: Run, definition: Definition, now: float) -> None:
         params={**definition.params, **chosen} or None,
         ready_at=run.ready_at if definition.queue == run.queue else max(run.ready_at, now),
     )
+    transitions.set_late_at(run, lateness.while_waiting(run, could_start_at))
+
+
+def _start_of_clock(run: Run) -> float:
+    return run.ready_at if run.late_at is None else run.late_at - lateness.limit_of_wait(run)
 
 
 def _start_of(run: Run) -> float:

@@ -7,14 +7,12 @@ the database takes for unstarted may have run already.
 import os
 
 from tsbridge.db import statements
+from tsbridge.db.alert_models import RESTORED, Incident
 from tsbridge.db.models import Hold, HoldKind
 from tsbridge.home import Home
 from tsbridge.runner import records
 from tsbridge.scheduler.context import Cycle
 from tsbridge.scheduler.idle import HANDOVERS, read_handovers
-from tsbridge.text import DAY, stamp
-
-SUBJECT = "restored"  # of its alert
 
 
 def count_handover(cycle: Cycle) -> None:
@@ -49,19 +47,4 @@ def hold_if_restored(cycle: Cycle) -> None:
     else:
         hold = Hold(host=cycle.host.name, kind=HoldKind.RESTORED, since=last_handover)
         cycle.holds.all.append(statements.insert(hold))
-    cycle.alerts.forget_system_alert(SUBJECT)
-    remind(cycle)
-
-
-def remind(cycle: Cycle) -> None:
-    """The held runs wait for the user, and never become overdue."""
-    hold = cycle.holds.restore()
-    if hold is None:
-        return
-    body = (
-        f"It lacks work that was started up to {stamp(hold.since)}, so it seems to be an older copy.\n"
-        "Runs that were due by then are held, since they may have run already. Later ones go on.\n"
-        "See them with `tsbridge history --state pending`, cancel those that must not repeat, and then run "
-        "`tsbridge unpause --restored`."
-    )
-    cycle.alerts.system_alert(SUBJECT, "the database went back in time", body, every=DAY)
+    Incident.delete().where(Incident.cause == RESTORED, Incident.host == cycle.host.name).execute()  # this one is news

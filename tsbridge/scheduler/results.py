@@ -61,10 +61,12 @@ def _record_claimed(cycle: Cycle, claimed: Claimed) -> None:
         elif claimed.is_over:
             endings.append(_death(cycle, claimed, run))
         elif current and is_current and run.state == State.QUEUED:
-            transitions.mark_running(run, current.time)
+            transitions.mark_running(cycle, run, current.time)
             _note_progress(cycle, run.queue)
         if was_queued and run.started_at:
             reservations.note_start(cycle, run, run.started_at)
+            if run.may_be_first:
+                transitions.note_first_command(cycle, run)
     transitions.mark_pending(unstarted)
     if endings:
         transitions.end_attempts(cycle, endings)

@@ -1,13 +1,16 @@
 """Notes on the runs that wait for a slot which run has it. Only the tick does, so a short wait costs nothing."""
 
+from collections.abc import Iterator
+
 from peewee import chunked
 
 from tsbridge import sizes
 from tsbridge.db import tuned
 from tsbridge.db.models import Queue, Run
 from tsbridge.scheduler import transitions
+from tsbridge.scheduler.blockers import blocker
 from tsbridge.scheduler.context import Cycle
-from tsbridge.states import State
+from tsbridge.states import State, Waits
 
 
 def note(cycle: Cycle) -> None:
@@ -16,13 +19,22 @@ def note(cycle: Cycle) -> None:
         commands = [run for run in active if run.queue == queue.name and run.has_command]
         running = [run.id for run in commands if run.state == State.RUNNING]
         if len(running) >= queue.definition.slots:
-            _note_queue(queue, running, [run.id for run in commands if run.state == State.QUEUED], cycle.now)
+            in_line = [run.id for run in commands if run.state == State.QUEUED]
+            _note_queue(queue, running, [*in_line, *_needing_only_a_slot(cycle, queue)], cycle.now)
 
 
-def _note_queue(queue: Queue, running: list[int], in_line: list[int], now: float) -> None:
+def _needing_only_a_slot(cycle: Cycle, queue: Queue) -> Iterator[int]:
+    """The first of the ready order. Those among them that need a lock too are noted as waiting for that."""
+    for run in tuned.READY.rows(host=queue.host, queue=queue.name, has_command=True, limit=sizes.RUNS_ONE_BY_ONE):
+        found = blocker(run, cycle.view) if run.definition.lock else None
+        if found and found.kind == Waits.LOCK:
+            transitions.note_lock(run, found)
+        else:
+            yield run.id
+
+
+def _note_queue(queue: Queue, running: list[int], waiting: list[int], now: float) -> None:
     """The run that has had its slot longest is named. It replaces another cause once it is most of the wait."""
-    ready = tuned.READY_IDS.tuples(host=queue.host, queue=queue.name, has_command=True, limit=sizes.RUNS_ONE_BY_ONE)
-    waiting = [*in_line, *(number for (number,) in ready)]
     if not waiting:
         return
     holder = Run.select().where(Run.id << running).order_by(Run.started_at).get()

@@ -7,13 +7,12 @@ from tsbridge.db.fields import Damaged
 from tsbridge.db.models import Host
 from tsbridge.home import Home
 from tsbridge.monitor.alerts import send
-from tsbridge.monitor.health import verdict
+from tsbridge.monitor.health import incidents
 from tsbridge.runner import wakeup
-from tsbridge.scheduler import arrivals, due, faults, long_lists, restore
+from tsbridge.scheduler import arrivals, due, faults, long_lists
 from tsbridge.scheduler.context import Cycle, MakeSpooler, changing, spooler_of
 from tsbridge.scheduler.cycle import Scheduler
 from tsbridge.scheduler.idle import RETENTION_EVERY, TickResult
-from tsbridge.text import WEEK
 
 
 def tick(home: Home, make_spooler: MakeSpooler = spooler_of) -> TickResult:
@@ -53,10 +52,7 @@ def _tick(home: Home, make_spooler: MakeSpooler) -> TickResult:
 def _watch(home: Home, host: Host, make_spooler: MakeSpooler) -> None:
     cycle = Cycle(home, host, make_spooler)
     with cycle.transaction():
-        if renamed := home.check_machine():
-            cycle.alerts.system_alert("renamed", "this machine was renamed", renamed, every=WEEK)
-        restore.remind(cycle)
-        verdict.watch(cycle)
+        incidents.watch(cycle)
 
 
 class _DueRuns:

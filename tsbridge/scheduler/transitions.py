@@ -4,13 +4,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from peewee import Case, Expression, chunked
+from peewee import SQL, Case, Expression, chunked
 
 from tsbridge import sizes
 from tsbridge.db import statements, tuned
 from tsbridge.db.models import Attempt, Run, Start
+from tsbridge.db.reads import chains_around
 from tsbridge.jobs.definitions import Definition
-from tsbridge.scheduler import earlier, order, reservations
+from tsbridge.scheduler import earlier, lateness, order, reservations
 from tsbridge.scheduler.blockers import Blocker
 from tsbridge.scheduler.wait_lists import WaitList, due_times_of, for_end, news_of
 from tsbridge.states import ACTIVE, DELAYS, RETRIED, Origin, Precedence, SkippedBy, State, Waits, exit_status
@@ -25,7 +26,17 @@ ALLOWED = {
     State.QUEUED: {State.PENDING, State.RUNNING, *ENDINGS},  # a short command is never seen running
     State.RUNNING: {State.PENDING, *ENDINGS},  # it waits again for a retry
 }
-CLEARED_AT_END = ("waits", "wait_thing", "wait_group", "token", "open_key", "stop", "not_before", "expires_at")
+CLEARED_AT_END = (
+    "waits",
+    "wait_thing",
+    "wait_group",
+    "token",
+    "open_key",
+    "stop",
+    "not_before",
+    "expires_at",
+    "late_at",
+)
 WRITTEN_AT_END = ("state", "ts_id", "started_at", "ended_at", "exit_code", "signal", "reason", "skipped_by")
 WITHOUT_A_TIME = [kind for kind in Waits if kind not in (Waits.LIST, Waits.TIME, Waits.RETRY)]
 LATE = "it had not started by its deadline"
@@ -36,7 +47,7 @@ AWAITED = {
     Waits.OVERLAP: "its job's turn",
     Waits.AFTER: "the work that it comes after",
     Waits.WINDOW: "its window",
-    Waits.LOCK: "a lock",
+    Waits.LOCK: "the lock {}",
     Waits.CUT_OFF: "its chain to stop other steps",
 }
 
@@ -84,6 +95,12 @@ def put_off(run: Run, until: float) -> None:
         run.expires_at += until - run.ready_at
     run.waits = Waits.TIME
     run.not_before = run.ready_at = until
+    start_clock(run)
+
+
+def start_clock(run: Run) -> None:
+    """For a run that is not yet stored. Neither its jitter nor downtime counts against it."""
+    run.late_at = lateness.while_waiting(run, run.ready_at)
 
 
 def hold_for_list(run: Run) -> None:
@@ -104,7 +121,7 @@ def block(run: Run, blocker: Blocker) -> None:
     thing, group = blocker.wait_list or (None, None)
     not_before = blocker.until if blocker.kind in DELAYS else None
     is_noted = run.attempt == 1 and blocker.kind in AWAITED
-    noted = _waited(AWAITED[blocker.kind], blocker.behind) if is_noted else {}
+    noted = _waited(AWAITED[blocker.kind].format(blocker.lock), blocker.behind) if is_noted else {}
     place = {Waits.LOCK: run.ready_at, Waits.AFTER: run.due_at}.get(blocker.kind, 0)
     statements.change(
         run, waits=blocker.kind, wait_thing=thing, wait_group=group, wait_place=place, not_before=not_before, **noted
@@ -122,6 +139,13 @@ def block_later_ones(run: Run) -> None:
 
 def note_wait(what: str, behind: Run | None, *which: Expression) -> None:
     Run.update(**_waited(what, behind)).where(Run.attempt == 1, *which).execute()
+
+
+def note_lock(run: Run, blocker: Blocker) -> None:
+    """The run that has its lock has its slot too, so it stays in the ready order."""
+    noted = _waited(AWAITED[Waits.LOCK].format(blocker.lock), blocker.behind)
+    if run.attempt == 1 and run.waited_for != noted["waited_for"]:
+        statements.change(run, **noted)
 
 
 def _waited(what: str, behind: Run | None) -> dict[str, object]:
@@ -172,6 +196,8 @@ def shift_delays(host: str, seconds: float, now: float) -> None:
     Run.update(not_before=Run.not_before - seconds).where(is_delayed, Run.host == host).execute()
     Run.update(ready_at=now).where(Run.ready_at > now, Run.waits << WITHOUT_A_TIME, Run.host == host).execute()
     unblock(Run.waits == Waits.LOCK, Run.wait_place > now, Run.host == host)
+    has_begun = Run.started_at.is_null(False) | (Run.attempt > 1)
+    Run.update(late_at=Run.late_at - seconds).where(Run.late_at > SQL("0"), has_begun, Run.host == host).execute()
     Start.update(at=Start.at - seconds).where(Start.host == host).execute()
 
 
@@ -179,8 +205,13 @@ def end_first_delay(step: int, now: float) -> None:
     Run.update(not_before=now).where(Run.id == step, Run.attempt == 1, Run.not_before.is_null(False)).execute()
 
 
-def add_delay(run: Run, seconds: float) -> None:
-    statements.change(run, delayed=run.delayed + seconds)
+def set_late_at(run: Run, time: float | None) -> None:
+    statements.change(run, late_at=time)
+
+
+def stop_clocks(runs: Iterable[Run], seconds: float) -> None:
+    """For a delay that the user has asked for."""
+    Run.update(late_at=Run.late_at + seconds).where(Run.id << [run.id for run in runs]).execute()
 
 
 def set_expiry(run: Run, time: float | None) -> None:
@@ -215,13 +246,14 @@ def skip_for_overlap(run: Run, reason: str, now: float) -> None:
 # Starting
 
 
-def mark_queued(runs: Sequence[Run], token: str, ts_id: int | None) -> None:
+def mark_queued(runs: Sequence[Run], token: str, ts_id: int | None, now: float) -> None:
     for run in runs:
         _move(run, State.QUEUED)
         run.token = token
         run.ts_id = ts_id
         run.waits = None
-    statements.save_all(runs, "state", "token", "ts_id", "waits")
+        run.queued_at = run.queued_at or now
+    statements.save_all(runs, "state", "token", "ts_id", "waits", "queued_at")
 
 
 def note_ts_ids(ids: Mapping[Run, int]) -> None:
@@ -245,14 +277,45 @@ def mark_pending(runs: Sequence[Run]) -> None:
         unblock(Run.job == job, Run.waits == Waits.OVERLAP, Run.host == host, *is_urgent)
 
 
-def mark_running(run: Run, started_at: float) -> None:
+def mark_running(cycle: "Cycle", run: Run, started_at: float) -> None:
     _move(run, State.RUNNING)
-    statements.change(run, state=run.state, started_at=started_at, ts_id=run.ts_id, expires_at=None)
+    run.started_at = started_at
+    late_at = _late_at_start(cycle, run, run)
+    statements.change(run, state=run.state, started_at=started_at, ts_id=run.ts_id, expires_at=None, late_at=late_at)
 
 
-def start_chain(run: Run, now: float, **columns: object) -> None:
+def _late_at_start(cycle: "Cycle", run: Run, command: Run) -> float | None:
+    return lateness.at_start(run, command, has_rate=bool(cycle.queue(command.queue).definition.rate))
+
+
+def note_first_command(cycle: "Cycle", step: Run) -> None:
+    """A chain needs no slot, so until one of its commands starts it has only waited. Now it has met its deadline."""
+    assert step.started_at is not None
+    for chain in chains_around(step)[1:]:
+        if chain.started_at is not None:
+            return
+        chain.started_at = step.started_at
+        timeout = chain.definition.timeout if chain.definition.is_chain and not chain.stop else None
+        waited = step if step.waited_for and not chain.waited_for else chain
+        statements.change(
+            chain,
+            started_at=step.started_at,
+            expires_at=step.started_at + timeout if timeout else None,
+            late_at=_late_at_start(cycle, chain, step),
+            waited_for=waited.waited_for,
+            waited_behind=waited.waited_behind,
+        )
+        if chain.definition.rules and (until := _end_of_delays(chain)):
+            stop_clocks([chain], max(0, until - step.started_at))
+
+
+def _end_of_delays(chain: Run) -> float:
+    return max((step.not_before or 0 for step in tuned.OPEN_STEPS.rows(chain=chain.id)), default=0)
+
+
+def start_chain(run: Run, **columns: object) -> None:
     _move(run, State.RUNNING)
-    statements.change(run, state=run.state, waits=None, started_at=now, **columns)
+    statements.change(run, state=run.state, waits=None, **columns)
 
 
 # Ending
@@ -321,6 +384,8 @@ def end_attempt(cycle: "Cycle", run: Run, outcome: Outcome) -> None:
 def end_attempts(cycle: "Cycle", endings: Sequence[tuple[Run, Outcome, Attempt]]) -> None:
     """Keep each attempt, and then retry its run or end it. The `Attempt` comes with its output and its usage."""
     for run, outcome, attempt in endings:
+        if run.started_at is None and not run.has_command:  # none of its commands has started
+            run.started_at = outcome.ended_at
         attempt.run = run.id
         attempt.number = run.attempt
         attempt.ts_id = run.ts_id
@@ -338,22 +403,29 @@ def end_attempts(cycle: "Cycle", endings: Sequence[tuple[Run, Outcome, Attempt]]
         if delay is None or run.stop:
             last.append((run, outcome))
         else:
-            _wait_for_retry(run, outcome.ended_at, delay)
+            _wait_for_retry(cycle, run, outcome, delay)
             _leave_job(cycle, run)
     finish_all(cycle, last)
 
 
-def _wait_for_retry(run: Run, ended_at: float, delay: float) -> None:
+def _wait_for_retry(cycle: "Cycle", run: Run, outcome: Outcome, delay: float) -> None:
+    late_at = run.late_at
+    if run.state == State.QUEUED and run.started_at is not None:  # it was never seen running
+        late_at = _late_at_start(cycle, run, run)
+    stop = lateness.stop_for_retry(run, outcome.ended_at, delay)
     _move(run, State.PENDING)
     statements.change(
         run,
         state=run.state,
         waits=Waits.RETRY,
         attempt=run.attempt + 1,
-        not_before=ended_at + delay,
-        delayed=run.delayed + delay,
-        **dict.fromkeys(("token", "ts_id", "started_at", "expires_at", "end_code")),
+        not_before=outcome.ended_at + delay,
+        late_at=late_at and late_at + stop,
+        clock_stopped_for=(run.clock_stopped_for or 0) + stop,
+        **dict.fromkeys(("token", "ts_id", "queued_at", "started_at", "expires_at", "end_code")),
     )
+    if run.parent and run.position is None and stop:
+        stop_clocks(chains_around(run)[1:], stop)
 
 
 def finish(cycle: "Cycle", run: Run, outcome: Outcome) -> None:

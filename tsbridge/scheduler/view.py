@@ -128,8 +128,8 @@ class StoredView:
         start = tuned.EARLIER_START.first(host=self.host, queue=queue, later=later - to_come)
         return start.at if start else None
 
-    def is_cut_off_around(self, clean_up: Run) -> bool:
-        chains = _cut_off_around(clean_up)
+    def is_cut_off_around(self, run: Run) -> bool:
+        chains = _cut_off_around(run)
         # Further out only commands count, or two nested chains would each wait for the other's clean-up.
         return bool(chains) and (bool(_being_stopped(chains[0])) or _is_stopping_a_command(chains[-1]))
 

@@ -13,7 +13,6 @@ from tsbridge.scheduler.context import Cycle
 from tsbridge.scheduler.order import has_own_worker
 from tsbridge.scheduler.survey import IdleWorker, Load
 from tsbridge.spoolers.protocol import Spooler
-from tsbridge.states import Origin
 
 
 class NewWorker(NamedTuple):
@@ -44,17 +43,15 @@ class Handover:
         commands = commands_of(cycle, runs, self.spooler)
         restore.count_handover(cycle)
         reservations.take(cycle, first)
-        if self.queue.definition.rate and first.origin != Origin.ONE_OFF:  # that wait is not the run's slowness
-            transitions.add_delay(first, max(0, cycle.now - first.ready_at))
         idle = next((worker for worker in self.load.idle if worker.is_reusable), None)
         if idle and is_shared and has_slot:
             token = tickets.later_token(idle.claim.worker_token)
-            transitions.mark_queued(runs, token, idle.claim.ts_id)
+            transitions.mark_queued(runs, token, idle.claim.ts_id, cycle.now)
             cycle.afterwards(tickets.write, self._home, token, commands, self.spooler.terms(idle.claim.ts_id, True))
             self._answer(idle)
         else:
             name = tickets.new_worker(self.queue.name)
-            transitions.mark_queued(runs, tickets.first_token(name), None)
+            transitions.mark_queued(runs, tickets.first_token(name), None, cycle.now)
             self.new_workers[name] = NewWorker(runs, commands, is_shared)
 
     def dismiss_idle_workers(self, is_slot_wanted: bool) -> None:

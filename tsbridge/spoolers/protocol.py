@@ -70,6 +70,10 @@ class Spooler(ABC):
     def stop(self, claim: Claim) -> None:
         """Send TERM to a running worker."""
 
+    def queued_by_hand(self) -> Mapping[int, bool]:
+        """The commands that others have given it: for the process that stands for each, whether it has a slot."""
+        return {}
+
     def wake(self, claim: Claim) -> None:
         """Have a worker that waits for its next ticket look for it now."""
         return

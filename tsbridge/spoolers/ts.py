@@ -5,7 +5,7 @@ import itertools
 import json
 import os
 import signal
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import BinaryIO
 
@@ -192,15 +192,17 @@ class Ts(Spooler):
     def poll(self, workers: Workers) -> Mapping[str, Entry]:
         clients = self._clients()
         entries = {worker: Entry() for worker in workers if worker in clients}
-        if entries and self._runs_by_hand(clients.values()):
+        if entries and any(self.queued_by_hand().values()):
             entries |= {name: Entry(BEHIND_PLAIN_TS) for name in entries if not processes.children(clients[name])}
         return entries
 
-    def _runs_by_hand(self, own_clients: Collection[int]) -> bool:
-        """Whether a command that was queued with plain ts has a slot."""
+    def queued_by_hand(self) -> Mapping[int, bool]:
+        if not os.path.exists(f"{self.home.path}/sockets/{self.queue}"):
+            return {}
         socket = self.exports()["TS_SOCKET"]
-        others = [pid for pid in processes.pids() if pid not in own_clients and _has_name_of_ts(pid)]
-        return any(_uses_socket(pid, socket) and processes.children(pid) for pid in others)
+        on_socket = [pid for pid in processes.pids() if _has_name_of_ts(pid) and _uses_socket(pid, socket)]
+        clients = [pid for pid in on_socket if not _is_client(pid) and not _is_server(pid, socket)]
+        return {pid: bool(processes.children(pid)) for pid in clients}
 
     def remove(self, workers: Workers) -> None:
         # `ts -r` takes an id, which after a restart may be another job's.
@@ -233,6 +235,12 @@ def _is_ts_on(pid: int, binary: str, socket: str) -> bool:
         return os.path.samefile(f"/proc/{pid}/exe", binary)
     except OSError:
         return False
+
+
+def _is_server(pid: int, socket: str) -> bool:
+    with suppress(OSError):
+        return os.path.samefile(f"/proc/{pid}/cwd", os.path.dirname(socket))
+    return False
 
 
 def _is_client(pid: int) -> bool:

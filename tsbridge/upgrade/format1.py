@@ -109,14 +109,11 @@ def drop_progress(db: Database) -> None:
 def learn_usual_times(db: Database) -> None:
     """Without them, every job that takes over an hour would be called overdue once."""
     jobs = TALLY.select(TALLY.c.id, TALLY.c.host, TALLY.c.subject).where(TALLY.c.last_success.is_null(False))
-    since = Case(run.origin, [("schedule", run.due_at)], run.started_at)
-    successes = RUN.select(run.id, run.started_at, since, run.ended_at).where(is_success, run.step.is_null())
+    successes = RUN.select(run.id, run.started_at, run.ended_at).where(is_success, run.step.is_null())
     for tally, host, job in list(jobs.tuples().execute(db)):
         latest = successes.where(run.job == job, run.host == host).order_by(run.id.desc()).limit(SUCCESSES_LEARNT)
         rows = sorted(latest.tuples().execute(db))
-        durations = [max(0, ended - started) for _, started, _, ended in rows]
-        turnarounds = [max(0, ended - due) for _, _, due, ended in rows]
-        update = TALLY.update(durations=as_json(durations), turnarounds=as_json(turnarounds))
+        update = TALLY.update(durations=as_json([max(0, ended - started) for _, started, ended in rows]))
         update.where(TALLY.c.id == tally).execute(db)
         _learn_steps(db, host, job, [row[0] for row in rows])
 

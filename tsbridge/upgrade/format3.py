@@ -8,11 +8,11 @@ from typing import Any
 from peewee import Case, Database, chunked, fn
 
 from tsbridge.jobs import work
-from tsbridge.upgrade.tables import JOB, RUN, TALLY, as_json, drop, has_column
+from tsbridge.text import DAY, HOUR, seconds
+from tsbridge.upgrade.tables import HOLD, JOB, QUEUE, RUN, TALLY, as_json, drop, has_column
 
 RUNS_AT_ONCE = 1000
 NAMES_AT_ONCE = 300
-DAY = 86400
 FAILURES = ("failed", "timeout", "lost", "missed", "stalled")
 UNFINISHED = ("pending", "queued", "running")
 
@@ -23,6 +23,11 @@ def convert_rows(db: Database) -> None:
     """What `status` reported becomes the open failures."""
     if has_column(db, RUN, "waits_on"):  # not if it comes from an earlier format
         RUN.update(waits="slot").where(run.waits_on.is_null(False)).execute(db)  # the next cycles find its wait list
+    has_due_time_of_other_work = (
+        run.step.is_null(False) | (run.retry_of > 0) | (run.caused_by > 0) | (run.origin == "backfill")
+    )
+    RUN.update(made_at=run.ready_at).where(has_due_time_of_other_work).execute(db)
+    _set_late_times(db)
     _name_work_of_jobs(db)
     _name_work_of_one_offs(db)
     _open_failures_of_jobs(db)
@@ -41,6 +46,25 @@ def _rows(db: Database, columns: list[object], *which: object) -> Iterator[tuple
     while page := list(query.where(run.id > last).tuples().execute(db)):
         yield from page
         last = page[-1][0]
+
+
+def _set_late_times(db: Database) -> None:
+    """A wait counts from now. A running command has had part of its limit."""
+    now = time.time()
+    tallies = TALLY.select(TALLY.c.host, TALLY.c.subject, TALLY.c.durations).tuples().execute(db)
+    longest = {(host, subject): max(json.loads(times or "[]"), default=None) for host, subject, times in tallies}
+    columns = [run.host, run.job, run.spec, run.started_at, run.not_before]
+    is_timed = run.spec.contains("warn_after") & (run.origin != "backfill") & run.batch.is_null()
+    can_be_late = (run.state == "running") | (run.attempt > 1) | (run.origin == "schedule") | is_timed
+    unfinished = run.state << UNFINISHED, run.step.is_null(), can_be_late
+    for number, host, job, spec, started_at, not_before in _rows(db, columns, *unfinished):
+        usual = longest.get((host, job))
+        limit = (HOUR if job else DAY) if usual is None else max(2 * usual, usual + HOUR / 4)
+        written = _table(spec).get("warn_after")
+        if written != "never":
+            _set(
+                db, number, late_at=(started_at or max(now, not_before or 0)) + (seconds(written) if written else limit)
+            )
 
 
 def _name_work_of_jobs(db: Database) -> None:
@@ -121,5 +145,7 @@ def _failed_one_offs(db: Database) -> list[int]:
 
 def drop_columns(db: Database) -> None:
     """A cycle of 0.3.0 may be waiting for the upgrade's lock. Without `waits_on` it fails, and so changes nothing."""
-    drop(db, RUN, "waits_on")
-    drop(db, TALLY, "unmended")
+    drop(db, RUN, "waits_on", "delayed")
+    drop(db, TALLY, "unmended", "turnarounds", "slow_hours")
+    drop(db, QUEUE, "backlog")
+    drop(db, HOLD, "reminded_at")

@@ -1,13 +1,13 @@
 """The scheduler's door to alerts: it says what has happened, and this decides who is told."""
 
-from tsbridge.db.alert_models import ONE_OFFS, AlertKind, Streak
+from tsbridge.db.alert_models import ONE_OFFS, AlertKind, Incident
 from tsbridge.db.models import Run
 from tsbridge.db.reads import chains_around
 from tsbridge.jobs.definitions import AlertOn
 from tsbridge.monitor.alerts import durations, folding, messages, of_jobs, of_one_offs
 from tsbridge.monitor.alerts.ledger import Ledger
 from tsbridge.states import State
-from tsbridge.text import DAY, HOUR, printable
+from tsbridge.text import DAY, printable
 
 
 class Alerter(Ledger):
@@ -22,27 +22,33 @@ class Alerter(Ledger):
 
     def step_ended(self, run: Run) -> None:
         subject = durations.subject_of(run)
-        if subject and run.state == State.SUCCEEDED and run.duration is not None:
-            stats = self.stats_of(subject)
-            stats.durations = durations.remember(stats.durations, run.duration)
+        if subject and run.state == State.SUCCEEDED:
+            durations.learn(self.stats_of(subject), run)
 
     def output_cut(self, run: Run, dropped_bytes: int) -> None:
-        """Alerts once a day for each job, and once an hour for all one-offs."""
+        """Alerts once a day for each job, and for all one-offs together."""
         outermost = chains_around(run)[-1]
         if outermost.definition.alert == AlertOn.NEVER or self.is_silenced(run.owner):
             return
-        if self._may_repeat(f"output cut {run.owner or ''}", DAY if run.owner else HOUR):
+        if self.is_news(f"output cut {run.owner or ''}"):
             self.post(messages.about_cut_output(run, dropped_bytes, self.now), outermost.definition.channels)
 
-    def system_alert(self, subject: str, title: str, body: str, every: float = HOUR) -> None:
-        """An alert about tsbridge itself, repeated no more often than `every`. No silence applies to it."""
-        if self._may_repeat(subject, every):
+    def system_alert(self, event: str, title: str, body: str) -> None:
+        """Tell of something that has happened to tsbridge itself. No silence applies to it."""
+        if self.is_news(event):
             text = printable(body, keep="\n")
             self.post(messages.plain(self.host.name, self.now, AlertKind.TROUBLE, printable(title), text))
 
-    def forget_system_alert(self, subject: str) -> None:
-        """The next one about this subject is news, and goes out at once."""
-        self.stats_of(f"({subject})").streak = Streak()
+    def is_news(self, event: str, period: float = DAY) -> bool:
+        """It is unless it has been told within the period. If so, it now counts as told."""
+        told: Incident | None = Incident.get_or_none(Incident.cause == event, Incident.host == self.host.name)
+        if told and not folding.has_come(told.expires_at or 0, self.now, longest_wait=period):
+            return False
+        told = told or Incident(host=self.host.name, cause=event)
+        told.alerted_at = self.now
+        told.expires_at = self.now + period
+        told.save()
+        return True
 
     def remind(self) -> None:
         """Tell of failures that were folded or silenced, without waiting for another."""
@@ -51,10 +57,3 @@ class Alerter(Ledger):
                 of_one_offs.review(self, stats)
             else:
                 of_jobs.review(self, stats)
-
-    def _may_repeat(self, subject: str, every: float) -> bool:
-        stats = self.stats_of(f"({subject})")
-        if not folding.has_come(stats.streak.remind_at or 0, self.now, longest_wait=every):
-            return False
-        stats.streak = Streak(remind_at=self.now + every)
-        return True

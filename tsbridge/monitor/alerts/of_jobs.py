@@ -35,8 +35,6 @@ def ended(ledger: Ledger, run: Run, stats: JobStats, closed: list[Run]) -> None:
     if failures.settles_its_work(run):
         stats.last_success = run.ended_at
         durations.learn(stats, run)
-    elif run.state == State.SKIPPED and run.started_at is not None:
-        durations.learn_wait(stats, run)
 
 
 def _unfolded_kind(ledger: Ledger, run: Run, steps: StepReport) -> AlertKind | None:

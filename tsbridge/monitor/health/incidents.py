@@ -1,37 +1,53 @@
-"""Alerts once for each cause of overdue work, again each day while it lasts, and once when it has gone."""
+"""Alerts once for each condition, again each day while it lasts, and once when it has gone."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from tsbridge.db.alert_models import AlertKind, Incident, Payload
+from tsbridge.db.alert_models import TROUBLE, AlertKind, Incident, Payload
 from tsbridge.monitor.alerts import messages
 from tsbridge.monitor.alerts.decide import Alerter
 from tsbridge.monitor.alerts.folding import has_come
+from tsbridge.monitor.health import conditions, reminders
+from tsbridge.monitor.health.conditions import Condition
 from tsbridge.monitor.health.overdue import CROWDED, Overdue, audience_of
 from tsbridge.monitor.health.waiting import Snapshot
-from tsbridge.text import DAY, counted, stamp
+from tsbridge.text import DAY, counted, printable, stamp
+
+if TYPE_CHECKING:
+    from tsbridge.scheduler.context import Cycle
 
 NAMED = 10  # of the runs that wait
 
 
-def review(alerts: Alerter, work: Snapshot, found: list[Overdue]) -> None:
-    incidents = list(Incident.select().where(Incident.host == work.host))
+def watch(cycle: "Cycle") -> None:
+    """For each full tick, once its due runs are made."""
+    work = Snapshot(cycle.host.name, cycle.now)
+    Incident.delete().where(Incident.expires_at <= work.now, Incident.host == work.host).execute()
+    _review(cycle.alerts, work, [each for each in conditions.find(cycle.home, cycle.host, work) if each.cause])
+    reminders.put_off_staleness(work.host, work.now)
+    reminders.remind_of_pauses(cycle.alerts)
+
+
+def _review(alerts: Alerter, work: Snapshot, found: list[Condition]) -> None:
+    incidents = list(Incident.select().where(Incident.expires_at.is_null(), Incident.host == work.host))
     causes = {each.cause for each in found}
     ended = [incident for incident in incidents if incident.cause not in causes]
     by_cause = {incident.cause: incident for incident in incidents}
 
     for each in found:
         incident = by_cause.get(each.cause)
-        if incident is None and (incident := _continued_by(each, ended)):
+        if incident is None and each.overdue and (incident := _continued_by(each.overdue, ended)):
             ended.remove(incident)
             incident.cause = each.cause
             incident.save()
         _tell(alerts, work, each, incident)
 
+    crowded = {each.overdue.queue for each in found if each.overdue}
     for incident in ended:
-        if incident.cause.startswith(CROWDED) and any(each.queue == incident.queue for each in found):
+        if incident.cause.startswith(CROWDED) and incident.queue in crowded:
             continue  # what it told of is still late, and now has a culprit
-        if not alerts.is_silenced(incident.job):
+        if incident.cause.startswith(TROUBLE) or not alerts.is_silenced(incident.job):
             alerts.post(_recovery(incident, work.now), incident.channels)
             incident.delete_instance()
 
@@ -48,8 +64,10 @@ def _continued_by(found: Overdue, ended: list[Incident]) -> Incident | None:
     return None
 
 
-def _tell(alerts: Alerter, work: Snapshot, found: Overdue, incident: Incident | None) -> None:
-    wanted: list[Sequence[str] | None] = [definition.channels for _, definition in audience_of(work, found)]
+def _tell(alerts: Alerter, work: Snapshot, found: Condition, incident: Incident | None) -> None:
+    wanted: list[Sequence[str] | None] = [None] if found.title else []
+    if found.overdue:
+        wanted = [definition.channels for _, definition in audience_of(work, found.overdue)]
     if not wanted:
         return
     if incident and not has_come(incident.alerted_at + DAY, work.now):
@@ -60,7 +78,7 @@ def _tell(alerts: Alerter, work: Snapshot, found: Overdue, incident: Incident | 
 
     if incident:
         wanted.append(incident.channels)  # all that have heard of it must hear of its end
-    incident = incident or Incident(host=work.host, cause=found.cause, queue=found.queue)
+    incident = incident or Incident(host=work.host, cause=found.cause, queue=found.overdue and found.overdue.queue)
     incident.job = payload.job
     incident.run = payload.run
     incident.title = found.title
@@ -70,7 +88,7 @@ def _tell(alerts: Alerter, work: Snapshot, found: Overdue, incident: Incident | 
 
 
 def _tell_newcomers(
-    alerts: Alerter, work: Snapshot, found: Overdue, incident: Incident, channels: list[str] | None
+    alerts: Alerter, work: Snapshot, found: Condition, incident: Incident, channels: list[str] | None
 ) -> None:
     """Work that the same cause has held up since its alert may have channels of its own."""
     if incident.channels is None:
@@ -89,7 +107,13 @@ def _joined(lists: Sequence[Sequence[str] | None]) -> list[str] | None:
     return sorted({name for names in lists for name in names or ()})
 
 
-def _payload(work: Snapshot, found: Overdue, is_repeat: bool) -> Payload:
+def _payload(work: Snapshot, found: Condition, is_repeat: bool) -> Payload:
+    if found.overdue:
+        return _of_overdue(work, found.overdue, is_repeat)
+    return messages.plain(work.host, work.now, AlertKind.TROUBLE, printable(found.title), printable(found.body, "\n"))
+
+
+def _of_overdue(work: Snapshot, found: Overdue, is_repeat: bool) -> Payload:
     run = found.run
     job = run.owner if run else found.jobs[0].name
     in_queue = work.backlog[found.queue or ""]
@@ -123,7 +147,12 @@ def _payload(work: Snapshot, found: Overdue, is_repeat: bool) -> Payload:
 
 
 def _recovery(incident: Incident, now: float) -> Payload:
-    subject = incident.job or f"the work in the queue {incident.queue}"
+    if incident.cause.startswith(TROUBLE):
+        title = f"no longer so: {incident.title}"
+    elif incident.job:
+        title = f"{incident.job} is no longer overdue"
+    else:
+        title = f"the work in the queue {incident.queue} is no longer overdue"
     body = messages.facts({"Job": incident.job, "Host": incident.host, "It was": incident.title})
-    payload = messages.plain(incident.host, now, AlertKind.RECOVERY, f"{subject} is no longer overdue", body)
+    payload = messages.plain(incident.host, now, AlertKind.RECOVERY, printable(title), body)
     return replace(payload, job=incident.job, run=incident.run)

@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-from peewee import fn
-
 from tsbridge.db.alert_models import AlertKind
 from tsbridge.db.models import Hold, HoldKind, Job
 from tsbridge.db.reads import find_stats
@@ -30,13 +28,11 @@ def put_off_staleness(host: str, now: float) -> None:
 
 def remind_of_pauses(alerts: Alerter) -> None:
     """Once a week, of each that has no end."""
-    is_due = fn.COALESCE(Hold.reminded_at, Hold.since) <= alerts.now - WEEK
     endless = Hold.select().where(Hold.until.is_null(), Hold.kind << list(TARGETS), Hold.host == alerts.host.name)
-    for pause in list(endless.where(is_due)):
+    for pause in list(endless.where(Hold.since <= alerts.now - WEEK)):
         name = pause.name if pause.kind == HoldKind.JOB else None
-        if alerts.is_silenced(name):
+        if alerts.is_silenced(name) or not alerts.is_news(f"pause {pause.id}", WEEK):
             continue
-        change(pause, reminded_at=alerts.now)
         job = Job.get_or_none(Job.name == name, Job.host == pause.host)
         if job and job.definition.alert == AlertOn.NEVER:
             continue

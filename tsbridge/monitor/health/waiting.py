@@ -16,14 +16,16 @@ from tsbridge.scheduler.view import StoredView
 from tsbridge.states import ACTIVE, OF_JOBS, UNFINISHED, Origin, State, Waits
 
 IN_LINE = (Waits.SLOT, Waits.OVERLAP, Waits.LOCK)
+LONGEST_LATE = 20  # the runs whose times passed first are looked at, wherever they are in their lines
 
 
 @dataclass(frozen=True)
 class Wait:
     reason: str
     behind: Run | None = None
+    kind: Waits = Waits.SLOT
+    lock: str | None = None
     is_explained: bool = True  # if not, the run should start at any moment
-    is_wanted: bool = False  # it is for a window, a rate or the runs that a one-off follows
 
 
 class Snapshot:
@@ -62,7 +64,8 @@ class Snapshot:
         runs += self.oldest_of_jobs
         for waits in (Waits.SLOT, Waits.LOCK, Waits.RETRY):
             runs += tuned.OLDEST_WITHOUT_JOB.rows(host=self.host, origin=Origin.ONE_OFF.value, waits=waits.value)
-        runs += tuned.LONGEST_PAST_ITS_TIME.rows(host=self.host, now=self.now)
+        late = tuned.LONGEST_LATE.rows(host=self.host, now=self.now, limit=LONGEST_LATE)
+        runs += [run for run in late if run.state == State.PENDING]
         for queue in self.queues:
             for has_command in (True, False):
                 runs += tuned.READY.rows(host=self.host, has_command=has_command, queue=queue, limit=1)
@@ -103,7 +106,7 @@ class Snapshot:
     def wait_of(self, run: Run) -> Wait:
         if found := blocker(run, self.view):
             behind = run_with_id(found.behind.id) if found.behind else None
-            return Wait(found.words, behind, is_wanted=found.is_wanted)
+            return Wait(found.words, behind, found.kind, found.lock)
         return self._wait_for_slot(run)
 
     def _wait_for_slot(self, run: Run) -> Wait:
@@ -132,10 +135,11 @@ class Snapshot:
             self._holders[queue.name] = holders
         return self._holders[queue.name]
 
-    def waits_as_asked(self, run: Run) -> bool:
-        """Whether it is a window or a rate that holds it up in the end."""
-        culprit = self.in_the_way_of(run)
-        return culprit.state == State.PENDING and self.wait_of(culprit).is_wanted
+    def first_step(self, run: Run) -> Run:
+        """For a chain that has not begun, the step that waits to begin it. For any other run, the run itself."""
+        while run.state == State.RUNNING and (step := self._directly_in_the_way_of(run)):
+            run = step
+        return run
 
     def in_the_way_of(self, run: Run) -> Run:
         """Follow who waits for whom, to the run that waits for no other. That may be the run itself."""

@@ -16,12 +16,12 @@ from tsbridge.monitor.alerts.durations import stats_of, usual_duration
 from tsbridge.monitor.alerts.messages import program_for_anyone
 from tsbridge.monitor.health.waiting import Snapshot
 from tsbridge.reports import output
-from tsbridge.reports.forecast import name_of
 from tsbridge.reports.history import AttemptInfo, StepInfo, assignments, attempt_info, infos
 from tsbridge.reports.items import items_info
 from tsbridge.reports.page.drawing import Drawing, draw
 from tsbridge.reports.page.listing import bare_result, zoned
 from tsbridge.reports.page.tones import Tone, tone_of_run
+from tsbridge.reports.playback import name_of
 from tsbridge.states import ACTIVE, FAILURES, SkippedBy, State, result_in_words
 from tsbridge.text import clip, counted, size_in_words, span
 
@@ -180,13 +180,14 @@ class Reader:
     def _when(self, run: Run) -> Iterator[Fact]:
         if run.state in (State.PENDING, State.QUEUED) and not self.no_output:
             yield Fact("Waits", self.work.why_waiting(run))
-        due = run.ready_at if run.step else run.due_at
         if not run.step:
-            yield Fact("Due", zoned(due) + (f", the first of {counted(run.times, 'time')}" if run.times > 1 else ""))
+            yield Fact(
+                "Due", zoned(run.due_at) + (f", the first of {counted(run.times, 'time')}" if run.times > 1 else "")
+            )
         if run.started_at is not None and run.attempt > 1:
             yield Fact("Started", f"{zoned(run.started_at)} (attempt {run.attempt})")
         elif run.started_at is not None:
-            wait = run.started_at - due
+            wait = run.started_at - run.asked_at
             yield Fact("Started", zoned(run.started_at) + (f", after waiting {span(wait)}" if wait >= 1 else ""))
         if run.waited_for and run.state not in (State.PENDING, State.QUEUED):
             yield Fact("Waited for", run.waited_for)

@@ -9,6 +9,7 @@ from tsbridge.jobs import schedules
 from tsbridge.monitor.alerts.durations import usual_duration
 from tsbridge.reports.status import JobStatus, Status
 from tsbridge.states import FAILURES
+from tsbridge.text import zone
 
 TREND_WIDTH = 64
 TREND_HEIGHT = 16
@@ -43,12 +44,14 @@ def job_rows(status: Status, troubled: set[str]) -> list[JobRow]:
     definitions = {job.name: job.definition for job in Job.select().where(Job.host == status.host)}
     rows = JobStats.select(JobStats.subject, JobStats.durations).where(JobStats.host == status.host)
     all_stats = {stats.subject: stats for stats in rows}
+    on_host = status.time.astimezone(zone(None))
+    host_zone = None if on_host.tzname() == status.time.tzname() else f"the host's zone, {on_host:%Z}"
     found = []
     for job in sorted(status.jobs, key=lambda job: job.name not in troubled):
         if definition := definitions.get(job.name):
             stats = all_stats.get(job.name)
             durations = stats.durations if stats else None
-            schedule = schedules.describe(definition)
+            schedule = schedules.describe(definition, host_zone)
             usual = usual_duration(stats)
             found.append(JobRow(job, definition.description, schedule, usual, durations or [], job.name in troubled))
     return found

@@ -9,8 +9,8 @@ from peewee import ModelSelect, chunked
 
 from tsbridge import sizes
 from tsbridge.db.models import Run
-from tsbridge.reports.forecast import name_of
 from tsbridge.reports.page.tones import Tone, tone_of_run
+from tsbridge.reports.playback import name_of
 from tsbridge.states import FAILURES, State
 from tsbridge.text import span, stamp
 

@@ -17,9 +17,10 @@ from markupsafe import Markup, escape
 from tsbridge.db.models import Host, Job
 from tsbridge.home import Home
 from tsbridge.monitor.health import verdict as health
+from tsbridge.monitor.health.conditions import Condition
 from tsbridge.monitor.health.waiting import Snapshot
 from tsbridge.reports.failures import OpenFailures
-from tsbridge.reports.forecast import forecast, name_of
+from tsbridge.reports.forecast import forecast
 from tsbridge.reports.history import assignments
 from tsbridge.reports.page import listing, past
 from tsbridge.reports.page.axis import Axis
@@ -28,6 +29,7 @@ from tsbridge.reports.page.details import Reader
 from tsbridge.reports.page.job_table import job_rows
 from tsbridge.reports.page.timeline import QueueLanes, Timeline
 from tsbridge.reports.page.tones import SIGNS, WORDS, Tone, tone_of
+from tsbridge.reports.playback import name_of
 from tsbridge.reports.status import RunStatus, Status, status_of
 from tsbridge.text import clip, counted, printable, size_in_words, span
 
@@ -45,7 +47,7 @@ RUNS_GO_HERE = Markup("<!-- runs -->")
 def render(home: Home, host: Host, axis: Axis, no_output: bool) -> str:
     work = Snapshot(host.name, axis.now)
     verdict = health.assess(home, host, axis.now)
-    status = status_of(host, work, verdict)
+    status = status_of(home, host, work, verdict)
     problems = [*verdict.found, *verdict.failures]
     if no_output:
         status = _without_output(status)
@@ -124,7 +126,7 @@ def _headline(verdict: health.Verdict) -> str:
 
 def _without_output(status: Status) -> Status:
     def private(run: RunStatus) -> RunStatus:
-        why = f"behind {run.behind}" if run.behind else None
+        why = run.brief_reason
         return replace(run, name=run.name if run.job else f"one-off {run.id}", why=why)
 
     def private_failures(group: OpenFailures) -> OpenFailures:
@@ -156,7 +158,7 @@ def _totals(ended: list[past.Stretch], status: Status) -> Counter[Tone]:
 
 
 def _most_wanted_first(
-    problems: list[health.Problem], present: list[RunStatus], status: Status, queues: list[QueueLanes]
+    problems: list[Condition], present: list[RunStatus], status: Status, queues: list[QueueLanes]
 ) -> Iterator[int]:
     """The runs that the page links to. What went wrong comes before what went well."""
     marks = [mark for group in queues for lane in (*group.lanes, *group.folded) for mark in lane.marks]

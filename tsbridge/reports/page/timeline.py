@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from tsbridge.db.models import Run
-from tsbridge.reports.forecast import Expected, Forecast, name_of
+from tsbridge.reports.forecast import Expected, Forecast
 from tsbridge.reports.page.axis import Axis
 from tsbridge.reports.page.collisions import is_held_up, wait_of
 from tsbridge.reports.page.past import Stretch, bands, most_in_a_lane
 from tsbridge.reports.page.tones import WORDS, Tone
-from tsbridge.reports.playback import NOTICEABLE_WAIT, Fate
+from tsbridge.reports.playback import NOTICEABLE_WAIT, Fate, name_of
 from tsbridge.reports.status import QueueStatus
 from tsbridge.states import State
 from tsbridge.text import counted, span
@@ -113,11 +113,11 @@ class Timeline:
         now = self.axis.now
         for run in running.values():
             chain = running.get(run.parent or 0)
-            if chain is None or chain.queue != run.queue:
-                start = min(run.started_at or now, now)
+            if run.started_at is not None and (chain is None or chain.queue != run.queue):
+                start = min(run.started_at, now)
                 stretch = Stretch(run.queue, name_of(run.owner, run.batch), run.state, start, now, run.id)
                 if run.batch is None and run.attempt == 1:
-                    stretch.due = run.ready_at if run.step else run.due_at
+                    stretch.due = run.asked_at
                 self._add(stretch, Tone.LIVE, f"running for {span(now - start)}", run.id)
 
     def add_forecast(self, forecast: Forecast) -> None:
@@ -151,7 +151,7 @@ class Timeline:
     def _add_waiting(self, runs: list[Expected]) -> None:
         if runs:
             first = runs[0]
-            due = first.due_at.timestamp()
+            due = (first.asked_at or first.due_at).timestamp()
             words = f"{counted(sum(run.count for run in runs), 'run')} waiting since {self.axis.clock(due)}"
             stretch = Stretch(first.queue, first.name, State.PENDING, due, self.axis.now, 0)
             self._add(stretch, Tone.WAITING, words, first.run)

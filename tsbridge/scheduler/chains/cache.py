@@ -77,8 +77,8 @@ def progress_of(cycle: Cycle, chain_id: int) -> Progress | None:
     return progress
 
 
-def _version(chain: Run) -> tuple[int, float | None, int]:
-    return chain.attempt, chain.started_at, chain.revision
+def _version(chain: Run) -> tuple[int, float, int]:
+    return chain.attempt, chain.due_at, chain.revision
 
 
 def whole_row(run_id: int) -> Run:

@@ -7,7 +7,7 @@ from tsbridge.chains.course import HastenStep, Move, SeeStep, SkipStep, StartSte
 from tsbridge.chains.progress import CONDITION_STEP, ChainPlan, Inputs, Seen
 from tsbridge.chains.result import ChainResult, result_of
 from tsbridge.db.models import Job, Run
-from tsbridge.db.reads import steps_of
+from tsbridge.db.reads import chains_around
 from tsbridge.db.statements import change, insert, insert_all
 from tsbridge.db.steps import ending_of
 from tsbridge.jobs.definitions import Definition
@@ -36,15 +36,7 @@ def begin(cycle: Cycle, run: Run) -> None:
         transitions.finish(cycle, run, Outcome(State.FAILED, cycle.now, reason=reason))
         return
 
-    limits = [limit for limit in (run.expires_at, _times_out_at(run.definition, cycle.now)) if limit is not None]
-    transitions.start_chain(
-        run,
-        cycle.now,
-        definition=_definition_to_keep(run, plan),
-        plan=plan,
-        expires_at=min(limits, default=None),
-        end_code=None,
-    )
+    transitions.start_chain(run, definition=_definition_to_keep(run, plan), plan=plan, end_code=None)
     rows = [chain_rows.kept_row(run, step) for name, step in kept.items() if name not in plan.marks]
     rows += [chain_rows.marked_row(run, name, code, cycle.now, kept.get(name)) for name, code in plan.marks.items()]
     if run.definition.only_if or run.file_stamp:
@@ -161,26 +153,14 @@ def _nested_jobs(host: str, chain: Definition) -> dict[str, object]:
     return found
 
 
-def _times_out_at(definition: Definition, started_at: float) -> float | None:
-    return started_at + definition.timeout if definition.timeout else None
-
-
 def _reach_limit(cycle: Cycle, run: Run) -> None:
-    times_out_at = _times_out_at(run.definition, run.started_at or cycle.now)
-    if times_out_at is not None and cycle.now >= times_out_at:
-        stop = State.TIMEOUT
-    elif any(_has_begun(step) for step in steps_of(run)):
-        transitions.set_expiry(run, times_out_at)  # it has met its deadline
+    """Until its first command starts that is its deadline, and from then on its timeout."""
+    times_out_at = run.started_at + run.definition.timeout if run.started_at and run.definition.timeout else None
+    if run.started_at and (times_out_at is None or cycle.now < times_out_at):
+        transitions.set_expiry(run, times_out_at)
         return
-    else:
-        stop = State.MISSED
     transitions.set_expiry(run, None)
-    transitions.ask_to_stop(stop, Run.id == run.id, Run.stop.is_null())
-
-
-def _has_begun(step: Run) -> bool:
-    is_preset = step.cause is not None and step.cause.is_preset
-    return not is_preset and (step.started_at is not None or step.attempt > 1)
+    transitions.ask_to_stop(State.TIMEOUT if run.started_at else State.MISSED, Run.id == run.id, Run.stop.is_null())
 
 
 def _carry_on(cycle: Cycle, progress: Progress) -> None:
@@ -202,7 +182,7 @@ def _carry_on(cycle: Cycle, progress: Progress) -> None:
     while moves:
         for move in moves:
             _make_move(cycle, progress, move)
-        _add_delay(cycle, progress.chain, moves)
+        _stop_clocks(cycle, progress.chain, moves)
         # A step whose job has been removed ends as it is made, and there is no later cycle for that.
         moves = course.advance(cycle.now)
     progress.save()
@@ -262,16 +242,11 @@ def _make_move(cycle: Cycle, progress: Progress, move: Move) -> None:
             transitions.end_first_delay(progress.rows[move.name], cycle.now)
 
 
-def _add_delay(cycle: Cycle, chain: Run, moves: list[Move]) -> None:
-    """A delay that the user asked for must not make the chain overdue, nor the chains around it."""
+def _stop_clocks(cycle: Cycle, chain: Run, moves: list[Move]) -> None:
+    """A delay in its rules must not make the chain overdue, nor the chains around it."""
     until = [move.cause.delayed_until for move in moves if isinstance(move, StartStep) and move.cause.delayed_until]
-    if not until:
-        return
-    delay = max(until) - cycle.now
-    transitions.add_delay(chain, delay)
-    while chain.parent:
-        chain = cache.whole_row(chain.parent)
-        transitions.add_delay(chain, delay)
+    if until:
+        transitions.stop_clocks(chains_around(chain), max(until) - cycle.now)
 
 
 def _end(cycle: Cycle, progress: Progress) -> None:

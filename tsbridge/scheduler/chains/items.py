@@ -40,12 +40,12 @@ def begin(cycle: Cycle, run: Run, plan: ChainPlan) -> None:
             transitions.finish(cycle, run, Outcome(State.FAILED, cycle.now, reason=reason))
             return
         items = ItemList(kept.path, name, kept.size, resumes=[*kept.resumes, earlier.id])
-        transitions.start_chain(run, cycle.now, plan=plan, items=items, secrets=earlier.secrets, expires_at=None)
+        transitions.start_chain(run, plan=plan, items=items, secrets=earlier.secrets, expires_at=None)
         _open_batch(cycle, run, items)
         carry_on(cycle, run)
         return
     items = ItemList(f"{plan.scratch}{LISTS}/{run.id}", name)
-    transitions.start_chain(run, cycle.now, plan=plan, items=items, expires_at=None)
+    transitions.start_chain(run, plan=plan, items=items, expires_at=None)
     child = _child(cycle, run, run.definition.of_list())
     child.precedence = run.precedence
     child.expires_at = deadline
@@ -88,6 +88,7 @@ def _child(cycle: Cycle, run: Run, definition: Definition) -> Run:
     child.step = f"{(run.step or '')[:57]}({definition.part_of_list})"
     child.chain_job = run.owner
     child.cause = StepCause("for_each")
+    child.may_be_first = run.started_at is None
     child.params = run.params
     child.variables = {**(run.variables or {}), "TSBRIDGE_SCRATCH": run.plan.scratch}
     child.is_forced = run.precedence == Precedence.UNDER_WAY

@@ -5,7 +5,7 @@ from tsbridge.chains.progress import CONDITION_STEP, OPERATOR, Seen, StepCause
 from tsbridge.db.models import Run
 from tsbridge.jobs.definitions import Definition
 from tsbridge.scheduler.new_runs import new_run
-from tsbridge.scheduler.transitions import Outcome, never_ran
+from tsbridge.scheduler.transitions import Outcome, never_ran, start_clock
 from tsbridge.states import Origin, Precedence, SkippedBy, State
 
 DOES_NOTHING = ["/bin/sh", "-c", ":"]
@@ -29,6 +29,7 @@ def started_row(chain: Run, move: StartStep, now: float, is_under_way: bool, cle
     row = _row(chain, move.name, definition, move.cause, now)
     if is_under_way or row.definition.cleans_up:
         row.precedence = Precedence.UNDER_WAY.value
+        start_clock(row)  # now without its window
     if row.job is not None and row.job not in chain.definition.jobs:
         return never_ran(row, Outcome(State.FAILED, now, NOT_FOUND, reason=f"the job {row.job} has been removed"))
     return row
@@ -104,6 +105,7 @@ def _row(chain: Run, name: str, definition: Definition, cause: StepCause, now: f
     row.step = name
     row.chain_job = chain.owner
     row.cause = cause
+    row.may_be_first = chain.started_at is None
     row.variables = variables
     row.params = _params(chain, name, definition) or None
     return row
