@@ -170,6 +170,12 @@ def test_the_items_of_a_list_share_the_slots_and_let_a_due_job_in(rig, as_step, 
     assert (whole.ends_at - whole.due_at).total_seconds() == pytest.approx(ends * MINUTE, abs=5)
     assert other.starts_at - other.due_at <= timedelta(minutes=6)
 
+    rig.api.set_slots("default", 1)
+    rig.tick(NOON + 8 * HOUR + 10 * MINUTE)
+    rig.list_items(*rig.running(), *"ab")
+    rig.tick(rig.now + 5 * MINUTE)
+    assert minutes(rig, until="1h")[1] == ("other", 500, "each")
+
 
 def test_a_job_that_waits_for_files_is_not_called_paused_or_missed(rig):
     rig.api.define("load", "x", on_file=f"{rig.dir}/*.csv")

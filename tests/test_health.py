@@ -191,6 +191,45 @@ def test_a_written_limit_starts_when_the_rate_lets_the_run_start(rig):
     assert kinds(rig) == ["overdue"]
 
 
+def test_a_short_pause_puts_lateness_off_by_its_own_length_and_does_not_undo_it(rig):
+    rig.api.submit("serve", warn_after="never")
+    run = rig.api.submit("work", warn_after="30m")
+    tick_after(rig, 0, 20 * MINUTE)
+    for overdue in ([], [run], [run]):
+        rig.api.pause(queue="default", duration="1m")
+        tick_after(rig, 10 * MINUTE)
+        assert rig.api.status().overdue == overdue
+    assert f"overdue: run {run} (one-off) has waited" in rig.alerts()[0]["title"]
+
+
+def test_a_wait_for_another_job_and_one_for_a_lock_are_two_causes(rig):
+    rig.api.set_slots("default", 3)
+    rig.api.define("load", "work")
+    rig.api.define("report", "work", cron="2 12 * * *", tz="UTC", after="load")
+    rig.api.submit("work", lock="disk", warn_after="9h")
+    daily(rig, "pay", 2 * HOUR, lock="disk", warn_after="10m")
+    tick_after(rig, MINUTE, 119 * MINUTE, 10 * MINUTE)
+    assert [alert["title"].split()[6] for alert in rig.alerts()] == ["(report)", "(pay)"]
+
+
+def test_the_retry_delay_of_an_item_stops_the_clock_of_its_list(rig):
+    rig.api.define("each", "work", for_each="list", retries=1, retry_delay="2h", warn_after="1h")
+    rig.api.run("each")
+    rig.list_items(*rig.running(), "a")
+    rig.finish(*rig.running(), 1)
+    tick_after(rig, 90 * MINUTE)
+    assert (kinds(rig), rig.api.status().jobs[0].attempt) == ([], 2)
+
+
+def test_a_job_that_is_due_faster_than_its_rate_raises_no_alert_with_each_start(rig):
+    rig.api.set_queue("default", rate="1/2h")
+    rig.api.define("job", "work", cron="@hourly", warn_after="30m")
+    for _ in range(8):
+        tick_after(rig, 61 * MINUTE)
+        rig.drain()
+    assert kinds(rig) == []
+
+
 def test_a_run_far_back_in_its_line_is_judged_too(rig):
     rig.api.submit_many(["work"] * 50, warn_after="1h")
     urgent = rig.api.submit("work", warn_after="10m")

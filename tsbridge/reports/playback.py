@@ -47,7 +47,7 @@ class Task:
     after: frozenset[str] = frozenset()  # the tasks of its run that must end first
     delay: float = 0
     times: int = 1
-    parallel: int | None = None  # the most of its commands that run at once
+    parallel: int | None = None  # for the items of a list: the most that run at once
     is_running: bool = False  # it has its slot, and `duration` is what it has left
 
 
@@ -290,7 +290,7 @@ class _Playback:
         step.priority = chain.priority
         step.precedence = chain.precedence
         if work.starts_at is not None:
-            step.precedence = Precedence.UNDER_WAY.value if task.times == 1 else Precedence.ORDINARY.value
+            step.precedence = Precedence.ORDINARY.value if task.parallel else Precedence.UNDER_WAY.value
         step.waits = Waits.TIME
         step.not_before = self._now + task.delay
         self._admit(_Waiting(work, step, task, task.times))

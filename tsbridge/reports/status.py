@@ -241,7 +241,8 @@ def _jobs(work: Snapshot, failed: dict[str | None, OpenFailures]) -> list[JobSta
     jobs = Job.select().where(Job.host == work.host).order_by(Job.name)
     unfinished = defaultdict(list)
     for run in (*work.running, *work.waiting):
-        unfinished[run.job].append(run)
+        for job in {run.job, run.chain_job}:
+            unfinished[job].append(run)
     return [_job(job, stats.get(job.name, untried), work, unfinished[job.name], failed.get(job.name)) for job in jobs]
 
 

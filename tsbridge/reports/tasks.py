@@ -1,6 +1,7 @@
 """How long the work of a run should take, judged by the runs before it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 
 from tsbridge.chains.progress import ItemList
@@ -65,7 +66,7 @@ class Durations:
             tasks.pop(name + LIST, None)
             usual = tasks.pop(name, None)
             if step.items and step.ended_at is None:
-                tasks[name] = self._items_left(step, step.items, usual)
+                tasks |= {task.name: task for task in self._items_left(step, step.items, usual)}
             elif step.state == State.RUNNING:
                 tasks[name] = self._running(step, self._usual_of_step(job, step))
             elif step.ended_at is None:
@@ -78,15 +79,20 @@ class Durations:
         name = earlier.step or ""
         printing = sum(child.duration or 0 for child in steps_of(earlier))
         yield Task(definition.queue, printing, name + LIST, after)
-        size = earlier.items.size if earlier.items else None
+        size = (earlier.items and earlier.items.size) or 1
         usual = self.usual(None, earlier.items.batch) if earlier.items else None
-        yield Task(definition.queue, usual or 0, name, frozenset([name + LIST]), 0, size or 1, definition.parallel)
+        yield Task(definition.queue, usual or 0, name, frozenset([name + LIST]), 0, size, definition.parallel or size)
 
-    def _items_left(self, run: Run, items: ItemList, usual: Task | None) -> Task:
-        """Those that are running are taken to begin now."""
-        left = (items.size or 0) - items.made + len(tuned.OPEN_ITEMS.tuples(host=run.host, batch=items.batch))
+    def _items_left(self, run: Run, items: ItemList, usual: Task | None) -> list[Task]:
+        """The last has the name of the whole list, for which later steps wait."""
         duration = usual.duration if usual else _or_unknown(self.usual(None, items.batch))
-        return Task(run.queue, duration, run.step or "", times=max(1, left), parallel=run.definition.parallel)
+        running = Run.select().where(Run.batch == items.batch, Run.state == State.RUNNING, Run.host == run.host)
+        tasks = [replace(self._running(item, duration), name=f"item {item.id}") for item in running]
+        left = (items.size or 0) - items.made + len(tuned.OPEN_ITEMS.tuples(host=run.host, batch=items.batch))
+        if left > len(tasks) or not tasks:
+            times = max(1, left - len(tasks))
+            tasks.append(Task(run.queue, duration, times=times, parallel=run.definition.parallel or times))
+        return [*tasks[:-1], replace(tasks[-1], name=run.step or "")]
 
     def _running(self, run: Run, usual: float | None) -> Task:
         """One that is past its usual time may hang, so it is given as long again as it is late."""

@@ -43,17 +43,19 @@ def at_start(run: Run, command: Run, has_rate: bool) -> float | None:
 
 
 def after_pauses(run: Run, held: Iterable[Run], holds: Holds, now: float) -> float:
-    """Its `late_at`, or later if a pause has held it or its first step: the clock starts when that ends."""
+    """Its `late_at`, put off by the pauses that have held it or its first step before it was late."""
     limit = allowance(run) if run.attempt > 1 or run.started_at else limit_of_wait(run)
-    ended_at = end_of_pauses(held, holds, now)
-    if ended_at == math.inf:
-        return math.inf
-    return max(run.late_at or 0, window_opens_at(run, ended_at) + limit if ended_at else 0)
+    late_at = run.late_at or math.inf
+    for pause in sorted((each for other in held for each in _pauses_of(other, holds)), key=lambda each: each.since):
+        if pause.since <= min(now, late_at):
+            ends = math.inf if pause.until is None else window_opens_at(run, pause.until)
+            late_at = max(late_at, ends + min(limit, late_at - pause.since))
+    return late_at
 
 
-def end_of_pauses(runs: Iterable[Run], holds: Holds, now: float) -> float:
-    """When the latest pause that has held one of these runs ended or ends. 0 if there has been none."""
-    pauses = [hold for run in runs for hold in _pauses_of(run, holds) if hold.since <= now]
+def end_of_pauses(run: Run, holds: Holds, now: float) -> float:
+    """When the latest pause that has held the run ended or ends. 0 if there has been none."""
+    pauses = [hold for hold in _pauses_of(run, holds) if hold.since <= now]
     return max((math.inf if hold.until is None else hold.until for hold in pauses), default=0)
 
 
@@ -62,11 +64,6 @@ def _pauses_of(run: Run, holds: Holds) -> list[Hold]:
     if run.precedence == Precedence.UNDER_WAY:
         return pauses
     return [*pauses, *holds.of_queue(run.queue), *holds.of_job(None if run.is_forced else run.job)]
-
-
-def stop_for_retry(run: Run, ended_at: float, delay: float) -> float:
-    """For how long the wait for its next attempt stops the clock."""
-    return min(window_opens_at(run, ended_at + delay) - ended_at, LONGEST_STOP - (run.clock_stopped_for or 0))
 
 
 def _time(time: float) -> float | None:

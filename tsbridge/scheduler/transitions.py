@@ -12,7 +12,7 @@ from tsbridge.db.models import Attempt, Run, Start
 from tsbridge.db.reads import chains_around
 from tsbridge.jobs.definitions import Definition
 from tsbridge.scheduler import earlier, lateness, order, reservations
-from tsbridge.scheduler.blockers import Blocker
+from tsbridge.scheduler.blockers import Blocker, window_opens_at
 from tsbridge.scheduler.wait_lists import WaitList, due_times_of, for_end, news_of
 from tsbridge.states import ACTIVE, DELAYS, RETRIED, Origin, Precedence, SkippedBy, State, Waits, exit_status
 
@@ -409,10 +409,13 @@ def end_attempts(cycle: "Cycle", endings: Sequence[tuple[Run, Outcome, Attempt]]
 
 
 def _wait_for_retry(cycle: "Cycle", run: Run, outcome: Outcome, delay: float) -> None:
-    late_at = run.late_at
     if run.state == State.QUEUED and run.started_at is not None:  # it was never seen running
-        late_at = _late_at_start(cycle, run, run)
-    stop = lateness.stop_for_retry(run, outcome.ended_at, delay)
+        run.late_at = _late_at_start(cycle, run, run)
+    wait = window_opens_at(run, outcome.ended_at + delay) - outcome.ended_at
+    for each in chains_around(run):
+        stopped_for = each.clock_stopped_for or 0
+        stop = min(wait, lateness.LONGEST_STOP - stopped_for)
+        statements.change(each, late_at=each.late_at and each.late_at + stop, clock_stopped_for=stopped_for + stop)
     _move(run, State.PENDING)
     statements.change(
         run,
@@ -420,12 +423,8 @@ def _wait_for_retry(cycle: "Cycle", run: Run, outcome: Outcome, delay: float) ->
         waits=Waits.RETRY,
         attempt=run.attempt + 1,
         not_before=outcome.ended_at + delay,
-        late_at=late_at and late_at + stop,
-        clock_stopped_for=(run.clock_stopped_for or 0) + stop,
         **dict.fromkeys(("token", "ts_id", "queued_at", "started_at", "expires_at", "end_code")),
     )
-    if run.parent and run.position is None and stop:
-        stop_clocks(chains_around(run)[1:], stop)
 
 
 def finish(cycle: "Cycle", run: Run, outcome: Outcome) -> None:

@@ -10,13 +10,14 @@ from tsbridge.monitor.alerts.decide import Alerter
 from tsbridge.monitor.alerts.folding import has_come
 from tsbridge.monitor.health import conditions, reminders
 from tsbridge.monitor.health.conditions import Condition
-from tsbridge.monitor.health.overdue import CROWDED, Overdue, audience_of
+from tsbridge.monitor.health.overdue import CROWDED, WAITING, Overdue, audience_of
 from tsbridge.monitor.health.waiting import Snapshot
 from tsbridge.text import DAY, counted, printable, stamp
 
 if TYPE_CHECKING:
     from tsbridge.scheduler.context import Cycle
 
+NO_CULPRIT = (CROWDED, WAITING)
 NAMED = 10  # of the runs that wait
 
 
@@ -43,9 +44,9 @@ def _review(alerts: Alerter, work: Snapshot, found: list[Condition]) -> None:
             incident.save()
         _tell(alerts, work, each, incident)
 
-    crowded = {each.overdue.queue for each in found if each.overdue}
+    with_culprit = {each.overdue.queue for each in found if each.overdue and not each.cause.startswith(NO_CULPRIT)}
     for incident in ended:
-        if incident.cause.startswith(CROWDED) and incident.queue in crowded:
+        if incident.cause.startswith(CROWDED) and incident.queue in with_culprit:
             continue  # what it told of is still late, and now has a culprit
         if incident.cause.startswith(TROUBLE) or not alerts.is_silenced(incident.job):
             alerts.post(_recovery(incident, work.now), incident.channels)
@@ -149,10 +150,12 @@ def _of_overdue(work: Snapshot, found: Overdue, is_repeat: bool) -> Payload:
 def _recovery(incident: Incident, now: float) -> Payload:
     if incident.cause.startswith(TROUBLE):
         title = f"no longer so: {incident.title}"
-    elif incident.job:
+    elif incident.job and incident.cause.endswith(f" {incident.job}"):
         title = f"{incident.job} is no longer overdue"
     else:
-        title = f"the work in the queue {incident.queue} is no longer overdue"
+        title = (
+            f"the work {f'in the queue {incident.queue}' if incident.queue else 'that was late'} is no longer overdue"
+        )
     body = messages.facts({"Job": incident.job, "Host": incident.host, "It was": incident.title})
     payload = messages.plain(incident.host, now, AlertKind.RECOVERY, printable(title), body)
     return replace(payload, job=incident.job, run=incident.run)

@@ -2,11 +2,13 @@
 
 import math
 
+from peewee import fn
+
 from tsbridge.db.models import Run
 from tsbridge.db.reads import chains_around
 from tsbridge.monitor.health.waiting import IN_LINE, Snapshot
 from tsbridge.scheduler import lateness
-from tsbridge.states import DELAYS, OF_A_QUEUE, State, Waits
+from tsbridge.states import ACTIVE, DELAYS, OF_A_QUEUE, State, Waits
 from tsbridge.text import DAY
 
 PATIENCE = 5 * 60  # with what should happen at once
@@ -44,8 +46,9 @@ def _is_paced_by_rate(work: Snapshot, run: Run, first: Run) -> bool:
     queue = work.queues.get(first.queue)
     if queue is None or not queue.definition.rate or work.wait_of(first).kind in (Waits.LOCK, Waits.AFTER):
         return False
-    is_at_rate = work.wait_of(work.in_the_way_of(first)).kind == Waits.RATE
-    return is_at_rate or work.now < max(queue.progressed_at, first.queued_at or 0) + lateness.limit_of_wait(run)
+    culprit = work.in_the_way_of(first)
+    is_next_in_pace = culprit.state != State.RUNNING and work.wait_of(culprit).kind in OF_A_QUEUE
+    return is_next_in_pace or work.now < queue.progressed_at + lateness.limit_of_wait(run)
 
 
 def _has_good_reason(work: Snapshot, run: Run) -> bool:
@@ -86,7 +89,7 @@ def time_free_to_start(work: Snapshot, run: Run) -> float:
 
 
 def _time_waited(work: Snapshot, run: Run, since: float) -> float:
-    return work.now - max(since, lateness.end_of_pauses([run], work.holds, work.now))
+    return work.now - max(since, lateness.end_of_pauses(run, work.holds, work.now))
 
 
 def is_starved(work: Snapshot, run: Run) -> bool:
@@ -96,13 +99,13 @@ def is_starved(work: Snapshot, run: Run) -> bool:
         return False
     wait = work.wait_of(run)
     culprit = work.in_the_way_of(run)
-    if culprit != run and (culprit.state != State.RUNNING or _has_passed(work, culprit)):
+    if culprit != run and (culprit.state == State.PENDING or _has_passed(work, culprit)):
         return False  # that one is judged for itself
     if _has_run_for_a_day(work, culprit) and _is_within_limit(work, culprit):
         return False
     if wait.kind not in OF_A_QUEUE and (wait.behind is None or _has_run_for_a_day(work, wait.behind)):
         return True
-    return wait.kind != Waits.AFTER and wait.is_explained and not _has_line_shortened(work, run)
+    return wait.kind != Waits.AFTER and not _has_line_shortened(work, run)
 
 
 def _has_run_for_a_day(work: Snapshot, run: Run) -> bool:
@@ -119,7 +122,7 @@ def _has_line_shortened(work: Snapshot, run: Run) -> bool:
     goes_no_sooner = (Run.priority < run.priority) | (
         (Run.priority == run.priority) & (Run.precedence <= run.precedence)
     )
-    started = in_queue.where(Run.started_at > since, goes_no_sooner)
+    started = in_queue.where(fn.COALESCE(Run.started_at, Run.queued_at) > since, goes_no_sooner)
     ended = started.where(Run.ended_at > since).limit(None if joined.exists() else 1)
-    left = ended.count() + started.where(Run.state == State.RUNNING).count()
+    left = ended.count() + started.where(Run.state << ACTIVE).count()
     return bool(left and joined.limit(left).count() < left)

@@ -18,12 +18,13 @@ from tsbridge.monitor.health.late import (
     is_stuck,
     time_free_to_start,
 )
-from tsbridge.monitor.health.waiting import Snapshot
+from tsbridge.monitor.health.waiting import Snapshot, Wait
 from tsbridge.spoolers.protocol import BEHIND_PLAIN_TS
-from tsbridge.states import State, Waits
+from tsbridge.states import OF_A_QUEUE, State, Waits
 from tsbridge.text import clip, counted, span, stamp
 
 CROWDED = "crowded "  # begins the cause when the run in the way is not slow itself
+WAITING = "waiting "  # begins it when that run waits for something else than a slot
 
 
 @dataclass
@@ -108,14 +109,22 @@ def _caused_by(work: Snapshot, run: Run, late: Run, is_stuck: bool) -> Overdue:
         return Overdue(f"held {run.queue}", title, f"Mend the queue's `sbatch`, or else {cancel}", "", run.queue, run)
 
     is_slow = any(_is_slow(work, each) for each in chains)
+    wait = work.wait_of(work.first_step(late)) if late.started_at is None else Wait("")
     title = _standing_of(work, run, is_slow)
-    if late.state != State.RUNNING and (lock := work.wait_of(late).lock):
-        title += f"; {_named(late)} waits for the lock {lock}"
+    if not is_slow and late not in chains:
+        title = f"{_named(late)} has waited {span(work.now - late.asked_at)}, and in its way {title}"
+    if wait.lock:
+        title += f"; {_named(late)} needs the lock {wait.lock}"
     remedy = cancel
     if run.state != State.RUNNING and work.why_waiting(run) == BEHIND_PLAIN_TS:
         remedy = f'`eval "$(tsbridge env --queue {run.queue})"; tsp -l` shows that command, and `tsp -k` ends it'
+
     if is_slow:
         cause = f"slow {run.owner}" if run.owner else f"one-offs {run.queue}"
+    elif wait.lock:
+        cause = f"{CROWDED}lock {wait.lock}"
+    elif run.state == State.PENDING and work.wait_of(run).kind not in OF_A_QUEUE:
+        cause = WAITING + (run.owner or run.queue)
     else:
         cause = CROWDED + run.queue
     return Overdue(cause, title, remedy, "", run.queue, run)
@@ -124,7 +133,8 @@ def _caused_by(work: Snapshot, run: Run, late: Run, is_stuck: bool) -> Overdue:
 def _standing_of(work: Snapshot, run: Run, is_slow: bool) -> str:
     if run.started_at is None:
         so_far = f"has failed {counted(run.attempt - 1, 'time')}" if run.attempt > 1 else "has not started"
-        return f"{_named(run)} {so_far}: {work.why_waiting(work.first_step(run))}"
+        wait = work.wait_of(work.first_step(run))
+        return f"{_named(run)} {so_far}: {wait.reason if wait.is_explained else 'it is about to start'}"
     usual = durations.usual_duration(durations.stats_of(run))
     words = f"{_named(run)} has run for {span(work.now - run.started_at)}"
     if usual is not None:
@@ -159,7 +169,7 @@ def _stale(work: Snapshot) -> list[Overdue]:
         cause = f"stale in pause {pause.id}" if pause else f"stale {job.name}"
         remedy = f"`tsbridge history {job.name}` shows what became of its runs"
         if in_force(pauses, work.now):
-            remedy = "It is paused, and `tsbridge status` shows why"
+            remedy = "A pause holds it back, until `tsbridge unpause` ends that"
         by_cause.setdefault(cause, Overdue(cause, title, remedy)).jobs.append(job)
     return [replace(found, title=found.title + _so_with(found.jobs[1:])) for found in by_cause.values()]
 
