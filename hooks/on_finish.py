@@ -15,6 +15,19 @@ A_MOMENT = 1.0  # ts keeps the slot for as long as the hook runs
 
 
 def main(home: str, arguments: list[str]) -> None:
+    """Nobody sees what a hook prints, so a crash goes to the home's log of errors."""
+    try:
+        record(home, arguments)
+    except Exception:
+        import traceback
+
+        from tsbridge.home import Home
+
+        Home(home).log_error(traceback.format_exc())
+        raise
+
+
+def record(home: str, arguments: list[str]) -> None:
     ts_id, error_level, output, command = [*arguments, "", ""][:4]  # `ts -n` passes only the first two
     level = int(error_level) % 256
     program, _, worker = command.partition(" ")

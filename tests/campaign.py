@@ -109,9 +109,10 @@ class Campaign:
             site.define(queue, **self.work(queue, "slow"), cron="@yearly", alert="always")
         site.api.set_queue("two", rate=f"{RATE}/s")
         (site.dir / "inbox").mkdir()
-        self.files = set()
+        self.files = {}  # when each was put there
         site.define("load", **self.work("three", "short"), on_file=f"{site.dir}/inbox/*", settle="0s", alert="always")
         site.define("publish", **self.work("three", "short"), after="load", alert="always")
+        site.define("report", **self.work("two", "short"), cron="@yearly", after="load", alert="always")
         ruled = {"a": self.work("default", "slow"), "b": self.work("two", "long"), "c": self.work("three", "short")}
         self.define_chain("ruled", ruled, rules=RULES)
         self.define_chain("backup", self.backup("slow"))
@@ -156,6 +157,11 @@ class Campaign:
         self.asked.add(run := self.site.submit(self.one_off(queue, manner), queue=queue, alert="always", **keys))
         return run
 
+    def submit_with_key(self, queue, key):
+        """Its name is its key, so the audit notices if it is done twice."""
+        command = [self._program, queue, "short", f"key-{key}"]
+        self.asked.add(self.site.submit(command, queue=queue, alert="always", key=key, unique_for="1d"))
+
     def submit_batch(self, queue, manners):
         commands = [self.one_off(queue, manner) for manner in manners]
         runs = self.site.api.submit_many(commands, queue=queue, cwd=self.site.dir, max_output=MAX_OUTPUT)
@@ -172,7 +178,7 @@ class Campaign:
     def put_a_file(self):
         path = self.site.dir / "inbox" / str(len(self.files))
         path.touch()
-        self.files.add(str(path))
+        self.files[str(path)] = time.time()
 
     def cancel(self, run):
         self.cancelled.update(self.site.api.cancel_many([run]))
@@ -209,6 +215,7 @@ class Campaign:
         self.states = Counter(str(attempt.state) for attempt in attempts)
         found = [*ledger.breaches(), *self._forgotten(ledger, attempts), *self._unalerted(alerts)]
         found += self._too_fast(attempts)
+        found += self._started_too_early(attempts)
         found += self._done_twice(ledger, attempts)
         for attempt in attempts:
             if not self._is_lister(self.runs[attempt.run]):
@@ -244,6 +251,7 @@ class Campaign:
         for run in self.runs.values():
             is_excused = run.state == State.SKIPPED or (run.state == State.CANCELLED and self._may_be_stopped(run))
             is_excused = is_excused or (run.cause and run.cause.kept_from)  # by a resume
+            is_excused = is_excused or (run.job == "report" and run.state == State.MISSED)
             if run.state in UNFINISHED or (run.has_command and not is_excused and not recorded[run.id, run.attempt]):
                 yield f"never ran: {run.id} is {run.state}"
 
@@ -256,6 +264,20 @@ class Campaign:
                 yield f"done twice: {start.name} by {done[start.name]} and {attempt}"
             if start.name != "-" and ledger.codes.get(attempt) == 0 and attempt not in unsure:
                 done[start.name] = attempt
+
+    def _started_too_early(self, attempts):
+        """Promise 14: each file that came before a report was due has been loaded, or a person has given it up."""
+        loads = defaultdict(list)
+        for run in self.runs.values():
+            loads[run.file].append(run)
+        for attempt in attempts:
+            report = self.runs[attempt.run]
+            if report.job != "report" or report.is_forced or not attempt.started_at:
+                continue
+            for file in (file for file, came_at in self.files.items() if came_at < report.due_at):
+                ended = [run for run in loads[file] if run.ended_at <= attempt.started_at]
+                if all(run.state in FAILURES and not run.acked_by for run in ended):
+                    yield f"started too early: {report.id}, without {file}"
 
     def _too_fast(self, attempts):
         """Promise 5. The start of a lost attempt may be unknown."""

@@ -28,6 +28,8 @@ WORK = {
     "locked": 3,
     "window": 1,
     "file": 2,
+    "report": 1,
+    "double click": 1,
     "ruled": 2,
     "backup": 3,
     "hurried": 1,
@@ -88,6 +90,10 @@ class Storm(Campaign):
                 self.submit(queue, "locked", lock="disk", retries=1, retry_delay="0.1s")
             case "file":
                 self.put_a_file()
+            case "report":
+                self.make_due("report")
+            case "double click":
+                self.submit_with_key(queue, key=str(self.chance.randrange(5)))
             case "window":
                 self.submit(queue, "short", window="00:00-24:00")
             case "nice caller":
@@ -204,7 +210,12 @@ class Storm(Campaign):
         for tick in self._ticks:
             tick.wait()
         self.site.tick(code=None)  # for the last files
-        self._tick_until(lambda: self.unfinished() == [self._hung] and not self.has_undelivered_alerts())
+        self._tick_until(self._has_died_down)
+
+    def _has_died_down(self):
+        with suppress(InvalidInput):  # none is open
+            self.site.api.ack("load")  # or else the report would wait for ever
+        return self.unfinished() == [self._hung] and not self.has_undelivered_alerts()
 
     def calm(self):
         """End the storm, and return the breaches."""

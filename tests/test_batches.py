@@ -123,7 +123,7 @@ def test_a_change_needs_a_filter_and_an_empty_list_of_runs_is_none_of_them(rig):
     run = rig.api.submit("true", at="+1h")
     for change in (rig.api.cancel_many, rig.api.retry_many):
         with pytest.raises(InvalidInput, match="name some runs"):
-            change(job=None, state=[])
+            change(job=None, state=None)
         assert change([]) == []
     rig.cycle()
     assert states(rig, [run]) == ["pending"]

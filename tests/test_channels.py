@@ -3,8 +3,10 @@
 import base64
 import email
 import email.policy
+import email.utils
 import json
 import threading
+import time
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
@@ -27,11 +29,14 @@ def web():
         def do_GET(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             status = 200 if self.path == "/moved" else server.status
+            server.requests += 1
             if status == 200:
                 server.headers = self.headers
                 server.heard.append((self.path, body))
             self.send_response(status)
             self.send_header("Location", "/moved")
+            if server.retry_after:
+                self.send_header("Retry-After", server.retry_after)
             self.end_headers()
             self.wfile.write(server.answer)
 
@@ -42,7 +47,7 @@ def web():
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.status, server.heard, server.address = 200, [], f"127.0.0.1:{server.server_port}"
-        server.answer = b"OK"
+        server.answer, server.retry_after, server.requests = b"OK", None, 0
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -296,7 +301,7 @@ def test_the_sender_is_the_channels_or_is_left_to_sendmail(site, key, sender, op
     site.apply(f'channels.ops = {{ mail = "ops@example.org"{key} }}')
     site.cli("alerts", "--test")
     assert email.message_from_bytes((site.dir / "mail").read_bytes())["From"] == sender
-    assert site.lines("options") == [f"-oi -t -Ftsbridge{options}"]
+    assert site.lines("options") == [f"-oi -t{options}"]
 
 
 AWKWARD = replace(messages.test("db1", 0), body=f"Job: etl\n{'````<!channel> @everyone ' * 900}\nthe cause")
@@ -322,3 +327,62 @@ def test_a_chat_message_is_posted_in_place_of_the_json(rig, web, monkeypatch):
     for path in ("services/x", "other"):
         channels.send(rig.home, parse_channel({"webhook": f"http://{web.address}/{path}"}), AWKWARD)
     assert [set(json.loads(body)) for _, body in web.heard] == [{"text", "mrkdwn"}, set(vars(AWKWARD))]
+
+
+@pytest.mark.parametrize("form", [str, lambda seconds: email.utils.formatdate(time.time() + seconds, usegmt=True)])
+def test_a_webhook_rests_for_as_long_as_it_asks(rig, web, form):
+    web.status, web.retry_after = 429, form(630)
+    rig.channel("hook")
+    rig.api.apply_text(f'channels.hook.webhook = "http://{web.address}/in"')
+    for _ in range(10):
+        for run in [rig.api.submit("false", alert="always") for _ in range(3)]:
+            rig.finish(run, 1)
+        rig.tick(rig.now + 60)
+    assert web.requests == 1
+    assert "has not taken 30 alerts" in str(rig.api.status().problems)
+    assert "has not taken this alert yet" in rig.printed
+    web.status = 200
+    rig.tick(rig.now + 100)
+    assert (web.requests, len(web.heard)) == (31, 30)
+
+
+@pytest.mark.parametrize("header", ["nan", "-5", "soon", "1e400", "Thu, 01 Jan 99999 00:00:00 GMT"])
+def test_no_retry_after_stops_a_channel_for_good(rig, web, header):
+    web.status, web.retry_after = 429, header
+    rig.channel("hook")
+    rig.api.apply_text(f'channels.hook.webhook = "http://{web.address}/in"')
+    rig.finish(rig.api.submit("false"), 1)
+    rig.tick()
+    web.status = 200
+    rig.tick(rig.now + 24 * 3600)
+    assert web.heard
+
+
+@pytest.mark.parametrize("url", ["mmost://{}/token", "discord://" + "1" * 18 + "/" + "a" * 64, "slack://T1/B2/c3"])
+def test_output_mentions_nobody_through_apprise(monkeypatch, url):
+    sent = []
+
+    def request(session, method, url, data=None, **options):
+        sent.append(json.dumps(json.loads(data), ensure_ascii=False))
+        return SimpleNamespace(status_code=200, content=b"ok", text="ok", headers={})
+
+    monkeypatch.setattr("requests.Session.request", request)  # so nothing leaves this process
+    push.notify(url.format("127.0.0.1"), replace(AWKWARD, title="@here", body="<@123> @ann " + AWKWARD.body), 5)
+    (text,) = sent
+    assert [each for each in ("@here", "@ann", "@123", "@everyone", "<!channel>") if each in text] == []
+    assert "the cause" in text
+    assert text.count("```") == (0 if url.startswith("slack") else 2)
+
+
+def test_discord_is_asked_whether_it_took_the_message(rig, web, monkeypatch):
+    monkeypatch.setattr(chat, "DISCORD", f"http://{web.address}/api/")
+    channels.send(rig.home, parse_channel({"webhook": f"http://{web.address}/api/1?thread_id=7&wait=false"}), AWKWARD)
+    assert web.heard[0][0] == "/api/1?thread_id=7&wait=true"
+
+
+def test_mattermost_gets_a_text_beside_the_json(rig, web):
+    channels.send(rig.home, parse_channel({"webhook": f"http://{web.address}/hooks/{'a1' * 13}"}), AWKWARD)
+    message = json.loads(web.heard[0][1])
+    before, text, after = message.pop("text").split("```")
+    assert (before, after, "the cause" in text, "@everyone" in text) == ("", "", True, False)
+    assert message == vars(AWKWARD)

@@ -317,6 +317,6 @@ def test_pause_and_unpause_say_what_holds(site):
     said = site.cli("pause", "--all", "--for", "2h", "--reason", "disks").stderr
     assert re.fullmatch(r"Paused everything until .* \(disks\)\.\n", said)
     assert site.cli("run", "job").stderr == "Run 1: pending: the job is paused\n"
-    site.cli("wait", 1, "--timeout", "0s", code=1)
+    site.cli("wait", 1, "--timeout", "0s", code=124)
     assert site.cli("unpause", "--all").stderr == "Unpaused everything.\nStill paused: job.\n"
     site.cli("run", "job", "--force", "--wait")

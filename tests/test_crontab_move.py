@@ -67,7 +67,8 @@ def test_import_prints_a_jobs_file_and_says_what_it_left(site):
     assert document["queues"] == {"cron": {"slots": 3}}
     assert document["channels"][backup["channels"][0]] == {"mail": "ops@example.org"}
     assert (backup["alert"], backup["overlap"], "tz" in backup) == ("output", "skip", False)
-    assert (send["tz"], "alert" in send, "channels" in send) == ("Europe/Amsterdam", False, False)
+    assert ("tz" in send, "alert" in send, "channels" in send) == (False, False, False)
+    assert "ignores CRON_TZ" in done.stderr and "--tz Europe/Amsterdam" in done.stderr
     assert document["jobs"]["start-things"]["cron"] == "@reboot"
     assert "/usr/bin" in document["defaults"]["env"]["PATH"]
     assert [note.partition(":")[0] for note in done.stderr.splitlines()] == ["line 3", "line 4", "line 7", "line 9"]

@@ -252,9 +252,9 @@ def test_a_dry_run_shows_old_and_new_values_but_no_secret(site):
     site.apply(text.format("hunter1", 1, 'timeout = "1h"'))
     assert site.apply(text.format("hunter2", 2, "retries = 3"), "--dry-run").stdout.splitlines() == [
         "~ channel c (webhook)",
-        '    webhook: "<secret>" -> "<secret>"',
+        "    webhook: (hidden) -> (hidden)",
         "~ job a (env, timeout, retries)",
-        '    env.A: "1" -> "2"',
+        "    env.A: (hidden) -> (hidden)",
         '    timeout: "1h" -> (not set)',
         "    retries: (not set) -> 3",
     ]

@@ -53,7 +53,7 @@ def test_every_command_has_an_example_and_every_example_parses():
     ]
     examples += [line for block in blocks("sh") for line in block.splitlines() if line.startswith("tsbridge ")]
     for example in examples:
-        _, name, *arguments = shlex.split(example.partition(" > ")[0], comments=True)
+        _, name, *arguments = shlex.split(re.split(r" > | \|\| ", example)[0], comments=True)
         assert not GROUP.commands[name].make_context(name, arguments).args, example
 
 

@@ -1,7 +1,9 @@
 """Follows the README, the first hour and each guide, with the files and commands that the page itself shows."""
 
 import json
+import os
 import re
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -10,8 +12,7 @@ from contextlib import suppress
 
 import psutil
 import pytest
-import yaml
-from harness import COMMAND, PATIENCE, ROOT, until
+from harness import PATIENCE, ROOT, until
 
 pytestmark = pytest.mark.installed
 DAY = 24 * 3600
@@ -163,45 +164,48 @@ def test_mail_at_a_rate(read):
     reader.shell(f"{sys.executable} -m pytest test_welcome.py")
     assert site.runs() == []
 
-    site.cli("pause", "--queue", "mail")
-    sign_ups = "import welcome; [welcome.send_welcome(f'user{n}@example.org') for n in [0, *range(12)]]"
-    reader.shell(f'{sys.executable} -c "{sign_ups}"')
-    site.cli("unpause", "--queue", "mail")
-    site.drain()
+    sign_ups = "import welcome; [welcome.send_welcome(f'user{n}@example.org') for n in range(12)]"
+    for _ in range(2):
+        reader.shell(f'{sys.executable} -c "{sign_ups}"')
+        site.drain()
     addresses = [re.search(r"To: (.*)", mail)[1] for mail in reader.mails()]
     assert sorted(addresses) == sorted(f"user{n}@example.org" for n in range(12))
     assert "1000/h" in site.api.export()
 
+    (site.dir / "srv/shop").mkdir()
+    (site.dir / "srv/shop/venv").symlink_to(sys.prefix)
+    (site.dir / "srv/shop/current").symlink_to(site.dir)
+    run = reader.shell(f"{sys.executable} -c 'import invoice; print(invoice.render_later(7))'").strip()
+    assert site.lines(site.wait(run).outputs["file"]) == ["Order 7"]
 
-def test_ansible(read):
-    """Ansible is not here: the playbook's commands are run, on what its other tasks would have installed."""
+
+def test_ansible(read, need):
+    """Both plays run on this machine, as the user who runs the tests."""
+    need(shutil.which("ansible-playbook") and os.getuid() == 0, "Ansible, and root for its apt task")
     reader = read("docs/guides/ansible.md")
     site = reader.site
-    (site.dir / "opt/tsbridge/bin").mkdir(parents=True)
-    (site.dir / "opt/tsbridge/bin/tsbridge").symlink_to(COMMAND)
-    deployed = site.dir / "opt/billing.toml"
-    deployed.write_text((site.dir / "billing.toml").read_text())
-    _, play = yaml.safe_load((site.dir / "deploy.yml").read_text())
-    init, apply = (task["ansible.builtin.command"] for task in play["tasks"])
+    (site.dir / "opt").mkdir()
+    reader.shell(f"uv build --quiet --wheel --python {sys.executable} --out-dir . {ROOT}")
+    site.env |= {"ANSIBLE_HOME": str(site.dir), "ANSIBLE_REMOTE_TMP": str(site.dir), "LC_ALL": "C.UTF-8"}
+    options = "-i localhost, -c local -e ansible_become=false -e ansible_python_interpreter=/usr/bin/python3"
 
-    def deploy():
-        reader.shell(init)
-        return json.loads(reader.shell(f"{apply} 2>/dev/null"))["changed"]
+    def has_changed_the_jobs():
+        return "changed: " in reader.shell(f"ansible-playbook {options} deploy.yml </dev/null").rpartition("TASK")[2]
 
     reader.type("tsbridge check")
-    assert deploy() is True
+    assert has_changed_the_jobs()
+    assert "tick" in site.crontab.read_text()
     site.apply('[jobs.other]\ncommand = "true"', "--prune")
-    assert deploy() is False
-    deployed.write_text(deployed.read_text().replace("reminders", "letters"))
-    assert deploy() is True
-    assert sorted(re.findall(r"^\[jobs\.(\w+)\]", site.api.export(), re.MULTILINE)) == ["letters", "other"]
+    assert not has_changed_the_jobs()
+    assert sorted(site.api.job_names()) == ["other", "reminders"]
 
 
 def test_memory_and_niceness(read):
     reader = read("docs/guides/memory-and-niceness.md")
-    reader.site.program("reindex-site", "ulimit -v; nice; ionice")
+    reader.site.program("reindex-site", "ulimit -v; nice; ionice; cat /proc/self/autogroup || echo nice 19")
     assert "memory" in reader.type("tsbridge apply").lower()
-    assert reader.site.api.output("reindex") == b"2097152\n19\nidle\n"
+    printed = reader.site.api.output("reindex")
+    assert b"2097152\n19\nidle\n" in printed and printed.endswith(b"nice 19\n")
 
 
 def test_a_container(read):
@@ -222,7 +226,9 @@ def test_a_container(read):
 
     container = start()
     until(has_ticked)
-    reader.shell(image["HEALTHCHECK"].removeprefix("CMD "))
+    site.drain()
+    check_health = image["HEALTHCHECK"].removeprefix("CMD ")
+    reader.shell(check_health)
     site.cli("run", "tidy", "--wait")
     cut_off = site.block()
     site.reboot()
@@ -233,6 +239,19 @@ def test_a_container(read):
     until(lambda: "lost" in "".join(site.lines("alerts")))
     assert site.runs("tidy")[0].state == "succeeded"
     assert not site.crontab.exists()
+    site.api.ack(cut_off)
+
+    good = jobs.read_text()
+    for text, code in ((good.replace("cron =", "corn ="), 1), (good, 0)):
+        site.reboot()
+        container.wait()
+        jobs.write_text(text)
+        container = start()
+        until(has_ticked)
+        site.drain()
+        reader.shell(check_health, code)
+        site.cli("run", "tidy", "--wait")
+    assert any("corn" in alert["body"] for alert in map(json.loads, site.lines("alerts")))
     site.reboot()
     container.wait()
 

@@ -576,7 +576,7 @@ def test_status_metrics_and_doctor_agree_on_a_hung_run(site):
     site.block(warn_after="1m")
     site.cli("tick", shift=90)
     assert "Overdue" in site.cli("status", "--check", shift=90, code=1).stdout.splitlines()[0]
-    assert "tsbridge_problems 1" in site.cli("metrics", shift=90).stdout
+    assert f'tsbridge_problems{{home="{site.home}"}} 1' in site.cli("metrics", shift=90).stdout
     assert "Overdue" in site.cli("doctor", shift=90, code=1).stdout
     assert [alert["kind"] for alert in site.alerts()] == ["overdue"]
 

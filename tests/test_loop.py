@@ -62,7 +62,7 @@ def test_a_job_gets_crons_environment_whoever_starts_it(site):
     lines = site.api.output("probe").decode().splitlines()
     env = dict(line.split("=", 1) for line in lines if "=" in line and not line.startswith(("PWD", "_=", "SHLVL")))
     user = account()
-    assert env.pop("TSBRIDGE_DUE")
+    assert env.pop("TSBRIDGE_DUE") and env.pop("TSBRIDGE_OUTPUT")
     assert env == {
         "HOME": user.pw_dir,
         "LOGNAME": user.pw_name,

@@ -96,3 +96,40 @@ def test_a_rename_that_prune_would_miss_is_refused(rig):
 def test_a_bad_project_is_refused(rig, text):
     with pytest.raises(InvalidInput, match="project"):
         rig.api.apply_text(text)
+
+
+def test_the_remedy_for_changing_what_is_shared_works(rig):
+    old, new = ("[queues.mail]\nslots = " + slots + "\n" for slots in "23")
+    job = '[jobs.%s]\ncommand = "%s"\nqueue = "mail"\n'
+    billing, shop = file("billing", rest=job % ("a", "a")), file("shop", rest=job % ("b", "b"))
+    changes(rig, billing + old)
+    changes(rig, shop + old)
+    with pytest.raises(InvalidInput, match=r"project shop .* take it out of that project's file"):
+        changes(rig, billing + new)
+    for text in (shop, billing + new, shop + new):
+        changes(rig, text)
+    assert projects(rig, "queues") == {"mail": ["billing", "shop"]}
+    assert "slots = 3" in rig.api.export()
+
+
+def test_a_project_alerts_to_its_own_channels_and_to_those_of_nobody(rig):
+    def channel(name):
+        return f"[channels.{name}]\ncommand = '{rig.channel(name)['command']}'\n"
+
+    changes(rig, file(None, "free", rest=channel("ops")))
+    changes(rig, file("billing", "bill", rest=channel("billing")))
+    changes(rig, file("shop", "sell", "chosen", rest=channel("shop")))
+    changes(rig, file("blog", "post"))
+    rig.api.set("chosen", channels=["billing"])
+    for name in ("free", "bill", "sell", "chosen", "post"):
+        rig.finish(rig.api.run(name), 1)
+    rig.api.set("sell", warn_after="1m")
+    rig.api.run("sell")
+    rig.cycle()
+    rig.tick(rig.now + 61)
+    heard = {name: [alert["job"] for alert in rig.received(name)] for name in rig.channels}
+    assert heard == {
+        "ops": ["free", "bill", "sell", "post", "sell"],
+        "billing": ["free", "bill", "chosen", "post"],
+        "shop": ["free", "sell", "post", "sell"],
+    }

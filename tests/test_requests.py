@@ -121,7 +121,7 @@ def test_each_pause_is_ended_on_its_own(rig):
 
 
 @pytest.mark.parametrize(
-    "arguments", [{}, {"job": "job", "all": True}, {"all": True, "duration": "0s"}, {"all": True, "duration": 60}]
+    "arguments", [{}, {"job": "job", "all": True}, {"all": True, "duration": "0s"}, {"all": True, "duration": -1}]
 )
 def test_a_bad_pause_is_refused(rig, arguments):
     rig.api.define("job", "true")

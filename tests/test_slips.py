@@ -37,4 +37,4 @@ def test_submit_says_when_a_key_gave_it_an_existing_run(site):
     first, second = (site.cli("submit", "--key", "k", "--at", "+1h", "true") for _ in range(2))
     assert (first.stdout, second.stdout) == ("1\n", "1\n")
     assert "has this key" not in first.stderr
-    assert "Run 1 has this key and has not ended, so nothing new was queued." in second.stderr
+    assert "Run 1 has this key, so nothing new was queued." in second.stderr

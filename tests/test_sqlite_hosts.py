@@ -3,12 +3,14 @@
 import sqlite3
 
 import pytest
+from harness import until
 
-from tsbridge.db import connection
+from tsbridge import Bridge
+from tsbridge.db import connection, mounts
 from tsbridge.db.fields import db
 from tsbridge.errors import InvalidInput
 from tsbridge.home import Home
-from tsbridge.setup import hosts, mounts
+from tsbridge.setup import hosts
 
 
 def test_values_beyond_the_limit_of_variables_arrive_unchanged(rig):
@@ -56,3 +58,44 @@ def test_a_home_on_nfs_may_keep_its_database_on_a_local_disk(nfs):
     hosts.initialize_home(home, url, None)
     hosts.initialize_home(home, None, None)
     assert home.settings.db == url
+
+
+def test_whatever_would_make_the_file_refuses_it(nfs):
+    bridge = Bridge(nfs / "me")
+    for call in (lambda: bridge.submit("true"), lambda: bridge.define("a", "true"), bridge.status):
+        with pytest.raises(InvalidInput, match="network file system"):
+            call()
+    assert not list(nfs.glob("me/*.db*"))
+
+
+AS_ON_NFS = """
+import fcntl, stat
+def flock(file, how, real=fcntl.flock):
+    fd = file if isinstance(file, int) else file.fileno()
+    lacks = os.O_RDONLY if how & fcntl.LOCK_EX else os.O_WRONLY
+    if not how & fcntl.LOCK_UN and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == lacks:
+        raise OSError(9, "Bad file descriptor")
+    real(fd, how)
+fcntl.flock = flock
+"""
+
+
+def patch_hook(site, code):
+    site.patch_workers(AS_ON_NFS)
+    hook = site.home / "bin/on_finish"
+    hook.write_text(hook.read_text().replace("\nfrom on_finish", f"\n{code}\nfrom on_finish"))
+
+
+def test_the_hook_and_the_worker_lock_as_nfs_needs(site):
+    site.tick()
+    patch_hook(site, AS_ON_NFS)
+    assert site.wait(site.submit("true")).state == "succeeded"
+    assert site.quiet() == []
+    assert site.lines("home/errors.log") == []
+
+
+def test_a_hook_that_crashes_says_so_in_the_log(site):
+    site.tick()
+    patch_hook(site, "import fcntl\nfcntl.flock = lambda fd, how, real=fcntl.flock: real(-1 if how & 4 else fd, how)")
+    site.submit("true")
+    until(lambda: "take_cycles" in "".join(site.lines("home/errors.log")))

@@ -49,3 +49,28 @@ def test_all_is_restored_even_after_a_failure(monkeypatch, tmp_path):
         raise ZeroDivisionError
     assert (dict(os.environ), tsbridge.Bridge().home.path) == before
     assert not os.path.exists(path) and not (tmp_path / "real.db").exists()
+
+
+def test_finish_ends_a_run_either_way(monkeypatch):
+    monkeypatch.setattr(os, "posix_spawn", None)
+    with testing.scratch() as home:
+        home.apply_text('channels.ops.command = "true"')
+        good, bad = tsbridge.submit("a", at="+1h"), tsbridge.submit("b", retries=3, key="b")
+        home.finish(good, output=b"done\n", outputs={"FILE": "a.pdf"})
+        home.finish(bad, exit_code=3)
+        assert (tsbridge.wait(good).outputs, tsbridge.output(good)) == ({"FILE": "a.pdf"}, b"done\n")
+        assert (tsbridge.get(key="b").state, tsbridge.get(bad).exit_code) == ("failed", 3)
+        assert tsbridge.wait_all([good, bad]) == [run.id for run in tsbridge.history(open=True)] == [bad]
+        home.finish(tsbridge.retry(bad))
+        assert list(tsbridge.history(open=True)) == []
+
+
+@pytest.mark.parametrize("keys", [{"exit_code": 256}, {"output": "text"}, {"outputs": ["a"]}])
+def test_finish_refuses_what_no_command_could_give(keys):
+    with testing.scratch() as home:
+        run = tsbridge.submit("a")
+        with pytest.raises(tsbridge.InvalidInput, match=next(iter(keys))):
+            home.finish(run, **keys)
+        home.finish(run)
+        with pytest.raises(tsbridge.InvalidInput, match="ended already"):
+            home.finish(run)

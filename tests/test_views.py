@@ -100,8 +100,8 @@ def test_metrics_pass_promtool(site, need):
         site.wait(site.api.run("job", env={"CODE": code}))
     site.tick()
     text = site.cli("metrics").stdout
-    assert 'tsbridge_job_failures_total{job_name="job"} 2\n' in text
-    assert "\ntsbridge_tick_age_seconds " in text
+    assert f'tsbridge_job_failures_total{{home="{site.home}",job_name="job"}} 2\n' in text
+    assert "\ntsbridge_tick_age_seconds{" in text
     subprocess.run(["promtool", "check", "metrics"], input=text, text=True, check=True)
 
 
@@ -116,7 +116,7 @@ def test_the_metrics_file_is_replaced_whole_and_others_can_read_it(rig):
     with path.open() as scraped:
         rig.api.metrics(path)
         assert scraped.read() == before
-    assert float(path.read_text().split("\ntsbridge_last_tick_timestamp_seconds ")[1].split()[0]) == round(rig.now, 3)
+    assert float(path.read_text().split("\ntsbridge_last_tick_timestamp_seconds")[1].split()[1]) == round(rig.now, 3)
     assert path.stat().st_mode & 0o777 == 0o644
 
 
@@ -124,9 +124,10 @@ def test_metrics_say_not_ok_when_the_database_cannot_be_used(site):
     home, path = site.dir / "broken", site.dir / "tsbridge.prom"
     (site.dir / "garbage.db").write_text("not a database" * 100)
     env = {"TSBRIDGE_HOME": str(home), "TSBRIDGE_DB": f"sqlite:///{site.dir}/garbage.db"}
+    assert "database" in site.cli("submit", "true", env=env, code=1).stderr  # which has made the home
     printed = site.cli("metrics", env=env, code=1)
     written = site.cli("metrics", "-o", path, env=env, code=1)
-    assert printed.stdout.endswith("\ntsbridge_ok 0\n")
+    assert printed.stdout.endswith(f'\ntsbridge_ok{{home="{site.dir}/broken"}} 0\n')
     assert (path.read_text(), written.stdout, "database" in written.stderr) == (printed.stdout, "", True)
 
 
@@ -159,17 +160,27 @@ def test_the_json_keeps_its_released_fields(rig):
     assert (status["jobs"][0]["cron"], status["waiting_count"]) == ("@daily", 1)
 
 
+def metric(rig, name):
+    return rig.api.metrics().split(f'\ntsbridge_{name}{{home="{rig.home.path}"}} ')[1].split()[0]
+
+
+def test_each_series_names_its_home_whatever_that_is_called(make_site, tmp_path):
+    site = make_site(home=tmp_path / 'a"b\\c').open()
+    series = [line for line in site.cli("metrics").stdout.splitlines() if not line.startswith("#")]
+    assert series and all(f'{{home="{tmp_path}/a\\"b\\\\c"' in line for line in series)
+
+
 def test_a_hung_job_spoils_the_first_line_and_the_metrics(rig):
     rig.api.define("hangs", "sleep 9999", cron="0 13 * * *")
     rig.api.define("backup", "true", cron="0 14 * * *")
     rig.tick()
-    assert "\ntsbridge_ok 1\n" in rig.api.metrics()
+    assert metric(rig, "ok") == "1"
     for _ in range(4):
         rig.tick(rig.now + 3600)
     assert shown(rig).startswith("!! Overdue: run 1 (hangs)")
     assert re.search(r"backup +(queued|pending) .*behind run 1 \(hangs\)", shown(rig))
-    assert "\ntsbridge_ok 0\n" in rig.api.metrics()
-    assert "\ntsbridge_overdue_runs 2\n" in rig.api.metrics()
+    assert metric(rig, "ok") == "0"
+    assert metric(rig, "overdue_runs") == "2"
 
 
 def test_status_says_when_alerts_reach_nobody(rig, monkeypatch):

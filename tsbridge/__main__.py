@@ -7,12 +7,13 @@ import sys
 from contextlib import suppress
 
 from tsbridge import drivers
-from tsbridge.errors import Error, InvalidInput
+from tsbridge.errors import Error, InvalidInput, WaitTimeout
 from tsbridge.home import Home
 from tsbridge.runner import wakeup
 from tsbridge.runner.lean import signal
 
 MAKE_WORK = ("submit", "run", "retry", "resume", "backfill", "cancel")
+EXIT_CODES = {InvalidInput: 2, WaitTimeout: 124}  # the second as with timeout(1)
 YOUNG_OBJECTS = 50_000  # before a garbage collection; the default of 700 spends a sixth of the start-up on them
 
 
@@ -39,7 +40,7 @@ def _exit_code_of(arguments: list[str]) -> int:
         from tsbridge.text import printable
 
         print("tsbridge:", printable(str(error), keep="\n"), file=sys.stderr)
-        return 2 if isinstance(error, InvalidInput) else 1
+        return next((code for kind, code in EXIT_CODES.items() if isinstance(error, kind)), 1)
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
     except KeyboardInterrupt:

@@ -91,6 +91,22 @@ class Home:
     def host(self) -> str:
         return self.settings.host
 
+    @property
+    def is_made(self) -> bool:
+        return os.path.exists(f"{self.path}/settings.json")
+
+    def require(self) -> None:
+        """For a command that only looks. An empty new home would hide from a colleague that the jobs are elsewhere."""
+        try:
+            os.stat(f"{self.path}/settings.json")
+        except FileNotFoundError:
+            raise Unavailable(
+                f"the user {account().pw_name} has no home at {self.path}, and so no jobs. They may be another "
+                "user's: run tsbridge as that user. To set it up for this one, run `tsbridge init`"
+            ) from None
+        except OSError:  # opening it will say what is wrong
+            return
+
     def open(self) -> None:
         """Read the settings, making the home on first use."""
         if self.create and not os.path.isdir(self.path):

@@ -7,15 +7,21 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from tempfile import TemporaryDirectory
+from typing import Any
 from unittest.mock import patch
 
 from tsbridge import forks
-from tsbridge.api.base import Base
+from tsbridge.api.base import Base, Which
 from tsbridge.api.bridge import Bridge
-from tsbridge.db import connection
-from tsbridge.db.models import Run
+from tsbridge.db import connection, lookup
+from tsbridge.db.fields import db
+from tsbridge.db.models import Attempt, Run
 from tsbridge.home import Home
-from tsbridge.runner import wakeup
+from tsbridge.jobs import values
+from tsbridge.reports.history import RunInfo
+from tsbridge.runner import tickets, wakeup
+from tsbridge.scheduler import after, outcomes, transitions
+from tsbridge.scheduler.context import Cycle
 from tsbridge.text import local
 
 
@@ -40,6 +46,28 @@ class Scratch(Bridge):
         """Every run that has been asked for, oldest first."""
         with self._opened():
             return [_submitted(run) for run in Run.select().order_by(Run.id)]
+
+    def finish(
+        self, run: Which, exit_code: int = 0, output: bytes = b"", outputs: Mapping[str, str] | None = None
+    ) -> RunInfo:
+        """End a run as if its command had ended so, with no further attempt. No alert is sent."""
+        checks = {"exit_code": values.integer(0, 255), "outputs": values.variables}
+        checked: dict[str, Any] = values.table({"exit_code": exit_code, "outputs": outputs or {}}, checks)
+        values.require(isinstance(output, bytes), "output: must be bytes")
+        with self._opened() as (home, host), db.atomic():
+            found = lookup.find_run(host.name, run, prefers_unfinished=True)
+            values.require(found.ended_at is None, f"run {found.id} has ended already: {found.state}")
+            cycle = Cycle(home, host)
+            result = tickets.Result(run=found.id, started=cycle.now, ended=cycle.now, code=exit_code)
+            outcome = outcomes.outcome_of(found, result)
+            transitions.mark_queued([found], "scratch", None, cycle.now)
+            transitions.mark_running(cycle, found, cycle.now)
+            transitions.take_outputs(found, outcome, checked["outputs"], secrets=())
+            transitions.forbid_retry(found)
+            transitions.end_attempts(cycle, [(found, outcome, Attempt(size=len(output), output=output))])
+            after.follow_ends(cycle)
+            cycle.alerts.flush()
+        return self.get(found.id)
 
 
 @contextmanager

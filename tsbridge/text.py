@@ -137,7 +137,7 @@ def size_in_words(size: float) -> str:
     return f"{round(size, 1):g} TiB"
 
 
-def moment(when: str | datetime, now: float, past: bool = False, zone: tzinfo | None = None) -> float:
+def moment(when: str | datetime | timedelta, now: float, past: bool = False, zone: tzinfo | None = None) -> float:
     """Read an ISO 8601 time, a time of day (the next one), or a duration from now. `past` looks back instead."""
     with suppress(ValueError, OverflowError):
         result = _timestamp(when, now, past, zone)
@@ -149,7 +149,9 @@ def moment(when: str | datetime, now: float, past: bool = False, zone: tzinfo | 
 
 def _timestamp(when: object, now: float, past: bool, zone: tzinfo | None) -> float:
     if isinstance(when, datetime):
-        return when.timestamp()
+        return when.replace(tzinfo=when.tzinfo or zone).timestamp()
+    if isinstance(when, timedelta):
+        return now - abs(when).total_seconds() if past else now + when.total_seconds()
     if not isinstance(when, str):
         raise ValueError
     text = when.strip().lower()

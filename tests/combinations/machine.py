@@ -4,6 +4,7 @@ import contextlib
 import os
 import random
 import tempfile
+import tomllib
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from combinations.files import CHANNELS, HERE, JOBS, ORDER, QUEUES, SECRETS
 from combinations.ledger import Ledger, Request, RigWithFiles, number_of
 from combinations.works import FAILURES
 from tsbridge import InvalidInput
+from tsbridge.jobs.definitions import Definition
+from tsbridge.jobs.renaming import renamed_in
 
 MINUTE = 60
 HOUR = 3600
@@ -347,7 +350,11 @@ class Machine(RuleBasedStateMachine):
         """With the same key and command, it is the same work."""
         old = self._pick(self._submitted_with_key())
         options = self.ledger.keys_of_whole(old) | {"key": old.key}
-        self._note_one_off(self._call("submit", old.command, **options), old.command, options)
+        unique_for = self._pick([None, timedelta(days=3650)])
+        number = self._call("submit", old.command, **options, unique_for=unique_for)
+        if unique_for and number not in self.ledger.runs:
+            assert "succeeded" not in [run.state for run in self.api.history(limit=0) if run.key == old.key]
+        self._note_one_off(number, old.command, options)
 
     def submit_a_list(self):
         keys = ["a", *[None] * self._pick([2, PILE])]
@@ -470,7 +477,8 @@ class Machine(RuleBasedStateMachine):
     def cancel(self):
         run = self._pick(self._unfinished())
         cleanup = self._pick([True, True, True, False])
-        self._call("cancel", run.id, cleanup=cleanup)
+        is_by_key = run.key and self.api.get(key=run.key).id == run.id
+        self._call("cancel", **({"key": run.key} if is_by_key else {"run": run.id}), cleanup=cleanup)
         self.ledger.cancelled.add(run.id)
         if not cleanup:
             self.ledger.waived.add(run.id)
@@ -547,7 +555,10 @@ class Machine(RuleBasedStateMachine):
 
     def rename(self):
         old, new = self._job(), self._pick([*JOBS, "renamed"])
-        self._call("rename", old, new)
+        if self._pick([True, False]) or new in self.ledger.jobs:
+            self._call("rename", old, new)
+        else:
+            self._rename_in_the_file(old, new)
         has_history = any(run.job == new for run in self.ledger.runs.values())  # of a job that has been removed
         self.ledger.rename(old, new)
         for keys in self.ledger.jobs.values():
@@ -559,6 +570,15 @@ class Machine(RuleBasedStateMachine):
         self._note_edit()
         if has_history:
             self.ledger.jobs_changed_at = self.ledger.edited_at
+
+    def _rename_in_the_file(self, old, new):
+        file = tomllib.loads(self.api.export())
+        if any("project" in each for each in file["jobs"].values()):  # which this file could not prune
+            raise InvalidInput
+        jobs = {name: renamed_in(Definition.load(keys), old, new).written for name, keys in file["jobs"].items()}
+        jobs[new] = jobs.pop(old)
+        self.story.append(f"apply --prune, with {old} called {new}")
+        self.api.apply_text(tomli_w.dumps(file | {"jobs": jobs}), prune=True)
 
     def remove(self):
         job = self._job()

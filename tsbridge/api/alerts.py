@@ -41,11 +41,9 @@ class AlertInfo:
 class Alerts(Base):
     def alerts(self, limit: int | None = 20) -> list[AlertInfo]:
         """This host's alerts, newest first, with one entry for each channel."""
-        if limit is not None:
-            with values.at("limit"):
-                values.integer(0, 1 << 31)(limit)
+        most = values.most_shown(limit)
         with self._opened() as (_, host):
-            rows = Alert.select().where(Alert.host == host.name).order_by(Alert.id.desc()).limit(limit or None)
+            rows = Alert.select().where(Alert.host == host.name).order_by(Alert.id.desc()).limit(most)
             return [_info(alert) for alert in rows]
 
     def test_alerts(self, timeout: float = TEST_WAIT) -> list[AlertInfo]:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from tsbridge import forks
 from tsbridge.db.access import open_home
@@ -17,7 +17,8 @@ from tsbridge.runner import wakeup
 Path = str | os.PathLike[str]
 Command = str | Sequence[Path]
 Which = int | str  # a run's id, or a job's name
-When = datetime | str  # as text: an ISO 8601 time, a time of day, or a duration from now
+When = datetime | timedelta | str  # as text: an ISO 8601 time, a time of day, or a duration from now
+Duration = float | timedelta | str  # a number is of seconds, and text is like "1h30m"
 
 
 @contextmanager
@@ -38,9 +39,11 @@ class Base:
         return self._home or Home(self._path)
 
     @contextmanager
-    def _opened(self) -> Iterator[tuple[Home, Host]]:
+    def _opened(self, create: bool = False) -> Iterator[tuple[Home, Host]]:
         """The one way into the database. A damaged value is set aside, so that it fails only this call."""
         home = self.home
+        if not create:
+            home.require()
         with open_home(home) as host:
             try:
                 yield home, host
@@ -55,7 +58,7 @@ class Base:
 
     @contextmanager
     def _changing(self) -> Iterator[tuple[Home, Host]]:
-        with self._opened() as (home, host):
+        with self._opened(create=True) as (home, host):
             yield home, host
         self._wake()
 

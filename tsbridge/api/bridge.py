@@ -88,6 +88,7 @@ add = _default.add
 rename = _default.rename
 remove = _default.remove
 set_slots = _default.set_slots
+set_queue = _default.set_queue
 apply = _default.apply
 check = _default.check
 export = _default.export

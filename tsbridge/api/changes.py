@@ -29,15 +29,14 @@ class ChangeRecord:
 class Changes(Base):
     def changes(self, job: str | None = None, *, limit: int = 20) -> list[ChangeRecord]:
         """What people did to this host's work, or to one job, newest first. A `limit` of 0 gives all."""
-        with values.at("limit"):
-            values.integer(0, 1 << 31)(limit)
+        most = values.most_shown(limit)
         with self._opened() as (_, host):
             rows = Act.select().where(Act.host == host.name)
             if job is not None:
                 rows = rows.where(Act.job == values.job_name(job))
                 if not rows.exists():  # a job that was removed still has its record
                     rows = Act.select().where(Act.host == lookup.host_of(host.name, job), Act.job == job)
-            return [_described(act) for act in rows.order_by(Act.id.desc()).limit(limit or None)]
+            return [_described(act) for act in rows.order_by(Act.id.desc()).limit(most)]
 
 
 def _described(act: Act) -> ChangeRecord:

@@ -8,7 +8,7 @@ from typing import Unpack
 from peewee import Expression, chunked
 
 from tsbridge import sizes
-from tsbridge.api.base import Base, Which
+from tsbridge.api.base import Base, Duration, Which
 from tsbridge.api.filters import Filters, select_some
 from tsbridge.db import locks, lookup
 from tsbridge.db.acts import Actor
@@ -41,10 +41,15 @@ class Unpaused:
 
 
 class Control(Base):
-    def cancel(self, run: Which, *, cleanup: bool = True, reason: str | None = None) -> int:
-        """Ask a run to stop, and return its id. It ends once its processes have gone and a chain has cleaned up."""
+    def cancel(
+        self, run: Which | None = None, *, key: str | None = None, cleanup: bool = True, reason: str | None = None
+    ) -> int:
+        """Ask a run, or the one with this `key`, to stop, and return its id.
+
+        It ends once its processes have gone and a chain has cleaned up.
+        """
         with self._opened() as (_, host):
-            found = lookup.find_run(host.name, run, prefers_unfinished=True)
+            found = lookup.run_or_key(host.name, run, key, prefers_unfinished=True)
         if found.ended_at is not None:
             raise InvalidInput(f"run {found.id} has ended already: {found.state}")
         self._cancel([found.id], cleanup, Actor(reason))
@@ -87,7 +92,7 @@ class Control(Base):
         *,
         queue: str | None = None,
         all: bool = False,
-        duration: str | None = None,
+        duration: Duration | None = None,
         reason: str | None = None,
         paused: bool = True,
     ) -> Pause:
@@ -130,10 +135,10 @@ class Control(Base):
                     raise InvalidInput("nothing is held because of a restored database")
             return Unpaused(was_paused, [_described(other) for other in _remaining(pause, home.now())])
 
-    def silence(self, job: str | None = None, *, duration: str, reason: str | None = None) -> datetime | None:
+    def silence(self, job: str | None = None, *, duration: Duration, reason: str | None = None) -> datetime | None:
         """Hold back the alerts of a job, or of all work, and return until when. It replaces an earlier silence."""
         with values.at("duration"):
-            values.limit(duration)  # a silence must end
+            values.limit(values.duration_as_text(duration))  # a silence must end
         with self._changing() as (home, host):
             silence = _silence_of(host, job)
             _begin(silence, home.now(), duration, reason)
@@ -168,11 +173,12 @@ def _silence_of(host: Host, job: str | None) -> Hold:
     return Hold(host=its_host, kind=HoldKind.SILENCE, name=job)
 
 
-def _begin(hold: Hold, now: float, duration: str | None, reason: str | None) -> None:
+def _begin(hold: Hold, now: float, length: Duration | None, reason: str | None) -> None:
     """It takes the place of an earlier one of the same."""
+    duration = values.duration_as_text(length)
     values.table({"duration": duration, "reason": reason}, {"duration": values.limit, "reason": values.words})
     hold.since = now
-    hold.until = None if duration is None else now + seconds(duration)
+    hold.until = None if duration is None else now + seconds(str(duration))
     hold.reason = reason
     hold.set_by = Actor().signature
     with locks.all_hosts():

@@ -14,7 +14,7 @@ from tsbridge.db.models import Host, Job
 from tsbridge.errors import InvalidInput
 from tsbridge.home import Home, first_name
 from tsbridge.jobs import jobs_file, schedules, triggers, values
-from tsbridge.jobs.definitions import CRON_QUEUE, Definition, parse_job
+from tsbridge.jobs.definitions import CRON_QUEUE, Definition, parse_job, with_durations_as_text
 from tsbridge.jobs.jobs_file import Document, Problem, Section, refuse
 from tsbridge.jobs.keys import On
 from tsbridge.jobs.queues import QueueDefinition, parse_queue
@@ -54,7 +54,7 @@ class Definitions(Base):
         **keys: object,
     ) -> Defined:
         """Like `define`, but unless `replace` is true it refuses to drop a key that the job has."""
-        job = parse_job({"command": command, **keys})
+        job = parse_job({"command": command, **with_durations_as_text(keys)})
         problems = _proved(values.job_name(name), job)
         with self._editing() as (home, host):
             job = _keeping_project(host, name, as_here(job, host))
@@ -73,7 +73,8 @@ class Definitions(Base):
         **keys: object,
     ) -> Defined:
         """Change only these keys of a job. `env` and `params` change by variable, and `unset` may name `env.NAME`."""
-        given = Definition.load(Definition.check({"command": command, **keys}, On.JOB)).anchored(os.curdir)
+        written = Definition.check({"command": command, **with_durations_as_text(keys)}, On.JOB)
+        given = Definition.load(written).anchored(os.curdir)
         paths = [values.words(path) for path in ([unset] if isinstance(unset, str) else unset)]
         values.require(given.written or paths, "name a key to set or to unset")
         with self._editing() as (home, host):
@@ -170,7 +171,7 @@ class Definitions(Base):
         return Review(proofs.problems + found.problems, found.changes, found.notes + _doubled_by_cron(document, found))
 
     def _look(self, document: Document, prune: bool) -> Review:
-        if not hosts.is_made(self.home):
+        if not self.home.is_made:
             me = first_name()
             planned = plan_for_new_home(me, document, self.home.now())
             warnings = review.warnings_with(document.queues, me, document, self.home.now())
@@ -184,10 +185,10 @@ class Definitions(Base):
         with self._editing() as (home, host):
             try:
                 refuse(twins.problems(host.name, document, prune))
-                changes = load(home, host, document, prune, reason=reason)
+                loaded = load(home, host, document, prune, reason=reason)
             except jobs_file.Refused as refused:
                 return Review(refused.problems)
-            return _reviewed(home, host, document, changes, [])
+            return _reviewed(home, host, document, loaded.changes, loaded.problems)
 
 
 def _accepted(found: Review) -> Review:
@@ -228,7 +229,7 @@ def _reviewed(home: Home, host: Host, document: Document, changes: list[Change],
 
 def _define(home: Home, host: Host, name: str, job: Definition, problems: list[Problem], reason: str | None) -> Defined:
     document = Document(jobs={name: job})
-    found = _reviewed(home, host, document, load(home, host, document, reason=reason), problems)
+    found = _reviewed(home, host, document, load(home, host, document, reason=reason).changes, problems)
     schedule = schedules.describe(job) if job.has_schedule else None
     row = find_job(job.host or host.name, name)
     next_due = local(triggers.of(job, row.scheduled_at).next_run(row.next_due))

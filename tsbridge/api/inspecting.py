@@ -3,14 +3,16 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from itertools import islice
+from types import EllipsisType
 from typing import Unpack
 
 from peewee import Expression
 
 from tsbridge import sizes
 from tsbridge.api import streams, watching
-from tsbridge.api.base import Base, Which
+from tsbridge.api.base import Base, Duration, Which
 from tsbridge.api.filters import BesideJob, Filters, refuse_items, select
 from tsbridge.api.watching import Progress, Watch
 from tsbridge.db import batches, failures, lookup
@@ -28,7 +30,7 @@ from tsbridge.scheduler.blockers import blocker
 from tsbridge.states import FAILURES, UNFINISHED, State, Waits
 from tsbridge.text import seconds
 
-Timeout = float | str | None  # seconds, or a duration
+Timeout = Duration | None
 USUAL_LIMIT = 20
 SUMMARY_SINCE = "7d"
 
@@ -52,10 +54,8 @@ class Inspecting(Base):
 
     def get(self, run: Which | None = None, *, key: str | None = None) -> RunInfo:
         """By its id, by its job's name, or the latest with this `key`."""
-        if (run is None) == (key is None):
-            raise InvalidInput("name either a run or a key")
         with self._opened() as (home, host):
-            found = lookup.run_by_key(host.name, str(key)) if run is None else lookup.find_run(host.name, run)
+            found = lookup.run_or_key(host.name, run, key)
             return _info(found, home.now())
 
     def show(self, run: Which) -> RunDetails:
@@ -90,21 +90,21 @@ class Inspecting(Base):
         runs: Iterable[Which] | None = None,
         problems: bool = False,
         open: bool = False,
-        limit: int | None = None,
+        limit: int | EllipsisType | None = ...,
         all_hosts: bool = False,
         **filters: Unpack[BesideJob],
     ) -> Iterator[RunInfo]:
-        """Runs, newest first, without those that are steps. A `limit` of 0 gives all.
+        """Runs, newest first, without those that are steps. By default 20; a `limit` of 0 or None gives all.
 
         With `open`, only the open failures, and by default all of them.
         """
+        if isinstance(limit, EllipsisType):
+            limit = None if open else USUAL_LIMIT
+        most = values.most_shown(limit)
         with self._opened() as (home, host):
             selection = _in_history(host, home.now(), runs, Filters(job=job, **filters), problems, all_hosts)
             parts = list((selection.only_open() if open else selection).parts())
-        if limit is None:
-            limit = 0 if open else USUAL_LIMIT
-        found = self._newest_first(parts)
-        return islice(found, limit) if limit and limit > 0 else found
+        return islice(self._newest_first(parts), most)
 
     def _newest_first(self, parts: list[list[Expression]]) -> Iterator[RunInfo]:
         """The database is free between the pages, which begin small since most callers want only the first few runs."""
@@ -300,6 +300,8 @@ def _at_work(selection: Selection, now: float) -> list[int]:
 def _seconds(timeout: Timeout) -> float | None:
     if isinstance(timeout, str):
         return seconds(timeout)
+    if isinstance(timeout, timedelta):
+        return timeout.total_seconds()
     if timeout is None or isinstance(timeout, int | float):
         return timeout
     raise InvalidInput('the timeout must be a number of seconds, or a duration like "15m"')

@@ -1,8 +1,8 @@
-"""Stores one-offs, however many. While a run has not ended, no other gets its key."""
+"""Stores one-offs, however many. While a run has a key, a submit with that key stores nothing."""
 
 from collections.abc import Iterable, Sequence
 
-from peewee import chunked
+from peewee import chunked, fn
 
 from tsbridge import sizes
 from tsbridge.db import batches, lookup, tuned
@@ -10,6 +10,7 @@ from tsbridge.db.fields import db
 from tsbridge.db.models import Run
 from tsbridge.db.statements import insert, insert_all
 from tsbridge.jobs import work
+from tsbridge.states import NOT_DONE
 
 
 def give_key(run: Run, key: str | None) -> None:
@@ -30,12 +31,22 @@ def holders_of_keys(runs: Iterable[Run]) -> dict[str, Run]:
     return {str(holder.open_key): holder for holder in holders}
 
 
-def store(runs: Sequence[Run], now: float) -> list[int]:
-    """Return each one's id, or else that of the unfinished run that has its key. Only those stored get an `id`.
+def _recent_holders(runs: Iterable[Run], since: float) -> dict[str, Run]:
+    """The runs with these keys that were submitted after that time, and have neither failed nor been cancelled."""
+    counts = (fn.COALESCE(Run.made_at, Run.due_at) > since, Run.state.not_in(NOT_DONE), Run.stop.is_null())
+    latest = Run.select(Run.key_hash, fn.MAX(Run.id)).where(*counts).group_by(Run.key_hash)
+    parts = chunked((run.key_hash for run in runs if run.key_hash), sizes.IDS_AT_ONCE)
+    return {key: Run(id=number) for part in parts for key, number in db.execute(latest.where(Run.key_hash << part))}
+
+
+def store(runs: Sequence[Run], now: float, unique_for: float | None = None) -> list[int]:
+    """Return each one's id, or else that of the run that has its key. Only those stored get an `id`.
 
     They share a host and a batch. The caller has locked the host, unless they have neither keys nor a batch.
     """
     holders = holders_of_keys(runs)
+    if unique_for:
+        holders = _recent_holders(runs, since=now - unique_for) | holders
     answers = [holders.setdefault(run.key_hash, run) if run.key_hash else run for run in runs]
     new = [run for run, answer in zip(runs, answers, strict=True) if answer is run]
     if new and new[0].batch is not None and new[0].position is None:

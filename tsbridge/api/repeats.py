@@ -171,7 +171,7 @@ class Repeats:
         request = self._request
         details = [f"as run {made[0].run}"] if len(made) == 1 else []
         asked: dict[str, object] = {"start": list(request.start) or None, "mark": request.marks or None}
-        details += differences({}, asked | {"force": request.force or None})
+        details += map(str, differences({}, asked | {"force": request.force or None}))
         self._actor.record_runs(now, request.verb, [answer.asked for answer in made], details)
 
 

@@ -24,9 +24,9 @@ class Reports(Base):
 
     def metrics(self, path: Path | None = None) -> str:
         """The status in the Prometheus text format. `path` gets it in one step, or `tsbridge_ok 0` if this raises."""
-        text = metrics_of_trouble()
+        text = metrics_of_trouble(self.home.path)
         try:
-            text = metrics_of(self.status())
+            text = metrics_of(self.status(), self.home.path)
         finally:
             if path is not None:
                 publish(os.fspath(path), text, 0o644)  # The collector is usually another user.

@@ -76,13 +76,12 @@ class Schedules(Base):
     @before_any_fork()
     def convert_crontab(self, file: Path | None = None, *, system: bool = False) -> JobsFileText:
         """Say a crontab as a jobs file, and change nothing. Without a file, it is the user's."""
-        from tsbridge.setup import hosts
         from tsbridge.setup.crontab import moving, storage
         from tsbridge.setup.stored import stored
 
         text = storage.read() if file is None else _read(file, system)
         jobs: Mapping[str, Definition] = {}
-        if hosts.is_made(self.home):  # Applying the file must not replace a job that has the name of a line's program.
+        if self.home.is_made:  # Applying the file must not replace a job that has the name of a line's program.
             with self._opened() as (_, host):
                 jobs = stored(host.name).jobs
         converted = moving.convert(text, system, jobs)

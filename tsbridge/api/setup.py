@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tsbridge import unattended
-from tsbridge.api.base import Base, before_any_fork
+from tsbridge.api.base import Base, Duration, before_any_fork
 from tsbridge.db import retention
 from tsbridge.db.lookup import find_queue
 from tsbridge.errors import InvalidInput
@@ -46,7 +46,7 @@ class Setup(Base):
 
     def ts_exports(self, queue: str = "default") -> dict[str, str]:
         """The variables that point plain ts at a queue and at the hook."""
-        with self._opened() as (home, host):
+        with self._opened(create=True) as (home, host):
             home.install()
             spooler = context.spooler_of(home, find_queue(host.name, queue))
             if not isinstance(spooler, Ts):
@@ -55,14 +55,15 @@ class Setup(Base):
 
     def doctor(self) -> Iterator[Finding]:
         """Check all that a run depends on. Each finding comes as soon as it is known."""
+        self.home.require()
         return doctor.examine(self.home)
 
-    def prune(self, *, older_than: str | None = None, logs: str | None = None) -> Pruned:
+    def prune(self, *, older_than: Duration | None = None, logs: Duration | None = None) -> Pruned:
         """Remove old runs and log files. The durations default to the settings `keep_history` and `keep_logs`."""
         given = {}
         for key, duration in (("keep_history", older_than), ("keep_logs", logs)):
             if duration is not None:
-                given[key] = values.delay(duration)  # Unlike the settings, these may be 0s.
+                given[key] = values.delay(values.duration_as_text(duration))  # Unlike the settings, these may be 0s.
         with self._opened() as (home, host):
             files, runs = retention.prune(home, host, host.settings.with_keys(**given), home.now())
         return Pruned(runs, files)

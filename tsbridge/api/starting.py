@@ -48,9 +48,8 @@ class Starting(Base):
                 number = insert(new).id
                 asked: dict[str, object] = {"env": given.env, "params": given.params, "force": force or None}
                 asked |= {"start": list(start) or None, "mark": mark}
-                Actor(reason).record(
-                    job.host, now, "run", job.name, f"job {name} as run {number}", differences({}, asked)
-                )
+                details = map(str, differences({}, asked))
+                Actor(reason).record(job.host, now, "run", job.name, f"job {name} as run {number}", details)
                 return number
 
 

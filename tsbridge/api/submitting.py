@@ -14,16 +14,16 @@ from peewee import chunked
 
 from tsbridge import forks, sizes
 from tsbridge.api import one_offs
-from tsbridge.api.base import Base, Command, When, as_here
+from tsbridge.api.base import Base, Command, Duration, When, as_here
 from tsbridge.db import awaited, batches, locks, lookup
 from tsbridge.db.models import Host, LongList, Run
 from tsbridge.errors import InvalidInput, NotFound, Unavailable
 from tsbridge.jobs import values
-from tsbridge.jobs.definitions import Definition, parse_one_off
+from tsbridge.jobs.definitions import Definition, parse_one_off, with_durations_as_text
 from tsbridge.jobs.keys import Written
 from tsbridge.scheduler import long_lists, new_runs, transitions
 from tsbridge.states import Origin
-from tsbridge.text import counted, moment, unknown
+from tsbridge.text import counted, moment, seconds, unknown, zone
 
 MOST_COMMANDS = 1_000_000
 
@@ -40,6 +40,7 @@ class Submitting(Base):
         *,
         at: When | None = None,
         key: str | None = None,
+        unique_for: Duration | None = None,
         batch: str | None = None,
         on_existing: Callable[[int], object] | None = None,
         **options: object,
@@ -47,16 +48,18 @@ class Submitting(Base):
         """Queue a one-off and return its run's id.
 
         If an unfinished run has this `key`, nothing is queued: that run's id is returned, and given to `on_existing`.
+        With `unique_for`, so does a run that was submitted within that time, unless it failed or was cancelled.
         """
         with forks.lock:
-            definition = parse_one_off({"command": command or "", **options})
+            definition = parse_one_off({"command": command or "", **with_durations_as_text(options)})
         key = _key(key)
+        span = _span_of_keys(unique_for, has_keys=key is not None)
         with self._changing() as (home, host):
             run = _one_off(host, definition, at, batch, home.now())
             one_offs.give_key(run, key)
             with nullcontext() if key is None and batch is None else locks.one_host(run.host):
                 awaited.join(run)
-                (number,) = one_offs.store([run], home.now())
+                (number,) = one_offs.store([run], home.now(), span)
         if on_existing and number != run.id:
             on_existing(number)
         return number
@@ -67,6 +70,7 @@ class Submitting(Base):
         *,
         at: When | None = None,
         keys: Iterable[str | None] | None = None,
+        unique_for: Duration | None = None,
         batch: str | None = None,
         progress: Callable[[int], object] | None = None,
         **options: object,
@@ -78,21 +82,24 @@ class Submitting(Base):
         if isinstance(commands, str) or "command" in options:
             raise InvalidInput("submit_many takes a list of commands")
         with forks.lock:
-            shared = parse_one_off(options)
+            shared = parse_one_off(with_durations_as_text(options))
         entries = _entries(commands, keys)
-        with self._opened() as (home, host):
+        span = _span_of_keys(unique_for, has_keys=keys is not None)
+        with self._opened(create=True) as (home, host):
             like = _one_off(host, shared, at, batch, home.now())
         if len(entries) > sizes.RUNS_IN_BULK:
-            return self._store_in_parts(like, entries, progress or (lambda count: None))
+            return self._store_in_parts(like, entries, span, progress or (lambda count: None))
         with self._changing() as (home, _), locks.one_host(like.host):
             awaited.join(like)
             if entries:
                 like.batch = batch or batches.new_batch(like.host, home.now())
             elif batch:
                 batches.begin(like.host, batch, home.now())
-            return one_offs.store(_runs(like, entries), home.now())
+            return one_offs.store(_runs(like, entries), home.now(), span)
 
-    def _store_in_parts(self, like: Run, entries: Sequence[Entry], progress: Callable[[int], object]) -> list[int]:
+    def _store_in_parts(
+        self, like: Run, entries: Sequence[Entry], span: float | None, progress: Callable[[int], object]
+    ) -> list[int]:
         with self._opened() as (home, _), locks.one_host(like.host):
             awaited.join(like)
             like.batch = like.batch or batches.new_batch(like.host, home.now())
@@ -109,7 +116,7 @@ class Submitting(Base):
                     run.position = position
                 with self._opened(), locks.one_host(like.host):
                     _touch(record, home.now(), is_whole=len(ids) + len(part) == len(entries))
-                    ids += one_offs.store(runs, home.now())
+                    ids += one_offs.store(runs, home.now(), span)
                     batches.add_absent(like.host, like.batch, -sum(run.id is not None for run in runs))
                 progress(len(part))
         finally:
@@ -120,7 +127,7 @@ class Submitting(Base):
 
     def check_spooler(self, queue: str = "default", host: str | None = None) -> None:
         """Raise Unavailable if the programs that serve a queue of this host are not installed."""
-        with self._opened() as (home, me):
+        with self._opened(create=True) as (home, me):
             from tsbridge.spoolers import engines
 
             if host in (None, me.name):
@@ -129,7 +136,7 @@ class Submitting(Base):
 
 def _one_off(me: Host, definition: Definition, at: When | None, batch: str | None, now: float) -> Run:
     """An unsaved run. Its host must have the queue and the channels that it names."""
-    due = now if at is None else moment(at, now)
+    due = now if at is None else moment(at, now, zone=zone(definition.tz) if definition.tz else None)
     host = me if definition.host in (None, me.name) else _other_host(str(definition.host))
     lookup.find_queue(host.name, definition.queue)
     for name in definition.channels or ():
@@ -139,6 +146,8 @@ def _one_off(me: Host, definition: Definition, at: When | None, batch: str | Non
         for work in definition.after:
             _check_earlier_work(host.name, work, batch)
     run = new_runs.new_run(host.name, as_here(definition, me), Origin.ONE_OFF, due, now)
+    if at is not None:
+        run.made_at = now
     if batch is not None:
         with values.at("batch"):
             run.batch = batches.batch_name(batch)
@@ -189,6 +198,14 @@ def _key(key: object) -> str | None:
     if len(str(key)) > values.LONGEST_TEXT:
         raise InvalidInput(f"the key is longer than the limit of {values.LONGEST_TEXT:,} characters")
     return str(key)
+
+
+def _span_of_keys(unique_for: Duration | None, has_keys: bool) -> float | None:
+    if unique_for is None:
+        return None
+    with values.at("unique_for"):
+        values.require(has_keys, "needs a key")
+        return seconds(values.limit(values.duration_as_text(unique_for)))
 
 
 def _entries(commands: Iterable[Command], keys: Iterable[str | None] | None) -> list[Entry]:

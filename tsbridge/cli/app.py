@@ -2,6 +2,7 @@
 
 import importlib
 import re
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -89,12 +90,16 @@ class Grouped(TyperGroup):
                 formatter.write_dl([(name.ljust(width), self.commands[name].short_help) for name in names])
 
 
-class KeepsDashes(TyperCommand):
-    """The parser drops `--`, but a command that takes a program must know where it stood."""
+class Strict(TyperCommand):
+    """Keeps what the parser would drop: where `--` stood, and the first of two values for one option."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if "--" in args:
             ctx.meta[AFTER_DASHES] = args[args.index("--") + 1 :]
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option, times in Counter(given).items():
+            if times > 1 and not option.multiple and not ctx.resilient_parsing:
+                raise InvalidInput(f"{option.opts[0]} is given more than once; it can have only one value")
         return super().parse_args(ctx, args)
 
 
@@ -112,7 +117,7 @@ def build(only: str | None = None) -> typer.Typer:
         command = _function(name)
         # What follows the program in `submit` is the program's, also without `--`.
         settings = {"allow_interspersed_args": name != "submit"}
-        app.command(name, cls=KeepsDashes, context_settings=settings, short_help=_summary(command))(command)
+        app.command(name, cls=Strict, context_settings=settings, short_help=_summary(command))(command)
     return app
 
 

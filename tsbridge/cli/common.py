@@ -27,12 +27,15 @@ def progress_bar(length: int, label: str, quiet: bool = False) -> Iterator[Calla
         yield bar.update
 
 
-def pairs(items: Iterable[str] | None, option: str) -> Iterator[tuple[str, str]]:
+def pairs(items: Iterable[str] | None, option: str) -> dict[str, str]:
+    found: dict[str, str] = {}
     for item in items or ():
         name, equals, value = item.partition("=")
         if not equals:
             raise InvalidInput(f"{option} {quoted(item)}: write it as NAME=VALUE")
-        yield name, value
+        if found.setdefault(name, value) != value:
+            raise InvalidInput(f"{option} gives {quoted(name)} two values; leave one out")
+    return found
 
 
 def command_of(words: list[str]) -> str | list[str]:

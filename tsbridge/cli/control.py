@@ -25,6 +25,7 @@ def cancel(
     runs: filters.Runs = None,
     *,
     chosen: Filters,
+    key: Annotated[str | None, option("The run that was submitted with this key.", "KEY", "--key")] = None,
     dry_run: filters.DryRun = False,
     no_cleanup: Annotated[bool, switch("--no-cleanup", "Do not run a chain's clean-up steps.")] = False,
     reason: Reason = None,
@@ -33,6 +34,10 @@ def cancel(
 
     Example: tsbridge cancel --batch photos
     """
+    if key is not None:
+        if runs:
+            raise InvalidInput("name either a run or a key")
+        runs = [str(waiting.bridge.get(key=key).id)]
     one = filters.only_one(runs, chosen)
     if one and not dry_run:
         _cancel_one(one, cleanup=not no_cleanup, reason=reason)

@@ -9,12 +9,13 @@ from tsbridge.cli import screen
 from tsbridge.cli.common import Json, Name, Reason, after_dashes, command_of, named, option, say, switch
 from tsbridge.cli.options import with_keys
 from tsbridge.errors import InvalidInput
+from tsbridge.jobs.jobs_file import Refused
 from tsbridge.jobs.keys import On
 from tsbridge.setup.review import Action, ChangeInfo, Review
 from tsbridge.text import counted, local, printable
 
 File = Annotated[str, Argument(metavar="FILE", help="A jobs file, or - for standard input.", show_default=False)]
-SIGNS = {Action.ADDED: "+", Action.CHANGED: "~", Action.REMOVED: "-"}
+SIGNS = {Action.ADDED: "+", Action.CHANGED: "~", Action.REMOVED: "-", Action.RENAMED: "~"}
 MISPLACED_WORDS = "put -- before the command, and nothing but the name and options before that"
 
 bridge = Definitions()
@@ -142,9 +143,16 @@ def apply(
 
     Example: tsbridge apply jobs.toml --prune
     """
-    review = bridge.apply(file, prune=prune, dry_run=dry_run, reason=reason)
+    try:
+        review = bridge.apply(file, prune=prune, dry_run=dry_run, reason=reason)
+    except Refused as refused:
+        if json:
+            screen.print_json({"ok": False, "changed": False, "problems": refused.problems})
+        raise
     if json:
-        screen.print_json({"changed": review.changed, "changes": review.changes, "warnings": review.warnings})
+        screen.print_json(
+            {"ok": True, "changed": review.changed, "changes": review.changes, "warnings": review.warnings}
+        )
         return
     for change in review.changes:
         print(_line(change))
@@ -161,6 +169,8 @@ def _line(change: ChangeInfo) -> str:
     words = [SIGNS[change.action], f"{change.section.noun} {change.name}" if change.name else change.section]
     if change.keys:
         words.append(f"({_changed_keys(change)})")
+    if change.old_name:
+        words.append(f"(renamed from {change.old_name})")
     if change.host:
         words.append(f"on {change.host}")
     return " ".join(words)
@@ -172,8 +182,7 @@ def _changed_keys(change: ChangeInfo) -> str:
 
 def _print_values(change: ChangeInfo) -> None:
     for key in change.keys:
-        line = f"{key.key}: {key.old or '(not set)'} -> {key.new or '(not set)'}"
-        print("    " + printable(line, keep="\n").replace("\n", "\n    "))
+        print("    " + printable(str(key), keep="\n").replace("\n", "\n    "))
 
 
 def check(

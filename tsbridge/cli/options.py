@@ -74,7 +74,7 @@ def _parameter(name: str, option: Option) -> inspect.Parameter:
 
 def _written(name: str, key: Key, option: Option, given: Any) -> object:
     if Takes.PAIRS in option.takes:
-        return dict(pairs(given, _flags(name, option)[0]))
+        return pairs(given, _flags(name, option)[0])
     takes_one_or_a_list = key.convert is values.as_tuple
     if takes_one_or_a_list and len(given) == 1:
         return given[0]

@@ -83,7 +83,7 @@ def metrics(
     if path != "-":
         bridge.metrics(path)
         return
-    text = metrics_of_trouble()
+    text = metrics_of_trouble(bridge.home.path)
     try:
         text = bridge.metrics()
     finally:

@@ -56,7 +56,7 @@ def _say_holdup(number: int) -> None:
 
 def marks_of(items: list[str] | None) -> dict[str, int]:
     marks = {}
-    for step, result in pairs(items, "--mark"):
+    for step, result in pairs(items, "--mark").items():
         code = {"succeeded": "0", "failed": "1"}.get(result.lower(), result)
         if not re.fullmatch("[0-9]{1,3}", code):
             raise InvalidInput(f"--mark {step}: {quoted(result)} is not succeeded, failed or an exit code")
@@ -79,8 +79,8 @@ def run(
 
     Example: tsbridge run backup --param TARGET=/mnt/spare --wait
     """
-    variables = dict(pairs(env, "--env"))
-    params = dict(pairs(param, "--param"))
+    variables = pairs(env, "--env")
+    params = pairs(param, "--param")
     make = partial(
         Starting().run,
         name,
@@ -104,7 +104,10 @@ def submit(
     batch: Annotated[str | None, option("The batch to begin or join. A list always gets one.", "NAME")] = None,
     at: Annotated[str | None, option("Start then: 09:00, an ISO 8601 time, or +15m.", "TIME")] = None,
     key: Annotated[
-        str | None, option("Give the unfinished run with this key, if there is one.", "KEY", "--key")
+        str | None, option("Queue nothing if a run with this key has not ended; print its id.", "KEY", "--key")
+    ] = None,
+    unique_for: Annotated[
+        str | None, option("With --key: nor if one was submitted this recently, and did not fail.", "DURATION")
     ] = None,
     wait: Wait = False,
     follow: Follow = False,
@@ -119,6 +122,8 @@ def submit(
         raise InvalidInput("give either -- COMMAND or --from FILE")
     if source and (key is not None or follow):
         raise InvalidInput(f"{'--follow' if follow else '--key'} is for one command")
+    if unique_for is not None and key is None:
+        raise InvalidInput("--unique-for needs --key")
     if words and len(words) > 1 and " " in words[0] and common.after_dashes(context) is None:
         raise InvalidInput("options go before the command, and a shell command is one string")
     commands = _listed(source) if source else {}
@@ -127,7 +132,16 @@ def submit(
         command = common.command_of(words)
         if isinstance(command, str) and (warning := _background_warning(command)):
             say(f"warning: {warning}")
-        make = partial(bridge.submit, command, at=at, key=key, batch=batch, on_existing=_say_existing, **keys)
+        make = partial(
+            bridge.submit,
+            command,
+            at=at,
+            key=key,
+            unique_for=unique_for,
+            batch=batch,
+            on_existing=_say_existing,
+            **keys,
+        )
         _start(make, wait, follow)
         return
 
@@ -153,7 +167,7 @@ def submit(
 
 
 def _say_existing(number: int) -> None:
-    say(f"Run {number} has this key and has not ended, so nothing new was queued.")
+    say(f"Run {number} has this key, so nothing new was queued.")
 
 
 def _background_warning(command: str) -> str | None:

@@ -54,7 +54,8 @@ def history(
         lines = bridge.summary(runs=ids, problems=problems, open=open, all_hosts=all_hosts, **chosen)
         _print_summary(lines, json, all_hosts)
         return
-    runs = bridge.history(runs=ids, problems=problems, open=open, limit=limit, all_hosts=all_hosts, **chosen)
+    most = ... if limit is None else limit
+    runs = bridge.history(runs=ids, problems=problems, open=open, limit=most, all_hosts=all_hosts, **chosen)
     if json:
         _print_json_list(runs)
     else:

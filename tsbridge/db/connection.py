@@ -101,6 +101,10 @@ def sqlite_file(url: str, home: str) -> str | None:
 
 def _database_at(target: _Target) -> Database:
     if path := sqlite_file(target.url, target.home):
+        if not os.path.exists(path):
+            from tsbridge.db import mounts
+
+            mounts.require_local(path)
         return Sqlite(path)
     from tsbridge.db import urls  # urllib would add 5 ms to every command on SQLite
 

@@ -105,6 +105,14 @@ def find_run(host: str, which: int | str, prefers_unfinished: bool = False) -> R
     return max([*active, *waiting], key=lambda run: run.id, default=latest)
 
 
+def run_or_key(host: str, which: int | str | None, key: str | None, prefers_unfinished: bool = False) -> Run:
+    if (which is None) == (key is None):
+        raise InvalidInput("name either a run or a key")
+    if which is None:
+        return run_by_key(host, str(key))
+    return find_run(host, which, prefers_unfinished)
+
+
 def latest_try_of(host: str, job: str) -> Run | None:
     """The job's latest run of its own, but for those that its overlap policy has skipped."""
     own = Run.select().where(Run.job == job, Run.host == host, Run.step.is_null())

@@ -107,7 +107,7 @@ class Run(Row):
     params = json_column(dict[str, str])  # the value of each parameter that its job declares
     work = CharField(64, null=True)  # see `jobs.work`; a step has none, nor has a one-off until it has a key or a retry
     due_at = DoubleField()
-    made_at = DoubleField(null=True)  # if its due time is that of other work, as a retry's or a step's is
+    made_at = DoubleField(null=True)  # if that is not its due time, as for a retry, a step or `submit --at`
     is_ad_hoc = BooleanField(default=False)  # its due time is when a person asked or a file came, and no schedule's
     caused_by = BigIntegerField(null=True)  # the run whose success made it
     file_stamp = CharField(60, null=True)  # what its file must still have when it starts
@@ -179,6 +179,8 @@ class Run(Row):
     cause = data_column(StepCause)
     may_be_first = BooleanField(null=True)  # none of its chain's commands had started when it was made
     seen_as = optional_word_column(Seen)
+
+    # What its command wrote to $TSBRIDGE_OUTPUT.
     outputs = json_column(dict[str, str])
     secrets = json_column(list[str])  # those that its outputs hold, which are masked in all that follows
 
@@ -201,7 +203,7 @@ class Run(Row):
     @property
     def asked_at(self) -> float:
         """When its wait began."""
-        return self.made_at or self.due_at
+        return max(self.made_at or 0, self.due_at)
 
     @property
     def earliest_start(self) -> float:
@@ -309,6 +311,9 @@ class HoldKind(StrEnum):
     ALL = "all"  # every job and queue is paused
     SILENCE = "silence"  # alerts are held back: those of one job, or all
     RESTORED = "restored"  # the database went back, so runs due up to `since` may have run already
+
+
+JOB_HOLDS = (HoldKind.JOB, HoldKind.SILENCE)  # those whose name is a job's
 
 
 class Hold(Row):

@@ -158,14 +158,16 @@ def _not_ended_by(since: float) -> list[Expression]:
 
 
 def states_named(names: str | Iterable[str] | None) -> tuple[State, ...] | None:
+    if names is None:
+        return None
     if isinstance(names, str):
         names = [names]
     states = []
-    for name in map(str, names or ()):
+    for name in map(str, names):
         if name.lower() not in tuple(State):
             raise InvalidInput(unknown("state", name, State))
         states.append(State(name.lower()))
-    return tuple(states) or None
+    return tuple(states)
 
 
 def ids_of(host: str, runs: Iterable[int | str], prefers_unfinished: bool = False) -> tuple[int, ...]:

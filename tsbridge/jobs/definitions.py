@@ -155,7 +155,7 @@ class Definition(Written):
         values.zone,
         on=NOT_ON_STEPS,
         inherited=True,
-        option=Option("ZONE", "The time zone of its schedule and its window. Default: the host's."),
+        option=Option("ZONE", "The time zone of its schedule, its window and --at. Default: the host's."),
     )
     enabled: bool = key(True, values.flag, on=On.JOB, option=Option("", "Whether its schedule is kept.", Takes.SWITCH))
     overlap: Overlap = key(
@@ -393,6 +393,11 @@ class Definition(Written):
         return Definition.load(merged)
 
 
+DURATION_KEYS = {
+    name for name, key in Definition.declared().items() if key.convert in (seconds, values.seconds_or_never)
+}
+
+
 def command_line(command: str | list[str] | None) -> str:
     """A command on one line, safe to show."""
     if isinstance(command, list):
@@ -408,6 +413,18 @@ def overlaid(base: Mapping[str, object], keys: Mapping[str, object]) -> Table:
         if isinstance(under, Mapping) and isinstance(over, Mapping):
             merged[name] = {**under, **over}
     return merged
+
+
+def with_durations_as_text(keys: Mapping[str, object]) -> Table:
+    """The keys of a call from Python, as a jobs file would have them."""
+    written = dict(keys)
+    for name in DURATION_KEYS.intersection(keys):
+        written[name] = values.duration_as_text(keys[name])
+    if isinstance(steps := keys.get("steps"), Mapping):
+        written["steps"] = {
+            name: with_durations_as_text(step) if isinstance(step, Mapping) else step for name, step in steps.items()
+        }
+    return written
 
 
 def parse_defaults(value: object) -> Table:

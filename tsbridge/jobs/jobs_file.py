@@ -82,10 +82,6 @@ def refuse(problems: Iterable[Problem]) -> None:
         raise Refused(fatal)
 
 
-def projects_of(table: Written) -> set[str]:
-    return set(map(str, values.as_tuple(table.written.get("project", []))))
-
-
 def needs(job: Definition) -> Iterator[tuple[Section, str]]:
     """The channels, queues and jobs that a job names."""
     for channel in job.channels or ():
@@ -143,9 +139,9 @@ class _Reader:
 
     def _in_project(self, table: W) -> W:
         """A definition may name its project itself, as in what `export` prints."""
-        if not projects_of(table):
+        if not table.projects:
             return table.with_keys(project=self.project) if self.project else table
-        values.require(self.project in (None, *projects_of(table)), f"its `project` is not the file's, {self.project}")
+        values.require(self.project in (None, *table.projects), f"its `project` is not the file's, {self.project}")
         return table
 
     @contextmanager

@@ -68,6 +68,11 @@ class Written:
 
     written: Mapping[str, object] = field(default_factory=dict, repr=False)
 
+    @property
+    def projects(self) -> set[str]:
+        """Those that it belongs to."""
+        return set(map(str, values.as_tuple(self.written.get("project", []))))
+
     @classmethod
     @cache
     def declared(cls) -> Mapping[str, Key]:

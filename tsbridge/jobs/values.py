@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from datetime import date
+from datetime import date, timedelta
 
 from tsbridge import text
 from tsbridge.errors import InvalidInput
@@ -101,6 +101,12 @@ def integer(low: int, high: int) -> Check:
     return check
 
 
+def most_shown(limit: int | None) -> int | None:
+    """The `limit` of a listing, where 0 means none."""
+    _check_at("limit", integer(0, 1 << 31), 0 if limit is None else limit)
+    return limit or None
+
+
 def choice(*choices: str) -> Check:
     def check(value: object) -> str:
         chosen = string(value).strip().lower()
@@ -120,6 +126,15 @@ def matching(pattern: str, message: str, secret: bool = False) -> Callable[[obje
         return checked
 
     return check
+
+
+def duration_as_text(value: object) -> object:
+    """Python may give a duration as seconds or as a timedelta. Anything else is left for its check."""
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return value
+    return f"{value:.3f}".rstrip("0").removesuffix(".") + "s"
 
 
 def delay(value: object) -> str:

@@ -83,7 +83,7 @@ def forecast(host: str, now: float, until: float, most_due_times: int = MOST_DUE
 
 
 def _note_own_delays(expected: Expected, run: Run) -> None:
-    expected.asked_at = local(run.made_at)
+    expected.asked_at = local(run.asked_at) if run.asked_at > run.due_at else None
     ready_at = window_opens_at(run, max(run.asked_at, run.not_before or 0))
     expected.ready_at = local(ready_at) if ready_at > run.asked_at else None
 

@@ -82,7 +82,7 @@ class RunInfo:
     retried_as: int | None
     retry_of: int | None  # the run that it repeats
     params: Mapping[str, str]
-    outputs: Mapping[str, str]  # a step's, with secrets masked
+    outputs: Mapping[str, str]  # with secrets masked
     skipped_by: SkippedBy | None
     file: str | None  # whose arrival made it
     caused_by: int | None  # the run whose success made it

@@ -78,8 +78,7 @@ class Execution:
         if self._has_bequeathed:
             self._events.bequeath("", 0)
         self._keep(output)
-        if self._command.is_step:
-            self._read_outputs()
+        self._read_outputs()
         self._close_list()
         return result
 
@@ -126,8 +125,8 @@ class Execution:
             self._secrets |= loaded.secrets
             env |= loaded.values
         env |= command.variables
-        if command.is_step:
-            env["TSBRIDGE_OUTPUT"] = self._outputs_file
+        env["TSBRIDGE_OUTPUT"] = self._outputs_file
+        if command.is_step:  # a batch cannot afford a file for each command, so others make their own
             try:
                 os.close(records.private(self._outputs_file, os.O_CREAT))
                 os.makedirs(env["TSBRIDGE_SCRATCH"], 0o700, exist_ok=True)
@@ -285,7 +284,7 @@ class Execution:
             result.fault = result.fault or outputs.fault
         try:
             os.unlink(self._outputs_file)
-        except OSError as error:  # the step has put something else there, which retention will clear away
+        except OSError as error:  # the command has put something else there, which retention will clear away
             print(error, file=sys.stderr)
 
 

@@ -1,4 +1,4 @@
-"""Reads the NAME=value lines that a step appended to $TSBRIDGE_OUTPUT.
+"""Reads the NAME=value lines that a command appended to $TSBRIDGE_OUTPUT.
 
 Errors give a line's number and never its value, which may be a secret.
 """
@@ -13,11 +13,11 @@ from tsbridge.runner import tickets
 LIMIT = 64 * 1024
 MOST_READ = 1 << 20  # of a file that is over the limit
 FILE = "$TSBRIDGE_OUTPUT"
-TOO_LARGE = f"{FILE} is larger than 64 KiB; put the data in $TSBRIDGE_SCRATCH, and pass on its path"
+TOO_LARGE = f"{FILE} is larger than 64 KiB; put the data in a file, and pass on its path"
 
 
 class Outputs:
-    """What a step has passed on. It is no dataclass, since the worker cannot afford that import."""
+    """What a command has passed on. It is no dataclass, since the worker cannot afford that import."""
 
     def __init__(self, values: dict[str, str], secrets: frozenset[str], fault: str | None) -> None:
         self.values = values
@@ -33,7 +33,7 @@ class Outputs:
 def gather(path: str, secrets: frozenset[str], has_succeeded: bool) -> Outputs:
     """Every whole and valid line counts, and the last for a name wins. A value is all that follows the first `=`.
 
-    A last line without its newline is whole only if the step has succeeded. Past the limit, the longest are left out.
+    A last line without its newline is whole only if the run has succeeded. Past the limit, the longest are left out.
     """
     try:
         content = _content(path).removeprefix(b"\xef\xbb\xbf")
@@ -70,7 +70,7 @@ def secrets_of(result: tickets.Result) -> list[str]:
 
 
 def left_behind(home: str, token: str, claimed: tickets.Ticket, run: int) -> Outputs:
-    """For the scheduler: the outputs of a run whose worker died. A run that is no step has none.
+    """For the scheduler: the outputs of a run whose worker died.
 
     The secrets are those that the command was given, and those of its `env_file`, which is read again. If that fails,
     every output is taken for a secret. The file at `tickets.outputs_path` stays, for the caller to discard.
@@ -102,7 +102,7 @@ def _within_limit(values: dict[str, str]) -> dict[str, str]:
 
 def _content(path: str) -> bytes:
     try:
-        # Without O_NONBLOCK, a step that put a pipe there would block the worker for good.
+        # Without O_NONBLOCK, a command that put a pipe there would block the worker for good.
         with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
             if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
                 raise ValueError(f"{FILE} is no longer a plain file")
@@ -126,5 +126,5 @@ def _assignment(line: bytes) -> tuple[str, str]:
     if not (name.isascii() and name.isidentifier()):
         raise ValueError("expected NAME=value, where the name has only letters, digits and _, and no digit first")
     if name == "PATH" or name.startswith(("LD_", "TSBRIDGE_")):
-        raise ValueError(f"a step cannot set {name[:64]}: PATH, LD_* and TSBRIDGE_* are reserved")
+        raise ValueError(f"a command cannot set {name[:64]}: PATH, LD_* and TSBRIDGE_* are reserved")
     return name, value

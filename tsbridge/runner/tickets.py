@@ -49,7 +49,7 @@ class Command(Record):
     grace: float
     deadline: float | None
     max_output: int
-    is_step: bool  # it gets a scratch directory, and a file for its outputs
+    is_step: bool  # it gets a scratch directory
     secrets: list[str] = []  # noqa: RUF012 - these are masked along with the values of the `env_file`
     file: tuple[str, str] | None = None  # the path and the stamp of a file that must not have changed
     file_may_be_gone: bool = False  # an earlier try may have moved it
@@ -99,7 +99,7 @@ class Result(Record):
     dropped: int = 0
     output: bytes = b""  # all of it, or its ends
     has_log: bool = False
-    outputs: dict[str, str] | None = None  # a step's whole and valid lines, however it ended
+    outputs: dict[str, str] | None = None  # the whole and valid lines, however it ended
     file_changed: bool = False
     items: int | None = None  # how many its list has
     secrets: list[str] | None = None  # those of the command's secrets that occur in its outputs
@@ -144,7 +144,7 @@ def log_name(token: str, run: int) -> str:
 
 
 def outputs_path(home: str, token: str, run: int) -> str:
-    """A step's $TSBRIDGE_OUTPUT."""
+    """A command's $TSBRIDGE_OUTPUT."""
     return f"{home}/output/{token}.{run}.values"
 
 

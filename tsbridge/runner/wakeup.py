@@ -100,7 +100,7 @@ def _environment(home: str) -> dict[str, str]:
 
 def take_cycles(home: str, alone: bool) -> int | None:
     """Be known to run cycles until the descriptor is closed. With `alone`, only if no other process is."""
-    fd = records.private(f"{home}/locks/cycles", os.O_CREAT)
+    fd = records.private(f"{home}/locks/cycles", os.O_CREAT | os.O_RDWR)  # as NFS needs for a lock
     if not alone:
         fcntl.flock(fd, fcntl.LOCK_SH)
     elif not _lock(fd):

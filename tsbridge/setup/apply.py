@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from peewee import chunked
 
 from tsbridge import sizes
-from tsbridge.db import failures, reads
+from tsbridge.db import failures, lookup, reads
 from tsbridge.db.access import ensure_queue, host_named
 from tsbridge.db.acts import Actor
 from tsbridge.db.alert_models import JobStats, step_subject
-from tsbridge.db.models import Act, GoneFile, Hold, HoldKind, Host, Job, Run, SeenFile
+from tsbridge.db.models import JOB_HOLDS, Act, GoneFile, Hold, HoldKind, Host, Job, Run, SeenFile
 from tsbridge.db.statements import change, insert_all, save_all
 from tsbridge.home import Home, remembered
 from tsbridge.jobs import schedules, triggers
@@ -19,11 +19,11 @@ from tsbridge.jobs.jobs_file import Document, Section, refuse
 from tsbridge.monitor.alerts import send
 from tsbridge.scheduler import context, new_runs, stops, transitions, unblocking
 from tsbridge.setup.differences import differences
-from tsbridge.setup.plan import Change, plan
+from tsbridge.setup.plan import Change, Plan, plan
+from tsbridge.setup.rename import rename_at_once
 from tsbridge.setup.stored import rows_named
 from tsbridge.states import ACTIVE, State, Waits
 
-JOB_HOLDS = (HoldKind.JOB, HoldKind.SILENCE)
 FINDS_PROGRAMS = ("PATH", "SLURM_CONF")
 
 
@@ -43,8 +43,8 @@ def load(
     standby: Standby | None = None,
     keep_runs: bool = False,
     reason: str | None = None,
-) -> list[Change]:
-    """Make the changes and return them. Raises InvalidInput, with nothing changed, if there is a problem.
+) -> Plan:
+    """Make the changes, and return them with the warnings. On a problem it raises InvalidInput, and changes nothing.
 
     With `keep_runs`, the runs of a job that is removed go on.
     """
@@ -52,21 +52,25 @@ def load(
     with context.changing(home, host) as cycle:
         planned = plan(host.name, document, cycle.now, prune)
         refuse(planned.problems)
-        _revoke_altered(home, planned.changes)
-        hosts = {name: host_named(name) for name in {host.name, *(each.host for each in planned.changes)}}
         for each in planned.changes:
+            if each.old_name:
+                rename_at_once(home, host, lookup.find_job(host.name, each.old_name), each.name, actor)
+        changes = [each for each in planned.changes if not each.old_name]
+        _revoke_altered(home, changes)
+        hosts = {name: host_named(name) for name in {host.name, *(each.host for each in changes)}}
+        for each in changes:
             _load_other(hosts[each.host], each, cycle.now)
-        _load_jobs(host.name, planned.changes, cycle.now, standby, keep_runs)
-        if any(each.section == Section.QUEUES for each in planned.changes):
+        _load_jobs(host.name, changes, cycle.now, standby, keep_runs)
+        if any(each.section == Section.QUEUES for each in changes):
             unblocking.follow_change_of_queues(cycle)
-        insert_all([_as_act(actor, each, cycle.now) for each in planned.changes])
-        cycle.afterwards(_limit_slots, home, planned.changes)
+        insert_all([_as_act(actor, each, cycle.now) for each in changes])
+        cycle.afterwards(_limit_slots, home, changes)
         cycle.afterwards(send.copy_channels, home, hosts[host.name])
-    if any(each.section in (Section.QUEUES, Section.CHANNELS) for each in planned.changes):
+    if any(each.section in (Section.QUEUES, Section.CHANNELS) for each in changes):
         # Their programs may be on the caller's PATH only.
         found_by = {name: value for name, value in remembered().items() if name in FINDS_PROGRAMS}
         home.save(env={**home.settings.env, **found_by})
-    return planned.changes
+    return planned
 
 
 def _as_act(actor: Actor, each: Change, now: float) -> Act:
@@ -79,7 +83,7 @@ def _as_act(actor: Actor, each: Change, now: float) -> Act:
     old, new = ({} if table is None else table.written for table in (each.old, each.new))
     job = each.name if each.section == Section.JOBS else None
     what = f"{each.section.noun} {each.name}" if each.name else str(each.section)
-    return actor.act(each.host, now, action, job, what, differences(old, new))
+    return actor.act(each.host, now, action, job, what, [str(key) for key in differences(old, new)])
 
 
 def _revoke_altered(home: Home, changes: list[Change]) -> None:

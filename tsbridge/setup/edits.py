@@ -6,14 +6,19 @@ from tsbridge.errors import InvalidInput
 from tsbridge.jobs.definitions import MERGED_KEYS, Definition, overlaid, parse_job
 from tsbridge.jobs.keys import On
 from tsbridge.jobs.values import Table, require
-from tsbridge.setup.review import key_changes
 from tsbridge.text import unknown
 
 
 def lost_keys(old: Definition, new: Definition) -> list[str]:
     """The keys and variables that the old definition has and the new one lacks."""
-    lost = [change.path for change in key_changes(old, new) if change.new is None]
-    return [".".join(path) for path in lost if len(path) <= 2]  # A step is replaced whole.
+    lost = []
+    for name, before in old.written.items():
+        after = new.written.get(name)
+        if after is None:
+            lost.append(name)
+        elif isinstance(before, Mapping) and isinstance(after, Mapping):
+            lost += [f"{name}.{inner}" for inner in before if inner not in after]
+    return lost
 
 
 def edited(old: Definition, keys: Definition, unset: Iterable[str]) -> Definition:

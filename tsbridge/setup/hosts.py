@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 
-from tsbridge.db import connection, locks, lookup
+from tsbridge.db import connection, locks, lookup, mounts
 from tsbridge.db.access import file_errors
 from tsbridge.db.alert_models import Alert, Incident, JobStats
 from tsbridge.db.models import Act, Batch, Hold, Host, Job, KeptSlot, Lock, LongList, Queue, Run, Start
@@ -14,7 +14,6 @@ from tsbridge.jobs import values
 from tsbridge.jobs.definitions import Definition
 from tsbridge.monitor.health import verdict
 from tsbridge.scheduler import restore, transitions
-from tsbridge.setup import mounts
 from tsbridge.setup.plan import Change
 from tsbridge.states import UNFINISHED
 from tsbridge.text import unknown
@@ -22,10 +21,6 @@ from tsbridge.text import unknown
 SILENT_FOR = 3600  # how long a host must have gone without a tick before it may be forgotten
 HOST_TABLES = (Act, Queue, Job, Hold, Lock, KeptSlot, Start, LongList, JobStats, Alert, Incident)
 HISTORY_TABLES = (Run, Batch)
-
-
-def is_made(home: Home) -> bool:
-    return os.path.exists(f"{home.path}/settings.json")
 
 
 def initialize_home(home: Home, url: str | None, name: str | None) -> None:

@@ -74,7 +74,7 @@ def uninstall(home: Home) -> Uninstalled:
     with file_errors(home):
         had_timer = systemd.remove(home)
         had_line = _remove_line(home)
-        if not hosts.is_made(home):
+        if not home.is_made:
             return Uninstalled(had_line, had_timer, [], [])
         wakeup.dismiss_waiter(home.path)
     try:

@@ -1,12 +1,14 @@
 """Works out what a document would change, and what stands in the way. It writes nothing."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from tsbridge.db.models import Run
-from tsbridge.jobs import references
+from tsbridge.db import failures
+from tsbridge.db.holds import Holds
+from tsbridge.db.models import HoldKind, Run
+from tsbridge.jobs import references, renaming
 from tsbridge.jobs.channels import HIDDEN, SECRET_KEYS, Settings
 from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.jobs_file import Document, Problem, Section, needs
@@ -15,6 +17,7 @@ from tsbridge.jobs.queues import QueueDefinition
 from tsbridge.setup import projects
 from tsbridge.setup.stored import rows_named, stored, stored_around
 from tsbridge.states import ACTIVE, UNFINISHED, Waits
+from tsbridge.text import counted
 
 W = TypeVar("W", bound=Written)
 Edits = Mapping[str, Definition | None]  # one host's jobs by name; None is a job that goes
@@ -29,6 +32,7 @@ class Change:
     name: str
     old: Written | None
     new: Written | None
+    old_name: str | None = None  # of a job that is only renamed
 
 
 @dataclass(frozen=True)
@@ -45,8 +49,40 @@ def plan(me: str, document: Document, now: float, prune: bool = False) -> Plan:
     planned = _compare(me, document, prune, edits, before, now)
     if prune and document.is_empty and planned.changes:
         return Plan(problems=[Problem(EMPTY_PRUNE)])
-    in_use = [problem for change in planned.changes for problem in _in_use(change)]
-    return replace(planned, problems=planned.problems + in_use)
+    problems = planned.problems + [problem for change in planned.changes for problem in _in_use(change)]
+    if not prune:
+        return Plan(planned.changes, problems)
+    changes = _with_renames(me, planned.changes)
+    return Plan(changes, [*problems, *_losses(me, document, changes, now)])
+
+
+def _with_renames(me: str, changes: list[Change]) -> list[Change]:
+    """A job that goes and one that comes are one change, if they differ only in their names."""
+    jobs = [each for each in changes if each.section == Section.JOBS]
+    on_hosts = Counter(each.name for each in jobs)
+    own = [each for each in jobs if each.host == me and on_hosts[each.name] == 1]
+    gone = {each.name: each.old for each in own if isinstance(each.old, Definition) and each.new is None}
+    come = {each.name: each.new for each in own if isinstance(each.new, Definition) and each.old is None}
+    pairs = renaming.renames(gone, come)
+    names = {*pairs, *pairs.values()}
+    renamed = [Change(me, Section.JOBS, new, gone[old], come[new], old) for old, new in pairs.items()]
+    return [each for each in changes if each.section != Section.JOBS or each.name not in names] + renamed
+
+
+def _losses(me: str, document: Document, changes: list[Change], now: float) -> Iterator[Problem]:
+    """Warnings of the pauses and the open failures that go with the jobs that are pruned."""
+    paused = {hold.name for hold in Holds(me, now).all if hold.kind == HoldKind.JOB}
+    failing = failures.counts(me)
+    for each in changes:
+        if each.section != Section.JOBS or each.name in document.jobs:
+            continue
+        had = ["its pause"] if each.name in paused else []
+        if each.name in failing:
+            had.append(counted(failing[each.name], "open failure"))
+        if had:
+            advice = "a job keeps those only if nothing but its name changes, or with `tsbridge rename`"
+            message = f"jobs.{each.name}: --prune removes it, with {' and '.join(had)}; {advice}"
+            yield Problem(message, each.name, "pruned", fatal=False)
 
 
 def plan_for_new_home(me: str, document: Document, now: float) -> Plan:

@@ -6,10 +6,14 @@ from typing import TypeVar
 
 from tsbridge.jobs.channels import Settings
 from tsbridge.jobs.definitions import Definition
-from tsbridge.jobs.jobs_file import Document, Problem, projects_of
+from tsbridge.jobs.jobs_file import Document, Problem
 from tsbridge.jobs.keys import Written
 
 W = TypeVar("W", bound=Written)
+TO_CHANGE = (
+    "to change what you share, take it out of that project's file and apply that with --prune, "
+    "then apply this file, and then put the new definition in that one"
+)
 
 
 def left_by_prune(stored: Document, project: str | None) -> Document:
@@ -17,7 +21,7 @@ def left_by_prune(stored: Document, project: str | None) -> Document:
 
     def left(tables: Mapping[str, W]) -> dict[str, W]:
         own = {project} if project else set()
-        return {name: _of(projects_of(each) - own, each) for name, each in tables.items() if projects_of(each) != own}
+        return {name: _of(each.projects - own, each) for name, each in tables.items() if each.projects != own}
 
     settings = left({"": stored.settings}).get("", Settings())
     return Document(settings, left(stored.queues), left(stored.channels), left(stored.jobs))
@@ -27,12 +31,13 @@ def claimed(file: Document, stored: Document, problems: list[Problem]) -> Docume
     """Projects that define a queue, a channel or the settings alike share them."""
 
     def claim(place: str, new: W, old: Written | None) -> W:
-        others = projects_of(old) - projects_of(new) if old else set()
+        others = old.projects - new.projects if old else set()
         if old is None or not others:
             return new
         if _of(set(), old).written != _of(set(), new).written:
-            problems.append(Problem(f"{place}: the project {min(others)} has defined it differently"))
-        return _of(projects_of(new) | others, new)
+            remedy = TO_CHANGE if new.projects & old.projects else "define it alike, or leave it out of this file"
+            problems.append(Problem(f"{place}: the project {min(others)} has defined it differently; {remedy}"))
+        return _of(new.projects | others, new)
 
     return replace(
         file,

@@ -6,13 +6,12 @@ from tsbridge import sizes
 from tsbridge.db import locks
 from tsbridge.db.acts import Actor
 from tsbridge.db.alert_models import Incident, JobStats, is_step_of, step_subject
-from tsbridge.db.models import Act, Hold, Host, Job, Run
+from tsbridge.db.models import JOB_HOLDS, Act, Hold, Host, Job, Run
 from tsbridge.db.statements import change, save_all
 from tsbridge.errors import InvalidInput
 from tsbridge.home import Home
-from tsbridge.jobs.definitions import Definition
+from tsbridge.jobs.renaming import renamed_after, renamed_in, renamed_inside
 from tsbridge.scheduler import context, overlap, stops, transitions
-from tsbridge.setup.apply import JOB_HOLDS
 from tsbridge.setup.stored import chains_naming, rows_named
 from tsbridge.states import ACTIVE, State, Waits
 
@@ -27,28 +26,35 @@ def rename(home: Home, me: Host, job: Job, new: str, actor: Actor) -> list[str]:
         with locks.all_hosts():
             _rename_runs(ids, old, new)
     with context.changing(home, me):
-        # A ticket has the job's name among its variables.
-        queued = Run.select().where(Run.state == State.QUEUED, Run.host == job.host)
-        stops.revoke_queued(home, Run.id << [run.id for run in queued if old in (run.job, run.chain_job)])
-        while ids := _oldest_runs(job.host, old):
-            _rename_runs(ids, old, new)
-        transitions.unblock_job(job.host, new)
-        transitions.unblock_dependants(job.host, [old])
-        chains = chains_naming(job.host, old)
-        for chain in chains:
-            renamed = _renamed_after(_renamed_inside(chain.definition, old, new), old, new)
-            change(chain, definition=renamed, follows=renamed.follows)
-            for run in overlap.unfinished(job.host, chain.name, with_backfills=True):
-                if run.parent is None:
-                    change(run, definition=_renamed_after(run.definition, old, new))
-            transitions.unblock_job(job.host, chain.name)
-        _rename_in_unfinished_chains(job.host, old, new)
-        _rename_stats(job.host, old, new)
-        Hold.update(name=new).where(Hold.kind << JOB_HOLDS, Hold.name == old, Hold.host == job.host).execute()
-        Incident.update(job=new).where(Incident.job == old, Incident.host == job.host).execute()
-        Act.update(job=new).where(Act.job == old, Act.host == job.host).execute()
-        actor.record(job.host, home.now(), "rename", new, f"job {old} to {new}")
-        change(job, name=new)
+        return rename_at_once(home, me, job, new, actor)
+
+
+def rename_at_once(home: Home, me: Host, job: Job, new: str, actor: Actor) -> list[str]:
+    """The same, for a caller that is within `context.changing`."""
+    _refuse_if_impossible(me, job, new)
+    old = job.name
+    # A ticket has the job's name among its variables.
+    queued = Run.select().where(Run.state == State.QUEUED, Run.host == job.host)
+    stops.revoke_queued(home, Run.id << [run.id for run in queued if old in (run.job, run.chain_job)])
+    while ids := _oldest_runs(job.host, old):
+        _rename_runs(ids, old, new)
+    transitions.unblock_job(job.host, new)
+    transitions.unblock_dependants(job.host, [old])
+    chains = chains_naming(job.host, old)
+    for chain in chains:
+        renamed = renamed_in(chain.definition, old, new)
+        change(chain, definition=renamed, follows=renamed.follows)
+        for run in overlap.unfinished(job.host, chain.name, with_backfills=True):
+            if run.parent is None:
+                change(run, definition=renamed_after(run.definition, old, new))
+        transitions.unblock_job(job.host, chain.name)
+    _rename_in_unfinished_chains(job.host, old, new)
+    _rename_stats(job.host, old, new)
+    Hold.update(name=new).where(Hold.kind << JOB_HOLDS, Hold.name == old, Hold.host == job.host).execute()
+    Incident.update(job=new).where(Incident.job == old, Incident.host == job.host).execute()
+    Act.update(job=new).where(Act.job == old, Act.host == job.host).execute()
+    actor.record(job.host, home.now(), "rename", new, f"job {old} to {new}")
+    change(job, name=new)
     return [chain.name for chain in chains]
 
 
@@ -85,33 +91,12 @@ def _rename_in_unfinished_chains(host: str, old: str, new: str) -> None:
     chains = Run.select().where(Run.host == host, ~Run.has_command)
     changed = []
     for run in (*chains.where(Run.state << ACTIVE), *chains.where(Run.waits << list(Waits))):
-        renamed = _renamed_inside(run.definition, old, new)
+        renamed = renamed_inside(run.definition, old, new)
         if renamed.written != run.definition.written:
             run.definition = renamed
             run.revision += 1
             changed.append(run)
     save_all(changed, "definition", "revision")
-
-
-def _renamed_after(job: Definition, old: str, new: str) -> Definition:
-    if old not in job.after:
-        return job
-    names = [new if name == old else name for name in job.after]
-    return job.with_keys(after=new if isinstance(job.written["after"], str) else names)
-
-
-def _renamed_inside(definition: Definition, old: str, new: str) -> Definition:
-    changes: dict[str, object] = {}
-    if definition.job == old:
-        changes["job"] = new
-    if definition.steps:
-        changes["steps"] = {name: _renamed_inside(step, old, new).written for name, step in definition.steps.items()}
-    if definition.jobs:
-        inner = {name: _renamed_inside(job, old, new).written for name, job in definition.jobs.items()}
-        if old in inner:
-            inner[new] = inner.pop(old)
-        changes["jobs"] = inner
-    return definition.with_keys(**changes) if changes else definition
 
 
 def _rename_stats(host: str, old: str, new: str) -> None:

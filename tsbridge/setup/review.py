@@ -9,11 +9,11 @@ from tsbridge.home import Home
 from tsbridge.jobs import schedules
 from tsbridge.jobs.channels import SECRET_KEYS, secret_url
 from tsbridge.jobs.definitions import Definition
-from tsbridge.jobs.jobs_file import Document, Problem, Section, without_secrets
+from tsbridge.jobs.jobs_file import Document, Problem, Section
 from tsbridge.jobs.keys import Written
 from tsbridge.jobs.queues import QueueDefinition
-from tsbridge.jobs.toml import toml_key, toml_value
 from tsbridge.setup import preflight
+from tsbridge.setup.differences import KeyChange, differences
 from tsbridge.setup.plan import Change
 from tsbridge.setup.stored import queue_definitions
 
@@ -22,19 +22,7 @@ class Action(StrEnum):
     ADDED = "added"
     CHANGED = "changed"
     REMOVED = "removed"
-
-
-@dataclass(frozen=True)
-class KeyChange:
-    """The values are TOML, with secret URLs hidden. None means that the key is not written."""
-
-    path: tuple[str, ...]  # such as ("timeout",) or ("env", "PATH")
-    old: str | None
-    new: str | None
-
-    @property
-    def key(self) -> str:
-        return ".".join(map(toml_key, self.path))
+    RENAMED = "renamed"
 
 
 @dataclass(frozen=True)
@@ -44,6 +32,7 @@ class ChangeInfo:
     name: str  # empty for the settings
     host: str | None  # None for this one
     keys: list[KeyChange]  # of a definition that is changed
+    old_name: str | None = None  # of a job that is renamed
 
 
 @dataclass(frozen=True)
@@ -68,33 +57,15 @@ class Review:
 
 def describe(change: Change, me: str) -> ChangeInfo:
     host = None if change.host == me else change.host
+    if change.old_name:
+        return ChangeInfo(Action.RENAMED, change.section, change.name, host, [], change.old_name)
     if change.old is None:
         return ChangeInfo(Action.ADDED, change.section, change.name, host, [])
     if change.new is None:
         return ChangeInfo(Action.REMOVED, change.section, change.name, host, [])
-    return ChangeInfo(Action.CHANGED, change.section, change.name, host, key_changes(change.old, change.new))
-
-
-def key_changes(old: Written, new: Written) -> list[KeyChange]:
-    shown_old, shown_new = without_secrets(old).written, without_secrets(new).written
-    changes: list[KeyChange] = []
-    for name in {**old.written, **new.written}:
-        if old.written.get(name) != new.written.get(name):
-            changes += _differences((name,), shown_old.get(name), shown_new.get(name))
-    return changes
-
-
-def _differences(path: tuple[str, ...], old: object, new: object) -> Iterator[KeyChange]:
-    if not (isinstance(old, Mapping) and isinstance(new, Mapping)):
-        yield KeyChange(path, _shown(old), _shown(new))
-        return
-    for name in {**old, **new}:
-        if old.get(name) != new.get(name):
-            yield from _differences((*path, name), old.get(name), new.get(name))
-
-
-def _shown(value: object) -> str | None:
-    return None if value is None else toml_value(value)
+    return ChangeInfo(
+        Action.CHANGED, change.section, change.name, host, differences(change.old.written, change.new.written)
+    )
 
 
 def proofs(jobs: Mapping[str, Definition]) -> list[Problem]:

@@ -9,7 +9,7 @@ from tsbridge.jobs.jobs_file import Document, Problem
 from tsbridge.setup.stored import stored
 
 SCHEDULE = ("cron", "every", "starts", "ends", "not_on", "tz")
-WORK = ("command", "for_each", "job", "stdin", "cwd", "env", "env_file", "params")
+WORK = ("command", "only_if", "shell", "for_each", "job", "stdin", "cwd", "env", "env_file", "params")
 
 
 def problems(me: str, document: Document, prune: bool) -> list[Problem]:

@@ -40,9 +40,10 @@ def _post(url: str, payload: Payload) -> None:
     from tsbridge.monitor.alerts import chat, web
 
     try:
-        web.post_json(url, _as_json(chat.message_for(url, payload)), SECONDS)
+        web.post_json(chat.address_for(url), _as_json(chat.message_for(url, payload)), SECONDS)
     except Unavailable as error:
-        raise Unavailable(f"the webhook failed: {error}") from None
+        error.args = (f"the webhook failed: {error}",)
+        raise
 
 
 def _send_mail(home: Home, to: str, payload: Payload, sender: str | None = None) -> None:
@@ -50,7 +51,7 @@ def _send_mail(home: Home, to: str, payload: Payload, sender: str | None = None)
     from email.message import EmailMessage
 
     message = EmailMessage()
-    argv = ["sendmail", "-oi", "-t", "-Ftsbridge"]
+    argv = ["sendmail", "-oi", "-t"]
     if sender:
         message["From"] = f"tsbridge <{sender}>"
         argv += ["-f", sender]

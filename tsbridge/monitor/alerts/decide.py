@@ -4,7 +4,7 @@ from tsbridge.db.alert_models import ONE_OFFS, AlertKind, Incident
 from tsbridge.db.models import Run
 from tsbridge.db.reads import chains_around
 from tsbridge.jobs.definitions import AlertOn
-from tsbridge.monitor.alerts import durations, folding, messages, of_jobs, of_one_offs
+from tsbridge.monitor.alerts import durations, folding, messages, of_jobs, of_one_offs, outbox
 from tsbridge.monitor.alerts.ledger import Ledger
 from tsbridge.states import State
 from tsbridge.text import DAY, printable
@@ -31,7 +31,8 @@ class Alerter(Ledger):
         if outermost.definition.alert == AlertOn.NEVER or self.is_silenced(run.owner):
             return
         if self.is_news(f"output cut {run.owner or ''}"):
-            self.post(messages.about_cut_output(run, dropped_bytes, self.now), outermost.definition.channels)
+            to = outbox.channels_of(self.host, outermost.definition)
+            self.post(messages.about_cut_output(run, dropped_bytes, self.now), to)
 
     def system_alert(self, event: str, title: str, body: str) -> None:
         """Tell of something that has happened to tsbridge itself. No silence applies to it."""

@@ -60,7 +60,8 @@ class Ledger:
 
     def tell(self, run: Run, kind: AlertKind, count: int, note: str = "") -> None:
         """It is worded at the flush, when all of the cycle's results have been written."""
-        self._unsent.append((partial(messages.about_run, run, kind, count, self.now, note), run.definition.channels))
+        to = outbox.channels_of(self.host, run.definition)
+        self._unsent.append((partial(messages.about_run, run, kind, count, self.now, note), to))
 
     def tell_of(self, run_id: int | None, kind: AlertKind, count: int) -> None:
         """Does nothing if retention has removed the run."""

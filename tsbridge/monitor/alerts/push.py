@@ -4,14 +4,15 @@ from typing import TYPE_CHECKING
 
 from tsbridge.db.alert_models import Payload
 from tsbridge.errors import Unavailable
+from tsbridge.monitor.alerts.chat import FENCE, LONGEST_PUSH, defused, without_middle
 from tsbridge.text import clip
 
 if TYPE_CHECKING:
     from apprise import Apprise, NotifyBase
 
-LONGEST_PUSH = 4000  # ntfy makes an attachment of more than 4,096 bytes, though Apprise allows it more
-MARGIN = 16  # for what Apprise puts around the title
-CUT = "\n[...]\n"
+MARGIN = 24  # for what Apprise puts around the title, and for a code block's marks
+READ_AS_MARKDOWN = {"Discord", "Guilded", "Mattermost"}  # though Apprise takes them for plain text
+MENTION_NOBODY = {"E-Mail", "Form", "JSON", "Remote Syslog", "Syslog", "XML"}
 
 
 def services_of(url: str) -> "Apprise":
@@ -30,8 +31,13 @@ def notify(url: str, payload: Payload, seconds: float) -> None:
     services = services_of(url)
     title = payload.title
     body = payload.body or payload.title  # Apprise refuses an empty body
+    names = {str(service.service_name) for service in services}
+    if names - MENTION_NOBODY:
+        title, body = defused(title), defused(body)
     for service in services:
         title, body = fit(service, title, body)
+    if names & READ_AS_MARKDOWN:
+        body = FENCE.format(body)
     kind = "success" if payload.kind == "recovery" or payload.state == "succeeded" else "failure"
     if not services.notify(title=title, body=body, body_format="text", notify_type=kind, timeout=seconds):
         raise Unavailable("the service refused the alert, or did not answer")
@@ -59,12 +65,3 @@ def _size(service: "NotifyBase", text: str) -> int:
 
     converted = convert_between("text", service.resolve_format("text"), text)  # type: ignore[no-untyped-call]
     return len(converted.encode(errors="replace"))
-
-
-def without_middle(text: str, length: int) -> str:
-    if len(text) <= length:
-        return text
-    half = (length - len(CUT)) // 2
-    if half < 1:
-        return text[:length]
-    return text[:half] + CUT + text[-half:]

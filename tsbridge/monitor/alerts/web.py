@@ -2,12 +2,18 @@
 
 import base64
 import ssl
+import time
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from http import HTTPStatus
 from http.client import HTTPException
 from urllib.error import HTTPError, URLError
 from urllib.parse import unquote_to_bytes, urlsplit
 from urllib.request import HTTPRedirectHandler, Request, build_opener
 
 from tsbridge.errors import Unavailable
+from tsbridge.monitor.alerts.rests import AskedToRest
+from tsbridge.text import MINUTE
 
 LONGEST_ANSWER = 100  # bytes that are read
 
@@ -33,7 +39,19 @@ def _call(url: str, body: bytes | None, redirects: HTTPRedirectHandler, seconds:
         with build_opener(redirects).open(_request(url, body), timeout=seconds) as answer:
             return bytes(answer.read(wanted))
     except (OSError, ValueError, HTTPException) as error:
+        if isinstance(error, HTTPError) and (rest := _rest_asked_by(error)) > 0:
+            raise AskedToRest(_cause(error), rest) from None
         raise Unavailable(_cause(error)) from None
+
+
+def _rest_asked_by(answer: HTTPError) -> float:
+    """Retry-After has seconds or a date."""
+    written = answer.headers.get("Retry-After", "")
+    with suppress(ValueError):
+        return float(written)
+    with suppress(ValueError, OverflowError):
+        return parsedate_to_datetime(written).timestamp() - time.time()
+    return MINUTE if answer.code == HTTPStatus.TOO_MANY_REQUESTS else 0
 
 
 def _request(url: str, body: bytes | None) -> Request:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tsbridge.db.alert_models import TROUBLE, AlertKind, Incident, Payload
-from tsbridge.monitor.alerts import messages
+from tsbridge.monitor.alerts import messages, outbox
 from tsbridge.monitor.alerts.decide import Alerter
 from tsbridge.monitor.alerts.folding import has_come
 from tsbridge.monitor.health import conditions, reminders
@@ -68,7 +68,7 @@ def _continued_by(found: Overdue, ended: list[Incident]) -> Incident | None:
 def _tell(alerts: Alerter, work: Snapshot, found: Condition, incident: Incident | None) -> None:
     wanted: list[Sequence[str] | None] = [None] if found.title else []
     if found.overdue:
-        wanted = [definition.channels for _, definition in audience_of(work, found.overdue)]
+        wanted = [outbox.channels_of(alerts.host, definition) for _, definition in audience_of(work, found.overdue)]
     if not wanted:
         return
     if incident and not has_come(incident.alerted_at + DAY, work.now):

@@ -7,7 +7,7 @@ from tsbridge.db.models import Hold, HoldKind, Job
 from tsbridge.db.reads import find_stats
 from tsbridge.db.statements import change
 from tsbridge.jobs.definitions import AlertOn
-from tsbridge.monitor.alerts import messages
+from tsbridge.monitor.alerts import messages, outbox
 from tsbridge.monitor.alerts.decide import Alerter
 from tsbridge.text import WEEK, span, stamp
 
@@ -43,4 +43,4 @@ def remind_of_pauses(alerts: Alerter) -> None:
         )
         body += f"\n`tsbridge unpause {target}` ends the pause.\n"
         payload = messages.plain(pause.host, alerts.now, AlertKind.REMINDER, title, body)
-        alerts.post(replace(payload, job=name), job.definition.channels if job else None)
+        alerts.post(replace(payload, job=name), outbox.channels_of(alerts.host, job.definition) if job else None)

@@ -131,7 +131,7 @@ def _singly(host: str, since: float, slices: list[Stretch]) -> list[Stretch]:
     slice_of = {number: each for each in slices for number in _ids(host, since, each)}
     first_start = Attempt.select(fn.MIN(Attempt.started_at)).where(Attempt.run == Run.id)
     start = fn.COALESCE(Case(None, [(Run.attempt > 1, first_start)]), Run.started_at, Run.ended_at)
-    due = fn.COALESCE(Run.made_at, Run.due_at)
+    due = Case(None, [(Run.made_at > Run.due_at, Run.made_at)], Run.due_at)
     query = Run.select(Run.id, due, start, Run.ended_at)
     return [
         replace(slice_of[number], start=started_at, end=ended_at, run=number, count=1, due=due_at)

@@ -67,7 +67,7 @@ def read_line(line: str, variables: Mapping[str, str], reading: Reading) -> Line
     jitter = random_minutes + random_delay(variables.get("RANDOM_DELAY", ""))
     keys: Table = {
         "cron": expression,
-        "tz": zone_of(variables.get("CRON_TZ", ""), reading.cron.flavour),
+        "tz": _zone_of(variables.get("CRON_TZ", ""), reading.cron.flavour),
         "jitter": f"{jitter}m" if jitter else None,
         "only_if": guarded.only_if,
         "command": guarded.command,
@@ -135,15 +135,13 @@ def random_delay(written: str) -> int:
     return 0
 
 
-def zone_of(written: str, flavour: Flavour) -> str | None:
-    """The `tz` for a value of CRON_TZ. One that names no zone does no harm where cron ignores it."""
-    if not written:
+def _zone_of(written: str, flavour: Flavour) -> str | None:
+    """The `tz` in which cron ran the lines below this value of CRON_TZ."""
+    if not written or flavour.ignores_cron_tz:
         return None
     try:
         return values.zone(written)
     except InvalidInput:
-        if flavour.ignores_cron_tz:
-            return None
         raise InvalidInput(f"CRON_TZ is {quoted(written)}, which is not a time zone; write the zone's name") from None
 
 

@@ -13,11 +13,11 @@ from tsbridge.jobs.definitions import CRON_QUEUE, Definition, parse_job
 from tsbridge.jobs.queues import MOST_TS_SLOTS
 from tsbridge.jobs.toml import render_table, toml_key
 from tsbridge.jobs.values import Table
-from tsbridge.setup.crontab.entry import ENTRY, Reading, random_delay, read_line, zone_of
+from tsbridge.setup.crontab.entry import ENTRY, Reading, random_delay, read_line
 from tsbridge.setup.crontab.installed import Flavour, InstalledCron
 from tsbridge.setup.crontab.naming import names_for, slug
 from tsbridge.setup.crontab.storage import clean, lines, variable_in
-from tsbridge.text import printable, quoted
+from tsbridge.text import printable
 
 T = TypeVar("T")
 MOST_LINES = 10_000  # cron's own limit
@@ -239,12 +239,10 @@ def _variable_remarks(name: str, value: str, cron: InstalledCron) -> Iterator[st
 def _zone_remarks(value: str, flavour: Flavour) -> Iterator[str]:
     if not value or flavour == Flavour.CRONIE:
         return
-    if not flavour.ignores_cron_tz:
-        yield "the jobs below follow CRON_TZ, as under cronie; if your cron ignores it, their times will move"
-    elif zone_of(value, flavour):
+    if flavour.ignores_cron_tz:
         yield (
-            f"the jobs below follow CRON_TZ, which {flavour.value} ignores, so their times will move; "
-            "to keep those, delete this line first"
+            f"{flavour.value} ignores CRON_TZ, so the jobs below keep the host's zone, and run when they did; "
+            f"to move one to that zone, give it the key `tz`, as with `tsbridge set JOB --tz {printable(value)}`"
         )
     else:
-        yield f"{quoted(value)} is not a time zone, and {flavour.value} ignores it: the jobs keep the host's zone"
+        yield "the jobs below follow CRON_TZ, as under cronie; if your cron ignores it, their times will move"
