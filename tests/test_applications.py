@@ -94,7 +94,9 @@ def test_durations_may_be_numbers_and_timedeltas(rig):
         rig.api.wait(run, timeout=timedelta(0))
 
 
-@pytest.mark.parametrize("value", [True, -1, 0, float("nan"), float("inf"), timedelta.max, timedelta(seconds=-1)])
+@pytest.mark.parametrize(
+    "value", [True, -1, 0, float("nan"), float("inf"), timedelta.max, 10**400, timedelta(seconds=-1)]
+)
 def test_a_value_that_is_no_duration_is_refused(rig, value):
     with pytest.raises(InvalidInput, match="timeout"):
         rig.api.submit("true", timeout=value)
@@ -121,9 +123,9 @@ def test_an_empty_list_of_states_matches_nothing(rig):
 def test_no_command_drops_a_repeated_option():
     for name, command in typer.main.get_command(app.build()).commands.items():
         for option in command.params:
-            if option.opts[0].startswith("-") and not option.multiple:
+            if option.opts[0].startswith("-") and not option.multiple and (option.secondary_opts or not option.is_flag):
                 words = [option.opts[0]] if option.is_flag else [option.opts[0], "1"]
-                with pytest.raises(InvalidInput, match=f"{option.opts[0]} is given more than once"):
+                with pytest.raises(InvalidInput, match=f"{option.opts[0]}.* is given more than once"):
                     command.make_context(name, words * 2)
 
 

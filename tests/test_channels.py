@@ -386,3 +386,12 @@ def test_mattermost_gets_a_text_beside_the_json(rig, web):
     before, text, after = message.pop("text").split("```")
     assert (before, after, "the cause" in text, "@everyone" in text) == ("", "", True, False)
     assert message == vars(AWKWARD)
+
+
+def test_another_url_need_not_rest(rig, web):
+    web.status, web.retry_after = 429, "600"
+    with pytest.raises(Unavailable, match="429"):
+        channels.send(rig.home, parse_channel({"webhook": f"http://{web.address}/old"}), AWKWARD)
+    web.status = 200
+    channels.send(rig.home, parse_channel({"webhook": f"http://{web.address}/new"}), replace(AWKWARD, kind="failure"))
+    assert [path for path, _ in web.heard] == ["/new"]

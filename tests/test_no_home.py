@@ -5,8 +5,8 @@ import pytest
 LOOKS = ["status", "history", "show 1", "log a", "next", "next a", "graph a", "alerts", "changes", "export", "wait"]
 
 
-@pytest.mark.parametrize("line", [*LOOKS, "metrics", "report -o -", "doctor"])
-def test_a_command_that_only_looks_makes_no_home(make_site, line):
+@pytest.mark.parametrize("line", [*LOOKS, "metrics", "report -o -", "doctor", "run a", "pause --all", "remove a"])
+def test_a_command_that_adds_nothing_makes_no_home(make_site, line):
     site = make_site()
     said = site.cli(*line.split(), code=1).stderr
     assert "has no home" in said and "another user's" in said

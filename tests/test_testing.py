@@ -74,3 +74,13 @@ def test_finish_refuses_what_no_command_could_give(keys):
         home.finish(run)
         with pytest.raises(tsbridge.InvalidInput, match="ended already"):
             home.finish(run)
+
+
+def test_a_cancel_or_a_failure_ends_what_comes_after_it():
+    with testing.scratch() as home:
+        cancelled, failed = tsbridge.submit("a", key="a"), tsbridge.submit("b")
+        later = [tsbridge.submit("c", after=run) for run in (cancelled, failed)]
+        tsbridge.cancel(key="a")
+        home.finish(home.submitted[1], exit_code=1)
+        assert [tsbridge.get(run).state for run in (cancelled, *later)] == ["cancelled", "missed", "missed"]
+        assert tsbridge.wait_all(tsbridge.cancel_many(tsbridge.submit_many(["d"] * 500)), timeout=0)

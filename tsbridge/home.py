@@ -96,7 +96,7 @@ class Home:
         return os.path.exists(f"{self.path}/settings.json")
 
     def require(self) -> None:
-        """For a command that only looks. An empty new home would hide from a colleague that the jobs are elsewhere."""
+        """Raise unless it has been made. An empty new home would hide from a colleague that the jobs are elsewhere."""
         try:
             os.stat(f"{self.path}/settings.json")
         except FileNotFoundError:

@@ -20,8 +20,10 @@ from tsbridge.home import Home
 from tsbridge.jobs import values
 from tsbridge.reports.history import RunInfo
 from tsbridge.runner import tickets, wakeup
-from tsbridge.scheduler import after, outcomes, transitions
+from tsbridge.scheduler import admission, after, outcomes, transitions
 from tsbridge.scheduler.context import Cycle
+from tsbridge.scheduler.stops import Stopper
+from tsbridge.states import State
 from tsbridge.text import local
 
 
@@ -48,14 +50,18 @@ class Scratch(Bridge):
             return [_submitted(run) for run in Run.select().order_by(Run.id)]
 
     def finish(
-        self, run: Which, exit_code: int = 0, output: bytes = b"", outputs: Mapping[str, str] | None = None
+        self,
+        run: "Which | Submitted",
+        exit_code: int = 0,
+        output: bytes = b"",
+        outputs: Mapping[str, str] | None = None,
     ) -> RunInfo:
         """End a run as if its command had ended so, with no further attempt. No alert is sent."""
         checks = {"exit_code": values.integer(0, 255), "outputs": values.variables}
         checked: dict[str, Any] = values.table({"exit_code": exit_code, "outputs": outputs or {}}, checks)
         values.require(isinstance(output, bytes), "output: must be bytes")
         with self._opened() as (home, host), db.atomic():
-            found = lookup.find_run(host.name, run, prefers_unfinished=True)
+            found = lookup.find_run(host.name, run.id if isinstance(run, Submitted) else run, prefers_unfinished=True)
             values.require(found.ended_at is None, f"run {found.id} has ended already: {found.state}")
             cycle = Cycle(home, host)
             result = tickets.Result(run=found.id, started=cycle.now, ended=cycle.now, code=exit_code)
@@ -65,9 +71,28 @@ class Scratch(Bridge):
             transitions.take_outputs(found, outcome, checked["outputs"], secrets=())
             transitions.forbid_retry(found)
             transitions.end_attempts(cycle, [(found, outcome, Attempt(size=len(output), output=output))])
-            after.follow_ends(cycle)
-            cycle.alerts.flush()
+            _follow_ends(cycle)
         return self.get(found.id)
+
+
+def _end_cancelled(bridge: Base) -> None:
+    """In place of waking the scheduler."""
+    with bridge._opened() as (home, host), db.atomic():
+        while Run.select().where(Run.stop == State.CANCELLED).exists():
+            cycle = Cycle(home, host)
+            Stopper(cycle).act()
+            _follow_ends(cycle)
+
+
+def _follow_ends(cycle: Cycle) -> None:
+    """Make the runs that follow a success, and end those that can now never start."""
+    for run in list(Run.select().where(Run.state == State.PENDING).order_by(Run.id)):
+        found = admission.blocker_of(cycle, run) if run.definition.after else None
+        if found and found.is_for_good:
+            admission.block(cycle, run, found)
+            cycle.renew_view()
+    after.follow_ends(cycle)
+    cycle.alerts.flush()
 
 
 @contextmanager
@@ -76,7 +101,7 @@ def scratch() -> Iterator[Scratch]:
     with TemporaryDirectory(prefix="tsbridge-") as path, patch.object(Base, "home", Home(path)), _as_default(path):
         Home(path).open()
         try:
-            with _never_woken(path):
+            with _never_woken(path), patch.object(Base, "_wake", _end_cancelled):
                 yield Scratch()
         finally:
             with forks.lock:

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
 
-from tsbridge.api.base import Base
+from tsbridge.api.base import Base, Duration
 from tsbridge.db.alert_models import Alert, Payload
 from tsbridge.db.fields import db
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs import values
 from tsbridge.monitor.alerts import channels, messages, outbox
-from tsbridge.text import local
+from tsbridge.text import local, seconds
 
 TEST_WAIT = 2 * channels.SECONDS + 10  # the channel may be busy with another alert first
 POLL = 0.05
@@ -46,8 +46,9 @@ class Alerts(Base):
             rows = Alert.select().where(Alert.host == host.name).order_by(Alert.id.desc()).limit(most)
             return [_info(alert) for alert in rows]
 
-    def test_alerts(self, timeout: float = TEST_WAIT) -> list[AlertInfo]:
+    def test_alerts(self, timeout: Duration = TEST_WAIT) -> list[AlertInfo]:
         """Send an alert through each channel, by the way that real ones take, and wait to see how each fared."""
+        patience = seconds(values.delay(values.duration_as_text(timeout)))
         with self._changing() as (home, host), db.atomic():
             if not host.channels:
                 nobody = channels.reach_nobody(home, host)
@@ -58,7 +59,7 @@ class Alerts(Base):
             now = home.now()
             ids = [alert.id for alert in outbox.post(host, now, messages.test(host.name, now))]
 
-        give_up = time.monotonic() + timeout
+        give_up = time.monotonic() + patience
         is_open = (Alert.id << ids) & Alert.next_try.is_null(False)
         while True:
             with self._opened():

@@ -40,7 +40,10 @@ class Base:
 
     @contextmanager
     def _opened(self, create: bool = False) -> Iterator[tuple[Home, Host]]:
-        """The one way into the database. A damaged value is set aside, so that it fails only this call."""
+        """The one way into the database. Only a call that adds work or definitions may `create` the home.
+
+        A damaged value is set aside, so that it fails only this call.
+        """
         home = self.home
         if not create:
             home.require()
@@ -57,8 +60,8 @@ class Base:
                 raise Unavailable(f"{damage}; that has been set aside, so try again") from None
 
     @contextmanager
-    def _changing(self) -> Iterator[tuple[Home, Host]]:
-        with self._opened(create=True) as (home, host):
+    def _changing(self, create: bool = False) -> Iterator[tuple[Home, Host]]:
+        with self._opened(create) as (home, host):
             yield home, host
         self._wake()
 

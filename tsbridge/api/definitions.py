@@ -56,7 +56,7 @@ class Definitions(Base):
         """Like `define`, but unless `replace` is true it refuses to drop a key that the job has."""
         job = parse_job({"command": command, **with_durations_as_text(keys)})
         problems = _proved(values.job_name(name), job)
-        with self._editing() as (home, host):
+        with self._editing(create=True) as (home, host):
             job = _keeping_project(host, name, as_here(job, host))
             if not replace:
                 _refuse_loss(host, name, job)
@@ -103,7 +103,7 @@ class Definitions(Base):
     def set_queue(self, queue: str, *, reason: str | None = None, **keys: object) -> None:
         """Define a queue, or change some of its keys, such as `rate`. None removes a key."""
         values.short_name(queue)
-        with self._editing() as (home, host):
+        with self._editing(create=True) as (home, host):
             old = stored.queue_definitions(host.name).get(queue, QueueDefinition())
             with values.at("queues", queue):
                 new = parse_queue({name: value for name, value in {**old.written, **keys}.items() if value is not None})
@@ -146,9 +146,9 @@ class Definitions(Base):
         return graph.dot(drawing, name) if language == "dot" else graph.mermaid(drawing)
 
     @contextmanager
-    def _editing(self) -> Iterator[tuple[Home, Host]]:
+    def _editing(self, create: bool = False) -> Iterator[tuple[Home, Host]]:
         """Of two edits of one definition at the same time, neither may undo the other."""
-        with self._changing() as (home, host), home.lock("definitions"):
+        with self._changing(create) as (home, host), home.lock("definitions"):
             yield home, host
 
     def _review_file(self, file: str, prune: bool, dry_run: bool, reason: str | None = None) -> Review:
@@ -182,7 +182,7 @@ class Definitions(Base):
             return _reviewed(home, host, document, planned.changes, problems)
 
     def _load(self, document: Document, prune: bool, reason: str | None) -> Review:
-        with self._editing() as (home, host):
+        with self._editing(create=True) as (home, host):
             try:
                 refuse(twins.problems(host.name, document, prune))
                 loaded = load(home, host, document, prune, reason=reason)

@@ -93,7 +93,7 @@ class Schedules(Base):
         from tsbridge.setup.crontab import moving
 
         source = _editable(file, system)
-        with self._changing() as (home, host):
+        with self._changing(create=True) as (home, host):
             return moving.move(home, host, source, system)
 
     @before_any_fork()

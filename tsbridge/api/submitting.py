@@ -54,7 +54,7 @@ class Submitting(Base):
             definition = parse_one_off({"command": command or "", **with_durations_as_text(options)})
         key = _key(key)
         span = _span_of_keys(unique_for, has_keys=key is not None)
-        with self._changing() as (home, host):
+        with self._changing(create=True) as (home, host):
             run = _one_off(host, definition, at, batch, home.now())
             one_offs.give_key(run, key)
             with nullcontext() if key is None and batch is None else locks.one_host(run.host):

@@ -98,9 +98,15 @@ class Strict(TyperCommand):
             ctx.meta[AFTER_DASHES] = args[args.index("--") + 1 :]
         _, _, given = self.make_parser(ctx).parse_args(list(args))
         for option, times in Counter(given).items():
-            if times > 1 and not option.multiple and not ctx.resilient_parsing:
-                raise InvalidInput(f"{option.opts[0]} is given more than once; it can have only one value")
+            if times > 1 and _keeps_only_last(option) and not ctx.resilient_parsing:
+                names = "/".join([option.opts[0], *option.secondary_opts])
+                raise InvalidInput(f"{names} is given more than once; it can have only one value")
         return super().parse_args(ctx, args)
+
+
+def _keeps_only_last(option: Any) -> bool:
+    is_plain_switch = option.is_flag and not option.secondary_opts
+    return not option.multiple and not is_plain_switch
 
 
 def build(only: str | None = None) -> typer.Typer:

@@ -134,7 +134,7 @@ def duration_as_text(value: object) -> object:
         value = value.total_seconds()
     if isinstance(value, bool) or not isinstance(value, int | float):
         return value
-    return f"{value:.3f}".rstrip("0").removesuffix(".") + "s"
+    return f"{round(value, 3)}".removesuffix(".0") + "s"
 
 
 def delay(value: object) -> str:

@@ -24,10 +24,12 @@ def problems(me: str, document: Document, prune: bool) -> list[Problem]:
             can_be_pruned = host == me and existing[old].project == document.project
             if prune and can_be_pruned:
                 continue
-            removal = "--prune" if can_be_pruned else "`tsbridge remove`"
+            remedy = f"run `tsbridge rename {old} {new}` first, or `tsbridge remove {old}`"
+            if can_be_pruned:
+                remedy += "; or use --prune, which renames a job if nothing else about it has changed"
             message = (
-                f"jobs.{new}: it does the same at the same times as {old}, which the file lacks, so both would run; "
-                f"keep the history with `tsbridge rename {old} {new}`, or drop {old} with {removal}"
+                f"jobs.{new}: it does the same at the same times as {old}, which the file lacks, "
+                f"so both would run; {remedy}"
             )
             found.append(Problem(message, new))
     return found

@@ -6,7 +6,7 @@ import shutil
 from contextlib import suppress
 
 from tsbridge import programs
-from tsbridge.db.alert_models import Payload
+from tsbridge.db.alert_models import AlertKind, Payload
 from tsbridge.db.models import Host
 from tsbridge.errors import Unavailable
 from tsbridge.home import Home, account
@@ -24,7 +24,7 @@ def send(home: Home, channel: Channel, payload: Payload) -> None:
 
         push.notify(secret_url(channel.written, "url"), payload, SECONDS)
     elif channel.webhook or channel.webhook_file:
-        _post(secret_url(channel.written, "webhook"), payload)
+        _post(home, secret_url(channel.written, "webhook"), payload)
     elif channel.mail:
         _send_mail(home, channel.mail, payload, channel.mail_from)
     else:
@@ -36,14 +36,14 @@ def _as_json(message: dict[str, object]) -> bytes:
     return json.dumps(message).encode() + b"\n"
 
 
-def _post(url: str, payload: Payload) -> None:
-    from tsbridge.monitor.alerts import chat, web
+def _post(home: Home, url: str, payload: Payload) -> None:
+    from tsbridge.monitor.alerts import chat, rests, web
 
     try:
-        web.post_json(chat.address_for(url), _as_json(chat.message_for(url, payload)), SECONDS)
+        with rests.observed(home, url, is_test=payload.kind == AlertKind.TEST):
+            web.post_json(chat.address_for(url), _as_json(chat.message_for(url, payload)), SECONDS)
     except Unavailable as error:
-        error.args = (f"the webhook failed: {error}",)
-        raise
+        raise Unavailable(f"the webhook failed: {error}") from None
 
 
 def _send_mail(home: Home, to: str, payload: Payload, sender: str | None = None) -> None:

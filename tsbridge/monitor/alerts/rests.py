@@ -1,5 +1,6 @@
-"""Leaves a channel alone for as long as its service has asked. A file's time says until when."""
+"""Leaves a webhook alone for as long as its service has asked. A file's time says until when."""
 
+import hashlib
 import os
 import time
 from collections.abc import Iterator
@@ -21,9 +22,9 @@ class AskedToRest(Unavailable):
 
 
 @contextmanager
-def observed(home: Home, channel: str, is_test: bool) -> Iterator[None]:
-    """Around the sending of one alert. Raises Unavailable while the channel rests, unless a person is testing it."""
-    mark = f"{home.path}/locks/rest.{channel}"
+def observed(home: Home, url: str, is_test: bool) -> Iterator[None]:
+    """Around the sending of one alert. Raises Unavailable while the URL rests, unless a person is testing it."""
+    mark = f"{home.path}/locks/rest.{hashlib.sha256(url.encode()).hexdigest()[:16]}"
     left = 0.0
     with suppress(OSError):  # when the home is the trouble, the alert is needed all the more
         left = os.stat(mark).st_mtime - home.now()

@@ -17,7 +17,7 @@ from tsbridge.db.statements import change, save_all, tuples
 from tsbridge.errors import Error, InvalidInput, Unavailable
 from tsbridge.home import Home
 from tsbridge.jobs.channels import Channel
-from tsbridge.monitor.alerts import channels, messages, rests, survival
+from tsbridge.monitor.alerts import channels, messages, survival
 from tsbridge.monitor.alerts.folding import has_come
 from tsbridge.runner import wakeup
 from tsbridge.text import HOUR
@@ -63,7 +63,7 @@ def deliver(home: Home, name: str, seconds: float = math.inf) -> None:
         for alert in due:
             if name not in host.channels or time.monotonic() > give_up:
                 return
-            error = _try(home, name, host.channels[name], alert.payload)
+            error = _try(home, host.channels[name], alert.payload)
             with open_home(home):
                 _record(alert, error, home.now())
 
@@ -81,10 +81,9 @@ def stranded_channels(home: Home, host: Host) -> list[str]:
     return [name for name in unattended if name in untried]
 
 
-def _try(home: Home, name: str, channel: Channel, payload: Payload) -> str | None:
+def _try(home: Home, channel: Channel, payload: Payload) -> str | None:
     try:
-        with rests.observed(home, name, is_test=payload.kind == AlertKind.TEST):
-            channels.send(home, channel, payload)
+        channels.send(home, channel, payload)
     except Unavailable as error:
         return str(error)
     except Exception as error:  # one alert must not hold up those behind it; the error's words may quote a URL
@@ -187,7 +186,7 @@ def alert_directly(home: Home, title: str, body: str) -> None:
     if os.path.exists(mark) and abs(now - os.stat(mark).st_mtime) < HOUR:
         return
     payload = messages.for_anyone(messages.plain(home.host, now, AlertKind.TROUBLE, title, body), home.path)
-    errors = [_try(home, name, Channel.load(written), payload) for name, written in home.read(CHANNELS_FILE).items()]
+    errors = [_try(home, Channel.load(written), payload) for written in home.read(CHANNELS_FILE).values()]
     if None not in errors:
         channels.pass_on(home, payload)
     if None in errors or not errors:
