@@ -13,8 +13,8 @@ sys.path.append(str(Path(__file__).parent.parent / "tests"))
 import servers
 from harness import COMMAND, Site
 
-from tsbridge.db import connection
 from tsbridge.db.alert_models import LastRun, new_stats
+from tsbridge.db.backend import connection
 from tsbridge.db.fields import db
 from tsbridge.db.models import Attempt, Run
 from tsbridge.db.statements import insert_all

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, settings
 from rig import Rig
 
 from tsbridge.__main__ import YOUNG_OBJECTS
-from tsbridge.db import connection
+from tsbridge.db.backend import connection
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]

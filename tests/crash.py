@@ -70,7 +70,7 @@ def arm(role):
         return
 
     from tsbridge import programs
-    from tsbridge.db.dialects import Sqlite
+    from tsbridge.db.backend.dialects import Sqlite
 
     changes = [0]
 

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from contextlib import contextmanager
 
-from tsbridge.db.dialects import Sqlite
+from tsbridge.db.backend.dialects import Sqlite
 
 
 class Cost:

@@ -15,7 +15,7 @@ from subprocess import CompletedProcess
 
 import tsbridge
 from tsbridge.__main__ import main
-from tsbridge.db.dialects import Sqlite
+from tsbridge.db.backend.dialects import Sqlite
 
 FORKS = multiprocessing.get_context("forkserver")
 LOADED_LATE = ["sh", "typer._adapters", "pydantic.plugin._schema_validator"]  # one that is missing is passed over

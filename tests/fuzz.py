@@ -13,14 +13,14 @@ from importlib.util import find_spec
 from tsbridge import text
 from tsbridge.chains import check as chains
 from tsbridge.chains import rules
-from tsbridge.db import urls
+from tsbridge.crontab import syntax
+from tsbridge.db.backend import urls
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs import jobs_file, schedules, triggers
 from tsbridge.jobs.channels import parse_channel
 from tsbridge.jobs.definitions import parse_job
 from tsbridge.jobs.queues import parse_queue
 from tsbridge.runner import env_file, item_list, step_outputs
-from tsbridge.setup.crontab import syntax
 
 PIECES = [*"()*,-/%\\\"'=#@:.[]{}$&?~LW059 \t\r\n\0é\ufeff\x1b", "NOT ", " AND ", "9" * 12, "a", "٣", "1h", ".."]
 NOW = 1.8e9

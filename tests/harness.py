@@ -15,6 +15,7 @@ import forked
 import psutil
 
 import tsbridge
+from tsbridge.api.command_line import CommandLine
 from tsbridge.db.access import open_home
 from tsbridge.db.alert_models import Alert
 from tsbridge.home import Home
@@ -44,6 +45,10 @@ import time
 monotonic = time.monotonic
 time.monotonic = lambda: monotonic() + 3600 * os.path.exists({mark!r})
 """
+
+
+class Api(CommandLine, tsbridge.Bridge):
+    """With the calls that only the command line has."""
 
 
 def until(condition, timeout=PATIENCE):
@@ -82,7 +87,7 @@ class Site:
         self.env |= {"TSBRIDGE_HOME": str(self.home), "PATH": f"{self.dir}/bin:{COMMAND.parent}:{os.environ['PATH']}"}
         given = {"TSBRIDGE_DB": db, "TSBRIDGE_HOST": host, "TSBRIDGE_TS": os.environ.get("TSBRIDGE_TS")}
         self.env |= {name: value for name, value in given.items() if value}
-        self.api = tsbridge.Bridge(self.home)
+        self.api = Api(self.home)
 
     def open(self):
         """Make the home with this site's environment, which the API in this process does not have."""
@@ -137,7 +142,7 @@ class Site:
         return self.api.wait(run, timeout=PATIENCE)
 
     def drain(self):
-        self.api.wait_all(self.api.ids(), timeout=PATIENCE)
+        self.api.wait_all(self.api._ids(), timeout=PATIENCE)
 
     def state(self, run):
         return self.api.get(run).state

@@ -15,11 +15,13 @@ from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 
+from harness import Api
+
 import tsbridge
 from tsbridge import sizes
-from tsbridge.db import connection
 from tsbridge.db.access import open_home
 from tsbridge.db.alert_models import Alert
+from tsbridge.db.backend import connection
 from tsbridge.db.fields import db
 from tsbridge.home import Home
 from tsbridge.monitor.alerts import send
@@ -152,7 +154,7 @@ class Rig:
         self.home.save(env={"PATH": f"{self.dir}/bin:/usr/bin:/bin"})
         self.program("logger", f'cat >> "{self.dir}/syslog"')
         wakeup.note_tick(self.home.path)  # so that those who ring start nothing
-        self.api = tsbridge.Bridge(self.home)
+        self.api = Api(self.home)
         driver.forget_cache()
         self.scheduler = Scheduler(self.home, self._spooler)
 

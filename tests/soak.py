@@ -5,7 +5,7 @@ import tempfile
 
 from harness import Site, until
 
-from tsbridge.db import connection
+from tsbridge.db.backend import connection
 
 ROUNDS = 10
 CHAINS_IN_A_ROUND = 10

@@ -14,7 +14,7 @@ from campaign import SLOTS, Campaign
 from harness import Site, kill, until
 
 from tsbridge import InvalidInput
-from tsbridge.db import connection
+from tsbridge.db.backend import connection
 from tsbridge.db.models import Run
 from tsbridge.runner import processes
 

@@ -232,7 +232,7 @@ def test_a_wait_for_a_queue_or_a_job_takes_the_chains_that_use_it(rig):
     rig.api.define("outer", steps={"a": {"job": "inner"}})
     chain = rig.api.run("outer")
     rig.cycle()
-    assert rig.api.ids(queue="video") == rig.api.ids(job="encode") == rig.api.ids() == [chain]
+    assert rig.api._ids(queue="video") == rig.api.ids(job="encode") == rig.api.ids() == [chain]
 
 
 @pytest.mark.parametrize("name", ["\udcff", "default ", 5])
@@ -348,7 +348,7 @@ def test_a_tick_lets_go_a_whole_list_whose_caller_died(rig, small_parts):
         rig.api.submit_many(["true"] * 8, batch="b")
     rig.advance(long_lists.ABANDONED_AFTER + 1)
     rig.tick()
-    work_off(rig, rig.api.ids(batch="b"), [0] * 8)
+    work_off(rig, rig.api._ids(batch="b"), [0] * 8)
     assert rig.api.batch("b").done == 8
 
 

@@ -13,13 +13,13 @@ from test_chain_proof import CODES, random_chain
 
 from tsbridge.chains import after, rules
 from tsbridge.chains.check import refuse_stalling
-from tsbridge.chains.course import BLOCKED, NOT_NEEDED, Course, Ending, SeeStep, SkipStep, StartStep
 from tsbridge.chains.evaluate import STOPPED_STEP, completed
 from tsbridge.chains.outline import outline_of
 from tsbridge.chains.progress import ChainPlan, Seen, StepCause
 from tsbridge.chains.prover.prove import examine
 from tsbridge.chains.result import result_of
 from tsbridge.chains.resume import PastStep, plan_resume, plan_start
+from tsbridge.chains.state_machine import BLOCKED, NOT_NEEDED, Course, Ending, SeeStep, SkipStep, StartStep
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs.definitions import parse_job
 from tsbridge.states import State

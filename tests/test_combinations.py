@@ -15,7 +15,8 @@ from tsbridge.db import failures, files, remedies
 from tsbridge.db.freshness import Need
 from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.queues import QueueDefinition
-from tsbridge.scheduler import due, transitions
+from tsbridge.scheduler import transitions
+from tsbridge.scheduler.triggers import due
 
 QUICK = {rich_files: 10, plain_files: 4, night_files: 8}  # the number of stories
 SEED = 1

@@ -9,7 +9,7 @@ from tsbridge import InvalidInput, WaitTimeout
 from tsbridge.db.models import Run
 from tsbridge.runner import tickets
 from tsbridge.scheduler import transitions
-from tsbridge.scheduler.dispatch import Pace
+from tsbridge.scheduler.dispatch.choosing import Pace
 from tsbridge.states import State
 
 ESCAPES = """

@@ -11,7 +11,7 @@ from tsbridge.errors import InvalidInput
 from tsbridge.jobs import cron, schedules, triggers
 from tsbridge.jobs.definitions import parse_job
 from tsbridge.jobs.jobs_file import parse
-from tsbridge.scheduler.elapsed import sort_out
+from tsbridge.scheduler.triggers.elapsed import sort_out
 from tsbridge.text import zone
 
 CASES = json.loads((Path(__file__).parent / "cases/cron.json").read_text())

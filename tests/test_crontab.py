@@ -5,13 +5,13 @@ import tomllib
 
 import pytest
 
+from tsbridge.crontab import installed
+from tsbridge.crontab import syntax as crontab
+from tsbridge.crontab.exporting import Exporter
+from tsbridge.crontab.installed import Flavour, InstalledCron
 from tsbridge.home import JOB_PATH
 from tsbridge.jobs import jobs_file
 from tsbridge.jobs.definitions import parse_job
-from tsbridge.setup.crontab import installed
-from tsbridge.setup.crontab import syntax as crontab
-from tsbridge.setup.crontab.exporting import Exporter
-from tsbridge.setup.crontab.installed import Flavour, InstalledCron
 
 SAMPLE = """\
 # Nightly, café

@@ -10,8 +10,8 @@ from harness import until
 from test_crontab import CRONIE, convert, export, job_of, machine
 from test_crontab_move import crontab, jobs_of  # noqa: F401
 
+from tsbridge.crontab.installed import InstalledCron
 from tsbridge.errors import InvalidInput
-from tsbridge.setup.crontab.installed import InstalledCron
 
 SECOND_SUNDAY = r"10 1 8-14 * * test $(date +\%u) = 7 && work"
 

@@ -12,10 +12,10 @@ from harness import CRONTAB, PATIENCE, until
 from servers import which
 from test_crontab import SAMPLE, convert
 
+from tsbridge.crontab import moving, storage
 from tsbridge.db.models import Job
 from tsbridge.errors import InvalidInput, Unavailable
 from tsbridge.setup import systemd
-from tsbridge.setup.crontab import moving, storage
 
 AWKWARD = r"""
 A = two  words

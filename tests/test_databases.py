@@ -11,7 +11,7 @@ import servers
 from harness import until
 
 import tsbridge
-from tsbridge.db import connection, urls
+from tsbridge.db.backend import connection, urls
 from tsbridge.db.fields import db
 from tsbridge.db.models import Host, Job, Version
 from tsbridge.home import Home

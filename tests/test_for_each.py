@@ -118,7 +118,7 @@ def test_a_cut_off_reaches_every_item_and_each_cleans_up(driver, how):
         rig.api.cancel(run)
     rig.advance(3600)
     assert driver.drain() == ["tidy", "tidy", "last"]
-    assert (rig.state(run), rig.api.ids()) == ("cancelled" if how == "cancel" else how, [])
+    assert (rig.state(run), rig.api._ids()) == ("cancelled" if how == "cancel" else how, [])
 
 
 def test_a_long_list_lets_a_scheduled_job_in_and_finishes_in_a_pause(driver):

@@ -8,17 +8,17 @@ from hypothesis import strategies as st
 from rig import BEGINNING
 
 import tsbridge
-from tsbridge.cli import agenda
+from tsbridge.cli.look import forecast_table
 from tsbridge.db.holds import Holds
 from tsbridge.db.models import Hold, HoldKind, Queue
+from tsbridge.forecasting import playback
+from tsbridge.forecasting.forecast import forecast
+from tsbridge.forecasting.playback import Task, Work
 from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.queues import QueueDefinition
-from tsbridge.reports import playback
-from tsbridge.reports.forecast import forecast
-from tsbridge.reports.page.collisions import collisions
-from tsbridge.reports.playback import Task, Work
-from tsbridge.scheduler.new_runs import new_run
-from tsbridge.scheduler.view import StoredView
+from tsbridge.page.collisions import collisions
+from tsbridge.scheduler.admission.view import StoredView
+from tsbridge.scheduler.triggers.new_runs import new_run
 from tsbridge.states import Origin
 
 NOON = BEGINNING - 30
@@ -114,7 +114,7 @@ def test_tonight_s_collision_is_foreseen_and_then_happens(rig):
     rig.api.define("off", "x", cron="@hourly", enabled=False)
     teach(rig, "backup", [90])
     assert minutes(rig) == [("backup", 480, "runs"), ("report", 570, "backup")]
-    assert agenda.lines(rig.api.forecast())[2].endswith("waits 1h for backup")
+    assert forecast_table.lines(rig.api.forecast())[2].endswith("waits 1h for backup")
     assert minutes(rig, until="1h") == []
 
     rig.tick(NOON + 8 * HOUR)
@@ -182,7 +182,7 @@ def test_a_job_that_waits_for_files_is_not_called_paused_or_missed(rig):
     rig.api.define("report", "x", cron="0 6 * * *", after="load")
     ahead = rig.api.forecast(until="48h")
     assert [run.fate for run in ahead.runs] == ["waiting"] * 2
-    assert (agenda.lines(ahead)[1].endswith("waits for load"), collisions(ahead)) == (True, [])
+    assert (forecast_table.lines(ahead)[1].endswith("waits for load"), collisions(ahead)) == (True, [])
 
 
 def test_collisions_have_a_missed_deadline_and_a_lock_but_no_wait_for_a_window(rig):
@@ -207,7 +207,7 @@ def test_paused_jobs_are_marked_until_their_pause_ends(rig):
     rig.api.define("job", "x", cron="@hourly", tz="UTC")
     rig.api.pause("job", duration="90m")
     assert minutes(rig, until="2h") == [("job", None, "paused"), ("job", 120, "runs")]
-    assert agenda.lines(rig.api.forecast(until="2h"))[1].endswith("paused")
+    assert forecast_table.lines(rig.api.forecast(until="2h"))[1].endswith("paused")
 
 
 def test_one_offs_are_listed_by_kind(rig):
@@ -222,7 +222,7 @@ def test_a_frequent_job_drowns_no_other(rig):
     teach(rig, "nightly", [10])
     rig.tick()
     rig.drain()
-    lines = agenda.lines(rig.api.forecast())
+    lines = forecast_table.lines(rig.api.forecast())
     assert [line.split()[2] for line in lines[1:-3]] == ["often", "nightly", "often"]
     assert ("for nightly" in lines[3], lines[-1]) == (True, "  often: 1,440 times")
     with rig.session() as host:
@@ -238,7 +238,7 @@ def test_an_end_that_has_passed_is_refused(rig):
 def test_a_wait_for_a_job_without_a_history_has_no_length(rig):
     for name in ("first", "second"):
         rig.api.define(name, "true", cron="@daily")
-    assert agenda.lines(rig.api.forecast())[2].endswith("waits for first")
+    assert forecast_table.lines(rig.api.forecast())[2].endswith("waits for first")
 
 
 def test_next_without_a_name(site):

@@ -4,14 +4,15 @@ from datetime import UTC, datetime
 
 import pytest
 
-from tsbridge.cli import dashboard
+from tsbridge.cli.look import dashboard
 from tsbridge.db.access import host_named
 from tsbridge.db.alert_models import Alert
 from tsbridge.db.models import Hold, HoldKind, Host, Job, Queue, Run
 from tsbridge.monitor.alerts.folding import DAY, HOUR
 from tsbridge.monitor.health import verdict as health
 from tsbridge.runner.tickets import NOT_WANTED, TIMED_OUT
-from tsbridge.scheduler import due, idle
+from tsbridge.scheduler import idle
+from tsbridge.scheduler.triggers import due
 from tsbridge.spoolers.protocol import BEHIND_PLAIN_TS, Entry
 
 MINUTE = 60

@@ -14,7 +14,7 @@ import pytest
 from harness import kill, until
 
 from tsbridge import programs, unattended
-from tsbridge.db import connection
+from tsbridge.db.backend import connection
 from tsbridge.errors import Unavailable
 from tsbridge.home import Home
 from tsbridge.monitor.alerts import channels, send

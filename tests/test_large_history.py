@@ -56,7 +56,7 @@ def test_the_filters_of_the_history_do_not_read_the_other_runs(large):
 
 def test_requests_about_a_queue_do_not_read_its_history(large):
     api = large.api
-    assert instructions(large, lambda: api.ids(queue="default")) < ONE_PASS
+    assert instructions(large, lambda: api._ids(queue="default")) < ONE_PASS
     assert instructions(large, lambda: api.cancel_many(queue="default")) < ONE_PASS
     assert instructions(large, lambda: api.pause(queue="default")) < ONE_PASS
     assert instructions(large, api.status) < ONE_PASS

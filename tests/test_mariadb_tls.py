@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 import servers
 
-from tsbridge.db import connection, urls
+from tsbridge.db.backend import connection, urls
 from tsbridge.errors import InvalidInput, Unavailable
 
 pytestmark = pytest.mark.xdist_group("mariadb_tls")

@@ -11,7 +11,7 @@ from scheduling import DAY
 
 import tsbridge
 from tsbridge.db.models import GoneFile
-from tsbridge.scheduler import folders, listers
+from tsbridge.scheduler.triggers import folders, listers
 
 
 @pytest.fixture

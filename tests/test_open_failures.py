@@ -8,7 +8,7 @@ from chain_driver import written
 from scheduling import DAY, HOUR, define
 
 from tsbridge import InvalidInput
-from tsbridge.cli import dashboard
+from tsbridge.cli.look import dashboard
 from tsbridge.runner import tickets
 
 

@@ -9,13 +9,13 @@ from rig import Rig
 from selenium.webdriver import Keys
 
 import tsbridge
-from tsbridge.cli import dashboard
-from tsbridge.db import connection
+from tsbridge.cli.look import dashboard
+from tsbridge.db.backend import connection
 from tsbridge.db.fields import db
 from tsbridge.db.models import Attempt, Run
 from tsbridge.db.statements import insert_all
 from tsbridge.jobs.definitions import Definition
-from tsbridge.reports.page.axis import Axis
+from tsbridge.page.axis import Axis
 from tsbridge.states import Origin, State
 
 MARKUP = "</pre></script><b id=injected>bold</b><!-- runs -->\"'"

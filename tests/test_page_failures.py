@@ -9,8 +9,9 @@ import pytest
 from rig import Rig
 from test_page import MARKUP
 
-from tsbridge.db import connection, remedies
-from tsbridge.reports.page import details, render
+from tsbridge.db import remedies
+from tsbridge.db.backend import connection
+from tsbridge.page import details, render
 
 pytestmark = pytest.mark.xdist_group("chromium")
 JOBS = """

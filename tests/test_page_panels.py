@@ -8,9 +8,9 @@ import pytest
 from rig import Rig
 from selenium.webdriver.support.wait import WebDriverWait
 
-from tsbridge.db import connection
+from tsbridge.db.backend import connection
 from tsbridge.home import account
-from tsbridge.reports.page import render
+from tsbridge.page import render
 from tsbridge.runner import tickets
 
 pytestmark = pytest.mark.xdist_group("chromium")

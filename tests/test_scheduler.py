@@ -8,10 +8,11 @@ import pytest
 from rig import FakeSpooler
 
 from tsbridge import sizes
-from tsbridge.db import connection, migrations
+from tsbridge.db.backend import connection, migrations
 from tsbridge.db.models import Host, Run
 from tsbridge.jobs.definitions import parse_one_off
-from tsbridge.scheduler import commands, idle, transitions
+from tsbridge.scheduler import idle, transitions
+from tsbridge.scheduler.dispatch import commands
 from tsbridge.states import State
 
 HOUR = 3600

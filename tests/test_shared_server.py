@@ -12,9 +12,11 @@ from harness import until
 from rig import Rig
 
 import tsbridge
-from tsbridge.db import connection, dialects, locks
+from tsbridge.db import locks
+from tsbridge.db.backend import connection, dialects
 from tsbridge.db.fields import db
-from tsbridge.scheduler import new_runs, transitions
+from tsbridge.scheduler import transitions
+from tsbridge.scheduler.triggers import new_runs
 
 WAITERS = {
     "postgresql": "SELECT COUNT(*) FROM pg_locks WHERE NOT granted",

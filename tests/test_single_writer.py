@@ -7,7 +7,7 @@ import traceback
 from test_combinations import SEED, play, rich_files
 
 import tsbridge
-from tsbridge.db.dialects import Sqlite
+from tsbridge.db.backend.dialects import Sqlite
 
 SOURCE = os.path.dirname(tsbridge.__file__)
 GUARDED = "state waits wait_thing wait_group stop attempt token ts_id not_before expires_at late_at started_at ended_at"

@@ -6,7 +6,7 @@ import pytest
 from harness import until
 
 from tsbridge import Bridge
-from tsbridge.db import connection, mounts
+from tsbridge.db.backend import connection, mounts
 from tsbridge.db.fields import db
 from tsbridge.errors import InvalidInput
 from tsbridge.home import Home

@@ -12,9 +12,9 @@ import releases
 from harness import ROOT, kill, until
 
 import tsbridge
-from tsbridge.db import connection, schema
 from tsbridge.db.alert_models import JobStats
-from tsbridge.db.dialects import Sqlite
+from tsbridge.db.backend import connection, schema
+from tsbridge.db.backend.dialects import Sqlite
 from tsbridge.db.fields import db
 from tsbridge.db.models import Hold, Run, Version
 from tsbridge.home import Home

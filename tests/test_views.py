@@ -15,7 +15,8 @@ import pytest
 from harness import until
 from rich.cells import cell_len
 
-from tsbridge.cli import dashboard, screen
+from tsbridge.cli import screen
+from tsbridge.cli.look import dashboard
 from tsbridge.monitor.health import verdict
 
 

@@ -23,7 +23,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     code = _exit_code_of(sys.argv[1:])
-    if connection := sys.modules.get("tsbridge.db.connection"):
+    if connection := sys.modules.get("tsbridge.db.backend.connection"):
         connection.close()
     os._exit(code)  # taking the interpreter apart would add a tenth to an idle tick
 

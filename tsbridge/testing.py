@@ -13,16 +13,20 @@ from unittest.mock import patch
 from tsbridge import forks
 from tsbridge.api.base import Base, Which
 from tsbridge.api.bridge import Bridge
-from tsbridge.db import connection, lookup
+from tsbridge.db import lookup
+from tsbridge.db.backend import connection
 from tsbridge.db.fields import db
 from tsbridge.db.models import Attempt, Run
 from tsbridge.home import Home
 from tsbridge.jobs import values
 from tsbridge.reports.history import RunInfo
 from tsbridge.runner import tickets, wakeup
-from tsbridge.scheduler import admission, after, outcomes, transitions
+from tsbridge.scheduler import transitions
+from tsbridge.scheduler.admission import admitting
 from tsbridge.scheduler.context import Cycle
-from tsbridge.scheduler.stops import Stopper
+from tsbridge.scheduler.dispatch import outcomes
+from tsbridge.scheduler.dispatch.stops import Stopper
+from tsbridge.scheduler.triggers import after
 from tsbridge.states import State
 from tsbridge.text import local
 
@@ -87,9 +91,9 @@ def _end_cancelled(bridge: Base) -> None:
 def _follow_ends(cycle: Cycle) -> None:
     """Make the runs that follow a success, and end those that can now never start."""
     for run in list(Run.select().where(Run.state == State.PENDING).order_by(Run.id)):
-        found = admission.blocker_of(cycle, run) if run.definition.after else None
+        found = admitting.blocker_of(cycle, run) if run.definition.after else None
         if found and found.is_for_good:
-            admission.block(cycle, run, found)
+            admitting.block(cycle, run, found)
             cycle.renew_view()
     after.follow_ends(cycle)
     cycle.alerts.flush()

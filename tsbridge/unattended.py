@@ -76,7 +76,7 @@ def _full_tick(home: Home) -> idle.TickResult:
 
     with open_home(home) as host:
         if Job.select().where(Job.standby > 0).exists():
-            from tsbridge.setup.crontab import moving
+            from tsbridge.crontab import moving
 
             moving.take_over(home, host)
     return tick.tick(home)
@@ -139,7 +139,7 @@ def _serve(home: Home, name: str, listener: wakeup.Listener, leave_at: float | N
 
 
 def _close_database() -> None:
-    from tsbridge.db import connection
+    from tsbridge.db.backend import connection
 
     connection.close()
 

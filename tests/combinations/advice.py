@@ -9,8 +9,9 @@ from unittest import mock
 from combinations.files import JOBS
 from tsbridge import InvalidInput
 from tsbridge.api.base import Base
-from tsbridge.api.repeats import DONE, KEY_TAKEN, UNDER_WAY
-from tsbridge.cli import app, dashboard, screen
+from tsbridge.api.run.repeats import DONE, KEY_TAKEN, UNDER_WAY
+from tsbridge.cli import app, screen
+from tsbridge.cli.look import dashboard
 
 TARGET = "|".join([r"\d+", r"--batch [\w-]+", *(f"(?:--job )?{job}" for job in [*JOBS, "renamed"])])
 SUGGESTION = re.compile(rf"tsbridge ((?:retry|resume|ack) (?:{TARGET}))\b")

@@ -81,7 +81,7 @@ class Story:
         while True:
             rig.cycle()
             ends = {run: work.started + float(work.command.argv[-1].split()[1]) for run, work in rig.work.items()}
-            if not with_ticks and not self.api.ids():
+            if not with_ticks and not self.api._ids():
                 return
             tick = rig.now // MINUTE * MINUTE + MINUTE
             timer = rig.now + rig.scheduler.run_cycle().timer

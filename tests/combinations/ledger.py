@@ -13,7 +13,7 @@ from tsbridge.db.models import Run
 from tsbridge.monitor.health.waiting import Snapshot
 from tsbridge.runner.command import _has_changed
 from tsbridge.runner.tickets import FILE_CHANGED
-from tsbridge.scheduler.blockers import blocker
+from tsbridge.scheduler.admission.blockers import blocker
 
 
 class RigWithFiles(Rig):

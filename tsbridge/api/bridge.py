@@ -1,24 +1,28 @@
 """The names at the top of the package: the types, `Bridge`, and the methods of a `Bridge` to the default home."""
 
-from tsbridge.api import acks as _acks
-from tsbridge.api import alerts as _alerts
-from tsbridge.api import backfill as _backfill
-from tsbridge.api import changes as _changes
-from tsbridge.api import control as _control
-from tsbridge.api import definitions as _definitions
-from tsbridge.api import inspecting as _inspecting
-from tsbridge.api import repeating as _repeating
-from tsbridge.api import reports as _reports
-from tsbridge.api import schedules as _schedules
-from tsbridge.api import setup as _setup
-from tsbridge.api import starting as _starting
-from tsbridge.api import submitting as _submitting
-from tsbridge.api.alerts import AlertInfo as AlertInfo
-from tsbridge.api.changes import ChangeRecord as ChangeRecord
-from tsbridge.api.control import Pause as Pause
-from tsbridge.api.control import Unpaused as Unpaused
-from tsbridge.api.inspecting import RunDetails as RunDetails
-from tsbridge.api.watching import Progress as Progress
+from tsbridge.api.define.crontab import Crontabs as _Crontabs
+from tsbridge.api.define.jobs import Definitions as _Definitions
+from tsbridge.api.look.alerts import AlertInfo as AlertInfo
+from tsbridge.api.look.alerts import Alerts as _Alerts
+from tsbridge.api.look.changes import ChangeRecord as ChangeRecord
+from tsbridge.api.look.changes import Changes as _Changes
+from tsbridge.api.look.graph import Graphs as _Graphs
+from tsbridge.api.look.next import Schedules as _Schedules
+from tsbridge.api.look.runs import Inspecting as _Inspecting
+from tsbridge.api.look.runs import RunDetails as RunDetails
+from tsbridge.api.look.status import Reports as _Reports
+from tsbridge.api.maintain import Setup as _Setup
+from tsbridge.api.run.backfill import Backfills as _Backfills
+from tsbridge.api.run.polling import Progress as Progress
+from tsbridge.api.run.retry import Repeating as _Repeating
+from tsbridge.api.run.start import Starting as _Starting
+from tsbridge.api.run.submit import Submitting as _Submitting
+from tsbridge.api.steer.ack import Acks as _Acks
+from tsbridge.api.steer.cancel import Cancelling as _Cancelling
+from tsbridge.api.steer.pause import Pause as Pause
+from tsbridge.api.steer.pause import Pausing as _Pausing
+from tsbridge.api.steer.pause import Unpaused as Unpaused
+from tsbridge.applying.review import Review as Review
 from tsbridge.db.batches import BatchProgress as BatchProgress
 from tsbridge.errors import Error as Error
 from tsbridge.errors import InvalidInput as InvalidInput
@@ -31,24 +35,26 @@ from tsbridge.reports.history import StepInfo as StepInfo
 from tsbridge.reports.items import ItemsInfo as ItemsInfo
 from tsbridge.reports.status import Status as Status
 from tsbridge.reports.summary import Summary as Summary
-from tsbridge.setup.review import Review as Review
 from tsbridge.states import State as State
 
 
 class Bridge(
-    _submitting.Submitting,
-    _starting.Starting,
-    _repeating.Repeating,
-    _backfill.Backfills,
-    _control.Control,
-    _acks.Acks,
-    _changes.Changes,
-    _inspecting.Inspecting,
-    _definitions.Definitions,
-    _schedules.Schedules,
-    _alerts.Alerts,
-    _reports.Reports,
-    _setup.Setup,
+    _Crontabs,
+    _Definitions,
+    _Alerts,
+    _Changes,
+    _Graphs,
+    _Schedules,
+    _Inspecting,
+    _Reports,
+    _Setup,
+    _Backfills,
+    _Repeating,
+    _Starting,
+    _Submitting,
+    _Acks,
+    _Cancelling,
+    _Pausing,
 ):
     """One home's jobs and runs."""
 

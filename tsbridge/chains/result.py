@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from tsbridge.chains.course import Course
 from tsbridge.chains.evaluate import STALL, StepState
 from tsbridge.chains.names import listing
+from tsbridge.chains.state_machine import Course
 from tsbridge.states import FIXED_CODES, State
 
 MOST_LISTED = 30

@@ -50,10 +50,10 @@ def after_dashes(context: typer.Context) -> list[str] | None:
 
 
 def job_names(incomplete: str) -> list[str]:
-    from tsbridge.api.inspecting import Inspecting
+    from tsbridge.api.command_line import CommandLine
 
     try:
-        return [name for name in Inspecting().job_names() if name.startswith(incomplete)]
+        return [name for name in CommandLine().job_names() if name.startswith(incomplete)]
     except Error:
         return []
 

@@ -9,9 +9,9 @@ from typing import NoReturn, TypeVar
 
 from typer import Exit
 
+from tsbridge.api.command_line import CommandLine
 from tsbridge.api.filters import Filters
-from tsbridge.api.inspecting import Inspecting
-from tsbridge.api.watching import Progress
+from tsbridge.api.run.polling import Progress
 from tsbridge.cli.common import say
 from tsbridge.errors import Unavailable
 from tsbridge.reports.history import RunInfo
@@ -25,8 +25,7 @@ TAIL_BYTES = 2000
 MOST_TAILS = 3
 BAR_WIDTH = 16
 
-bridge = Inspecting()
-bridge.on_trouble = lambda cause: say(f"tsbridge: {cause}; still waiting")
+bridge = CommandLine(on_trouble=lambda cause: say(f"tsbridge: {cause}; still waiting"))
 
 
 def patiently(call: Callable[[], T]) -> T:

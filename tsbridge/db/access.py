@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tsbridge.db import connection
+from tsbridge.db.backend import connection
 from tsbridge.db.fields import db
 from tsbridge.db.models import Host, Queue
 from tsbridge.errors import InvalidInput, Unavailable

@@ -11,7 +11,7 @@ from peewee import Case, chunked, fn
 from tsbridge import sizes
 from tsbridge.db import awaited, batches, failures, files, leftovers, locks
 from tsbridge.db.alert_models import Alert, JobStats
-from tsbridge.db.dialects import Sqlite
+from tsbridge.db.backend.dialects import Sqlite
 from tsbridge.db.fields import db
 from tsbridge.db.models import Act, Attempt, Batch, GoneFile, Hold, Host, Job, LongList, Run
 from tsbridge.db.reads import retries_of, run_with_id

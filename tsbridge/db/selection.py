@@ -7,7 +7,7 @@ from peewee import Case, Expression, Field, Select, chunked, fn
 
 from tsbridge import sizes
 from tsbridge.db import lookup
-from tsbridge.db.dialects import MariaDb, Sqlite
+from tsbridge.db.backend.dialects import MariaDb, Sqlite
 from tsbridge.db.fields import db
 from tsbridge.db.models import Queue, Run
 from tsbridge.db.reads import chains_around

@@ -1,7 +1,7 @@
 """Reads the rows of a chain's steps as the chain's rules see them."""
 
-from tsbridge.chains.course import Ending
 from tsbridge.chains.evaluate import STOPPED_STEP, completed
+from tsbridge.chains.state_machine import Ending
 from tsbridge.db.models import Run
 from tsbridge.states import SkippedBy, State, exit_status
 

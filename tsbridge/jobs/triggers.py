@@ -120,7 +120,7 @@ class Reboot(Kind):
 
 @dataclass(frozen=True)
 class Event(Kind):
-    """Another job's success (`scheduler/after.py`), or a file's arrival (`scheduler/arrivals.py`)."""
+    """Another job's success (`scheduler/triggers/after.py`), or a file's arrival (`scheduler/triggers/arrivals.py`)."""
 
     awaits: str = ""
 

@@ -20,9 +20,9 @@ from tsbridge.errors import Unavailable
 from tsbridge.home import Home
 from tsbridge.monitor.alerts.decide import Alerter
 from tsbridge.runner import records, wakeup
+from tsbridge.scheduler.admission.view import StoredView
+from tsbridge.scheduler.admission.wait_lists import turn_of
 from tsbridge.scheduler.idle import NEXT_TICK
-from tsbridge.scheduler.view import StoredView
-from tsbridge.scheduler.wait_lists import turn_of
 from tsbridge.spoolers import engines
 from tsbridge.spoolers.protocol import Spooler
 

@@ -15,31 +15,23 @@ from itertools import islice
 from tsbridge import sizes
 from tsbridge.db import statements, tuned
 from tsbridge.db.access import open_home
-from tsbridge.db.dialects import is_deadlock
+from tsbridge.db.backend.dialects import is_deadlock
 from tsbridge.db.fields import Damaged
 from tsbridge.db.models import Host, Run
 from tsbridge.home import Home
 from tsbridge.runner import receipts
-from tsbridge.scheduler import (
-    admission,
-    after,
-    exits,
-    faults,
-    reservations,
-    restore,
-    results,
-    slot_waits,
-    stops,
-    unblocking,
-)
+from tsbridge.scheduler import faults, restore
+from tsbridge.scheduler.admission import admitting, reservations, slot_waits, unblocking
 from tsbridge.scheduler.chains import deadlocks, driver
 from tsbridge.scheduler.context import Cycle, MakeSpooler, RunFault, Task, spooler_of
-from tsbridge.scheduler.dispatch import Pace, dispatch
-from tsbridge.scheduler.exits import Poll, Poller
+from tsbridge.scheduler.dispatch import exits, results, stops
+from tsbridge.scheduler.dispatch.choosing import Pace, dispatch
+from tsbridge.scheduler.dispatch.exits import Poll, Poller
+from tsbridge.scheduler.dispatch.stops import Stopper
+from tsbridge.scheduler.dispatch.survey import Survey
+from tsbridge.scheduler.dispatch.workers import Handover
 from tsbridge.scheduler.idle import NEXT_TICK
-from tsbridge.scheduler.stops import Stopper
-from tsbridge.scheduler.survey import Survey
-from tsbridge.scheduler.workers import Handover
+from tsbridge.scheduler.triggers import after
 from tsbridge.states import ACTIVE
 
 LOCK_GAP = 0.003  # in which a tick or a command that waits for the cycle lock gets it
@@ -190,7 +182,7 @@ def _begin_chains(cycle: Cycle) -> bool:
     for queue in list(cycle.queues.values()):
         has_begun = False
         for run in islice(
-            admission.ready(cycle, queue, has_command=False, expected=sizes.CHAINS_AT_ONCE), sizes.CHAINS_AT_ONCE
+            admitting.ready(cycle, queue, has_command=False, expected=sizes.CHAINS_AT_ONCE), sizes.CHAINS_AT_ONCE
         ):
             with cycle.handling(run):
                 reservations.take(cycle, run)

@@ -9,10 +9,12 @@ from tsbridge.db.fields import Damaged
 from tsbridge.db.models import Host, Job, Run
 from tsbridge.home import Home
 from tsbridge.jobs.definitions import Definition
-from tsbridge.scheduler import after, transitions, unblocking
+from tsbridge.scheduler import transitions
+from tsbridge.scheduler.admission import unblocking
 from tsbridge.scheduler.chains import driver
 from tsbridge.scheduler.context import Cycle, RunFault
 from tsbridge.scheduler.transitions import Outcome
+from tsbridge.scheduler.triggers import after
 from tsbridge.states import Origin, State
 from tsbridge.text import clip, printable
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from tsbridge.db.holds import Holds
 from tsbridge.db.models import Hold, HoldKind, Run
 from tsbridge.monitor.alerts.durations import allowance
-from tsbridge.scheduler.blockers import window_opens_at
+from tsbridge.scheduler.admission.blockers import window_opens_at
 from tsbridge.states import Origin, Precedence
 from tsbridge.text import HOUR
 

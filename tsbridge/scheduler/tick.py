@@ -9,10 +9,11 @@ from tsbridge.home import Home
 from tsbridge.monitor.alerts import send
 from tsbridge.monitor.health import incidents
 from tsbridge.runner import wakeup
-from tsbridge.scheduler import arrivals, due, faults, long_lists
+from tsbridge.scheduler import faults, long_lists
 from tsbridge.scheduler.context import Cycle, MakeSpooler, changing, spooler_of
 from tsbridge.scheduler.cycle import Scheduler
 from tsbridge.scheduler.idle import RETENTION_EVERY, TickResult
+from tsbridge.scheduler.triggers import arrivals, due
 
 
 def tick(home: Home, make_spooler: MakeSpooler = spooler_of) -> TickResult:

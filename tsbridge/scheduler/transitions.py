@@ -11,9 +11,10 @@ from tsbridge.db import statements, tuned
 from tsbridge.db.models import Attempt, Run, Start
 from tsbridge.db.reads import chains_around
 from tsbridge.jobs.definitions import Definition
-from tsbridge.scheduler import earlier, lateness, order, reservations
-from tsbridge.scheduler.blockers import Blocker, window_opens_at
-from tsbridge.scheduler.wait_lists import WaitList, due_times_of, for_end, news_of
+from tsbridge.scheduler import earlier_tries, lateness
+from tsbridge.scheduler.admission import order, reservations
+from tsbridge.scheduler.admission.blockers import Blocker, window_opens_at
+from tsbridge.scheduler.admission.wait_lists import WaitList, due_times_of, for_end, news_of
 from tsbridge.states import ACTIVE, DELAYS, RETRIED, Origin, Precedence, SkippedBy, State, Waits, exit_status
 
 if TYPE_CHECKING:  # a submit has no use for the alerts and spoolers that this would load
@@ -357,7 +358,7 @@ def retry_delay(definition: Definition, attempt: int, state: State, exit_code: i
 
 def unless_it_has_failed(run: Run, outcome: Outcome) -> Outcome:
     """A guard cannot skip work that was begun and has not succeeded: it may be saying no to what was left half done."""
-    failure = earlier.standing_failure(run) if outcome.state == State.SKIPPED else None
+    failure = earlier_tries.standing_failure(run) if outcome.state == State.SKIPPED else None
     if failure is None:
         return outcome
     if outcome.skipped_by == SkippedBy.FILE:  # its new version gets a run of its own

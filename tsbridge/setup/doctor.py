@@ -6,6 +6,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
+from tsbridge.applying import preflight
+from tsbridge.applying.stored import stored
+from tsbridge.crontab import storage
 from tsbridge.db.access import file_errors, open_home
 from tsbridge.db.holds import PROBE_QUEUE
 from tsbridge.db.models import Host, Queue
@@ -20,9 +23,7 @@ from tsbridge.monitor.health import verdict as health
 from tsbridge.runner import wakeup
 from tsbridge.runner.output import DISK_FLOOR
 from tsbridge.scheduler.context import spooler_of
-from tsbridge.setup import preflight, round_trip, systemd
-from tsbridge.setup.crontab import storage
-from tsbridge.setup.stored import stored
+from tsbridge.setup import round_trip, systemd
 from tsbridge.spoolers import ts
 from tsbridge.text import size_in_words, span, stamp
 

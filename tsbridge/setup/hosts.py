@@ -3,9 +3,11 @@
 import os
 from collections.abc import Iterable
 
-from tsbridge.db import connection, locks, lookup, mounts
+from tsbridge.applying.plan import Change
+from tsbridge.db import locks, lookup
 from tsbridge.db.access import file_errors
 from tsbridge.db.alert_models import Alert, Incident, JobStats
+from tsbridge.db.backend import connection, mounts
 from tsbridge.db.models import Act, Batch, Hold, Host, Job, KeptSlot, Lock, LongList, Queue, Run, Start
 from tsbridge.db.statements import change, save_all
 from tsbridge.errors import InvalidInput, NotFound
@@ -14,7 +16,6 @@ from tsbridge.jobs import values
 from tsbridge.jobs.definitions import Definition
 from tsbridge.monitor.health import verdict
 from tsbridge.scheduler import restore, transitions
-from tsbridge.setup.plan import Change
 from tsbridge.states import UNFINISHED
 from tsbridge.text import unknown
 

@@ -3,6 +3,8 @@
 import shutil
 from dataclasses import dataclass
 
+from tsbridge.applying.stored import stored
+from tsbridge.crontab import storage
 from tsbridge.db.access import file_errors, open_home
 from tsbridge.errors import Error
 from tsbridge.home import Home
@@ -10,8 +12,6 @@ from tsbridge.monitor.alerts import channels, survival
 from tsbridge.monitor.health import verdict
 from tsbridge.runner import wakeup
 from tsbridge.setup import hosts, systemd
-from tsbridge.setup.crontab import storage
-from tsbridge.setup.stored import stored
 from tsbridge.spoolers import ts
 
 

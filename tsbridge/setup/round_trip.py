@@ -20,7 +20,7 @@ from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.queues import QueueDefinition
 from tsbridge.runner import receipts, records, tickets, wakeup
 from tsbridge.runner.receipts import ExitReceipt
-from tsbridge.scheduler import new_runs
+from tsbridge.scheduler.triggers import new_runs
 from tsbridge.spoolers.ts import Ts
 from tsbridge.states import UNFINISHED, Origin, State, result_in_words
 from tsbridge.text import span

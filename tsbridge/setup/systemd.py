@@ -8,11 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from tsbridge import programs
+from tsbridge.crontab import tick_command
 from tsbridge.errors import InvalidInput, Unavailable
 from tsbridge.home import Home, account
 from tsbridge.monitor.alerts.channels import TIMER_MARK
 from tsbridge.runner import records
-from tsbridge.setup import callers
 
 SERVICE = """\
 [Unit]
@@ -58,7 +58,7 @@ def has_timer(home: Home) -> bool:
 def install(home: Home) -> bool:
     """Write the units and start the timer. Say whether the units had to change."""
     timer = timer_path(home)
-    program = " ".join(map(_word, callers.tick_command()))
+    program = " ".join(map(_word, tick_command.tick_command()))
     service = SERVICE.format(home=_word(f"TSBRIDGE_HOME={home.path}"), program=program)
     units = {timer.with_suffix(".service"): service, timer: TIMER}
     changed = any(not path.exists() or path.read_text("utf-8") != text for path, text in units.items())
@@ -134,7 +134,7 @@ def _systemctl(*arguments: str) -> str:
 
 
 def _call(*argv: str) -> str:
-    return callers.call(argv, "this machine has no systemd, so use plain `tsbridge init`")
+    return tick_command.call(argv, "this machine has no systemd, so use plain `tsbridge init`")
 
 
 def _word(text: str) -> str:

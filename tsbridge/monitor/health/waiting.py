@@ -11,8 +11,8 @@ from tsbridge.db.holds import Holds
 from tsbridge.db.models import Queue, Run
 from tsbridge.db.reads import queues_of, run_with_id
 from tsbridge.db.statements import tuples
-from tsbridge.scheduler.blockers import blocker
-from tsbridge.scheduler.view import StoredView
+from tsbridge.scheduler.admission.blockers import blocker
+from tsbridge.scheduler.admission.view import StoredView
 from tsbridge.states import ACTIVE, OF_JOBS, UNFINISHED, Origin, State, Waits
 
 IN_LINE = (Waits.SLOT, Waits.OVERLAP, Waits.LOCK)

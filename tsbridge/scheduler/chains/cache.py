@@ -7,9 +7,9 @@ Reading it from the steps' rows costs by their number, so it is kept between cyc
 from dataclasses import dataclass, field
 
 from tsbridge import sizes
-from tsbridge.chains.course import Course
 from tsbridge.chains.outline import outline_of
 from tsbridge.chains.progress import CONDITION_STEP, ChainPlan
+from tsbridge.chains.state_machine import Course
 from tsbridge.db import tuned
 from tsbridge.db.models import Run
 from tsbridge.db.reads import steps_of

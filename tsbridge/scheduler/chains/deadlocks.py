@@ -7,7 +7,7 @@ from tsbridge.db import tuned
 from tsbridge.db.reads import chains_around
 from tsbridge.jobs.definitions import Overlap
 from tsbridge.scheduler import transitions
-from tsbridge.scheduler.blockers import blocker
+from tsbridge.scheduler.admission.blockers import blocker
 from tsbridge.scheduler.context import Cycle
 from tsbridge.states import State, Waits
 

@@ -3,15 +3,16 @@
 import os
 from dataclasses import replace
 
-from tsbridge.chains.course import HastenStep, Move, SeeStep, SkipStep, StartStep
 from tsbridge.chains.progress import CONDITION_STEP, ChainPlan, Inputs, Seen
 from tsbridge.chains.result import ChainResult, result_of
+from tsbridge.chains.state_machine import HastenStep, Move, SeeStep, SkipStep, StartStep
 from tsbridge.db.models import Job, Run
 from tsbridge.db.reads import chains_around
 from tsbridge.db.statements import change, insert, insert_all
 from tsbridge.db.steps import ending_of
 from tsbridge.jobs.definitions import Definition
-from tsbridge.scheduler import reservations, transitions
+from tsbridge.scheduler import transitions
+from tsbridge.scheduler.admission import reservations
 from tsbridge.scheduler.chains import cache, items, scratch
 from tsbridge.scheduler.chains import rows as chain_rows
 from tsbridge.scheduler.chains.cache import Progress

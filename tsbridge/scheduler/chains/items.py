@@ -21,8 +21,8 @@ from tsbridge.jobs.definitions import Definition
 from tsbridge.scheduler import transitions
 from tsbridge.scheduler.chains import scratch
 from tsbridge.scheduler.context import Cycle
-from tsbridge.scheduler.new_runs import new_run
 from tsbridge.scheduler.transitions import Outcome
+from tsbridge.scheduler.triggers.new_runs import new_run
 from tsbridge.states import ITEM_VARIABLE, NOT_DONE, Origin, Precedence, State, exit_status
 from tsbridge.text import clip, printable
 

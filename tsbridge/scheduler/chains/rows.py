@@ -1,11 +1,11 @@
 """The rows of a chain's steps, which are all the progress that a chain has: how they are read, and how made."""
 
-from tsbridge.chains.course import SkipStep, StartStep
 from tsbridge.chains.progress import CONDITION_STEP, OPERATOR, Seen, StepCause
+from tsbridge.chains.state_machine import SkipStep, StartStep
 from tsbridge.db.models import Run
 from tsbridge.jobs.definitions import Definition
-from tsbridge.scheduler.new_runs import new_run
 from tsbridge.scheduler.transitions import Outcome, never_ran, start_clock
+from tsbridge.scheduler.triggers.new_runs import new_run
 from tsbridge.states import Origin, Precedence, SkippedBy, State
 
 DOES_NOTHING = ["/bin/sh", "-c", ":"]

@@ -1,0 +1,1 @@
+"""The calls behind the commands that `tsbridge --help` lists under "Run"."""

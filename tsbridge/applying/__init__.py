@@ -1,0 +1,1 @@
+"""Compares new definitions with the stored ones, and stores them. Begin with `loading`."""

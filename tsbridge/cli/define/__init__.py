@@ -1,0 +1,1 @@
+"""The commands that `tsbridge --help` lists under "Define jobs"."""

@@ -1,0 +1,1 @@
+"""Connects to SQLite, PostgreSQL or MariaDB, and makes or upgrades the tables there."""

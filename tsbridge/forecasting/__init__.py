@@ -1,0 +1,1 @@
+"""Estimates what will run when, for `next` and the page. Begin with `forecast`."""

@@ -1,0 +1,1 @@
+"""Due times, files and the successes of other jobs become runs."""
