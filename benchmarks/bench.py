@@ -8,11 +8,10 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
+sys.path.append(str(Path(__file__).parent.parent))
 
-import servers
-from harness import COMMAND, Site
-
+from tests.support import servers
+from tests.support.harness import COMMAND, Site
 from tsbridge.db.alert_models import LastRun, new_stats
 from tsbridge.db.backend import connection
 from tsbridge.db.fields import db

@@ -2,14 +2,13 @@ import gc
 import os
 from collections import Counter
 
-import forked
 import pytest
-import servers
-from chain_driver import Driver
-from harness import Site
 from hypothesis import HealthCheck, settings
-from rig import Rig
 
+from tests.support import forked, servers
+from tests.support.chain_driver import Driver
+from tests.support.harness import Site
+from tests.support.rig import Rig
 from tsbridge.__main__ import YOUNG_OBJECTS
 from tsbridge.db.backend import connection
 

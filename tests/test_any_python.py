@@ -9,8 +9,8 @@ import subprocess
 import time
 
 import pytest
-from harness import ROOT
 
+from tests.support.harness import ROOT
 from tsbridge.db.models import Job
 
 PYTHON = os.environ.get("TSBRIDGE_TEST_PYTHON")

@@ -8,9 +8,9 @@ import sys
 
 import pytest
 import typer
-from harness import COMMAND, ROOT
 
 import tsbridge
+from tests.support.harness import COMMAND, ROOT
 from tsbridge.cli import app
 from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.keys import On
@@ -42,7 +42,7 @@ def test_the_reference_has_every_command_and_option():
         options = [word for parameter in command.params for word in parameter.opts if word.startswith("-")]
         written = " ".join(re.sub(r"-\n +", "-", sections[name]).split())
         for text in (command.help, *options, *(parameter.help for parameter in command.params)):
-            assert " ".join(text.split()) in written, "run: python tests/test_docs.py"
+            assert " ".join(text.split()) in written, "run: python -m tests.test_docs"
         assert set(re.findall(r"^  (--[\w-]+)", sections[name], re.MULTILINE)) <= set(options)
 
 

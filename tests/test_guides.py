@@ -12,7 +12,8 @@ from contextlib import suppress
 
 import psutil
 import pytest
-from harness import PATIENCE, ROOT, until
+
+from tests.support.harness import PATIENCE, ROOT, until
 
 pytestmark = pytest.mark.installed
 DAY = 24 * 3600

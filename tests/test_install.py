@@ -6,9 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import harness
 import pytest
-from harness import ROOT, until
+
+from tests.support import harness
+from tests.support.harness import ROOT, until
 
 pytestmark = pytest.mark.installed
 UV = str(Path(sys.executable).with_name("uv"))
