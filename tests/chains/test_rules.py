@@ -8,7 +8,7 @@ import pytest
 from tests.support.harness import ROOT
 from tsbridge.chains import names
 from tsbridge.chains import rules as language
-from tsbridge.chains.evaluate import STOPPED_STEP, Decision, Start, Step, StepState, completed, evaluate
+from tsbridge.chains.evaluate import STOPPED_STEP, Decision, StartOrder, Step, StepState, completed, evaluate
 from tsbridge.chains.graph import dot, layout, mermaid
 from tsbridge.chains.rules import parse
 from tsbridge.errors import InvalidInput
@@ -83,9 +83,9 @@ def test_when_a_condition_is_true(when, true_for):
 @pytest.mark.parametrize(
     ("actions", "decision"),
     [
-        (["START new, done, busy"], Decision(None, {"new": Start(0, 0)}, (), False)),
-        (["AFTER 01:02:03 START new"], Decision(None, {"new": Start(3723, 0)}, (), False)),
-        (["after 0:0:9 start new", "AFTER 00:00:05 START NEW"], Decision(None, {"new": Start(5, 1)}, (), False)),
+        (["START new, done, busy"], Decision(None, {"new": StartOrder(0, 0)}, (), False)),
+        (["AFTER 01:02:03 START new"], Decision(None, {"new": StartOrder(3723, 0)}, (), False)),
+        (["after 0:0:9 start new", "AFTER 00:00:05 START NEW"], Decision(None, {"new": StartOrder(5, 1)}, (), False)),
         (["STOP new, done, busy", "STOP busy"], Decision(None, {}, ("busy",), False)),
         (["START new", "STOP busy", "END"], Decision(0, {}, ("busy",), False)),
         (["END 0", "END done.ERROR_CODE", "END 2"], Decision(7, {}, (), False)),
@@ -103,7 +103,7 @@ def test_how_actions_combine(actions, decision):
 def test_no_name_is_reserved(name):
     when = f"{name} FAILED AND NOT ({name} NOT COMPLETED) AND {name} ERROR_CODE = 3 AND :{name}.error_code = 3"
     chain = parse([name], [("TRUE", f"START {name}"), (when, f"END {name}.ERROR_CODE")])
-    assert evaluate(chain, {name: Step()}).start == {name: Start(0, 0)}
+    assert evaluate(chain, {name: Step()}).start == {name: StartOrder(0, 0)}
     assert evaluate(chain, {name: completed(3)}).end == 3
 
 

@@ -29,7 +29,7 @@ from tsbridge.runner.command import Execution
 from tsbridge.scheduler import tick
 from tsbridge.scheduler.chains import driver
 from tsbridge.scheduler.cycle import Scheduler
-from tsbridge.spoolers.protocol import Entry, Spooler
+from tsbridge.spoolers.protocol import Spooler, SpoolerEntry
 
 BEGINNING = datetime(2026, 3, 2, 12, 0, 30, tzinfo=UTC).timestamp()  # a Monday
 
@@ -82,7 +82,7 @@ class FakeSpooler(Spooler):
             yield next(self.rig.ts_ids)
 
     def poll(self, workers):
-        working = {work.worker: Entry() for work in [*self.rig.work.values(), *self.rig.idle]}
+        working = {work.worker: SpoolerEntry() for work in [*self.rig.work.values(), *self.rig.idle]}
         return dict.fromkeys(self.rig.enqueued, self.rig.entry) | working
 
     def remove(self, workers):
@@ -136,7 +136,7 @@ class Rig:
         self.refusal = None  # set it, and the spooler refuses new workers with these words
         self.frozen = False  # set it, and the spooler starts no worker
         self.obeys_stops = True  # clear it, and a command that is asked to stop runs on
-        self.entry = Entry()  # what the spooler says of a worker that waits
+        self.entry = SpoolerEntry()  # what the spooler says of a worker that waits
         self.most_cycles = 1000  # in a row; more than these mean that the scheduler spins
         self.printed = ""  # by ticks
         self.started = []  # the id of each run whose command was started, in order

@@ -15,7 +15,7 @@ from tsbridge.api.maintain import Setup as _Setup
 from tsbridge.api.run.backfill import Backfills as _Backfills
 from tsbridge.api.run.polling import Progress as Progress
 from tsbridge.api.run.retry import Repeating as _Repeating
-from tsbridge.api.run.start import Starting as _Starting
+from tsbridge.api.run.start import Running as _Running
 from tsbridge.api.run.submit import Submitting as _Submitting
 from tsbridge.api.steer.ack import Acks as _Acks
 from tsbridge.api.steer.cancel import Cancelling as _Cancelling
@@ -50,7 +50,7 @@ class Bridge(
     _Setup,
     _Backfills,
     _Repeating,
-    _Starting,
+    _Running,
     _Submitting,
     _Acks,
     _Cancelling,

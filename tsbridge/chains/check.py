@@ -3,16 +3,16 @@
 from tsbridge.chains import condition as c
 from tsbridge.chains.after import Dependencies
 from tsbridge.chains.evaluate import possible_values
-from tsbridge.chains.finding import Finding
+from tsbridge.chains.finding import ChainFinding
 from tsbridge.chains.names import listing
 from tsbridge.chains.outline import outline_of
 from tsbridge.chains.progress import ChainPlan
-from tsbridge.chains.rules import Action, Chain, Rule, Verb
+from tsbridge.chains.rules import Chain, Rule, RuleAction, Verb
 from tsbridge.errors import InvalidInput
 from tsbridge.jobs.definitions import Definition
 
 
-def examine(definition: Definition) -> list[Finding]:
+def examine(definition: Definition) -> list[ChainFinding]:
     """Raises InvalidInput for a chain that cannot be read, or whose steps wait for each other."""
     outline = outline_of(definition)
     if isinstance(outline, Dependencies):
@@ -26,7 +26,7 @@ def _skipped(definition: Definition) -> frozenset[str]:
     return frozenset(name for name, step in definition.steps.items() if step.skip)
 
 
-def _missing_clean_up(definition: Definition, chain: Chain) -> list[Finding]:
+def _missing_clean_up(definition: Definition, chain: Chain) -> list[ChainFinding]:
     """A step that starts on COMPLETED is meant to run in any case, but a timeout evaluates no further rule."""
     if definition.timeout is None or chain.undoes:
         return []
@@ -34,7 +34,7 @@ def _missing_clean_up(definition: Definition, chain: Chain) -> list[Finding]:
         if rule.action.verb == Verb.START and any(test.mask == c.FINISHED for test in c.tests(rule.condition)):
             step = chain.steps[rule.action.steps[0]]
             problem = f"rule {rule.number} starts {step} on COMPLETED, but not after the chain's timeout or a cancel"
-            return [Finding("no_clean_up", f'{problem}: if it undoes a step, give it cleans_up = "STEP"')]
+            return [ChainFinding("no_clean_up", f'{problem}: if it undoes a step, give it cleans_up = "STEP"')]
     return []
 
 
@@ -70,7 +70,7 @@ def _begun_by_plan(chain: Chain, plan: ChainPlan, ended: dict[str, int]) -> Chai
 
     rules = []
     if first:
-        rules.append(Rule(0, "", "", frozenset(), c.TRUE, Action(Verb.START, first)))
+        rules.append(Rule(0, "", "", frozenset(), c.TRUE, RuleAction(Verb.START, first)))
     for rule in chain.rules:
         condition = c.assume(rule.condition, known)
         if first and c.holds(condition, nothing_started):

@@ -5,7 +5,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from tsbridge.chains import condition as c
-from tsbridge.chains.rules import STATES, Action, Chain, Verb
+from tsbridge.chains.rules import STATES, Chain, RuleAction, Verb
 
 STALL = "nothing is running and no rule ends the chain"
 
@@ -38,14 +38,14 @@ class Step(NamedTuple):
 STOPPED_STEP = Step(StepState.STOPPED, c.STOPPED_CODE)
 
 
-class Start(NamedTuple):
+class StartOrder(NamedTuple):
     delay: int  # seconds
     rule: int  # an index into Chain.rules
 
 
 class Decision(NamedTuple):
     end: int | None
-    start: dict[str, Start]
+    start: dict[str, StartOrder]
     stop: tuple[str, ...]
     stalled: bool
 
@@ -64,7 +64,7 @@ def evaluate(chain: Chain, snapshot: Mapping[str, Step]) -> Decision:
 def decide(chain: Chain, fired: Iterable[int], values: Sequence[int]) -> Decision:
     """Combine the actions of the rules whose conditions are true, given in written order."""
     end: int | None = None
-    start: dict[str, Start] = {}
+    start: dict[str, StartOrder] = {}
     stop: dict[str, None] = {}
     for index in fired:
         action = chain.rules[index].action
@@ -74,7 +74,7 @@ def decide(chain: Chain, fired: Iterable[int], values: Sequence[int]) -> Decisio
                     continue
                 name = chain.steps[step]
                 if name not in start or action.delay < start[name].delay:
-                    start[name] = Start(action.delay, index)
+                    start[name] = StartOrder(action.delay, index)
         elif action.verb == Verb.STOP:
             stop.update((chain.steps[step], None) for step in action.steps if values[step] & c.ACTIVE)
         elif not end:  # the first code that is not 0 wins
@@ -85,7 +85,7 @@ def decide(chain: Chain, fired: Iterable[int], values: Sequence[int]) -> Decisio
     return Decision(None, start, tuple(stop), stalled=not goes_on)
 
 
-def _end_code(action: Action, values: Sequence[int]) -> int:
+def _end_code(action: RuleAction, values: Sequence[int]) -> int:
     if not action.steps:
         return action.code
     value = values[action.steps[0]]

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Finding(NamedTuple):
+class ChainFinding(NamedTuple):
     kind: str
     message: str
     rule: tuple[str, str] | None = None  # a (when, do) to add after the other rules

@@ -5,7 +5,7 @@ from enum import StrEnum
 
 from tsbridge.chains.after import Dependencies
 from tsbridge.chains.outline import outline_of
-from tsbridge.chains.rules import Action, Chain, Verb
+from tsbridge.chains.rules import Chain, RuleAction, Verb
 from tsbridge.jobs.definitions import Definition
 from tsbridge.text import clip
 
@@ -88,7 +88,7 @@ def _add_rules(drawing: Layout, chain: Chain, ids: dict[str, str]) -> None:
         drawing.edges.extend(Edge(source, target, ": ".join(labels), action.verb == Verb.STOP) for target in targets)
 
 
-def _end_node(chain: Chain, action: Action) -> Node:
+def _end_node(chain: Chain, action: RuleAction) -> Node:
     if action.steps:
         step = action.steps[0]
         return Node(f"end_s{step}", NodeKind.TERMINAL, f"END {chain.steps[step]}.ERROR_CODE")

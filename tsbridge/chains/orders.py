@@ -176,7 +176,7 @@ class AfterOrder:
         return self._chain.bit[name]
 
 
-class Outputs:
+class StepOutputs:
     """The values that steps have written. Looking them up costs by their names, not by the steps that set them."""
 
     def __init__(self) -> None:

@@ -40,7 +40,7 @@ class Verb(StrEnum):
     END = "END"
 
 
-class Action(NamedTuple):
+class RuleAction(NamedTuple):
     verb: Verb
     steps: tuple[int, ...] = ()  # indexes into Chain.steps; for END, the step whose code it passes on, if any
     delay: int = 0
@@ -53,7 +53,7 @@ class Rule(NamedTuple):
     do: str
     reads: frozenset[str]
     condition: c.Condition
-    action: Action
+    action: RuleAction
     impossible_codes: tuple[int, ...] = ()  # those outside 0-255 that the condition compares with
 
 
@@ -76,9 +76,9 @@ def parse(steps: Sequence[str], rules: Sequence[tuple[str, str]], cleans_up: Map
     undone_by = {places[clean_up]: places[undone] for clean_up, undone in undoes.items()}
     parsed = []
     for number, (when, do) in enumerate(rules, 1):
-        reader = _Reader(when, f"rule {number}, when", steps, index)
+        reader = _RuleReader(when, f"rule {number}, when", steps, index)
         condition = reader.condition()
-        action = _Reader(do, f"rule {number}, do", steps, index).action()
+        action = _RuleReader(do, f"rule {number}, do", steps, index).action()
         rule = Rule(number, when, do, frozenset(reader.reads), condition, action, tuple(reader.impossible_codes))
         parsed += _guard_clean_ups(rule, steps, undone_by)
     return Chain(tuple(steps), tuple(parsed), undoes, places)
@@ -110,7 +110,7 @@ def _codes_that(compare: Callable[[int, int], bool], code: int) -> int:
     return sum(c.exit_value(other) for other in range(256) if compare(other, code))
 
 
-class _Reader:
+class _RuleReader:
     """Recursive descent over one condition or action. Position alone makes a word a keyword, so none is reserved."""
 
     def __init__(self, text: str, place: str, steps: Sequence[str], index: dict[str, int]) -> None:
@@ -131,36 +131,36 @@ class _Reader:
         self.expect("", wanted="AND, OR or the end of the condition")
         return condition
 
-    def action(self) -> Action:
+    def action(self) -> RuleAction:
         verb = self.expect("START", "AFTER", "STOP", "END", wanted="START, AFTER, STOP or END")
         if verb == "AFTER":
             action = self.delayed_start()
         elif verb == "END":
             action = self.end()
         else:
-            action = Action(Verb(verb), self.several(self.step))
+            action = RuleAction(Verb(verb), self.several(self.step))
         self.expect("", wanted="the end of the action (a rule has one action; commas separate steps)")
         return action
 
-    def delayed_start(self) -> Action:
+    def delayed_start(self) -> RuleAction:
         hours, minutes, seconds = self.match(r"([0-9]{1,4}):([0-5]?[0-9]):([0-5]?[0-9])", "hh:mm:ss").groups()
         delay = int(hours) * 3600 + int(minutes) * 60 + int(seconds)
         self.expect("START")
-        return Action(Verb.START, self.several(self.step), delay)
+        return RuleAction(Verb.START, self.several(self.step), delay)
 
-    def end(self) -> Action:
+    def end(self) -> RuleAction:
         if not self.peek():
-            return Action(Verb.END)
+            return RuleAction(Verb.END)
         if self.at_integer():
             code = self.integer()
             if not 0 <= code <= 255:
                 self.fail("END needs a code from 0 to 255", back=1)
-            return Action(Verb.END, code=code)
+            return RuleAction(Verb.END, code=code)
         self.accept(":")
         step = self.step()
         self.expect(".", wanted=".ERROR_CODE")
         self.expect("ERROR_CODE")
-        return Action(Verb.END, (step,))
+        return RuleAction(Verb.END, (step,))
 
     def either(self, negated: bool, depth: int) -> c.Condition:
         """Under a NOT, AND and OR change places and each test is reversed, which leaves *unknown* unknown."""

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tsbridge.chains.evaluate import STOPPED_STEP, Step, StepState, completed
-from tsbridge.chains.orders import AT_THE_END, EVERY_STEP, Due, Evaluation, Outputs, order_of
+from tsbridge.chains.orders import AT_THE_END, EVERY_STEP, Due, Evaluation, StepOutputs, order_of
 from tsbridge.chains.outline import Outline
 from tsbridge.chains.progress import OPERATOR, ChainPlan, Seen, StepCause
 
@@ -88,7 +88,7 @@ class Course:
         self._owed: set[str] = set()  # the clean-ups whose step has run, and that have not started
         self._due_clean_ups: dict[str, StepCause] = {}  # those of them that are due, and wait for their turn
         self._next_clean_ups: dict[str, dict[str, str]] = {}  # under rules: the `holds_back` of each open clean-up
-        self._outputs = Outputs()
+        self._outputs = StepOutputs()
         self._started_at_the_end: set[str] = set()
         self._moves: list[Move] = []
 

@@ -38,14 +38,14 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Line:
+class CronLine:
     keys: Table
     mails_only_failures: bool
     comment: str  # from its end
     remarks: list[str]
 
 
-def read_line(line: str, variables: Mapping[str, str], reading: Reading) -> Line:
+def read_line(line: str, variables: Mapping[str, str], reading: Reading) -> CronLine:
     """`variables` are those set above it. Raises InvalidInput if the line must stay with cron."""
     entry = ENTRY.fullmatch(line)
     if not entry:
@@ -85,7 +85,7 @@ def read_line(line: str, variables: Mapping[str, str], reading: Reading) -> Line
         keys |= dates.on_time(expression, jitter)
         remarks.append(dates.REMARK)
     keys["env"] = _environment(variables, reading.cron)
-    return Line(keys, "n" in options, comment, remarks)
+    return CronLine(keys, "n" in options, comment, remarks)
 
 
 def _skipped_if_locked(command: str, shell: str, installed: InstalledCron, remarks: list[str]) -> Table:

@@ -17,7 +17,7 @@ from tsbridge.applying.stored import stored
 from tsbridge.crontab import flock, installed, storage, syntax
 from tsbridge.crontab.entry import ENTRY
 from tsbridge.crontab.storage import active_lines, clean, lines
-from tsbridge.crontab.syntax import MOVED, Converted, Entry
+from tsbridge.crontab.syntax import MOVED, Converted, CronEntry
 from tsbridge.db.models import Host, Job
 from tsbridge.errors import InvalidInput, Unavailable
 from tsbridge.home import Busy, Home, account
@@ -122,7 +122,7 @@ def essence(job: Definition) -> str:
     return json.dumps([job.cron, job.tz, job.only_if, flock.comparable(str(job.command)), job.stdin])
 
 
-def _with_names_of_twins(entries: list[Entry], jobs: Mapping[str, Definition]) -> list[Entry]:
+def _with_names_of_twins(entries: list[CronEntry], jobs: Mapping[str, Definition]) -> list[CronEntry]:
     """A line that is a job already, say from the printed file, is only commented out."""
     enabled = {name: _with_variables(job) for name, job in jobs.items() if job.enabled}
     twins = pair_up({entry.line: _with_variables(entry.job) for entry in entries}, enabled)

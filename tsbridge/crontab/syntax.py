@@ -34,7 +34,7 @@ HEADER = """\
 
 
 @dataclass(frozen=True)
-class Entry:
+class CronEntry:
     line: int
     name: str
     job: Definition
@@ -43,7 +43,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Converted:
-    entries: list[Entry]
+    entries: list[CronEntry]
     channels: dict[str, Channel]
     notes: list[str]
     last_comments: list[str]
@@ -118,7 +118,7 @@ def convert(
 class _Converter:
     reading: Reading
     variables: dict[str, str]
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[CronEntry] = field(default_factory=list)
     channels: dict[str, Channel] = field(default_factory=dict)
     notes: dict[str, list[str]] = field(default_factory=dict)  # the lines that each remark is about
     comments: list[str] = field(default_factory=list)  # since the last job
@@ -161,7 +161,7 @@ class _Converter:
             alert = "failure" if read.mails_only_failures else "output"
             job = job.with_keys(alert=alert, channels=[self._channel_for(recipient)])
         self._note(number, *read.remarks)
-        self.entries.append(Entry(number, "", job, self.comments))
+        self.entries.append(CronEntry(number, "", job, self.comments))
         self.comments = []
 
     def _take_description(self, beside: str) -> str:

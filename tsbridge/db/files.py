@@ -19,7 +19,7 @@ from tsbridge.text import DAY
 REMEMBERED_FOR = 90 * DAY
 
 
-class Seen(NamedTuple):
+class FileVersion(NamedTuple):
     """The columns of a `SeenFile`. A folder may have too many files to make a model of each."""
 
     path: bytes
@@ -38,25 +38,25 @@ class Seen(NamedTuple):
         return int(self.stamp.split()[1])
 
 
-def present(job: Job) -> list[Seen]:
-    rows = SeenFile.select(*(getattr(SeenFile, name) for name in Seen._fields)).where(SeenFile.job == job.id)
-    return [Seen(bytes(path), *others) for path, *others in db.execute(rows)]
+def present(job: Job) -> list[FileVersion]:
+    rows = SeenFile.select(*(getattr(SeenFile, name) for name in FileVersion._fields)).where(SeenFile.job == job.id)
+    return [FileVersion(bytes(path), *others) for path, *others in db.execute(rows)]
 
 
-def replace(job: Job, old: Sequence[Seen], new: Sequence[Seen]) -> None:
+def replace(job: Job, old: Sequence[FileVersion], new: Sequence[FileVersion]) -> None:
     for part in chunked(old, sizes.IDS_AT_ONCE):
         SeenFile.delete().where(SeenFile.id << [each.id for each in part]).execute()
     statements.insert_all(SeenFile(job=job.id, **each._asdict()) for each in new)
 
 
-def remember(job: Job, gone: Sequence[Seen], now: float) -> None:
+def remember(job: Job, gone: Sequence[FileVersion], now: float) -> None:
     done = [each for each in gone if each.settling_since is None]
     statements.insert_all(
         GoneFile(job=job.id, digest=each.digest, change_time=each.change_time, gone_at=now) for each in done
     )
 
 
-def take_back(job: Job, versions: Sequence[Seen]) -> set[bytes]:
+def take_back(job: Job, versions: Sequence[FileVersion]) -> set[bytes]:
     """Stop remembering these as gone. Return the paths of those that had their runs and are untouched since."""
     untouched = set()
     for part in chunked(versions, sizes.NAMES_AT_ONCE):
@@ -78,7 +78,7 @@ def no_digest() -> str:
 
 def note_unfinished(job: Job, run: Run, now: float) -> None:
     """The run's file went or changed before the run had dealt with it. So it is still the file that came back then."""
-    version = Seen(os.fsencode(run.file or ""), str(run.file_stamp))
+    version = FileVersion(os.fsencode(run.file or ""), str(run.file_stamp))
     take_back(job, [version])
     same_path = SeenFile.job == job.id, SeenFile.path == version.path
     SeenFile.update(settling_since=now).where(*same_path, SeenFile.stamp == version.stamp).execute()
@@ -88,7 +88,7 @@ def note_unfinished(job: Job, run: Run, now: float) -> None:
     statements.change(job, files_digest=no_digest())
 
 
-def note_taken(job: Job, versions: Sequence[Seen]) -> None:
+def note_taken(job: Job, versions: Sequence[FileVersion]) -> None:
     """These versions of the job's files have retries, so no tick is to make another run."""
     by_path = {each.path: each for each in versions}
     SeenFile.delete().where(SeenFile.job == job.id, SeenFile.path << list(by_path)).execute()

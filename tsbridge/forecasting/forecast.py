@@ -61,7 +61,7 @@ Entry = tuple[Expected, Work]
 
 
 def forecast(host: str, now: float, until: float, most_due_times: int = MOST_DUE_TIMES) -> Forecast:
-    reader = _Reader(host, now, until)
+    reader = _WorkReader(host, now, until)
     due_times, cut_short = reader.due_times(most_due_times)
     entries = [*reader.runs(), *reader.waiting_one_offs()]
     for job, times in due_times.items():
@@ -93,7 +93,7 @@ def _time_order(run: Expected) -> tuple[float, float]:
     return run.due_at.timestamp(), (run.starts_at or run.due_at).timestamp()
 
 
-class _Reader:
+class _WorkReader:
     def __init__(self, host: str, now: float, until: float) -> None:
         self.host = host
         self.now = now

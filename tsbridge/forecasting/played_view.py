@@ -10,7 +10,7 @@ from tsbridge.db.models import Run
 from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.queues import QueueDefinition
 from tsbridge.scheduler.admission import blockers
-from tsbridge.scheduler.admission.blockers import Progress
+from tsbridge.scheduler.admission.blockers import Completion
 from tsbridge.scheduler.admission.view import StoredView
 from tsbridge.states import Origin, State
 
@@ -122,13 +122,13 @@ class PlayedView:
     def latest_try(self, work: str) -> Run | None:
         return self._latest_try(work)
 
-    def progress(self, work: str) -> Progress:
+    def progress(self, work: str) -> Completion:
         played = self._one_offs[work]
         if not played:
             return self._stored.progress(work)
         if any(run.ended_at is None for run in played):
-            return Progress.UNFINISHED
-        return Progress.SUCCEEDED if all(run.state == State.SUCCEEDED for run in played) else Progress.FAILED
+            return Completion.UNFINISHED
+        return Completion.SUCCEEDED if all(run.state == State.SUCCEEDED for run in played) else Completion.FAILED
 
     def holder(self, lock: str) -> Run | None:
         return self._locks.get(lock)

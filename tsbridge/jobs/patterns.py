@@ -19,7 +19,7 @@ MOST_EXPANSIONS = 1000  # of one pattern's braces
 Matcher = Callable[[str], bool]
 
 
-class Search(NamedTuple):
+class PathSearch(NamedTuple):
     """A pattern without braces, split at its slashes."""
 
     root: str  # the folder in front of the first wildcard or brace, which must exist
@@ -79,13 +79,13 @@ def names_a_folder(path: str) -> str:
     return f"it is a folder; for the files in it, write {escape(path.rstrip('/'))}/*"
 
 
-def searches(patterns: Sequence[str]) -> list[Search]:
+def searches(patterns: Sequence[str]) -> list[PathSearch]:
     found = []
     for pattern in patterns:
         if not pattern.startswith("!"):
             plain = [literal(part) for part in takewhile(literal, _parts(pattern)[:-1])]
             root = "".join(f"/{name}" for name in plain) + "/"
-            found += [Search(root, _parts(each)[len(plain) :]) for each in _without_braces(pattern)]
+            found += [PathSearch(root, _parts(each)[len(plain) :]) for each in _without_braces(pattern)]
     return found
 
 

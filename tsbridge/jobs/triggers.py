@@ -1,4 +1,4 @@
-"""What makes a job due. A new kind of trigger is a subclass of `Kind`, and a line in `_kinds`.
+"""What makes a job due. A new kind of trigger is a subclass of `TriggerKind`, and a line in `_kinds`.
 
 A job's row has the trigger's cursor, `last_due`, and the time for its next look, `next_due`. Looking changes nothing:
 the tick stores the runs that it calls for, and moves both on in the same transaction.
@@ -28,7 +28,7 @@ MOST_HOLIDAYS_IN_A_ROW = 3660  # After that many, `not_on` is taken to cover the
 Chunks = Iterator[list[float]]
 
 
-class Kind:
+class TriggerKind:
     """Kinds with the same keys must be equal, so that their jobs share one look."""
 
     awaits: str | None = None  # what to show in place of a next due time, if the clock cannot tell it
@@ -51,7 +51,7 @@ class Kind:
 
 
 @dataclass(frozen=True)
-class Cron(Kind):
+class Cron(TriggerKind):
     expressions: tuple[str, ...]
 
     def words(self) -> str:
@@ -73,7 +73,7 @@ class Cron(Kind):
 
 
 @dataclass(frozen=True)
-class Every(Kind):
+class Every(TriggerKind):
     """Due times a fixed length apart. Each is counted from the first, so they cannot drift."""
 
     length: str
@@ -107,7 +107,7 @@ class Every(Kind):
 
 
 @dataclass(frozen=True)
-class Reboot(Kind):
+class Reboot(TriggerKind):
     awaits = "at the next boot"
     is_due_at_boot = True
 
@@ -119,7 +119,7 @@ class Reboot(Kind):
 
 
 @dataclass(frozen=True)
-class Event(Kind):
+class Event(TriggerKind):
     """Another job's success (`scheduler/triggers/after.py`), or a file's arrival (`scheduler/triggers/arrivals.py`)."""
 
     awaits: str = ""
@@ -131,7 +131,7 @@ class Event(Kind):
         raise InvalidInput(f"cron cannot start a job {self.awaits}")
 
 
-def _kinds(job: Definition, scheduled_at: float) -> Iterator[Kind]:
+def _kinds(job: Definition, scheduled_at: float) -> Iterator[TriggerKind]:
     if any(map(cron.is_reboot, job.cron)):
         yield Reboot()
     if expressions := tuple(filterfalse(cron.is_reboot, job.cron)):
@@ -148,7 +148,7 @@ def _kinds(job: Definition, scheduled_at: float) -> Iterator[Kind]:
 class Trigger:
     """A job's kinds, within its dates. The zone is read only when a time is asked for, since it may be gone."""
 
-    kinds: tuple[Kind, ...]
+    kinds: tuple[TriggerKind, ...]
     is_enabled: bool
     starts: str | None
     ends: str | None

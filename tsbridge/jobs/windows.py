@@ -22,7 +22,7 @@ class Window(NamedTuple):
     closes: timedelta
 
 
-class Stretch(NamedTuple):
+class Opening(NamedTuple):
     opens_at: float
     closes_at: float
 
@@ -61,19 +61,19 @@ def _days(written: str) -> frozenset[int]:
     return frozenset(days)
 
 
-def next_stretch(windows: tuple[Window, ...], zone: tzinfo, now: float) -> Stretch:
+def next_stretch(windows: tuple[Window, ...], zone: tzinfo, now: float) -> Opening:
     """The one that is open now, or else the next to open."""
     around_today = _stretches(windows, zone, datetime.fromtimestamp(now, zone).date())
     return next(stretch for stretch in around_today if stretch.closes_at > now)
 
 
 @lru_cache(maxsize=256)
-def _stretches(windows: tuple[Window, ...], zone: tzinfo, today: date) -> list[Stretch]:
+def _stretches(windows: tuple[Window, ...], zone: tzinfo, today: date) -> list[Opening]:
     """From yesterday on, for two weeks, since a change of the clocks may leave one out."""
     found = []
     for offset in range(-1, 15):
         midnight = datetime.combine(today, time(), zone) + timedelta(days=offset)
         for window in windows:
             if midnight.weekday() in window.days:
-                found.append(Stretch(cron.once(midnight + window.opens), cron.once(midnight + window.closes)))
+                found.append(Opening(cron.once(midnight + window.opens), cron.once(midnight + window.closes)))
     return sorted(stretch for stretch in found if stretch.opens_at < stretch.closes_at)

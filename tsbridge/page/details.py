@@ -54,7 +54,7 @@ class Item:
 
 
 @dataclass(frozen=True)
-class ItemList:
+class ShownList:
     """That of a run or a step with `for_each`."""
 
     step: str | None
@@ -72,7 +72,7 @@ class Details:
     remedy: str  # what follows `tsbridge` in the command that mends it
     facts: list[Fact]
     outputs: dict[str | None, str]  # by the step, for a chain
-    lists: list[ItemList]
+    lists: list[ShownList]
     steps: dict[str, StepInfo]
     notes: dict[str, str]  # on its steps
     drawing: Drawing | None
@@ -145,9 +145,9 @@ class Reader:
             attempts=attempts if run.attempt > 1 else [],
         )
 
-    def _list(self, run: Run, most: int) -> Iterator[ItemList]:
+    def _list(self, run: Run, most: int) -> Iterator[ShownList]:
         if (items := items_info(run, self.work.now)) and items.progress:
-            yield ItemList(run.step, items.progress, [self._item(item) for item in failed_items(run, most)])
+            yield ShownList(run.step, items.progress, [self._item(item) for item in failed_items(run, most)])
 
     def _item(self, run: Run) -> Item:
         text, tail = (None, "") if self.no_output else (run.item, self._tail(run, ITEM_TAIL_BYTES))

@@ -25,7 +25,7 @@ COLUMNS = (
 )
 
 
-class Line(NamedTuple):
+class ListedRun(NamedTuple):
     """The script knows the fields by their order."""
 
     lane: str
@@ -69,15 +69,15 @@ def _ids(query: "ModelSelect[Run]", most: int) -> list[int]:
     return [run.id for run in query.limit(max(1, most))]
 
 
-def lines(numbers: Iterable[int]) -> dict[int, Line]:
+def lines(numbers: Iterable[int]) -> dict[int, ListedRun]:
     runs = (run for part in chunked(numbers, sizes.IDS_AT_ONCE) for run in Run.select(*COLUMNS).where(Run.id << part))
     return {run.id: _line(run) for run in runs}
 
 
-def _line(run: Run) -> Line:
+def _line(run: Run) -> ListedRun:
     tone = tone_of_run(run)
     result = bare_result(run.state, run.exit_code, run.signal)
-    return Line(
+    return ListedRun(
         lane=name_of(run.owner, run.batch),
         part=run.step or (f"number {run.position}" if run.position else ""),
         tone=tone,

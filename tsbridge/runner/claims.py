@@ -10,7 +10,7 @@ from tsbridge.runner.lean import Record
 GATE_WIDTH = 8  # the digits with which a queue's gate file begins, and which give its slots
 
 
-class Damaged(Exception):
+class DamagedTicket(Exception):
     """A ticket's list of commands is not whole."""
 
 
@@ -34,7 +34,7 @@ class OpenTicket:
                 self._end = end
                 return
         tickets.revoke(home, token)  # the scheduler will write it anew
-        raise Damaged("the ticket is damaged: its checksum is wrong")
+        raise DamagedTicket("the ticket is damaged: its checksum is wrong")
 
     def add(self, record: Record) -> None:
         data = records.pack(record)

@@ -25,7 +25,7 @@ def main(home: str, name: str) -> int:
     spooler_file = _spooler_file(home)
     try:
         code = Worker(home, name, spooler_file).work()
-    except claims.Damaged as error:
+    except claims.DamagedTicket as error:
         print(error, file=sys.stderr, flush=True)
         return 1
     if spooler_file:  # one that stays tells the scheduler that this worker has failed

@@ -16,7 +16,7 @@ Workers = Mapping[str, Terms | None]  # by their names, each with the terms of i
 
 
 @dataclass(frozen=True)
-class Entry:
+class SpoolerEntry:
     """A worker that the spooler has, waiting or running."""
 
     reason: str | None = None  # the spooler's own words for why it waits
@@ -59,7 +59,7 @@ class Spooler(ABC):
         """Have the workers with these names run, in order, and yield the spooler's ids."""
 
     @abstractmethod
-    def poll(self, workers: Workers) -> Mapping[str, Entry]:
+    def poll(self, workers: Workers) -> Mapping[str, SpoolerEntry]:
         """Those of the workers that it still has, by their names."""
 
     @abstractmethod

@@ -15,7 +15,7 @@ from tsbridge.jobs import sbatch
 from tsbridge.jobs.definitions import Definition
 from tsbridge.runner import tickets
 from tsbridge.runner.tickets import Claim, Terms
-from tsbridge.spoolers.protocol import Entry, Spooler, Workers
+from tsbridge.spoolers.protocol import Spooler, SpoolerEntry, Workers
 
 INHERITED = ("SLURM", "CUDA_", "ROCR_", "GPU_", "ZE_", "TMPDIR")
 
@@ -28,13 +28,13 @@ ENDED = re.compile("BOOT_FAIL|CANCELLED|COMPLETED|DEADLINE|FAILED|NODE_FAIL|OUT_
 # The reasons for waiting that stay until somebody changes the job or the cluster's rules.
 STUCK = re.compile(
     r"Partition(TimeLimit|NodeLimit|Config|Inactive)|BadConstraints|DependencyNeverSatisfied|Invalid(Account|QOS)"
-    r"|(Account|QOS)NotAllowed|(Assoc|QOS)Max\w*Per(Job|Node)\w*|QOSMin\w*|MaxMemPerLimit|ReservationDeleted"
+    r"|(Account|QOS)NotAllowed|(Assoc|QOS)Max\w*Per(SlurmJob|Node)\w*|QOSMin\w*|MaxMemPerLimit|ReservationDeleted"
     r"|JobHeld\w*|JobHoldMaxRequeue|.*requeued.held.*"
 )
 WAITING_STATES = ("PENDING", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT")
 
 
-class Job(NamedTuple):
+class SlurmJob(NamedTuple):
     id: str
     state: str
     reason: str
@@ -104,7 +104,7 @@ class Slurm(Spooler):
             f"--error={folder}/{worker}.out",
         ]
 
-    def _jobs(self, workers: Workers) -> dict[str, Job]:
+    def _jobs(self, workers: Workers) -> dict[str, SlurmJob]:
         """The workers' jobs that have not ended.
 
         A worker's name in the job's name or comment is the best proof: an sbatch that timed out gave no id, and a new
@@ -114,16 +114,16 @@ class Slurm(Spooler):
         home = os.path.realpath(self.home.path)
         in_home = (f"{home}|", f"{home}/.|")  # sbatch may keep the dot of --chdir=.
         listing = self._call("squeue", "--me", "--all", "--states=all", "--noheader", "--format=%i|%T|%r|%Z|%j|%k")
-        jobs: dict[str, Job] = {}
+        jobs: dict[str, SlurmJob] = {}
         for number, state, reason, texts in re.findall(r"^(\d+)\|(\w+)\|([^|\n]*)\|(.*)", listing, re.MULTILINE):
             names = re.findall(rf"(?<![\w-]){re.escape(self.queue)}(?:\.\w+)*\.[0-9a-f]{{8,}}", texts)
             if not names and number in by_id and texts.startswith(in_home):
                 names = [by_id[number]]
             if not ENDED.fullmatch(state):
-                jobs |= {name: Job(number, state, reason) for name in names if name in workers}
+                jobs |= {name: SlurmJob(number, state, reason) for name in names if name in workers}
         return jobs
 
-    def poll(self, workers: Workers) -> Mapping[str, Entry]:
+    def poll(self, workers: Workers) -> Mapping[str, SpoolerEntry]:
         entries = {name: _entry_of(job) for name, job in self._jobs(workers).items()}
         for name, entry in entries.items():
             terms = workers[name]
@@ -145,7 +145,7 @@ class Slurm(Spooler):
             self._call("scancel", *how, job.id)
 
 
-def _entry_of(job: Job) -> Entry:
+def _entry_of(job: SlurmJob) -> SpoolerEntry:
     if job.state not in WAITING_STATES or job.reason in ("", "None"):
-        return Entry()
-    return Entry(job.reason, is_stuck=bool(STUCK.fullmatch(job.reason)))
+        return SpoolerEntry()
+    return SpoolerEntry(job.reason, is_stuck=bool(STUCK.fullmatch(job.reason)))

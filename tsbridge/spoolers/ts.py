@@ -16,7 +16,7 @@ from tsbridge.jobs.definitions import Definition
 from tsbridge.runner import processes, records, tickets
 from tsbridge.runner.claims import GATE_WIDTH
 from tsbridge.runner.tickets import Claim, Terms
-from tsbridge.spoolers.protocol import BEHIND_PLAIN_TS, Entry, Spooler, Workers
+from tsbridge.spoolers.protocol import BEHIND_PLAIN_TS, Spooler, SpoolerEntry, Workers
 
 LONGEST_SOCKET = 107
 NEARLY_FULL = 900  # a server with this many jobs blocks its callers without being broken
@@ -189,11 +189,13 @@ class Ts(Spooler):
                 found[argv[-2]] = pid
         return found
 
-    def poll(self, workers: Workers) -> Mapping[str, Entry]:
+    def poll(self, workers: Workers) -> Mapping[str, SpoolerEntry]:
         clients = self._clients()
-        entries = {worker: Entry() for worker in workers if worker in clients}
+        entries = {worker: SpoolerEntry() for worker in workers if worker in clients}
         if entries and any(self.queued_by_hand().values()):
-            entries |= {name: Entry(BEHIND_PLAIN_TS) for name in entries if not processes.children(clients[name])}
+            entries |= {
+                name: SpoolerEntry(BEHIND_PLAIN_TS) for name in entries if not processes.children(clients[name])
+            }
         return entries
 
     def queued_by_hand(self) -> Mapping[int, bool]:

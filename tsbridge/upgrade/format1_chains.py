@@ -15,7 +15,7 @@ from tsbridge.upgrade.tables import RUN, as_json
 KEPT_COLUMNS = ("spec", "state", "exit_code", "skipped_by", "reason", "ts_id", "started_at", "ended_at")
 
 
-class Chain(TypedDict):
+class OldChain(TypedDict):
     """The columns of its row that matter here."""
 
     id: int
@@ -39,7 +39,7 @@ class OldStep(TypedDict):
     at: NotRequired[float]
 
 
-def convert(db: Database, chain: Chain) -> None:
+def convert(db: Database, chain: OldChain) -> None:
     old = json.loads(chain["progress"])
     if not old:
         return
@@ -57,11 +57,11 @@ def convert(db: Database, chain: Chain) -> None:
     RUN.update(plan=as_json(plan), end_code=old.get("end")).where(RUN.c.id == chain["id"]).execute(db)
 
 
-def _definition(chain: Chain) -> Definition:
+def _definition(chain: OldChain) -> Definition:
     return Definition.load(json.loads(chain["spec"]))
 
 
-def _first_steps(chain: Chain) -> list[str]:
+def _first_steps(chain: OldChain) -> list[str]:
     """Format 1 worked out only when the run began which of these `--start` takes the place of."""
     definition = _definition(chain)
     outline = outline_of(definition) if definition.is_chain else None
@@ -70,7 +70,7 @@ def _first_steps(chain: Chain) -> list[str]:
     return list(evaluate(outline, dict.fromkeys(outline.steps, Step())).start)
 
 
-def _convert_steps(db: Database, chain: Chain, steps: dict[str, OldStep], stopping: list[str]) -> dict[str, object]:
+def _convert_steps(db: Database, chain: OldChain, steps: dict[str, OldStep], stopping: list[str]) -> dict[str, object]:
     """Return what they say of how the run was asked to begin."""
     named = RUN.select(RUN.__star__).where(RUN.c.id << [step.get("run") for step in steps.values()])
     rows = {row["id"]: row for row in named.execute(db)}
@@ -102,7 +102,7 @@ def _seen_as(step: OldStep, state: str) -> str | None:
     return None if step["code"] is None else "ended"
 
 
-def _ending(chain: Chain, name: str, step: OldStep) -> dict[str, object]:
+def _ending(chain: OldChain, name: str, step: OldStep) -> dict[str, object]:
     return {
         "spec": as_json(_definition(chain).steps[name].written),
         "state": "failed" if step["code"] else "succeeded",
@@ -111,7 +111,7 @@ def _ending(chain: Chain, name: str, step: OldStep) -> dict[str, object]:
     }
 
 
-def _add_row(db: Database, chain: Chain, name: str, cause: str, ending: dict[str, object]) -> None:
+def _add_row(db: Database, chain: OldChain, name: str, cause: str, ending: dict[str, object]) -> None:
     RUN.insert(
         host=chain["host"],
         origin="step",

@@ -13,7 +13,7 @@ from tsbridge.monitor.health import verdict as health
 from tsbridge.runner.tickets import NOT_WANTED, TIMED_OUT
 from tsbridge.scheduler import idle
 from tsbridge.scheduler.triggers import due
-from tsbridge.spoolers.protocol import BEHIND_PLAIN_TS, Entry
+from tsbridge.spoolers.protocol import BEHIND_PLAIN_TS, SpoolerEntry
 
 MINUTE = 60
 
@@ -417,7 +417,7 @@ def test_one_offs_behind_a_run_that_is_never_overdue_are_told_after_a_day(rig, l
 
 def test_a_run_that_its_spooler_excuses_for_a_whole_day_is_overdue(rig):
     rig.frozen = True
-    rig.entry = Entry("PartitionDown")
+    rig.entry = SpoolerEntry("PartitionDown")
     rig.api.submit("work")
     tick_after(rig, 0, MINUTE, DAY - 2 * MINUTE)
     assert kinds(rig) == []
@@ -749,7 +749,7 @@ def test_a_run_that_is_late_because_it_waited_says_when_it_was_due(rig):
 
 def test_the_remedy_for_a_run_behind_plain_ts_is_not_to_cancel_that_run(rig):
     rig.frozen = True
-    rig.entry = Entry(BEHIND_PLAIN_TS)
+    rig.entry = SpoolerEntry(BEHIND_PLAIN_TS)
     daily(rig, "backup", MINUTE)
     tick_after(rig, MINUTE, MINUTE, HOUR)
     (alert,) = rig.alerts()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from tsbridge.api.run.polling import Watch
+from tsbridge.api.run.polling import Polling
 from tsbridge.db import lookup
 from tsbridge.db.models import Attempt, Run
 from tsbridge.db.reads import steps_of
@@ -38,14 +38,16 @@ def _with_output(step: Run) -> Run | None:
     return kept
 
 
-def read(watch: Watch, run: Run, attempt: int | None, follow: bool) -> Iterator[bytes]:
+def read(watch: Polling, run: Run, attempt: int | None, follow: bool) -> Iterator[bytes]:
     """One attempt, by default the latest that has started. Following goes on through retries, until the run ends."""
     watch.awaited = [run.id]
-    yield from _Reader(watch, follow).attempts(run, attempt or latest_attempt(run), go_on=follow and attempt is None)
+    yield from _OutputReader(watch, follow).attempts(
+        run, attempt or latest_attempt(run), go_on=follow and attempt is None
+    )
 
 
-class _Reader:
-    def __init__(self, watch: Watch, follow: bool) -> None:
+class _OutputReader:
+    def __init__(self, watch: Polling, follow: bool) -> None:
         self._home = watch.home
         self._follow = follow
         self._watch = watch

@@ -31,7 +31,7 @@ COUNT_EVERY = 0.5
 COUNTING_SHARE = 0.02  # of the time, at most
 
 
-class Watch(Base):
+class Polling(Base):
     """Paces the looks at the database, outlasts a restart of it, and refuses a wait that cannot end."""
 
     def __init__(
@@ -162,7 +162,7 @@ class _Awaited:
 
 
 def wait_for(
-    watch: Watch, ids: Iterable[int], follows_retries: bool, report: Callable[[Progress], object] | None
+    watch: Polling, ids: Iterable[int], follows_retries: bool, report: Callable[[Progress], object] | None
 ) -> list[int]:
     """Return the ids of those whose work is not done."""
     runs = _Awaited(ids, follows_retries)
@@ -184,7 +184,7 @@ def wait_for(
     return sorted(runs.failed)
 
 
-def wait_for_everything(watch: Watch, ids: Iterable[int], report: Callable[[Progress], object] | None) -> list[int]:
+def wait_for_everything(watch: Polling, ids: Iterable[int], report: Callable[[Progress], object] | None) -> list[int]:
     """For these runs, and for the commands that were queued with plain ts, which have no rows until they end."""
     last_id = watch.read(last_run_id)
     queues = watch.read(queues_of, watch.home.host).values()

@@ -61,7 +61,7 @@ class Repeats:
         self._circles = awaited.Circles()
         self._keys_of_dry_run: set[str] = set()  # that its runs would have taken
         self._files: dict[str | None, os.stat_result | None] = {}  # as they are now; None for one that has gone
-        self._taken: dict[Job, list[files.Seen]] = defaultdict(list)  # the versions that have new runs
+        self._taken: dict[Job, list[files.FileVersion]] = defaultdict(list)  # the versions that have new runs
 
     def look_at_files(self, ids: Sequence[int], here: Host) -> None:
         """Before the transaction, since a dead mount would hang it. Another host's files cannot be seen."""
@@ -161,7 +161,9 @@ class Repeats:
         status = self._files.get(run.file)
         if status is None or not job.definition.on_file:
             return
-        self._taken[job].append(files.Seen(os.fsencode(run.file or ""), records.stamp_of(status), status.st_ctime_ns))
+        self._taken[job].append(
+            files.FileVersion(os.fsencode(run.file or ""), records.stamp_of(status), status.st_ctime_ns)
+        )
         settled_at = min(status.st_ctime, now) + job.definition.settle
         if new.file_stamp != run.file_stamp and settled_at > now and not self._request.force:
             transitions.put_off(new, settled_at)

@@ -15,7 +15,7 @@ from tsbridge.states import Origin
 from tsbridge.text import unknown
 
 
-class Starting(Base):
+class Running(Base):
     def run(
         self,
         name: str,

@@ -29,7 +29,7 @@ from tsbridge.text import counted, moment, seconds, unknown, zone
 MOST_COMMANDS = 1_000_000
 
 
-class Entry(NamedTuple):
+class ListedCommand(NamedTuple):
     command: str | list[str]
     key: str | None
 
@@ -99,7 +99,7 @@ class Submitting(Base):
             return one_offs.store(_runs(like, entries), home.now(), span)
 
     def _store_in_parts(
-        self, like: Run, entries: Sequence[Entry], span: float | None, progress: Callable[[int], object]
+        self, like: Run, entries: Sequence[ListedCommand], span: float | None, progress: Callable[[int], object]
     ) -> list[int]:
         with self._opened() as (home, _), locks.one_host(like.host):
             awaited.join(like)
@@ -164,7 +164,7 @@ def _other_host(name: str) -> Host:
     return served[name]
 
 
-def _runs(like: Run, entries: Sequence[Entry]) -> list[Run]:
+def _runs(like: Run, entries: Sequence[ListedCommand]) -> list[Run]:
     """Their definitions are left unparsed, for speed."""
     shared = like.definition.written
     transitions.start_clock(like)
@@ -201,7 +201,7 @@ def _span_of_keys(unique_for: Duration | None, has_keys: bool) -> float | None:
         return seconds(values.limit(values.duration_as_text(unique_for)))
 
 
-def _entries(commands: Iterable[Command], keys: Iterable[str | None] | None) -> list[Entry]:
+def _entries(commands: Iterable[Command], keys: Iterable[str | None] | None) -> list[ListedCommand]:
     listed = list(islice(commands, MOST_COMMANDS + 1))
     if len(listed) > MOST_COMMANDS:
         raise InvalidInput(f"at most {MOST_COMMANDS:,} commands can be submitted at once")
@@ -215,7 +215,7 @@ def _entries(commands: Iterable[Command], keys: Iterable[str | None] | None) -> 
     entries = []
     for number, (command, key) in enumerate(zip(listed, their_keys, strict=True), 1):
         try:
-            entries.append(Entry(values.command(command), _key(key)))
+            entries.append(ListedCommand(values.command(command), _key(key)))
         except InvalidInput as error:
             raise InvalidInput(f"command {number}: {error}") from None
     return entries

@@ -7,7 +7,7 @@ from typing import Unpack
 from tsbridge.api.base import Base, Duration, Which
 from tsbridge.api.filters import Filters, refuse_items, select
 from tsbridge.api.run import polling
-from tsbridge.api.run.polling import Progress, Watch
+from tsbridge.api.run.polling import Polling, Progress
 from tsbridge.db import batches, lookup
 from tsbridge.db.models import Run
 from tsbridge.db.selection import Selection, ids_of
@@ -23,8 +23,8 @@ Timeout = Duration | None
 class Waiting(Base):
     _on_trouble: Callable[[str], object] | None = None  # is told why, when a wait finds that the database has gone
 
-    def _watch(self, timeout: Timeout = None, is_patient: bool = True) -> Watch:
-        return Watch(self.home, _seconds(timeout), is_patient, self._on_trouble)
+    def _watch(self, timeout: Timeout = None, is_patient: bool = True) -> Polling:
+        return Polling(self.home, _seconds(timeout), is_patient, self._on_trouble)
 
     def wait(self, run: Which, timeout: Timeout = None) -> RunInfo:
         """Return the run once it has ended. Raises WaitTimeout after `timeout`."""

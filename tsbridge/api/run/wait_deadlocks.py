@@ -27,7 +27,7 @@ LOCK = "it needs the lock {}, which the waiting command has"
 SLOT = "every slot of the queue {} is taken by the waiting command; put the work in another queue"
 
 
-class Need(NamedTuple):
+class Resource(NamedTuple):
     kind: str  # END, TURN, LOCK or SLOT, each of which says what it means to lack it
     name: int | str
 
@@ -72,13 +72,13 @@ def _has_set_our_variables(run: Run) -> bool:
     return run.state in ACTIVE and given == (run.owner or "", str(run.attempt), int(run.due_at))
 
 
-def _kept_by(command: Run) -> Iterator[Need]:
+def _kept_by(command: Run) -> Iterator[Resource]:
     for run in chains_around(command):
-        yield Need(END, run.id)
+        yield Resource(END, run.id)
         yield from _turn_and_locks(run.job, run.definition)
     queue = tuned.QUEUE.first(host=command.host, name=command.queue)
     if queue and queue.definition.slots == 1:
-        yield Need(SLOT, queue.name)
+        yield Resource(SLOT, queue.name)
 
 
 def _one_of_each_kind(host: str, ids: Collection[int]) -> Iterator[Run]:
@@ -91,8 +91,8 @@ def _one_of_each_kind(host: str, ids: Collection[int]) -> Iterator[Run]:
         yield from Run.select().where(*awaited, Run.state << ACTIVE)
 
 
-def _needs(run: Run) -> Iterator[Need]:
-    yield Need(END, run.id)
+def _needs(run: Run) -> Iterator[Resource]:
+    yield Resource(END, run.id)
     if run.state != State.RUNNING:
         yield from _needs_to_start(run.job, run.definition)
     elif run.items and run.items.size is not None:
@@ -101,19 +101,19 @@ def _needs(run: Run) -> Iterator[Need]:
         yield from _needs(step)
 
 
-def _needs_to_start(job: str | None, definition: Definition) -> Iterator[Need]:
+def _needs_to_start(job: str | None, definition: Definition) -> Iterator[Resource]:
     """Any step of a chain may be started."""
     if definition.skip:
         return
     yield from _turn_and_locks(job, definition)
     if not definition.is_chain:
-        yield Need(SLOT, definition.queue)
+        yield Resource(SLOT, definition.queue)
     for name, step in definition.steps.items():
         if step.job is None or step.job in definition.jobs:
             yield from _needs_to_start(step.job, definition.of_step(name))
 
 
-def _turn_and_locks(job: str | None, definition: Definition) -> Iterator[Need]:
-    yield from (Need(LOCK, lock) for lock in definition.all_locks(definition.jobs.get))
+def _turn_and_locks(job: str | None, definition: Definition) -> Iterator[Resource]:
+    yield from (Resource(LOCK, lock) for lock in definition.all_locks(definition.jobs.get))
     if job and definition.overlap != Overlap.ALLOW:
-        yield Need(TURN, job)
+        yield Resource(TURN, job)

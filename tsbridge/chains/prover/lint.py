@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from tsbridge.chains import condition as c
 from tsbridge.chains.evaluate import possible_values
-from tsbridge.chains.finding import Finding
+from tsbridge.chains.finding import ChainFinding
 from tsbridge.chains.names import listing
 from tsbridge.chains.prover.search import Budget, Moment, OverBudget, Search
 from tsbridge.chains.prover.simplify import outcomes_of
@@ -13,11 +13,13 @@ from tsbridge.chains.rules import Chain, Rule, Verb
 from tsbridge.text import clip
 
 
-def warnings(chain: Chain, skipped: frozenset[str], units: int) -> Iterator[Finding]:
+def warnings(chain: Chain, skipped: frozenset[str], units: int) -> Iterator[ChainFinding]:
     """Each of two searches may spend `units`."""
     places = dict.fromkeys(f"{code} in rule {rule.number}" for rule in chain.rules for code in rule.impossible_codes)
     if places:
-        yield Finding("code_out_of_range", f"exit codes run from 0 to 255, so no step can have {listing(list(places))}")
+        yield ChainFinding(
+            "code_out_of_range", f"exit codes run from 0 to 255, so no step can have {listing(list(places))}"
+        )
     at_once = _ends_at_once(chain)
     if at_once:
         yield at_once
@@ -40,15 +42,15 @@ def warnings(chain: Chain, skipped: frozenset[str], units: int) -> Iterator[Find
     # A clean-up needs no rule: it starts if the step that it undoes does.
     unstarted = [name for name in chain.steps if chain.places[chain.undoes.get(name, name)] not in started]
     if unstarted:
-        yield Finding("never_starts", f"{listing(unstarted)} can never start")
+        yield ChainFinding("never_starts", f"{listing(unstarted)} can never start")
     fired_numbers = {chain.rules[index].number for index in fired}
     unfired = [rule for rule in chain.rules if rule.number not in fired_numbers]
     if unfired:
-        yield Finding("never_fires", f"{_named(unfired)} can never fire")
+        yield ChainFinding("never_fires", f"{_named(unfired)} can never fire")
     # A clean-up runs after an END too.
     overridden = [rule for rule in overridden if chain.steps[rule.action.steps[0]] not in chain.undoes]
     if overridden:
-        yield Finding("start_overridden", f"an END always wins over the START of {_named(overridden)}")
+        yield ChainFinding("start_overridden", f"an END always wins over the START of {_named(overridden)}")
     if lint.false_success:
         yield _success_after_failure(lint, lint.false_success)
 
@@ -57,7 +59,7 @@ def _ends(rules: Iterable[Rule]) -> list[Rule]:
     return [rule for rule in rules if rule.action.verb == Verb.END]
 
 
-def _ends_at_once(chain: Chain) -> Finding | None:
+def _ends_at_once(chain: Chain) -> ChainFinding | None:
     nothing_started = [c.WAITING] * len(chain.steps)
     early = [rule for rule in _ends(chain.rules) if c.holds(rule.condition, nothing_started)]
     if not early:
@@ -65,15 +67,15 @@ def _ends_at_once(chain: Chain) -> Finding | None:
     message = f"the chain ends before any step has run, by {_named(early)}"
     if not c.monotone(early[0].condition):
         message += ': "x NOT SUCCEEDED" holds before x starts, so write "x COMPLETED AND x NOT SUCCEEDED"'
-    return Finding("ends_at_once", message)
+    return ChainFinding("ends_at_once", message)
 
 
-def _success_after_failure(lint: "_LintSearch", moment: Moment) -> Finding:
+def _success_after_failure(lint: "_LintSearch", moment: Moment) -> ChainFinding:
     chain = lint.chain
     failed = next(chain.steps[step] for step, value in moment.story() if lint.is_failure(step, value))
     rule = _named(_ends(chain.rules[index] for index in moment.fired)[:1])
     message = f"{rule} can end the chain with 0 after {failed} has failed: no alert is sent"
-    return Finding("success_after_failure", message)
+    return ChainFinding("success_after_failure", message)
 
 
 def _named(rules: Iterable[Rule]) -> str:

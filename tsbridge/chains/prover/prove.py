@@ -4,7 +4,7 @@ from itertools import groupby
 
 from tsbridge.chains import condition as c
 from tsbridge.chains.evaluate import STALL
-from tsbridge.chains.finding import Finding
+from tsbridge.chains.finding import ChainFinding
 from tsbridge.chains.names import listing
 from tsbridge.chains.prover.lint import warnings
 from tsbridge.chains.prover.search import Budget, OverBudget, Story
@@ -22,7 +22,7 @@ MAX_TOLD = 12
 _VERBS = {c.SUCCESS: "succeeds", c.FAILURE: "fails", c.HALTED: "is stopped", c.WORKING: "starts after its delay"}
 
 
-def examine(chain: Chain, skipped: frozenset[str] = frozenset()) -> list[Finding]:
+def examine(chain: Chain, skipped: frozenset[str] = frozenset()) -> list[ChainFinding]:
     """A `can_stall` or `not_proved` first, unless the chain is proved safe; then warnings. Skipped steps succeed."""
     chain = _narrowed(chain)
     return [*_prove(chain, outcomes_of(chain, skipped)), *warnings(chain, skipped, WARNING_BUDGET)]
@@ -42,16 +42,18 @@ def _narrowed(chain: Chain) -> Chain:
     return chain._replace(rules=tuple(rule._replace(condition=c.narrow(rule.condition, {})) for rule in chain.rules))
 
 
-def _prove(chain: Chain, outcomes: Outcomes) -> list[Finding]:
+def _prove(chain: Chain, outcomes: Outcomes) -> list[ChainFinding]:
     try:
         story = _search(chain, outcomes)
     except OverBudget:
         problem = "too many different runs to prove that none stalls"
-        return [Finding("not_proved", f"{problem}; use fewer NOTs and STOPs among parallel steps, or nest a chain")]
+        return [
+            ChainFinding("not_proved", f"{problem}; use fewer NOTs and STOPs among parallel steps, or nest a chain")
+        ]
     if story is None:
         return []
     rule = suggest(chain, outcomes, story, Budget(SUGGESTION_BUDGET))
-    return [Finding("can_stall", _tell(chain, story), rule)]
+    return [ChainFinding("can_stall", _tell(chain, story), rule)]
 
 
 def _search(chain: Chain, outcomes: Outcomes) -> Story | None:

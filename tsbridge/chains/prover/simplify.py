@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from tsbridge.chains import condition as c
-from tsbridge.chains.rules import Action, Chain, Rule, Verb
+from tsbridge.chains.rules import Chain, Rule, RuleAction, Verb
 
 Outcomes = Sequence[tuple[int, ...]]  # for each step, the masks of the ways in which it can exit
 
@@ -23,7 +23,7 @@ def _largest_first(codes: int) -> tuple[int, int]:
     return -codes.bit_count(), codes
 
 
-def merged(chain: Chain, rules: Iterable[Rule], end_code: Callable[[Action], int]) -> Chain:
+def merged(chain: Chain, rules: Iterable[Rule], end_code: Callable[[RuleAction], int]) -> Chain:
     """One rule for each action, with the ENDs' codes cut down to what matters. Steps with like rules become alike."""
     conditions = defaultdict(list)
     for rule in rules:
@@ -31,7 +31,7 @@ def merged(chain: Chain, rules: Iterable[Rule], end_code: Callable[[Action], int
             continue
         action = rule.action
         if action.verb == Verb.END:
-            action = Action(Verb.END, code=end_code(action))
+            action = RuleAction(Verb.END, code=end_code(action))
         conditions[action].append(rule.condition)
     joined = (Rule(0, "", "", frozenset(), c.any_of(parts), action) for action, parts in conditions.items())
     return chain._replace(rules=tuple(joined))

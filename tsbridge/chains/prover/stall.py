@@ -5,7 +5,7 @@ from typing import NamedTuple
 from tsbridge.chains import condition as c
 from tsbridge.chains.prover.search import Budget, Moment, Search, Story
 from tsbridge.chains.prover.simplify import Outcomes, merged
-from tsbridge.chains.rules import Action, Chain, Rule, Verb
+from tsbridge.chains.rules import Chain, Rule, RuleAction, Verb
 
 # Three are enough for a failure, the step that answers it and a report. More would only save the search some work.
 PRUNING_PASSES = 3
@@ -49,7 +49,7 @@ def _values_left(rules: list[Rule], outcomes: Outcomes) -> dict[int, int]:
 def _pruned(rule: Rule, possible: dict[int, int], doomed: set[int]) -> Rule:
     action = rule.action
     if action.verb == Verb.START and not doomed.isdisjoint(action.steps):
-        action = Action(Verb.END)
+        action = RuleAction(Verb.END)
     return rule._replace(condition=c.assume(rule.condition, possible), action=action)
 
 

@@ -7,7 +7,7 @@ from tsbridge.chains import condition as c
 from tsbridge.chains.prover.search import Budget, Moment, OverBudget, Search, Story
 from tsbridge.chains.prover.simplify import Outcomes, merged
 from tsbridge.chains.prover.stall import find_stall
-from tsbridge.chains.rules import Action, Chain, Rule, Verb, parse
+from tsbridge.chains.rules import Chain, Rule, RuleAction, Verb, parse
 
 MAX_CLAUSES = 8
 
@@ -38,7 +38,7 @@ def _lacks_only_its_success(chain: Chain, story: Story) -> bool:
     final = dict(story)
     if set(final.values()) != {c.SUCCESS}:
         return False
-    has_end_0 = any(rule.action == Action(Verb.END) for rule in chain.rules)
+    has_end_0 = any(rule.action == RuleAction(Verb.END) for rule in chain.rules)
     return len(final) == len(chain.steps) or not has_end_0
 
 
@@ -129,7 +129,7 @@ def _is_harmless(chain: Chain, outcomes: Outcomes, new: Rule, budget: Budget) ->
     """Whether every run that ends would, with the new rule last, start and stop the same steps and end the same."""
     budget.spend(sum(15 for rule in chain.rules for _ in c.tests(rule.condition)))
     plain = merged(chain, chain.rules, _kind_of_code)
-    rules = (new._replace(action=Action(Verb.START)), *plain.rules)
+    rules = (new._replace(action=RuleAction(Verb.START)), *plain.rules)
     # A step that answers the same failure must get its turn, even in a run that stalls.
     is_answered = _a_start_answers(plain, new)
     for moment in _Comparison(chain._replace(rules=rules), outcomes, budget).walk(depth_first=True):
@@ -140,7 +140,7 @@ def _is_harmless(chain: Chain, outcomes: Outcomes, new: Rule, budget: Budget) ->
     return True
 
 
-def _kind_of_code(end: Action) -> int:
+def _kind_of_code(end: RuleAction) -> int:
     return _A_STEPS_CODE if end.steps else min(end.code, _MORE_THAN_1)
 
 

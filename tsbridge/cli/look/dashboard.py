@@ -28,7 +28,7 @@ OTHER_COLUMNS = 27  # what a run's id, state and time take, with the gaps
 
 
 @dataclass
-class Section:
+class Panel:
     header: Sequence[str]
     rows: Sequence[Sequence[object]]
     flexible: int = 0
@@ -67,7 +67,7 @@ def lines(status: Status, room: int) -> list[str]:
     return whole[:room]
 
 
-def _fit(sections: list[Section], room: int) -> None:
+def _fit(sections: list[Panel], room: int) -> None:
     """The longest tables give way first. Where that leaves them too short, the empty lines go instead."""
     for section in sections:
         section.shown = max(1, min(len(section.rows), room))
@@ -117,7 +117,7 @@ def _wrapped(text: str) -> list[str]:
     return [screen.cut(printable(text), columns)]
 
 
-def _sections(status: Status, room: int) -> list[Section]:
+def _sections(status: Status, room: int) -> list[Panel]:
     now = status.time
     holds = [[hold.what, _end(hold.until, now), hold.reason] for hold in status.holds]
     waiting = _few_of_each_batch(status.waiting)
@@ -130,12 +130,12 @@ def _sections(status: Status, room: int) -> list[Section]:
     share = room // 3 // max(1, len(status.open_failures))  # so that one job's failures do not hide another's
     failed = [row for each in status.open_failures for row in _failures(each, share)]
     return [
-        Section(["FAILED", "WHAT", "RESULT", "TO MEND IT"], failed, flexible=1),
-        Section(["HELD BACK", "UNTIL", "REASON"], holds, flexible=2),
-        Section(["QUEUE", "RUNNING", "WAITING"], [_queue(queue) for queue in status.queues]),
-        Section(batch_header, [_batch(batch) for batch in status.batches]),
-        Section(["RUN", "WHAT", "STATE", "FOR", "WHY"], runs, flexible=1, unread=max(0, unread)),
-        Section(["JOB", "RECENT", "LAST", "NEXT"], jobs),
+        Panel(["FAILED", "WHAT", "RESULT", "TO MEND IT"], failed, flexible=1),
+        Panel(["HELD BACK", "UNTIL", "REASON"], holds, flexible=2),
+        Panel(["QUEUE", "RUNNING", "WAITING"], [_queue(queue) for queue in status.queues]),
+        Panel(batch_header, [_batch(batch) for batch in status.batches]),
+        Panel(["RUN", "WHAT", "STATE", "FOR", "WHY"], runs, flexible=1, unread=max(0, unread)),
+        Panel(["JOB", "RECENT", "LAST", "NEXT"], jobs),
     ]
 
 

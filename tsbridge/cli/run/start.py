@@ -4,7 +4,7 @@ import re
 from functools import partial
 from typing import Annotated
 
-from tsbridge.api.run.start import Starting
+from tsbridge.api.run.start import Running
 from tsbridge.cli.common import Name, Reason, Wait, option, pairs, switch
 from tsbridge.cli.run.attending import Follow, make_and_attend
 from tsbridge.errors import InvalidInput
@@ -45,7 +45,7 @@ def run(
     variables = pairs(env, "--env")
     params = pairs(param, "--param")
     make = partial(
-        Starting().run,
+        Running().run,
         name,
         env=variables,
         params=params,

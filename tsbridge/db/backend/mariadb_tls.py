@@ -56,12 +56,12 @@ NAMES = CHOICES.keys() | CREDENTIALS.keys()
 READ_BY_DRIVER = {"ssl-ca", "ssl-capath", "ssl-cert", "ssl-key", "ssl-password", "ssl-cipher"}  # in an option file
 
 
-class Option(NamedTuple):
+class TlsOption(NamedTuple):
     written: str
     value: str
 
 
-def parameters_for(options: Mapping[str, Option]) -> dict[str, object]:
+def parameters_for(options: Mapping[str, TlsOption]) -> dict[str, object]:
     level = _level(options)
     if level == Level.DISABLED:
         return {"ssl_disabled": True}
@@ -70,7 +70,7 @@ def parameters_for(options: Mapping[str, Option]) -> dict[str, object]:
     return {"ssl": _context(level, options)}
 
 
-def _level(options: Mapping[str, Option]) -> Level:
+def _level(options: Mapping[str, TlsOption]) -> Level:
     allowed = {option.written: _allowed_by(name, option) for name, option in options.items()}
     for strict, its in allowed.items():
         for lax, others in allowed.items():
@@ -81,18 +81,18 @@ def _level(options: Mapping[str, Option]) -> Level:
     return max([Level.PREFERRED, *(each.least for each in allowed.values())])
 
 
-def _allowed_by(name: str, option: Option) -> Allowed:
+def _allowed_by(name: str, option: TlsOption) -> Allowed:
     allowed = CREDENTIALS.get(name) or CHOICES[name].get(option.value.lower().replace("-", "_"))
     if allowed is None:
         raise bad_value(option)
     return allowed
 
 
-def bad_value(option: Option) -> InvalidInput:
+def bad_value(option: TlsOption) -> InvalidInput:
     return InvalidInput(f"the option `{option.written}` in the database URL has a value that it cannot take")
 
 
-def _context(level: Level, options: Mapping[str, Option]) -> "SSLContext":
+def _context(level: Level, options: Mapping[str, TlsOption]) -> "SSLContext":
     """The driver has no levels, and what it makes of its own options differs between its releases."""
     import ssl
 

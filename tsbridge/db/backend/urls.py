@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from tsbridge.db.backend import mariadb_tls
 from tsbridge.db.backend.dialects import BUSY_WAIT, MariaDb, Postgres
-from tsbridge.db.backend.mariadb_tls import Option
+from tsbridge.db.backend.mariadb_tls import TlsOption
 from tsbridge.errors import InvalidInput, Unavailable
 
 MALFORMED = (
@@ -142,8 +142,8 @@ def _mariadb(rest: str) -> MariaDb:
     return MariaDb(name, parameters | for_tls)
 
 
-def _mariadb_options(query: str) -> dict[str, Option]:
-    options: dict[str, Option] = {}
+def _mariadb_options(query: str) -> dict[str, TlsOption]:
+    options: dict[str, TlsOption] = {}
     for written, value in parse_qsl(query, keep_blank_values=True):
         plain = re.sub("[-_]", "", written.lower())
         if plain in MARIADB_NEEDLESS:
@@ -152,12 +152,12 @@ def _mariadb_options(query: str) -> dict[str, Option]:
             raise InvalidInput(MALFORMED)
         if plain not in MARIADB_OPTIONS and plain not in mariadb_tls.NAMES:
             raise _unknown_option(written, "MariaDB's driver")
-        if options.setdefault(plain, Option(written, value)).value != value:
+        if options.setdefault(plain, TlsOption(written, value)).value != value:
             raise InvalidInput(f"the option `{written}` has two values in the database URL; remove one")
     return options
 
 
-def _parameter(plain: str, option: Option) -> tuple[str, object]:
+def _parameter(plain: str, option: TlsOption) -> tuple[str, object]:
     name, read = MARIADB_OPTIONS[plain]
     try:
         return name, read(option.value)

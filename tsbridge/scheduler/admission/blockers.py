@@ -44,7 +44,7 @@ class Blocker:
     clean_up_queue: str | None = None  # the queue in which its clean-up lacks a slot
 
 
-class Progress(Enum):
+class Completion(Enum):
     UNFINISHED = auto()
     SUCCEEDED = auto()
     FAILED = auto()
@@ -83,7 +83,7 @@ class View(Protocol):
     def latest_try(self, work: str) -> Run | None:
         """For a run that is named by its id: its latest retry, or else itself. None for a batch."""
 
-    def progress(self, work: str) -> Progress:
+    def progress(self, work: str) -> Completion:
         """Of a run that is named by its id, or of a batch."""
 
     def holder(self, lock: str) -> Run | None:
@@ -198,11 +198,11 @@ def _after_runs(run: Run, view: View) -> Blocker | None:
         work = str(other.id) if other else written
         name = f"run {work}" if work.isdecimal() else f"the batch {work}"
         progress = view.progress(work)
-        if progress == Progress.UNFINISHED:
+        if progress == Completion.UNFINISHED:
             is_elsewhere = other is not None and other.host != run.host
             wait_list = WaitList(TICK, work) if is_elsewhere else for_end(work)
             return Blocker(Waits.AFTER, f"it waits for {name}", wait_list, other)
-        if progress == Progress.FAILED:
+        if progress == Completion.FAILED:
             failed = failed or Blocker(Waits.AFTER, f"it comes after {name}, which did not succeed", is_for_good=True)
     return failed
 
@@ -273,7 +273,7 @@ def _queue(view: View, name: str) -> QueueDefinition:
     return view.queue_definitions.get(name) or QueueDefinition()
 
 
-def _stretch(run: Run, now: float) -> windows.Stretch | None:
+def _stretch(run: Run, now: float) -> windows.Opening | None:
     if not run.definition.window or run.is_unconditional or run.precedence == Precedence.UNDER_WAY:
         return None
     return windows.next_stretch(run.definition.window, zone(run.definition.tz), now)

@@ -10,7 +10,7 @@ from tsbridge.db.models import Job, KeptSlot, Queue, Run
 from tsbridge.db.reads import chains_around, latest_retry, run_with_id
 from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.queues import QueueDefinition
-from tsbridge.scheduler.admission.blockers import Progress
+from tsbridge.scheduler.admission.blockers import Completion
 from tsbridge.scheduler.admission.wait_lists import for_turn
 from tsbridge.states import Origin, State, Waits, is_done
 
@@ -24,7 +24,7 @@ class StoredView:
         self.holds = holds
         self.queues = queues
         self.starting: list[Run] = []  # these are about to be handed over
-        self._progress: dict[str, Progress] = {}
+        self._progress: dict[str, Completion] = {}
         self._jobs: dict[str | None, Job | None] = {}
 
     @property
@@ -53,16 +53,16 @@ class StoredView:
         run = run_with_id(int(work)) if work.isdecimal() else None
         return latest_retry(run) if run else None
 
-    def progress(self, work: str) -> Progress:
+    def progress(self, work: str) -> Completion:
         if work not in self._progress:
             self._progress[work] = _progress_of_run(int(work)) if work.isdecimal() else self._progress_of_batch(work)
         return self._progress[work]
 
-    def _progress_of_batch(self, name: str) -> Progress:
+    def _progress_of_batch(self, name: str) -> Completion:
         """A run that was retried counts as its retry."""
         if tuned.ANY_OPEN_IN_BATCH.first(host=self.host, batch=name):
-            return Progress.UNFINISHED
-        return Progress.FAILED if batches.has_undone_work(self.host, name) else Progress.SUCCEEDED
+            return Completion.UNFINISHED
+        return Completion.FAILED if batches.has_undone_work(self.host, name) else Completion.SUCCEEDED
 
     @cached_property
     def _stored_active(self) -> dict[int, Run]:
@@ -134,11 +134,11 @@ class StoredView:
         return bool(chains) and (bool(_being_stopped(chains[0])) or _is_stopping_a_command(chains[-1]))
 
 
-def _progress_of_run(number: int) -> Progress:
+def _progress_of_run(number: int) -> Completion:
     run = run_with_id(number)
     if run and run.ended_at is None:
-        return Progress.UNFINISHED
-    return Progress.SUCCEEDED if run and is_done(run.state, run.skipped_by) else Progress.FAILED
+        return Completion.UNFINISHED
+    return Completion.SUCCEEDED if run and is_done(run.state, run.skipped_by) else Completion.FAILED
 
 
 def _cut_off_around(run: Run) -> list[Run]:

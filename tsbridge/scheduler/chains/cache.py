@@ -20,7 +20,7 @@ from tsbridge.states import State
 
 
 @dataclass
-class Progress:
+class ChainProgress:
     chain: Run
     course: Course
     rows: dict[str, int] = field(default_factory=dict)  # the id of each step's row
@@ -60,10 +60,10 @@ class Progress:
         change(self.chain, revision=self.chain.revision + 1, end_code=self.course.end_code)
 
 
-_cache: dict[tuple[str, int], Progress] = {}
+_cache: dict[tuple[str, int], ChainProgress] = {}
 
 
-def progress_of(cycle: Cycle, chain_id: int) -> Progress | None:
+def progress_of(cycle: Cycle, chain_id: int) -> ChainProgress | None:
     """None if the chain is not running."""
     stored = tuned.CHANGES_OF_CHAIN.first(id=chain_id)
     if stored is None or stored.state != State.RUNNING:
@@ -86,9 +86,9 @@ def whole_row(run_id: int) -> Run:
     return run
 
 
-def read(cycle: Cycle, chain: Run) -> Progress:
+def read(cycle: Cycle, chain: Run) -> ChainProgress:
     course = Course(outline_of(chain.definition), chain.plan or ChainPlan(), chain.end_code)
-    progress = Progress(chain, course)
+    progress = ChainProgress(chain, course)
     progress.restore(steps_of(chain))
     if len(_cache) >= sizes.CACHED_CHAINS:
         del _cache[next(iter(_cache))]

@@ -15,7 +15,7 @@ from tsbridge.scheduler import transitions
 from tsbridge.scheduler.admission import reservations
 from tsbridge.scheduler.chains import cache, items, scratch
 from tsbridge.scheduler.chains import rows as chain_rows
-from tsbridge.scheduler.chains.cache import Progress
+from tsbridge.scheduler.chains.cache import ChainProgress
 from tsbridge.scheduler.context import Cycle
 from tsbridge.scheduler.transitions import Outcome
 from tsbridge.states import Origin, Precedence, SkippedBy, State, Waits, result_in_words
@@ -164,7 +164,7 @@ def _reach_limit(cycle: Cycle, run: Run) -> None:
     transitions.ask_to_stop(State.TIMEOUT if run.started_at else State.MISSED, Run.id == run.id, Run.stop.is_null())
 
 
-def _carry_on(cycle: Cycle, progress: Progress) -> None:
+def _carry_on(cycle: Cycle, progress: ChainProgress) -> None:
     course = progress.course
     condition = progress.condition
     if progress.chain.stop:
@@ -196,7 +196,7 @@ def _carry_on(cycle: Cycle, progress: Progress) -> None:
         _end(cycle, progress)
 
 
-def _stop_steps(progress: Progress) -> None:
+def _stop_steps(progress: ChainProgress) -> None:
     """Clean-ups go on, unless the user has waived them."""
     course = progress.course
     skips_clean_up = progress.chain.skips_clean_up
@@ -223,7 +223,7 @@ def promote(rows: list[int]) -> None:
         rows = [step.id for step in inner if step.ended_at is None]
 
 
-def _make_move(cycle: Cycle, progress: Progress, move: Move) -> None:
+def _make_move(cycle: Cycle, progress: ChainProgress, move: Move) -> None:
     match move:
         case StartStep():
             clean_ups = progress.course.clean_ups_of.get(move.name, [])
@@ -250,7 +250,7 @@ def _stop_clocks(cycle: Cycle, chain: Run, moves: list[Move]) -> None:
         transitions.stop_clocks(chains_around(chain), max(until) - cycle.now)
 
 
-def _end(cycle: Cycle, progress: Progress) -> None:
+def _end(cycle: Cycle, progress: ChainProgress) -> None:
     chain = cache.whole_row(progress.chain.id)
     cache.forget(cycle, chain.id)
     result = _result(chain, progress)
@@ -270,7 +270,7 @@ def _end(cycle: Cycle, progress: Progress) -> None:
         cycle.has_more = True
 
 
-def _keep_outputs(chain: Run, progress: Progress, outcome: Outcome) -> None:
+def _keep_outputs(chain: Run, progress: ChainProgress, outcome: Outcome) -> None:
     """A nested chain hands on what its steps wrote; after a failure all of it, for its clean-up."""
     course = progress.course
     outputs = course.outputs()
@@ -280,7 +280,7 @@ def _keep_outputs(chain: Run, progress: Progress, outcome: Outcome) -> None:
     transitions.take_outputs(chain, outcome, outputs, course.secrets)
 
 
-def _result(chain: Run, progress: Progress) -> ChainResult:
+def _result(chain: Run, progress: ChainProgress) -> ChainResult:
     why = transitions.LATE if chain.stop == State.MISSED else chain.reason
     result = result_of(progress.course, chain.stop, why if chain.stop else None, progress.nested_failures)
     condition = progress.condition

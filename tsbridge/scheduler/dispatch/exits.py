@@ -14,7 +14,7 @@ from tsbridge.runner import output, tickets
 from tsbridge.runner.receipts import ExitReceipt, HandReceipt, Receipt
 from tsbridge.scheduler.context import Cycle, MakeSpooler, backing_off
 from tsbridge.scheduler.dispatch import by_hand
-from tsbridge.spoolers.protocol import Entry
+from tsbridge.spoolers.protocol import SpoolerEntry
 from tsbridge.text import printable
 
 LEAST_INTERVAL = 1.0
@@ -24,7 +24,7 @@ FAILED_WORKER_DELAY = 3  # before a queue whose worker could not start is given 
 @dataclass
 class Poll:
     gone: set[str] = field(default_factory=set)  # the workers that have tickets, and that their spooler lacks
-    entries: dict[str, Mapping[str, Entry]] = field(default_factory=dict)  # for each queue that answered
+    entries: dict[str, Mapping[str, SpoolerEntry]] = field(default_factory=dict)  # for each queue that answered
     errors: dict[str, str] = field(default_factory=dict)  # for each that did not
 
 
@@ -110,7 +110,7 @@ def _report_failure(cycle: Cycle, name: str, cause: str) -> None:
     cycle.alerts.system_alert(f"worker {name}", title, cause)
 
 
-def _record_reasons(queue: Queue, entries: Mapping[str, Entry]) -> None:
+def _record_reasons(queue: Queue, entries: Mapping[str, SpoolerEntry]) -> None:
     """Keep why the spooler has its workers wait, under the tokens of their tickets."""
     waiting = {tickets.first_token(worker): entry for worker, entry in entries.items() if entry.reason}
     if waiting or queue.spooler_reasons:

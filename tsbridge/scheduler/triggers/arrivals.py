@@ -12,7 +12,7 @@ from peewee import chunked
 from tsbridge import sizes
 from tsbridge.db import files, statements
 from tsbridge.db.access import open_home
-from tsbridge.db.files import Seen
+from tsbridge.db.files import FileVersion
 from tsbridge.db.models import Job, Run
 from tsbridge.home import Home
 from tsbridge.scheduler.admission import wait_lists
@@ -29,11 +29,11 @@ HUNG = "its folder has not answered since the last tick, as happens with a dead 
 FAULTS_NAMED = 10
 
 
-class Change(NamedTuple):
+class FileChange(NamedTuple):
     """Of what is known about one path."""
 
-    old: Seen | None
-    new: Seen | None
+    old: FileVersion | None
+    new: FileVersion | None
 
     @property
     def is_same_version(self) -> bool:
@@ -49,19 +49,19 @@ def look(home: Home) -> Iterator[Task]:
     from tsbridge.scheduler.triggers import listers
 
     watches = {job.id: Watch(job.definition.on_file, job.mounts or []) for job in jobs.values()}
-    comparisons = [_Comparison(jobs[number], found) for number, found in listers.look_at_all(home, watches).items()]
+    comparisons = [_FileComparison(jobs[number], found) for number, found in listers.look_at_all(home, watches).items()]
     for comparison in comparisons:
         for part in chunked(comparison.changes(home), sizes.FILES_AT_ONCE):
             yield partial(comparison.record, part)
     yield partial(_conclude, comparisons)
 
 
-def _conclude(comparisons: list["_Comparison"], cycle: Cycle) -> None:
+def _conclude(comparisons: list["_FileComparison"], cycle: Cycle) -> None:
     for comparison in comparisons:
         comparison.conclude(cycle)
 
 
-class _Comparison:
+class _FileComparison:
     """Of one job's files with its rows. It is dropped if others change those meanwhile, as a retry does."""
 
     def __init__(self, job: Job, look: "Look | None") -> None:
@@ -70,7 +70,7 @@ class _Comparison:
         self._digest = files.no_digest()  # the job's afterwards: that of its listing, if that leaves nothing to do
         self._valid_digests = job.files_digest, self._digest
 
-    def changes(self, home: Home) -> list[Change]:
+    def changes(self, home: Home) -> list[FileChange]:
         """The files that have gone come first, and then the oldest."""
         if self._look is None:
             return []
@@ -81,7 +81,7 @@ class _Comparison:
             return []  # so files that stay where they are cost a tick no rows
         with open_home(home):
             known = {each.path: each for each in files.present(self._job)}
-        changes = [Change(old, None) for path, old in known.items() if path not in listing.files]
+        changes = [FileChange(old, None) for path, old in known.items() if path not in listing.files]
         changes = [each for each in changes if each.old and not listing.may_lack(each.old.path)]
         # A file that goes while it settles may have been renamed, and is then no later for that.
         unsettled = [each.old.absent_at or 0 for each in changes if each.old and each.old.settling_since is not None]
@@ -89,13 +89,13 @@ class _Comparison:
         for path, (stamp, change_time) in listing.files.items():
             old = known.get(path)
             if old is None or (old.stamp, old.change_time, old.settling_since) != (stamp, change_time, None):
-                changes.append(Change(old, self._as_now(old, Seen(path, stamp, change_time), absent_at)))
+                changes.append(FileChange(old, self._as_now(old, FileVersion(path, stamp, change_time), absent_at)))
         if not changes:
             self._digest = digest
         changes = [each for each in changes if not self._only_goes_on_settling(each)]
         return sorted(changes, key=lambda each: (each.new.modified_ns, each.new.path) if each.new else ())
 
-    def _as_now(self, old: Seen | None, found: Seen, absent_at: float) -> Seen:
+    def _as_now(self, old: FileVersion | None, found: FileVersion, absent_at: float) -> FileVersion:
         assert self._look
         time = self._look.ended_at
         if old is None or (old.settling_since is None and old.stamp != found.stamp):
@@ -105,11 +105,11 @@ class _Comparison:
         since = min(old.settling_since, time) if old.stamp == found.stamp else time  # the clock may have gone back
         return found._replace(settling_since=since, absent_at=old.absent_at or 0)
 
-    def _only_goes_on_settling(self, change: Change) -> bool:
+    def _only_goes_on_settling(self, change: FileChange) -> bool:
         old, new = change
         return old is not None and new == old._replace(id=None) and not self._has_settled(old)
 
-    def _has_settled(self, file: Seen) -> bool:
+    def _has_settled(self, file: FileVersion) -> bool:
         assert self._look
         since = file.settling_since
         return since is not None and self._look.ended_at - since >= self._job.definition.settle
@@ -119,7 +119,7 @@ class _Comparison:
         job: Job | None = Job.get_or_none(Job.id == self._job.id)
         return job if job and job.watches and job.files_digest in self._valid_digests else None
 
-    def record(self, changes: list[Change], cycle: Cycle) -> None:
+    def record(self, changes: list[FileChange], cycle: Cycle) -> None:
         job = self._stored_job()
         if job is None:
             return
@@ -159,13 +159,13 @@ class _Comparison:
         cycle.changed[wait_lists.news_of(job.name)] = None
 
 
-def _with_earliest_arrival(file: Seen) -> Seen:
+def _with_earliest_arrival(file: FileVersion) -> FileVersion:
     """A restored database has an old time of the last look. The file's own times may show that it came later."""
     written_at = min(file.modified_ns, file.change_time or 0) / 1e9
     return file._replace(absent_at=max(file.absent_at or 0, min(written_at, file.settling_since or 0)))
 
 
-def _run(job: Job, file: Seen, now: float) -> Run:
+def _run(job: Job, file: FileVersion, now: float) -> Run:
     variables = {FILE_VARIABLE: os.fsdecode(file.path)}
     return new_runs.of_job(
         job, Origin.EVENT, now, now, variables, file_stamp=file.stamp, file_absent_at=file.absent_at, is_ad_hoc=True

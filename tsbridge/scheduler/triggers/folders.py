@@ -10,7 +10,7 @@ from functools import cache
 from typing import NamedTuple
 
 from tsbridge.jobs import patterns
-from tsbridge.jobs.patterns import ANY_FOLDERS, Search
+from tsbridge.jobs.patterns import ANY_FOLDERS, PathSearch
 from tsbridge.runner import records
 
 MOST_FILES = 500_000  # of one job
@@ -62,7 +62,7 @@ class _Walk:
         self._excluded = patterns.exclusions(watch.patterns)
         searches = patterns.searches(watch.patterns)
         self.to_visit = [each for each in searches if not any(map(self._excluded.has_path, _way_to(each.root)))]
-        self._visited: set[Search] = set()
+        self._visited: set[PathSearch] = set()
         self._roots = {search.root for search in self.to_visit}
         self._named = {patterns.literal(patterns.escape(root) + "/".join(parts)) for root, parts in searches}
         self.passed = {f"{folder}/" for root in self._roots for folder in _way_to(root)}
@@ -78,7 +78,7 @@ class _Walk:
                 return True
         return any(path.startswith(os.fsencode(folder)) for path in self.files)
 
-    def visit(self, search: Search) -> None:
+    def visit(self, search: PathSearch) -> None:
         if search in self._visited:
             return
         self._visited.add(search)
@@ -104,7 +104,7 @@ class _Walk:
 
     def _search_all_levels(self, folder: str, rest: tuple[str, ...]) -> None:
         """As bash does, it looks into a link to a folder, but no deeper."""
-        self.to_visit.append(Search(folder, rest or ("*",)))
+        self.to_visit.append(PathSearch(folder, rest or ("*",)))
         for entry in list(os.scandir(folder)):
             if entry.name.startswith("."):
                 continue
@@ -118,7 +118,7 @@ class _Walk:
         if self._excluded.has_path(path) or self._excluded.has_name(name):
             return
         if rest:
-            self.to_visit.append(Search(f"{path}/", rest))
+            self.to_visit.append(PathSearch(f"{path}/", rest))
             return
         try:
             status = os.stat(path)
