@@ -224,7 +224,7 @@ class Home:
                 fcntl.flock(file, fcntl.LOCK_UN)  # a child that was forked meanwhile would otherwise keep it
 
     def cycle_lock(self) -> AbstractContextManager[None]:
-        """Whoever changes a run's state or its tickets holds this. The name is the one that release 0.1.0 locks."""
+        """Whoever changes a run's state or its tickets holds this. Every release locks the same file."""
         return self.lock("advance")
 
     def log_error(self, text: str) -> None:

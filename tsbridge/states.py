@@ -25,6 +25,7 @@ NOT_DONE = (*FAILURES, State.CANCELLED)  # the ends that leave work undone
 FIXED_CODES = {State.SUCCEEDED: 0, State.TIMEOUT: 124, State.LOST: 125, State.STALLED: 125, State.CANCELLED: 143}
 FILE_VARIABLE = "TSBRIDGE_FILE"
 ITEM_VARIABLE = "TSBRIDGE_ITEM"
+ITEMS_MARK = "#"  # the batch of a list's items is called JOB#RUN
 CODE_MEANINGS = {126: " (not executable)", 127: " (not found)"}
 
 
@@ -49,6 +50,16 @@ class Waits(StrEnum):
 # These hold up a whole queue, so its runs stay in the ready order, stored as SLOT. Any other wait blocks a run.
 OF_A_QUEUE = (Waits.SLOT, Waits.KEPT_SLOT, Waits.RATE)
 DELAYS = (Waits.TIME, Waits.RETRY, Waits.WINDOW)  # these end at the run's `not_before`
+
+
+class Kind(StrEnum):
+    """What a run is. A step or an item may in turn be a chain or a list, which `Run.has_parts` tells."""
+
+    COMMAND = "command"  # a job's or a one-off's
+    CHAIN = "chain"
+    LIST = "list"  # a job with `for_each`
+    STEP = "step"  # of a chain; also the command that prints a list
+    ITEM = "item"  # one line of a list
 
 
 class Origin(StrEnum):

@@ -211,7 +211,7 @@ class Campaign:
         with self.site.session():
             self.runs = {run.id: run for run in Run.select() if run.queue in SLOTS}
             attempts = [attempt for attempt in Attempt.select() if attempt.run in self.runs]
-        attempts = [attempt for attempt in attempts if self.runs[attempt.run].has_command]
+        attempts = [attempt for attempt in attempts if self.runs[attempt.run].needs_slot]
         self.states = Counter(str(attempt.state) for attempt in attempts)
         found = [*ledger.breaches(), *self._forgotten(ledger, attempts), *self._unalerted(alerts)]
         found += self._too_fast(attempts)
@@ -252,7 +252,7 @@ class Campaign:
             is_excused = run.state == State.SKIPPED or (run.state == State.CANCELLED and self._may_be_stopped(run))
             is_excused = is_excused or (run.cause and run.cause.kept_from)  # by a resume
             is_excused = is_excused or (run.job == "report" and run.state == State.MISSED)
-            if run.state in UNFINISHED or (run.has_command and not is_excused and not recorded[run.id, run.attempt]):
+            if run.state in UNFINISHED or (run.needs_slot and not is_excused and not recorded[run.id, run.attempt]):
                 yield f"never ran: {run.id} is {run.state}"
 
     def _done_twice(self, ledger, attempts):

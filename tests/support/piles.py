@@ -79,7 +79,7 @@ class Pile:
         """Say whether anything did."""
         self.rig.cycle()
         has_run = False
-        while runs := [run for run in self.rig.work if not self.has_command(run, HOLD)]:
+        while runs := [run for run in self.rig.work if not self.needs_slot(run, HOLD)]:
             self.end(runs[0])
             has_run = True
         return has_run
@@ -88,7 +88,7 @@ class Pile:
         self.rig.advance(COMMAND_SECONDS)
         if self.rig.work[run].command.list_file:
             self.rig.list_items(run, *range(self.count))
-        elif not self.has_command(run, WORK):
+        elif not self.needs_slot(run, WORK):
             self.rig.finish(run)
         elif "retries" in self.keys and run not in self.failed_once:
             self.failed_once.add(run)
@@ -97,7 +97,7 @@ class Pile:
             self.succeeded += 1
             self.rig.finish(run)
 
-    def has_command(self, run, command):
+    def needs_slot(self, run, command):
         return self.rig.work[run].command.argv[-1] == command
 
     def backfill(self, job):
@@ -250,7 +250,7 @@ class Held(Obstacle):
     """Its runs are in the way until they end."""
 
     def remove(self, pile):
-        for run in [run for run in pile.rig.work if pile.has_command(run, HOLD)]:
+        for run in [run for run in pile.rig.work if pile.needs_slot(run, HOLD)]:
             pile.end(run)
 
 

@@ -275,7 +275,7 @@ def test_an_upgrade_that_is_interrupted_again_and_again_ends_as_a_new_database_b
     with site.session():
         migrated = layout()
         assert [version.number for version in Version.select()] == [4]
-        columns = Run.origin, Run.job, Run.chain_job, Run.priority, Run.precedence, Run.has_command, Run.skipped_by
+        columns = Run.origin, Run.job, Run.chain_job, Run.priority, Run.precedence, Run.needs_slot, Run.skipped_by
         assert list(Run.select(*columns, Run.waits).order_by(Run.id).tuples()) == [
             ("schedule", "job", None, 0, 2, True, None, None),
             ("request", "job", None, -3, 1, True, None, "slot"),
@@ -371,6 +371,14 @@ def busy_under_second(site, second):
     return json.loads(second.run(site, "-c", SECOND_HOME).stdout)
 
 
+def let_commands_end_unrecorded(site):
+    with Home(str(site.home)).cycle_lock():
+        kill(site.processes("client") + site.processes("server") + site.processes("waiter"))
+        site.release("go")
+        until(lambda: not site.processes("worker"))
+        site.reboot()
+
+
 def check_that_all_ran_once(site, runs):
     ids = [runs[name] for name in ("chain", "one", "two", "again")] + runs["batch"]
     site.api.wait_all(ids, timeout=60)
@@ -386,41 +394,23 @@ def check_that_all_ran_once(site, runs):
 def test_work_under_way_in_the_second_release_is_neither_lost_nor_doubled(kind, in_place, make_site, server_of, second):
     site, fresh = (make_site(name, db=kind != "sqlite" and server_of(kind).new_url()) for name in "ab")
     runs = busy_under_second(site, second)
+    assert "0.2.0 is still running run" in site.cli("init", code=1).stderr
+    assert len(second.cli(site, "history", "--json").stdout) > 100  # it can still read its database
+    let_commands_end_unrecorded(site)
     if in_place:
         second.install(ROOT)
         second.cli(site, "tick")
     else:
         site.cli("init")
         site.tick()
-    assert [site.state(run) for run in (runs["chain"], runs["batch"][10])] == ["running"] * 2
-    assert "one" not in site.lines("ledger")  # the old worker still has the slot
-    site.release("go")
     check_that_all_ran_once(site, runs)
     assert site.api.get(runs["failed"]).exit_code == 3
-    assert site.api.get(runs["earlier"]).steps[0].outputs == {"URL": "x/" + "*" * 14}
+    for name in ("earlier", "chain"):
+        assert site.api.get(runs[name]).steps[0].outputs == {"URL": "x/" + "*" * 14}
     with site.session():
         migrated = layout()
     with fresh.open().session():
         assert migrated ^ layout() == set()
-
-
-def test_a_secret_stays_masked_in_the_outputs_of_a_step_that_was_running(make_site, second):
-    site = make_site()
-    runs = busy_under_second(site, second)
-    site.cli("init")
-    site.release("go")
-    site.wait(runs["chain"])
-    assert site.api.get(runs["chain"]).steps[0].outputs == {"URL": "x/" + "*" * 14}
-
-
-def test_work_goes_on_between_an_install_in_place_and_the_first_tick(make_site, second):
-    site = make_site()
-    runs = busy_under_second(site, second)
-    second.install(ROOT)
-    site.release("go")
-    until(lambda: not site.processes("client"))
-    second.cli(site, "tick")
-    check_that_all_ran_once(site, runs)
 
 
 def test_a_home_is_upgraded_though_another_host_has_upgraded_the_database(make_site, server_of, second):
@@ -428,9 +418,9 @@ def test_a_home_is_upgraded_though_another_host_has_upgraded_the_database(make_s
     site = make_site(db=url, host="late")
     runs = busy_under_second(site, second)
     make_site("early", db=url, host="early").open()
+    let_commands_end_unrecorded(site)
     site.cli("init")
     site.tick()
-    site.release("go")
     check_that_all_ran_once(site, runs)
 
 
@@ -468,6 +458,20 @@ def test_what_waits_in_the_third_release_runs_once_after_the_upgrade(make_site, 
     site.release("go")
     assert site.api.wait_all(runs, timeout=60) == []
     assert Counter(site.lines("ledger")) == {"first": 1, "locked": 3, "follower": 1}
+
+
+def test_a_step_of_the_third_release_goes_on_through_an_install_in_place(make_site, third):
+    site = make_site()
+    (site.dir / "secrets.env").write_text("TOKEN=hunter2hunter2\n")
+    (site.dir / "jobs.toml").write_text(SECOND_JOBS.format(dir=site.dir))
+    for command in ("init", "apply jobs.toml", "run chain"):
+        third.cli(site, *command.split())
+    until(lambda: site.lines("ledger"))
+    third.install(ROOT)
+    site.release("go")
+    until(lambda: third.cli(site, "tick") and site.state("chain") == "succeeded")
+    assert site.lines("ledger") == ["make", "use x/hunter2hunter2"]
+    assert site.api.get("chain").steps[0].outputs == {"URL": "x/" + "*" * 14}
 
 
 def test_a_file_that_had_its_run_in_the_third_release_has_none_after_a_mount(make_site, url, third):

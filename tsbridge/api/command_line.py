@@ -4,14 +4,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from tsbridge.api.base import Path, Which
-from tsbridge.api.look.runs import Inspecting
+from tsbridge.api.look.runs import Inspecting, RunDetails
 from tsbridge.api.run import wait_deadlocks
 from tsbridge.db import lookup
 from tsbridge.db.models import Run
 from tsbridge.home import Home
 from tsbridge.monitor.health.waiting import Snapshot
+from tsbridge.reports.facts import Fact, facts_of
 from tsbridge.scheduler.admission.blockers import blocker
 from tsbridge.states import State
+from tsbridge.text import stamp
 
 
 class CommandLine(Inspecting):
@@ -23,6 +25,10 @@ class CommandLine(Inspecting):
         """Why a run that was just asked for will not start as soon as a slot is free, if it will not."""
         with self._opened() as (home, host):
             return _holdup(lookup.find_run(host.name, run), home.now())
+
+    def facts(self, details: RunDetails) -> list[Fact]:
+        with self._opened() as (home, _):
+            return facts_of(lookup.run_by_id(details.run.id), details.attempts, home.now(), stamp)
 
     def job_names(self) -> list[str]:
         with self._opened() as (_, host):

@@ -62,6 +62,7 @@ def select_some(
 
 def refuse_items(selection: Selection) -> None:
     """The runs of a list's items are made a few at a time, so only the list's own run stands for them all."""
-    name, _, whole = (selection.batch or "").partition("#")
-    if whole:
-        raise InvalidInput(f"those are the items of {name}: give its run, {whole}, or the chain around that")
+    if selection.list_run:
+        raise InvalidInput(
+            f"those are the items of a list: give its run, {selection.list_run}, or the chain around that"
+        )

@@ -13,7 +13,7 @@ from tsbridge.db import failures, lookup, reads
 from tsbridge.db.access import ensure_queue, host_named
 from tsbridge.db.acts import Actor
 from tsbridge.db.alert_models import JobStats, step_subject
-from tsbridge.db.models import JOB_HOLDS, Act, GoneFile, Hold, HoldKind, Host, Job, Run, SeenFile
+from tsbridge.db.models import IS_WHOLE, JOB_HOLDS, Act, GoneFile, Hold, HoldKind, Host, Job, Run, SeenFile
 from tsbridge.db.statements import change, insert_all, save_all
 from tsbridge.home import Home, remembered
 from tsbridge.jobs import schedules, triggers
@@ -108,7 +108,7 @@ def _limit_slots(home: Home, changes: list[Change]) -> None:
 
 def _runs_of(host: str, jobs: set[str], *states: State) -> list[Run]:
     """Without steps. The job is compared here, or the database would read its whole history."""
-    runs = Run.select().where(Run.state << states, Run.host == host, Run.step.is_null())
+    runs = Run.select().where(Run.state << states, Run.host == host, IS_WHOLE)
     return [run for run in runs if run.job in jobs]
 
 
@@ -224,7 +224,7 @@ def _with_waiting_runs(jobs: list[Job]) -> list[Job]:
 def _wind_down(host: str, jobs: set[str]) -> None:
     """Cancel the runs that wait. One that has started goes on, but is not tried again."""
     for part in chunked(jobs, sizes.NAMES_AT_ONCE):
-        waiting = Run.job << part, Run.waits << list(Waits), Run.host == host, Run.step.is_null()
+        waiting = Run.job << part, Run.waits << list(Waits), Run.host == host, IS_WHOLE
         transitions.ask_to_stop(State.CANCELLED, *waiting)
     for run in _runs_of(host, jobs, *ACTIVE):
         change(run, definition=run.definition.with_keys(retries=0))

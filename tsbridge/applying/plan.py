@@ -216,7 +216,7 @@ def _in_use(change: Change) -> Iterator[Problem]:
 
 def _chain_that_needs(host: str, queue: str) -> Run | None:
     """One that has begun keeps the definitions that it began with, also for its retries."""
-    chains = Run.select().where(Run.host == host, ~Run.has_command)
+    chains = Run.select().where(Run.host == host, ~Run.needs_slot)
     begun: list[Run] = [*chains.where(Run.state << ACTIVE), *chains.where(Run.waits == Waits.RETRY)]
     for run in begun:
         for job in (run.definition, *run.definition.jobs.values()):

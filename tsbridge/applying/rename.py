@@ -47,7 +47,7 @@ def rename_at_once(home: Home, me: Host, job: Job, new: str, actor: Actor) -> li
         renamed = renamed_in(chain.definition, old, new)
         change(chain, definition=renamed, follows=renamed.follows)
         for run in overlap.unfinished(job.host, chain.name, with_backfills=True):
-            if run.parent is None:
+            if not run.is_part:
                 change(run, definition=renamed_after(run.definition, old, new))
         transitions.unblock_job(job.host, chain.name)
     _rename_in_unfinished_chains(job.host, old, new)
@@ -84,13 +84,13 @@ def _rename_runs(ids: list[int], old: str, new: str) -> None:
         ids = []
         for part in chunked(parents, sizes.NAMES_AT_ONCE):
             steps = Run.parent << part, Run.chain_job == old
-            ids += Run.select(Run.id).where(*steps, ~Run.has_command).scalars()
+            ids += Run.select(Run.id).where(*steps, ~Run.needs_slot).scalars()
             Run.update(chain_job=new).where(*steps).execute()
 
 
 def _rename_in_unfinished_chains(host: str, old: str, new: str) -> None:
     """Each has a copy of the definitions, from which it makes the steps that have not started."""
-    chains = Run.select().where(Run.host == host, ~Run.has_command)
+    chains = Run.select().where(Run.host == host, ~Run.needs_slot)
     changed = []
     for run in (*chains.where(Run.state << ACTIVE), *chains.where(Run.waits << list(Waits))):
         renamed = renamed_inside(run.definition, old, new)

@@ -152,6 +152,6 @@ def _slots(batch: Batch) -> int:
     latest = _runs_of(batch.host, batch.name, State.SUCCEEDED).order_by(Run.id.desc()).first()
     queue = latest and Queue.get_or_none(Queue.host == batch.host, Queue.name == latest.queue)
     slots = queue.definition.slots if queue else 1
-    whole = run_with_id(latest.parent) if latest and latest.parent else None
+    whole = run_with_id(latest.parent) if latest and latest.is_part else None
     parallel = whole.definition.parallel if whole else None
     return min(slots, parallel or slots)

@@ -10,7 +10,7 @@ from peewee import SQL, Expression, chunked, fn
 
 from tsbridge import sizes
 from tsbridge.db import tuned
-from tsbridge.db.models import Run
+from tsbridge.db.models import IS_WHOLE, Run
 from tsbridge.db.selection import with_ids
 from tsbridge.db.statements import change, tuples
 from tsbridge.db.tuned import IS_OPEN
@@ -145,7 +145,7 @@ def _later_of_same_work(run: Run) -> Iterator[Iterator[Run]]:
     if run.work is not None:
         yield _newest_first(run, Run.work == run.work)
     if run.job and not run.is_ad_hoc:
-        yield _newest_first(run, ~Run.is_ad_hoc, Run.due_at == run.due_at, Run.step.is_null())
+        yield _newest_first(run, ~Run.is_ad_hoc, Run.due_at == run.due_at, IS_WHOLE)
 
 
 def _newest_first(run: Run, *which: Expression) -> Iterator[Run]:

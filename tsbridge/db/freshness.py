@@ -41,7 +41,7 @@ def due_run(job: Job, due: float) -> Run:
 
 def waits_for_jobs(run: Run) -> bool:
     """A run for a due time does, and so does its retry, unless it is forced."""
-    is_for_due_time = run.definition.has_schedule and not run.is_ad_hoc and run.parent is None
+    is_for_due_time = run.definition.has_schedule and not run.is_ad_hoc and not run.is_part
     return bool(run.definition.after) and is_for_due_time and run.attempt == 1 and not run.is_unconditional
 
 

@@ -3,7 +3,7 @@
 import hashlib
 
 from tsbridge.db import tuned
-from tsbridge.db.models import Batch, Host, Job, Queue, Run
+from tsbridge.db.models import IS_WHOLE, Batch, Host, Job, Queue, Run
 from tsbridge.db.reads import run_with_id
 from tsbridge.errors import InvalidInput, NotFound
 from tsbridge.jobs import values
@@ -94,7 +94,7 @@ def find_run(host: str, which: int | str, prefers_unfinished: bool = False) -> R
     for run in active:
         if run.state == State.RUNNING:
             return run
-    own = Run.select().where(Run.job == name, Run.host == host, Run.step.is_null())
+    own = Run.select().where(Run.job == name, Run.host == host, IS_WHOLE)
     latest: Run | None = own.order_by(Run.id.desc()).first()
     if latest is None:
         raise NotFound(f"the job {name} has no run of its own yet")
@@ -115,7 +115,7 @@ def run_or_key(host: str, which: int | str | None, key: str | None, prefers_unfi
 
 def latest_try_of(host: str, job: str) -> Run | None:
     """The job's latest run of its own, but for those that its overlap policy has skipped."""
-    own = Run.select().where(Run.job == job, Run.host == host, Run.step.is_null())
+    own = Run.select().where(Run.job == job, Run.host == host, IS_WHOLE)
     has_tried = Run.skipped_by.is_null() | (Run.skipped_by != SkippedBy.OVERLAP)
     latest: Run | None = own.where(has_tried).order_by(Run.id.desc()).first()
     return latest
@@ -123,5 +123,5 @@ def latest_try_of(host: str, job: str) -> Run | None:
 
 def _active_runs(host: str, name: str) -> list[Run]:
     """Oldest first. The job is compared here, so that the database goes by the state and not through its history."""
-    named = Run.select().where(Run.state << ACTIVE, Run.origin != Origin.ONE_OFF, Run.step.is_null(), Run.host == host)
+    named = Run.select().where(Run.state << ACTIVE, Run.origin != Origin.ONE_OFF, IS_WHOLE, Run.host == host)
     return sorted((run for run in named if run.job == name), key=lambda run: run.id)

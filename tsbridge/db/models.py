@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from peewee import SQL, BigIntegerField, BlobField, BooleanField, CharField, DoubleField, IntegerField
+from peewee import SQL, BigIntegerField, BlobField, BooleanField, CharField, DoubleField, Expression, IntegerField
 
 from tsbridge.chains.progress import ChainPlan, ItemList, Seen, StepCause
 from tsbridge.db.fields import (
@@ -19,7 +19,7 @@ from tsbridge.jobs.channels import Channel, Settings
 from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.queues import QueueDefinition
 from tsbridge.runner.secrets import masker_of
-from tsbridge.states import FILE_VARIABLE, ITEM_VARIABLE, Origin, Precedence, SkippedBy, State, Waits
+from tsbridge.states import FILE_VARIABLE, ITEM_VARIABLE, Kind, Origin, Precedence, SkippedBy, State, Waits
 
 
 class Version(Row):
@@ -124,7 +124,7 @@ class Run(Row):
 
     # Its place in the ready order.
     queue = CharField(32)
-    has_command = BooleanField(default=True)  # a chain and a skipped step have none, and need no slot
+    needs_slot = BooleanField(default=True, column_name="has_command")  # a chain, a list and a skipped step do not
     is_forced = BooleanField(default=False)  # it was asked for with --force, or is an item of a chain that is under way
     is_catching_up = BooleanField(default=False)  # it was made by the first tick after downtime
     priority = IntegerField(default=0)
@@ -185,6 +185,24 @@ class Run(Row):
     secrets = json_column(list[str])  # those that its outputs hold, which are masked in all that follows
 
     @property
+    def kind(self) -> Kind:
+        if self.is_part:
+            return Kind.STEP if self.position is None else Kind.ITEM
+        if self.needs_slot:
+            return Kind.COMMAND
+        return Kind.LIST if self.definition.for_each else Kind.CHAIN
+
+    @property
+    def is_part(self) -> bool:
+        """It is a step or an item of another run."""
+        return self.parent is not None
+
+    @property
+    def has_parts(self) -> bool:
+        """It is a chain or a list, or a step or an item that is one itself."""
+        return self.definition.is_chain or self.definition.for_each is not None
+
+    @property
     def owner(self) -> str | None:
         """The job that it belongs to: for a step, that is the chain."""
         return self.chain_job or self.job
@@ -192,7 +210,7 @@ class Run(Row):
     @property
     def item(self) -> str | None:
         """As it may be shown."""
-        if self.parent is None or self.position is None:
+        if self.kind != Kind.ITEM:
             return None
         return masker_of(frozenset(self.secrets or ())).mask((self.variables or {})[ITEM_VARIABLE])
 
@@ -342,9 +360,18 @@ class Act(Row):
     reason = json_column(str)
 
 
+# The kinds of run, for queries.
+IS_WHOLE = Run.step.is_null()  # neither a step nor an item
+
+
+def is_step_in(chain: object) -> Expression:
+    """Selects the steps of this chain. The command that prints a list counts as that list's one step."""
+    return (Run.parent == chain) & Run.position.is_null()
+
+
 # No index on runs begins with the host: SQLite would choose it, and then sort the whole history.
 READY_ORDER = (Run.priority.desc(), Run.precedence.desc(), Run.ready_at, Run.id)
-Run.add_index(Run.index(Run.waits, Run.host, Run.has_command, Run.queue, *READY_ORDER, name="tsbridge_run_line"))
+Run.add_index(Run.index(Run.waits, Run.host, Run.needs_slot, Run.queue, *READY_ORDER, name="tsbridge_run_line"))
 Run.add_index(Run.job, Run.waits, Run.id)
 Run.add_index(Run.job, Run.id)
 Run.add_index(Run.parent, Run.position)
@@ -361,8 +388,8 @@ Run.add_index(Run.late_at, where=Run.late_at > SQL("0"))
 Run.add_index(Run.batch, Run.state)
 Run.add_index(Run.state, Run.id)
 # These two serve the history's filters. Their condition keeps SQLite from choosing them for other queries.
-Run.add_index(Run.batch, Run.id, where=Run.step.is_null())
-Run.add_index(Run.queue, Run.id, where=Run.step.is_null())
+Run.add_index(Run.batch, Run.id, where=IS_WHOLE)
+Run.add_index(Run.queue, Run.id, where=IS_WHOLE)
 Queue.add_index(Queue.host, Queue.name, unique=True)
 Act.add_index(Act.host, Act.id)
 Act.add_index(Act.job, Act.host, Act.id)

@@ -13,7 +13,7 @@ from tsbridge.db import awaited, batches, failures, files, leftovers, locks
 from tsbridge.db.alert_models import Alert, JobStats
 from tsbridge.db.backend.dialects import Sqlite
 from tsbridge.db.fields import db
-from tsbridge.db.models import Act, Attempt, Batch, GoneFile, Hold, Host, Job, LongList, Run
+from tsbridge.db.models import IS_WHOLE, Act, Attempt, Batch, GoneFile, Hold, Host, Job, LongList, Run
 from tsbridge.db.reads import retries_of, run_with_id
 from tsbridge.db.statements import change, tuples
 from tsbridge.db.tuned import IS_OPEN
@@ -153,7 +153,7 @@ class _Pruner:
             self._update(expendable, expendable_since=None, output=notice)
 
     def _find_oldest_kept_success(self, job: str) -> int:
-        own = Run.select(Run.id).where(Run.job == job, Run.host == self._host, Run.step.is_null())
+        own = Run.select(Run.id).where(Run.job == job, Run.host == self._host, IS_WHOLE)
         # The function keeps the database from choosing the index on states, which most of the history shares.
         newest_first = own.where(fn.LOWER(Run.state) == State.SUCCEEDED.value).order_by(Run.id.desc())
         return int(newest_first.offset(SUCCESSES_KEPT - 1).scalar() or 0)
@@ -161,7 +161,7 @@ class _Pruner:
     def _forget_runs(self, before: float) -> None:
         newest = Run.select(fn.MAX(Run.id)).scalar()  # SQLite would give its id to the next run
         spared = self._spared | {top for top, _ in _outermost({newest} if newest else set()).values()}
-        old = Run.select(Run.ended_at, Run.id).where(Run.ended_at < before, Run.step.is_null(), Run.host == self._host)
+        old = Run.select(Run.ended_at, Run.id).where(Run.ended_at < before, IS_WHOLE, Run.host == self._host)
         for page in self._pages(old, Run.ended_at, Run.id):
             runs = [run for _, run in page if run not in spared]
             # Steps go before their chains, so that an interruption leaves none without its chain.

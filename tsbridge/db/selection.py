@@ -9,12 +9,12 @@ from tsbridge import sizes
 from tsbridge.db import lookup
 from tsbridge.db.backend.dialects import MariaDb, Sqlite
 from tsbridge.db.fields import db
-from tsbridge.db.models import Queue, Run
+from tsbridge.db.models import IS_WHOLE, Queue, Run
 from tsbridge.db.reads import chains_around
 from tsbridge.db.tuned import IS_OPEN
 from tsbridge.errors import InvalidInput, NotFound
 from tsbridge.jobs.values import short_name
-from tsbridge.states import UNFINISHED, Origin, SkippedBy, State
+from tsbridge.states import ITEMS_MARK, UNFINISHED, Origin, SkippedBy, State
 from tsbridge.text import unknown
 
 NO_ID = 1 << 62  # higher than any
@@ -37,15 +37,15 @@ class Selection:
         return self == Selection(host=self.host)
 
     @property
-    def is_of_items(self) -> bool:
-        """It names the batch of a `for_each`, whose runs are steps."""
-        return "#" in (self.batch or "")
+    def list_run(self) -> str:
+        """If it names the batch of a list's items: the id of the list's run."""
+        return (self.batch or "").partition(ITEMS_MARK)[2]
 
     def parts(self) -> Iterator[list[Expression]]:
         """Lists of conditions, for newer runs first. There are several because a query holds only so many ids."""
         shared = self._conditions()
         if self.ids is None:
-            yield shared if self.is_of_items else [*shared, self._id_range(), Run.step.is_null()]
+            yield shared if self.list_run else [*shared, self._id_range(), IS_WHOLE]
             return
         for ids in chunked(sorted(set(self.ids), reverse=True), sizes.IDS_AT_ONCE):
             yield [*shared, with_ids(ids)]
@@ -136,7 +136,7 @@ def _ends(column: Field, values: Sequence[str]) -> tuple[int, int]:
     """
     looks = []
     for value in values:
-        nearest = Run.select(Case(column, [(value, Run.id)])).where(Run.step.is_null()).limit(1)
+        nearest = Run.select(Case(column, [(value, Run.id)])).where(IS_WHOLE).limit(1)
         looks.append(nearest.where(column >= value).order_by(column, Run.id))
         looks.append(nearest.where(column <= value).order_by(column.desc(), Run.id.desc()))
     # It is one statement, so that no run can slip from one state into another between the looks.
@@ -184,6 +184,6 @@ def check_queue(host: str | None, name: str) -> None:
     """A misspelt name is refused, but a queue that was removed still has a history."""
     if Queue.select().where(Queue.name == short_name(name)).exists():
         return
-    if not Run.select().where(Run.queue == name, Run.step.is_null()).exists():
+    if not Run.select().where(Run.queue == name, IS_WHOLE).exists():
         known = Queue.select().where(Queue.host == host) if host else Queue.select()
         raise NotFound(unknown("queue", name, [queue.name for queue in known]))

@@ -19,6 +19,7 @@ from tsbridge.db.models import (
     SeenFile,
     Start,
     Version,
+    is_step_in,
 )
 from tsbridge.db.statements import Statement, given, up_to_now
 from tsbridge.jobs import work
@@ -31,7 +32,7 @@ _IS_ACTIVE = (Run.state << ACTIVE) & _HERE
 _OF_JOB = (Run.job == given("job")) & _HERE
 # Enough to name a run and to count it. The definition is what makes a whole row slow to read.
 _BRIEF: tuple[object, ...] = (Run.id, Run.job, Run.origin, Run.waits, Run.precedence, Run.step, Run.chain_job)
-_BRIEF += (Run.state, Run.queue, Run.parent, Run.has_command, Run.is_forced, Run.plan)
+_BRIEF += (Run.state, Run.queue, Run.parent, Run.needs_slot, Run.is_forced, Run.plan)
 # What can change while a chain runs. The rest of its row, with all its steps' definitions, is large.
 CHANGING = (
     "state",
@@ -55,9 +56,9 @@ QUEUES = Statement(Queue, lambda: Queue.select().where(Queue.host == given("host
 ACTIVE_RUNS = Statement(Run, lambda: Run.select(*_BRIEF).where(_IS_ACTIVE))
 ON_TICKETS = Statement(
     Run,
-    lambda: Run.select(Run.id, Run.token, Run.state, Run.stop, Run.origin, Run.position).where(
-        _IS_ACTIVE, Run.token.is_null(False)
-    ),
+    lambda: Run.select(
+        Run.id, Run.token, Run.state, Run.stop, Run.origin, Run.parent, Run.position, Run.needs_slot
+    ).where(_IS_ACTIVE, Run.token.is_null(False)),
 )
 ON_TICKET = Statement(Run, lambda: Run.select().where(_IS_ACTIVE, Run.token == given("token")))
 
@@ -65,7 +66,7 @@ ON_TICKET = Statement(Run, lambda: Run.select().where(_IS_ACTIVE, Run.token == g
 
 
 def _ready(*columns: object) -> "ModelSelect[Run]":
-    in_queue = (Run.has_command == given("has_command")) & (Run.queue == given("queue"))
+    in_queue = (Run.needs_slot == given("needs_slot")) & (Run.queue == given("queue"))
     ready = Run.select(*columns).where(Run.waits == Waits.SLOT, _HERE, in_queue)
     return ready.order_by(*READY_ORDER).limit(given("limit"))
 
@@ -226,17 +227,13 @@ TO_STOP = Statement(Run, _asked_to_stop_or_expired)
 
 # Chains
 
-STEPS_OF_CHAIN = Statement(
-    Run, lambda: Run.select().where(Run.parent == given("chain"), Run.position.is_null())
-)  # of all its attempts
+STEPS_OF_CHAIN = Statement(Run, lambda: Run.select().where(is_step_in(given("chain"))))  # of all its attempts
 CHANGES_OF_CHAIN = Statement(
     Run, lambda: Run.select(*(getattr(Run, name) for name in CHANGING)).where(Run.id == given("id"))
 )
 # NOT IN keeps the database to the index of parents.
 _ENDED = [state for state in State if state not in UNFINISHED]
-OPEN_STEPS = Statement(
-    Run, lambda: Run.select().where(Run.parent == given("chain"), Run.position.is_null(), Run.state.not_in(_ENDED))
-)
+OPEN_STEPS = Statement(Run, lambda: Run.select().where(is_step_in(given("chain")), Run.state.not_in(_ENDED)))
 
 # What has waited longest, at a cost that does not grow with the number of one-offs
 

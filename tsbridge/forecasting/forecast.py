@@ -10,7 +10,7 @@ from peewee import SQL, fn
 
 from tsbridge.db import tuned
 from tsbridge.db.holds import Holds
-from tsbridge.db.models import Job, Run, Start
+from tsbridge.db.models import IS_WHOLE, Job, Run, Start
 from tsbridge.db.reads import queues_of
 from tsbridge.db.statements import tuples
 from tsbridge.forecasting.playback import Fate, Surroundings, Work, name_of, play
@@ -180,7 +180,7 @@ class _WorkReader:
         query = Run.select(*kind, fn.COUNT(SQL("*")), fn.MIN(Run.id), fn.MIN(Run.due_at)).where(
             Run.state << (State.PENDING, State.QUEUED),
             Run.job.is_null(),
-            Run.step.is_null(),
+            IS_WHOLE,
             Run.host == self.host,
             (fn.COALESCE(Run.not_before, 0) <= self.until) | (Run.waits == Waits.WINDOW),
         )

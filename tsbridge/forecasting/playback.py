@@ -173,7 +173,7 @@ class _Playback:
             due.append(work)
             if len(due) > sizes.WAITING_DUE_TIMES:
                 self._miss(due[0])
-        task = work.tasks[0] if run.has_command else None
+        task = work.tasks[0] if run.needs_slot else None
         self._admit(_Waiting(work, run, task, task.times if task else 1))
 
     def _miss(self, work: Work) -> None:

@@ -52,7 +52,7 @@ class Durations:
     def tasks_left(self, run: Run) -> tuple[Task, ...]:
         if run.state != State.RUNNING:
             return self.tasks(run.job, run.definition) if run.job else self.one_offs(run.queue, run.batch, 1)
-        if run.has_command:
+        if not run.has_parts:
             return (self._running(run, self.usual(run.job, run.batch)),)
 
         job = run.job or ""

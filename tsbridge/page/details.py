@@ -13,17 +13,17 @@ from tsbridge.db.reads import chains_around, failed_items, steps_of
 from tsbridge.errors import InvalidInput
 from tsbridge.forecasting.playback import name_of
 from tsbridge.home import Home
-from tsbridge.monitor.alerts.durations import stats_of, usual_duration
 from tsbridge.monitor.alerts.messages import program_for_anyone
 from tsbridge.monitor.health.waiting import Snapshot
 from tsbridge.page.drawing import Drawing, draw
 from tsbridge.page.listing import bare_result, zoned
 from tsbridge.page.tones import Tone, tone_of_run
 from tsbridge.reports import output
-from tsbridge.reports.history import AttemptInfo, StepInfo, assignments, attempt_info, infos
+from tsbridge.reports.facts import Fact, facts_of
+from tsbridge.reports.history import AttemptInfo, StepInfo, attempt_info, infos
 from tsbridge.reports.items import items_info
 from tsbridge.states import ACTIVE, FAILURES, SkippedBy, State, result_in_words
-from tsbridge.text import clip, counted, size_in_words, span
+from tsbridge.text import clip
 
 MOST_ATTEMPTS = 20
 MOST_STEPS_DRAWN = 100
@@ -34,13 +34,6 @@ LONGEST_FACT = 1000
 TAIL_BYTES = 2000
 ITEM_TAIL_BYTES = 800
 TAIL_LINES = 25
-
-
-@dataclass(frozen=True)
-class Fact:
-    label: str
-    text: str
-    is_code: bool = False
 
 
 @dataclass(frozen=True)
@@ -120,14 +113,17 @@ class Reader:
         latest = Attempt.select().where(Attempt.run == run.id).order_by(Attempt.id.desc()).limit(MOST_ATTEMPTS)
         attempts = [attempt_info(row) for row in latest][::-1]
         steps = infos([run])[0].steps if run.definition.is_chain else None
-        facts = [*self._when(run), *self._where(run), *_cost(attempts)]
+        facts = facts_of(run, attempts, self.work.now, zoned)
         whole = chains_around(run)[-1]  # a step is mended through its outermost chain
         is_to_mend = whole.is_open and (run.is_open or run.state in FAILURES)
         most_items = MOST_ITEMS if whole.is_open or whole.ended_at is None else MOST_ITEMS_OF_CLOSED
         with_lists = [run, *steps_of(run)] if run.definition.is_chain else [run]
         tails = {}
-        if not self.no_output:
-            facts += _inputs_and_outputs(run)
+        if self.no_output:
+            facts = [fact for fact in facts if not fact.is_private]
+        else:
+            if run.state in (State.PENDING, State.QUEUED):
+                facts.insert(0, Fact("Waits", self.work.why_waiting(run)))
             tails = {part.step if notable else None: self._tail(part) for part in notable or [run]}
         return Details(
             id=run.id,
@@ -136,7 +132,7 @@ class Reader:
             tone=tone_of_run(run),
             result=clip(self._result(run), LONGEST_FACT),
             remedy=f"{remedies.verb_for(whole)} {whole.id}" if is_to_mend else "",
-            facts=[fact for fact in facts if fact.text],
+            facts=[fact._replace(text=clip(fact.text or "", LONGEST_FACT)) for fact in facts],
             outputs={step: text for step, text in tails.items() if text},
             lists=[found for part in with_lists for found in self._list(part, most_items)],
             steps={step.name: replace(step, started_by=None, reason=None, outputs={}) for step in steps or ()},
@@ -177,35 +173,6 @@ class Reader:
             notes[name] = clip("; ".join(filter(None, clauses)), LONGEST_FACT)
         return notes
 
-    def _when(self, run: Run) -> Iterator[Fact]:
-        if run.state in (State.PENDING, State.QUEUED) and not self.no_output:
-            yield Fact("Waits", self.work.why_waiting(run))
-        if not run.step:
-            yield Fact(
-                "Due", zoned(run.due_at) + (f", the first of {counted(run.times, 'time')}" if run.times > 1 else "")
-            )
-        if run.started_at is not None and run.attempt > 1:
-            yield Fact("Started", f"{zoned(run.started_at)} (attempt {run.attempt})")
-        elif run.started_at is not None:
-            wait = run.started_at - run.asked_at
-            yield Fact("Started", zoned(run.started_at) + (f", after waiting {span(wait)}" if wait >= 1 else ""))
-        if run.waited_for and run.state not in (State.PENDING, State.QUEUED):
-            yield Fact("Waited for", run.waited_for)
-        if run.duration is not None:
-            yield Fact("Took", span(run.duration) + _usually(run))
-        elif run.state == State.RUNNING and run.started_at:
-            yield Fact("So far", span(self.work.now - run.started_at) + _usually(run))
-
-    def _where(self, run: Run) -> Iterator[Fact]:
-        yield Fact("Queue", run.queue if run.ts_id is None else f"{run.queue}, ts id {run.ts_id}")
-        if run.batch:
-            yield Fact("Batch", f"{run.batch}, number {run.position}")
-        for label, other in (("Step of", run.parent), ("Retry of", run.retry_of), ("Retried as", run.retried_as)):
-            if other:
-                yield Fact(label, f"run {other}")
-        if run.acked_by:
-            yield Fact("Closed", "acknowledged" if self.no_output else f"acknowledged by {run.acked_by}")
-
     def _tail(self, run: Run, most_bytes: int = TAIL_BYTES) -> str:
         while inner := _notable_steps(run):  # a nested chain has no output of its own
             run = inner[0]
@@ -218,33 +185,8 @@ class Reader:
 
 def _notable_steps(run: Run) -> list[Run]:
     """The first that went wrong or still run. The command that prints a `for_each`'s list counts as a step."""
-    steps = [] if run.has_command else steps_of(run)
+    steps = steps_of(run) if run.has_parts else []
     return [step for step in steps if step.state in (*FAILURES, *ACTIVE)][:MOST_STEPS_WITH_OUTPUT]
-
-
-def _usually(run: Run) -> str:
-    usual = usual_duration(stats_of(run))
-    return "" if usual is None else f"; usually {span(usual)}"
-
-
-def _cost(attempts: list[AttemptInfo]) -> Iterator[Fact]:
-    if not attempts:
-        return
-    last = attempts[-1]
-    if last.cpu_time is not None:
-        yield Fact("CPU", span(last.cpu_time))
-    if last.peak_memory is not None:
-        yield Fact("Memory", f"{size_in_words(last.peak_memory)} at most")
-    if last.output_dropped:
-        yield Fact("Output", f"{size_in_words(last.output_dropped)} of it was not kept")
-
-
-def _inputs_and_outputs(run: Run) -> Iterator[Fact]:
-    for label, text in (("File", run.file), ("Key", run.key), ("Item", run.item)):
-        yield Fact(label, clip(text or "", LONGEST_FACT), is_code=True)
-    yield Fact("Command", clip(run.definition.command_line, LONGEST_FACT), is_code=True)
-    for label, pairs in (("Parameters", run.params), ("Outputs", run.masked_outputs)):
-        yield Fact(label, clip(assignments(pairs or {}), LONGEST_FACT), is_code=True)
 
 
 def _drawing(run: Run) -> Drawing | None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from peewee import ModelSelect, chunked
 
 from tsbridge import sizes
-from tsbridge.db.models import Run
+from tsbridge.db.models import IS_WHOLE, Run
 from tsbridge.forecasting.playback import name_of
 from tsbridge.page.tones import Tone, tone_of_run
 from tsbridge.states import FAILURES, State
@@ -62,7 +62,7 @@ def listed(host: str, jobs: Collection[str], batches: Collection[str]) -> Iterat
     for batch in batches:
         most = min(MOST_OF_A_BATCH, MOST_OF_ALL_BATCHES // len(batches))
         yield from _ids(newest.where(Run.batch == batch, Run.state << FAILURES), most)
-        yield from _ids(newest.where(Run.batch == batch, Run.step.is_null()), MOST_OF_A_JOB)
+        yield from _ids(newest.where(Run.batch == batch, IS_WHOLE), MOST_OF_A_JOB)
 
 
 def _ids(query: "ModelSelect[Run]", most: int) -> list[int]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from peewee import SQL, Case, chunked, fn
 
-from tsbridge.db.models import Attempt, Run
+from tsbridge.db.models import IS_WHOLE, Attempt, Run
 from tsbridge.db.statements import tuples
 from tsbridge.forecasting.playback import name_of
 from tsbridge.page.tones import Tone, tone_of
@@ -102,7 +102,7 @@ def _slices(host: str, since: float, now: float, queue_of_job: Mapping[str, str]
     kind = (Run.queue, Run.job, Run.chain_job, Run.batch, Run.state, Run.is_open)
     times = (fn.MIN(fn.COALESCE(Run.started_at, Run.ended_at)), fn.MAX(Run.ended_at))
     query = Run.select(*kind, *times, fn.MIN(Run.id), fn.MAX(Run.id), fn.COUNT(SQL("*"))).where(
-        Run.ended_at >= since, Run.ended_at <= now + 60, Run.host == host, Run.step.is_null() | Run.has_command
+        Run.ended_at >= since, Run.ended_at <= now + 60, Run.host == host, IS_WHOLE | Run.needs_slot
     )
     slices = []
     rows = tuples(query.group_by(*kind, part))

@@ -45,4 +45,4 @@ def tone_of(state: str, is_open: bool | None = None) -> Tone:
 
 def tone_of_run(run: Run) -> Tone:
     """A step is neither open nor closed. Its chain is."""
-    return tone_of(run.state, None if run.parent else bool(run.is_open))
+    return tone_of(run.state, None if run.is_part else bool(run.is_open))

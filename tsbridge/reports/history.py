@@ -109,7 +109,7 @@ def infos(runs: Sequence[Run]) -> list[RunInfo]:
     steps: dict[int, dict[str | None, Run]] = {number: {} for number in chains}
     for ids in chunked(chains, sizes.IDS_AT_ONCE):
         for step in Run.select().where(Run.parent << ids, Run.position.is_null()):
-            if step.parent is not None and step.parent_attempt == chains[step.parent].attempt:
+            if step.parent and step.parent_attempt == chains[step.parent].attempt:
                 steps[step.parent][step.step] = step
     return [_info(run, steps.get(run.id)) for run in runs]
 

@@ -196,7 +196,7 @@ def _queues(home: Home, work: Snapshot) -> list[QueueStatus]:
 
 def _slots_in_use(home: Home, queue: Queue, work: Snapshot) -> int:
     by_hand = engines.make(home, queue.name, queue.definition).queued_by_hand() if queue.host == home.host else {}
-    return sum(run.queue == queue.name and run.has_command for run in work.running) + sum(by_hand.values())
+    return sum(run.queue == queue.name and run.needs_slot for run in work.running) + sum(by_hand.values())
 
 
 def _running(run: Run) -> RunStatus:

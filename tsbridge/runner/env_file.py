@@ -9,8 +9,6 @@ import stat
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 
-from tsbridge.runner.secrets import Masker, masker_of
-
 LIMIT = 1 << 20
 NAME = r"[A-Za-z_][A-Za-z0-9_]*+"
 ASSIGNMENT = re.compile(
@@ -48,11 +46,6 @@ class EnvFile:
     def __init__(self, values: dict[str, str], secrets: frozenset[str]) -> None:
         self.values = values
         self.secrets = secrets
-
-    @property
-    def masker(self) -> Masker | None:
-        """For a worker of release 0.2.0, which may first import this file after an upgrade."""
-        return masker_of(self.secrets) if self.secrets else None
 
 
 def load(path: str, known: Mapping[str, str]) -> EnvFile:

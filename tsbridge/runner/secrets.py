@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import groupby
 
@@ -55,16 +55,6 @@ class Masker:
 def masker_of(secrets: frozenset[str]) -> Masker:
     """The runs of a batch share one."""
     return Masker(secret.encode(errors="surrogateescape") for secret in secrets)
-
-
-def behind_stars(outputs: Mapping[str, str], masked: Mapping[str, str]) -> list[str]:
-    """The secrets in a step's outputs. Release 0.2.0 kept a masked copy of the outputs in place of this list."""
-    parts = [
-        outputs[name].encode()[stars.start() : stars.end()]
-        for name, shown in masked.items()
-        for stars in re.finditer(rb"\*+", shown.encode())
-    ]
-    return [part.decode() for part in parts if part.strip(b"*")]
 
 
 class Stream:

@@ -3,8 +3,6 @@
 Errors give a line's number and never its value, which may be a secret.
 """
 
-from __future__ import annotations  # a worker of release 0.2.0 has another `tickets` loaded
-
 import os
 import stat
 
@@ -52,21 +50,6 @@ def gather(path: str, secrets: frozenset[str], has_succeeded: bool) -> Outputs:
         except ValueError as error:
             fault = fault or f"{FILE}, line {number}: {error}"
     return Outputs(_within_limit(values), secrets, fault)
-
-
-def read(path: str) -> dict[str, str]:
-    """A worker of release 0.2.0 calls this, since it imports this file only at its step's end, after an upgrade too."""
-    outputs = gather(path, frozenset(), has_succeeded=True)
-    if outputs.fault:
-        raise ValueError(outputs.fault)
-    return outputs.values
-
-
-def secrets_of(result: tickets.Result) -> list[str]:
-    """For the scheduler: the secrets in a result's outputs. A worker of release 0.2.0 gives a masked copy instead."""
-    from tsbridge.runner.secrets import behind_stars
-
-    return result.secrets or behind_stars(result.outputs or {}, vars(result).get("masked_outputs") or {})
 
 
 def left_behind(home: str, token: str, claimed: tickets.Ticket, run: int) -> Outputs:

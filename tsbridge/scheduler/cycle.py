@@ -182,7 +182,7 @@ def _begin_chains(cycle: Cycle) -> bool:
     for queue in list(cycle.queues.values()):
         has_begun = False
         for run in islice(
-            admitting.ready(cycle, queue, has_command=False, expected=sizes.CHAINS_AT_ONCE), sizes.CHAINS_AT_ONCE
+            admitting.ready(cycle, queue, needs_slot=False, expected=sizes.CHAINS_AT_ONCE), sizes.CHAINS_AT_ONCE
         ):
             with cycle.handling(run):
                 reservations.take(cycle, run)
@@ -222,7 +222,7 @@ def _needs_polling(handover: Handover) -> bool:
     queue = handover.queue
     goes_on = Run.parent.is_null(False) | Run.batch.is_null(False)
     active = Run.select(Run.id).where(Run.state << ACTIVE, Run.host == queue.host, Run.queue == queue.name)
-    return active.where(Run.has_command, handover.is_backlogged or goes_on).exists()
+    return active.where(Run.needs_slot, handover.is_backlogged or goes_on).exists()
 
 
 def _next_timer(cycle: Cycle) -> float:

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from tsbridge.db.models import Attempt, Run
+from tsbridge.db.models import Attempt, Run, is_step_in
 from tsbridge.db.reads import tries_up_to
-from tsbridge.states import State
+from tsbridge.states import Kind, State
 
 
 def standing_failure(run: Run) -> Attempt | None:
@@ -27,12 +27,12 @@ def _latest_begun(run: Run) -> Attempt | None:
 
 def _tries(run: Run) -> Iterator[Run]:
     """The run and the rows that stood for its work before it, the latest first."""
-    if run.parent is None:
+    if not run.is_part:
         yield from tries_up_to(run)
         return
     for chain in _tries(Run.get_by_id(run.parent)):
-        if run.position is None:
-            steps = Run.parent == chain.id, Run.position.is_null(), Run.step == run.step
+        if run.kind == Kind.STEP:
+            steps = is_step_in(chain.id), Run.step == run.step
             yield from Run.select().where(*steps).order_by(Run.id.desc())
         elif chain.id == run.parent:
             yield run

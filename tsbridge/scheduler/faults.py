@@ -71,7 +71,7 @@ def _report_job(cycle: Cycle, row: int, damage: Damaged) -> None:
 
 def _fail(cycle: Cycle, run: Run, reason: str) -> None:
     with cycle.handling(run):
-        if run.state == State.RUNNING and not run.has_command and run.stop is None:
+        if run.state == State.RUNNING and run.has_parts and run.stop is None:
             # It is cut off rather than ended, so that its clean-ups still run.
             transitions.stop_for(run, State.FAILED, reason)
             return
@@ -87,7 +87,7 @@ def _abandon(cycle: Cycle, run: int, reason: str) -> None:
     """Even failing it raised, so only plain updates are left."""
     row = Run.select(Run.id, Run.job, Run.parent, Run.ended_at).where(Run.id == run).get()
     transitions.abandon(cycle.host.name, run, cycle.now, reason)
-    if row.ended_at is None and row.parent is None:
+    if row.ended_at is None and not row.is_part:
         statements.change(row, is_open=True)
     transitions.ask_to_stop(State.CANCELLED, Run.parent == run)
     if row.parent:

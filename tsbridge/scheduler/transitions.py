@@ -385,7 +385,7 @@ def end_attempt(cycle: "Cycle", run: Run, outcome: Outcome) -> None:
 def end_attempts(cycle: "Cycle", endings: Sequence[tuple[Run, Outcome, Attempt]]) -> None:
     """Keep each attempt, and then retry its run or end it. The `Attempt` comes with its output and its usage."""
     for run, outcome, attempt in endings:
-        if run.started_at is None and not run.has_command:  # none of its commands has started
+        if run.started_at is None and not run.needs_slot:  # none of its commands has started
             run.started_at = outcome.ended_at
         attempt.run = run.id
         attempt.number = run.attempt

@@ -1,14 +1,23 @@
 """The rows of format 2 become those of format 3."""
 
 import json
+import re
+from collections.abc import Mapping
 
 from peewee import Database
 
-from tsbridge.runner.secrets import behind_stars
-from tsbridge.upgrade.homes import is_format_1, renamed
 from tsbridge.upgrade.tables import QUEUE, RUN, as_json, drop, has_column
 
 run = RUN.c
+
+
+def is_format_1(token: str) -> bool:
+    """Its tokens read `QUEUE.RUN.RANDOM`, and those of format 2 have four parts."""
+    return token.count(".") == 2
+
+
+def renamed(token: str) -> str:
+    return f"{token}.0"
 
 
 def convert_rows(db: Database) -> None:
@@ -38,6 +47,16 @@ def _note_secrets(db: Database) -> None:
     for run_id, outputs, masked in list(with_secrets.tuples().execute(db)):
         secrets = behind_stars(json.loads(outputs), json.loads(masked))
         RUN.update(secrets=as_json(secrets)).where(run.id == run_id).execute(db)
+
+
+def behind_stars(outputs: Mapping[str, str], masked: Mapping[str, str]) -> list[str]:
+    """The secrets in a step's outputs. Release 0.2.0 kept a masked copy of the outputs in place of this list."""
+    parts = [
+        outputs[name].encode()[stars.start() : stars.end()]
+        for name, shown in masked.items()
+        for stars in re.finditer(rb"\*+", shown.encode())
+    ]
+    return [part.decode() for part in parts if part.strip(b"*")]
 
 
 def drop_columns(db: Database) -> None:

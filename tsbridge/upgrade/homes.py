@@ -1,7 +1,7 @@
 """The files that an earlier release has left in a home. All of this is safe to run again.
 
-What had not started loses its ticket, and so is handed over again. A claimed ticket of format 2 is read as it is, and
-one of format 1 is rewritten as such a one.
+What had not started loses its ticket, and so is handed over again. The tickets with results that are not recorded yet
+are rewritten in the present format.
 """
 
 import fcntl
@@ -14,8 +14,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tsbridge.errors import Unavailable
-from tsbridge.runner import output, processes, records
+from tsbridge.runner import output, processes, records, tickets
 from tsbridge.runner.secrets import Masker
+from tsbridge.upgrade.format2 import behind_stars, is_format_1, renamed
 
 NEED_NOTHING = (3, 4)  # the formats whose files are read as they are
 STATUS_SIZE = 512
@@ -24,23 +25,16 @@ ALARM_INTERVAL = 3600
 HUSHED_FOR = 300
 
 
-def is_format_1(token: str) -> bool:
-    """Its tokens read `QUEUE.RUN.RANDOM`, and those of format 2 have four parts."""
-    return token.count(".") == 2
-
-
-def renamed(token: str) -> str:
-    return f"{token}.0"
-
-
 def upgrade(home: Path) -> None:
-    """The caller holds the cycle lock. Raises Unavailable while a worker of 0.1.0 runs."""
+    """The caller holds the cycle lock. Raises Unavailable while a command of 0.1.0 or 0.2.0 runs."""
     _finished_tickets(home)
     shutil.rmtree(home / "workers", ignore_errors=True)  # without its pass, a worker of 0.2.0 starts nothing more
     for path in [*home.glob("tickets/*.ticket"), *home.glob("tickets/*.draft")]:
         path.unlink(missing_ok=True)
     for ticket in _finished_tickets(home):  # again, since a worker may have claimed one meanwhile
         ticket.rewrite()
+    for path in _claimed(home):
+        _list_secrets(home, path)
     for path in list(home.glob("receipts/*")):
         _convert_receipt(home, path)
 
@@ -67,7 +61,7 @@ class _Ticket:
             try:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise self._still_running("or kill its command") from None
+                raise _still_running("0.1.0", self._run, "or kill its command") from None
             data = file.read()
         statuses = [marshal.loads(body) for body in _bodies(data[:STATUS_SIZE])]
         rest = [marshal.loads(body) for body in _bodies(data[STATUS_SIZE:])]
@@ -76,14 +70,9 @@ class _Ticket:
         if "code" in self._status:
             return
         if processes.pid_of(self._status.get("command")):  # it has outlived its worker
-            raise self._still_running("or kill its command")
+            raise _still_running("0.1.0", self._run, "or kill its command")
         if rest and not rest[0]["local"] and path.suffix == ".running":  # a lock on another machine may not show
-            raise self._still_running(f"or if Slurm no longer has it, rename {path} to end in .done")
-
-    def _still_running(self, otherwise: str) -> Unavailable:
-        return Unavailable(
-            f"tsbridge 0.1.0 is still running run {self._run}, so nothing was upgraded; let it end, {otherwise}"
-        )
+            raise _still_running("0.1.0", self._run, f"or if Slurm no longer has it, rename {path} to end in .done")
 
     def rewrite(self) -> None:
         status, token = self._status, renamed(self._path.stem)
@@ -121,9 +110,35 @@ class _Ticket:
             masked.write(stream.feed(b"", last=True))
 
 
+def _claimed(home: Path) -> list[Path]:
+    return [path for stage in tickets.CLAIMED_STAGES for path in home.glob(f"tickets/*.{stage}")]
+
+
 def _finished_tickets(home: Path) -> list[_Ticket]:
-    claimed = [*home.glob("tickets/*.running"), *home.glob("tickets/*.done")]
-    return [_Ticket(home, path) for path in claimed if is_format_1(path.stem)]
+    """Those of format 1. Raises Unavailable if a ticket of either format is not finished."""
+    for path in _claimed(home):
+        ticket = None if is_format_1(path.stem) else tickets.look(str(home), path.stem)
+        if ticket and ticket.is_alive and not ticket.is_finished:
+            run = ticket.current.run if ticket.current else min(ticket.commands)
+            raise _still_running("0.2.0", run, "or kill its command")
+    return [_Ticket(home, path) for path in _claimed(home) if is_format_1(path.stem)]
+
+
+def _still_running(release: str, run: int, otherwise: str) -> Unavailable:
+    return Unavailable(
+        f"tsbridge {release} is still running run {run}, so nothing was upgraded; let it end, {otherwise}"
+    )
+
+
+def _list_secrets(home: Path, path: Path) -> None:
+    """In format 2, a result has a masked copy of its outputs in place of the list of their secrets."""
+    content = b""
+    for body in _bodies(path.read_bytes()):
+        kind, fields = marshal.loads(body)
+        if masked := fields.pop("masked_outputs", None):
+            fields["secrets"] = behind_stars(fields["outputs"], masked)
+        content += _packed(kind, **fields)
+    _write(home, path, content)
 
 
 def _convert_receipt(home: Path, path: Path) -> None:

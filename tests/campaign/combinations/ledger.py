@@ -284,9 +284,9 @@ class Ledger:
         """The run, its chain, and the chains around that."""
         return [run, *self.around(self.runs[run.parent])] if run.parent else [run]
 
-    def has_command(self, run):
+    def needs_slot(self, run):
         with self.rig.session():
-            return Run.get_by_id(run.id).has_command
+            return Run.get_by_id(run.id).needs_slot
 
     def unhindered(self):
         """The rows of the pending runs that need nothing but a slot, whatever the scheduler has stored."""

@@ -161,7 +161,7 @@ def a_result_never_changes(ledger):
 
 @after_each_move
 def just_what_runs_is_called_running(ledger):
-    called_running = {run.id for run in ledger.runs.values() if run.state == "running" and ledger.has_command(run)}
+    called_running = {run.id for run in ledger.runs.values() if run.state == "running" and ledger.needs_slot(run)}
     assert called_running == set(ledger.running)
 
 
@@ -355,7 +355,7 @@ def no_run_that_could_start_waits_beside_a_free_slot(ledger):
     """The rig itself checks that the cycles come to rest."""
     for run in ledger.unhindered():
         taken = [number for number in ledger.running if ledger.runs[number].queue == run.queue]
-        assert run.has_command and len(taken) >= ledger.slots[run.queue], f"run {run.id} is stored as {run.waits}"
+        assert run.needs_slot and len(taken) >= ledger.slots[run.queue], f"run {run.id} is stored as {run.waits}"
 
 
 @after_each_move

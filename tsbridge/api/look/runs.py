@@ -19,9 +19,8 @@ from tsbridge.db.models import Host, Run
 from tsbridge.db.selection import Selection
 from tsbridge.errors import NotFound
 from tsbridge.jobs import values
-from tsbridge.monitor.alerts.durations import stats_of, usual_duration
 from tsbridge.monitor.health.waiting import Snapshot
-from tsbridge.reports import history, output, summary
+from tsbridge.reports import facts, history, output, summary
 from tsbridge.reports.history import AttemptInfo, RunInfo
 from tsbridge.reports.summary import Summary
 from tsbridge.states import FAILURES, State
@@ -58,7 +57,7 @@ class Inspecting(Waiting):
                 attempts=history.attempts_of(found.id),
                 output=output.ends(found) if since is None else output.tail(home, found),
                 elapsed=None if since is None else max(0, home.now() - since),
-                usual_duration=_usual_duration(found),
+                usual_duration=facts.usual_duration(found),
                 cancelled_by=found.cancelled_by,
                 acked_by=found.acked_by,
             )
@@ -157,12 +156,6 @@ def _info(run: Run, now: float) -> RunInfo:
     if run.state in (State.PENDING, State.QUEUED):
         return replace(info, reason=Snapshot(run.host, now).why_waiting(run))
     return info
-
-
-def _usual_duration(run: Run) -> float | None:
-    if run.batch is not None:
-        return batches.usual_in_batch(run.host, run.batch)
-    return usual_duration(stats_of(run))
 
 
 def _in_history(

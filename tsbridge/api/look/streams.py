@@ -53,8 +53,7 @@ class _OutputReader:
         self._watch = watch
 
     def attempts(self, run: Run, number: int, go_on: bool) -> Iterator[bytes]:
-        has_parts = run.definition.is_chain or run.definition.for_each
-        read_attempt = self._of_chain if has_parts else self._of_command
+        read_attempt = self._of_chain if run.has_parts else self._of_command
         while True:
             yield from read_attempt(run.id, number)
             if not go_on or self._watch.read(lookup.run_by_id, run.id).attempt == number:

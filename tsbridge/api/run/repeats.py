@@ -180,7 +180,7 @@ class Repeats:
 
 def _refuse_if_impossible(run: Run, job: Job, request: Request) -> None:
     require(run.ended_at is not None, f"run {run.id} has not ended")
-    require(not run.parent, f"run {run.id} is a step; {request.verb} its chain, run {run.parent}")
+    require(not run.is_part, f"run {run.id} is a step; {request.verb} its chain, run {run.parent}")
     if run.origin == Origin.BY_HAND:
         raise InvalidInput(f"run {run.id} was queued by hand, and ts does not keep a command's quoting; submit it anew")
     if not request.resumes:

@@ -11,7 +11,7 @@ from tsbridge.api.filters import Filters, select_some
 from tsbridge.api.run.repeats import Answer, Repeats, Request
 from tsbridge.db import failures, locks, lookup
 from tsbridge.db.holds import Holds
-from tsbridge.db.models import HoldKind, Host, Run
+from tsbridge.db.models import IS_WHOLE, HoldKind, Host, Run
 from tsbridge.db.selection import Selection, with_ids
 from tsbridge.db.statements import tuples
 from tsbridge.errors import InvalidInput
@@ -134,7 +134,7 @@ def _chosen(selection: Selection) -> list[int]:
     states = list(NOT_DONE)
     if selection.ids is not None or selection.states is not None:
         states.append(State.SKIPPED)
-    may_be_retried = [Run.step.is_null(), Run.origin != Origin.BY_HAND]
+    may_be_retried = [IS_WHOLE, Run.origin != Origin.BY_HAND]
     if selection.ids is None:  # a run that is named gets an answer even if it has been retried
         may_be_retried.append(Run.retried_as.is_null() | Run.is_open.is_null(False))
     ids = selection.among(states).matching(*may_be_retried)

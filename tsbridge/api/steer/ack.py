@@ -37,7 +37,7 @@ def _meant_by(host: Host, which: Which) -> list[int]:
     if not lookup.is_id(which):
         return failures.ids(*failures.of(lookup.host_of(host.name, str(which)), str(which)))
     run = lookup.run_by_id(which)
-    if run.parent:
+    if run.is_part:
         raise InvalidInput(f"run {run.id} is a step; acknowledge its chain, run {run.parent}")
     if run.state not in FAILURES and not run.clean_up_failed:
         raise InvalidInput(f"run {run.id} has not failed: {run.state}")

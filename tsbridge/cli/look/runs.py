@@ -12,8 +12,7 @@ from tsbridge.cli import filters, screen, waiting
 from tsbridge.cli.common import AllHosts, Json, Which, named, option, say, switch
 from tsbridge.cli.waiting import bridge
 from tsbridge.errors import InvalidInput
-from tsbridge.jobs.definitions import command_line
-from tsbridge.reports.history import AttemptInfo, RunInfo, assignments, labels
+from tsbridge.reports.history import RunInfo, labels
 from tsbridge.reports.items import ItemsInfo
 from tsbridge.reports.summary import Summary
 from tsbridge.states import FAILURES, State
@@ -171,40 +170,7 @@ def _say_if_not_latest(asked: str, shown: RunInfo) -> None:
 
 
 def _facts(details: RunDetails) -> list[str]:
-    run = details.run
-    facts = {
-        "Job": run.job,
-        "About": run.description,
-        "Step": run.step and f"{run.step} of run {run.parent}",
-        "Batch": run.batch and f"{run.batch}, number {run.position}",
-        "Item": run.item,
-        "Key": run.key,
-        "Command": command_line(run.command),
-        "Params": assignments(run.params),
-        "File": run.file,
-        "After": run.caused_by and f"run {run.caused_by}",
-        "Directory": run.cwd,
-        "Queue": f"{run.queue} on {run.host}" + ("" if run.ts_id is None else f", ts id {run.ts_id}"),
-        "Due": screen.when(run.due_at),
-        "Waited": run.waited_for and run.state not in (State.PENDING, State.QUEUED) and f"for {run.waited_for}",
-        "Started": screen.when(run.started_at),
-        "So far": screen.length(details.elapsed),
-        "Ended": screen.when(run.ended_at) + (f", after {screen.length(run.duration)}" if run.duration else ""),
-        "Usually": screen.length(details.usual_duration),
-        "Used": _usage(details.attempts[-1]) if run.ended_at and details.attempts else None,
-        "Outputs": assignments(run.outputs),
-        "Cancelled": details.cancelled_by and f"by {details.cancelled_by}",
-        "Acked": details.acked_by and f"by {details.acked_by}",
-        "Repeats": run.retry_of and f"run {run.retry_of}",
-        "Retried": run.retried_as and f"as run {run.retried_as}",
-    }
-    return [f"{label + ':':<11}{printable(str(value))}" for label, value in facts.items() if value]
-
-
-def _usage(attempt: AttemptInfo) -> str | None:
-    if attempt.cpu_time is None or attempt.peak_memory is None:
-        return None
-    return f"{screen.length(attempt.cpu_time)} of CPU, {size_in_words(attempt.peak_memory)} of memory at the peak"
+    return [f"{fact.label + ':':<11}{printable(str(fact.text))}" for fact in bridge.facts(details)]
 
 
 def _steps(run: RunInfo) -> list[str]:
@@ -276,10 +242,7 @@ def _output(details: RunDetails) -> list[str]:
     run = details.run
     if run.steps is not None or run.items:
         return waiting.tails(run, [State.RUNNING, State.CANCELLED, *FAILURES])
-    lines = waiting.tail_lines(run, details.output)
-    if run.ended_at and details.attempts and (dropped := details.attempts[-1].output_dropped):
-        lines.append(f"{size_in_words(dropped)} of its output were not kept.")
-    return lines
+    return waiting.tail_lines(run, details.output)
 
 
 def log(

@@ -13,7 +13,7 @@ from tsbridge.db.alert_models import AlertKind, Payload
 from tsbridge.db.models import Attempt, Run
 from tsbridge.home import account
 from tsbridge.jobs.definitions import AlertOn
-from tsbridge.states import FAILURES, Origin, State, result_in_words
+from tsbridge.states import FAILURES, Kind, Origin, State, result_in_words
 from tsbridge.text import clip, counted, local, printable, size_in_words, span, stamp
 
 TAIL = 2000  # bytes of output in an alert
@@ -83,9 +83,9 @@ def name_of(run: Run) -> str:
 
 def heading_of(part: Run) -> str:
     """What stands above the output of a step or an item."""
-    if part.item is None:
+    if part.kind != Kind.ITEM:
         return str(part.step)
-    return f"item {part.position}: {clip(printable(part.item), LONGEST_ITEM)} (run {part.id})"
+    return f"item {part.position}: {clip(printable(part.item or ''), LONGEST_ITEM)} (run {part.id})"
 
 
 def parameters(run: Run) -> str:
@@ -173,7 +173,7 @@ def _parts_of_list(run: Run, wants_all: bool) -> list[Run]:
     if not wants_all:
         return first
     printed = Attempt.select(Attempt.id).where(Attempt.run == Run.id, Attempt.size > 0)
-    others = Run.select().where(Run.parent == run.id, ~Run.has_command | fn.EXISTS(printed))
+    others = Run.select().where(Run.parent == run.id, ~Run.needs_slot | fn.EXISTS(printed))
     return list(dict.fromkeys([*first, *others.order_by(Run.position).limit(MOST_ITEMS)]))
 
 

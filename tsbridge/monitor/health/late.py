@@ -57,7 +57,7 @@ def _has_good_reason(work: Snapshot, run: Run) -> bool:
     if culprit.state == State.RUNNING:
         return _is_within_limit(work, culprit)
     wait = work.wait_of(culprit)
-    is_between_commands = wait.kind == Waits.RETRY or (wait.kind == Waits.TIME and culprit.parent is not None)
+    is_between_commands = wait.kind == Waits.RETRY or (wait.kind == Waits.TIME and culprit.is_part)
     return not wait.is_explained or (is_between_commands and _is_within_limit(work, culprit))
 
 
@@ -116,7 +116,7 @@ def _has_line_shortened(work: Snapshot, run: Run) -> bool:
     """In the last day, more runs like it have left the line than have joined it."""
     since = work.now - DAY
     in_queue = Run.select(Run.id).where(Run.host == run.host, Run.queue == run.queue)
-    alike = Run.has_command == run.has_command, Run.priority == run.priority, Run.precedence == run.precedence
+    alike = Run.needs_slot == run.needs_slot, Run.priority == run.priority, Run.precedence == run.precedence
     # When a window opens, all that have waited for it become ready anew.
     joined = in_queue.where(Run.waits << IN_LINE, *alike, Run.ready_at > since, not run.definition.window)
     goes_no_sooner = (Run.priority < run.priority) | (

@@ -95,7 +95,7 @@ def _named(run: Run) -> str:
 def _caused_by(work: Snapshot, run: Run, late: Run, is_stuck: bool) -> Overdue:
     """`run` is in the way of the late run, or is that run itself."""
     chains = chains_around(run)
-    if run.parent and run.state != State.RUNNING and not is_stuck and not work.wait_of(run).is_explained:
+    if run.is_part and run.state != State.RUNNING and not is_stuck and not work.wait_of(run).is_explained:
         run = chains[1]  # it was seen between two steps, and the next is not to blame
     cancel = f"`tsbridge cancel {chains[-1].id}` ends it"
     if is_stuck and not is_held_for_good(work, run):

@@ -67,8 +67,8 @@ class Snapshot:
         late = tuned.LONGEST_LATE.rows(host=self.host, now=self.now, limit=LONGEST_LATE)
         runs += [run for run in late if run.state == State.PENDING]
         for queue in self.queues:
-            for has_command in (True, False):
-                runs += tuned.READY.rows(host=self.host, has_command=has_command, queue=queue, limit=1)
+            for needs_slot in (True, False):
+                runs += tuned.READY.rows(host=self.host, needs_slot=needs_slot, queue=queue, limit=1)
         by_id = {run.id: run for run in runs}
         return [by_id[number] for number in sorted(by_id)]
 
@@ -91,7 +91,7 @@ class Snapshot:
         resting = {run.job for run in self.oldest_of_jobs if run.job and run.waits in (Waits.WINDOW, Waits.PAUSE)}
         if resting:
             due = due.where((Run.waits != Waits.OVERLAP) | Run.job.not_in(resting))
-        for queue, count in tuples(due.group_by(Run.waits, Run.has_command, Run.queue)):
+        for queue, count in tuples(due.group_by(Run.waits, Run.needs_slot, Run.queue)):
             counts[queue] += count
         return counts
 
@@ -111,7 +111,7 @@ class Snapshot:
 
     def _wait_for_slot(self, run: Run) -> Wait:
         queue = self.queues.get(run.queue)
-        if queue is None or not run.has_command:
+        if queue is None or not run.needs_slot:
             return Wait("it is about to start", is_explained=False)
         if queue.error:
             return Wait(f"the queue {queue.name} cannot be served", is_explained=False)
@@ -130,7 +130,7 @@ class Snapshot:
         if queue.name not in self._holders:
             # Only ts starts what it is given as soon as a slot is free.
             busy = self.running if queue.definition.engine == "ts" else self.active
-            holders = [run for run in busy if run.queue == queue.name and run.has_command]
+            holders = [run for run in busy if run.queue == queue.name and run.needs_slot]
             holders.sort(key=lambda run: (run.id not in self.suspects, run.started_at or self.now))
             self._holders[queue.name] = holders
         return self._holders[queue.name]
@@ -152,7 +152,7 @@ class Snapshot:
     def _directly_in_the_way_of(self, run: Run) -> Run | None:
         if run.state != State.RUNNING:
             return self.wait_of(run).behind
-        if run.has_command:
+        if not run.has_parts:
             return None
         steps = tuned.OPEN_STEPS.rows(chain=run.id)
         if run.items:

@@ -21,9 +21,9 @@ from tsbridge.states import OF_A_QUEUE, Origin, State, Waits
 COME_IN_PILES = (Origin.EVENT, Origin.BACKFILL, Origin.REQUEST)
 
 
-def ready(cycle: Cycle, queue: Queue, has_command: bool, expected: int, has_slot: bool = True) -> Iterator[Run]:
+def ready(cycle: Cycle, queue: Queue, needs_slot: bool, expected: int, has_slot: bool = True) -> Iterator[Run]:
     """The runs that need nothing but a slot. Whoever asks for the next one has taken the one before."""
-    candidates = _Candidates(cycle, queue, has_command, expected)
+    candidates = _Candidates(cycle, queue, needs_slot, expected)
     for run in candidates:
         if _must_end(run, cycle.now):
             return  # very many must, and some were left for the next cycles
@@ -37,8 +37,8 @@ def ready(cycle: Cycle, queue: Queue, has_command: bool, expected: int, has_slot
             return  # nothing is kept for a run that could not have started anyway
         elif found.kind in OF_A_QUEUE:
             _stay_ready(cycle, run, found)
-            candidates.is_queue_held_up |= run.parent is None
-        elif cycle.may_do_more((queue.name, has_command)):
+            candidates.is_queue_held_up |= not run.is_part
+        elif cycle.may_do_more((queue.name, needs_slot)):
             block(cycle, run, found)
             if run.waits == Waits.OVERLAP and run.origin in COME_IN_PILES and run.attempt == 1 and not run.plan:
                 transitions.block_later_ones(run)
@@ -49,10 +49,10 @@ def ready(cycle: Cycle, queue: Queue, has_command: bool, expected: int, has_slot
 class _Candidates:
     """A queue's ready runs in their order, each once. While the whole queue is held up, only those that might pass."""
 
-    def __init__(self, cycle: Cycle, queue: Queue, has_command: bool, expected: int) -> None:
+    def __init__(self, cycle: Cycle, queue: Queue, needs_slot: bool, expected: int) -> None:
         self._cycle = cycle
         self._queue = queue
-        self._has_command = has_command
+        self._needs_slot = needs_slot
         self._expected = expected
         self._seen: set[int] = set()
         self.is_queue_held_up = cycle.holds.queue_pause(queue.name, cycle.now) is not None
@@ -69,7 +69,7 @@ class _Candidates:
         """Each page is read from the head of the order, where the runs that stay ready are found again."""
         queue, limit = self._queue, self._expected
         while True:
-            page = tuned.READY.rows(host=queue.host, queue=queue.name, has_command=self._has_command, limit=limit)
+            page = tuned.READY.rows(host=queue.host, queue=queue.name, needs_slot=self._needs_slot, limit=limit)
             yield from self._unseen(page)
             if len(page) < limit:
                 return
@@ -88,7 +88,7 @@ class _Candidates:
         for job in self._cycle.view.jobs_that_keepers_await:
             for first in tuned.OLDEST_READY_OF_JOB.rows(host=host, job=job, but=""):
                 runs += tuned.RUN_BY_ID.rows(id=first.id)
-        here = [run for run in runs if (run.queue, run.has_command) == (self._queue.name, self._has_command)]
+        here = [run for run in runs if (run.queue, run.needs_slot) == (self._queue.name, self._needs_slot)]
         return sorted(here, key=place_of)
 
 
@@ -134,7 +134,7 @@ def _hasten(cycle: Cycle, earlier: Run, run: Run) -> None:
     is_under_way = earlier.waits in (None, Waits.RETRY) or earlier in cycle.view.starting
     if not is_under_way:
         transitions.lend_precedence(run, earlier)
-    if run.parent is None:
+    if not run.is_part:
         return
     cycle.may_be_deadlocked = True
     if cycle.view.may_use_kept_slot(run):

@@ -164,7 +164,7 @@ def _job_pause(run: Run, view: View) -> Blocker | None:
 def _queue_pause(run: Run, view: View) -> Blocker | None:
     """A chain that is under way may finish."""
     hold = view.holds.queue_pause(run.queue, view.now)
-    if hold and run.precedence != Precedence.UNDER_WAY and not (run.parent and run.is_forced):
+    if hold and run.precedence != Precedence.UNDER_WAY and not (run.is_part and run.is_forced):
         return Blocker(Waits.PAUSE, f"the queue {run.queue} is paused", for_end_of_hold(hold), until=hold.until)
     return None
 
@@ -254,14 +254,14 @@ def _is_ahead(other: Run, run: Run) -> bool:
         return False
     if other.waits == Waits.SLOT:
         return True
-    if other.parent and other.waits != Waits.OVERLAP:  # what blocks a step may be its own chain's
+    if other.is_part and other.waits != Waits.OVERLAP:  # what blocks a step may be its own chain's
         return False
     return for_turn(other) == for_turn(run)
 
 
 def _limit_of_overlap(run: Run, under_way: list[Run], view: View) -> Run | None:
     most = math.inf
-    if not run.has_command:  # a chain takes no slot, so it needs a limit of its own
+    if not run.needs_slot:  # a chain takes no slot, so it needs a limit of its own
         most = sizes.CHAINS_OF_A_JOB + sum(queue.slots for queue in view.queue_definitions.values())
     elif run.origin == Origin.SCHEDULE:  # more could not run anyway, and a pile of them would go before all other work
         under_way = [other for other in under_way if other.origin == Origin.SCHEDULE]
@@ -326,7 +326,7 @@ def _in_ordinary_slots(queue: str, run: Run, view: View) -> list[Run]:
 def _slot_for_clean_up(run: Run, view: View) -> Blocker | None:
     """A step does not start while other work has every slot of its clean-up's queue."""
     for queue in run.definition.clean_up_queues.values():
-        if run.state != State.PENDING or (run.has_command and queue == run.queue):
+        if run.state != State.PENDING or (run.needs_slot and queue == run.queue):
             continue
         others = _in_ordinary_slots(queue, run, view)
         if len(others) >= _queue(view, queue).slots:
@@ -337,7 +337,7 @@ def _slot_for_clean_up(run: Run, view: View) -> Blocker | None:
 
 def _kept_slot(run: Run, view: View) -> Blocker | None:
     keeper = view.keeper(run.queue)
-    if keeper is None or not run.has_command or view.may_use_kept_slot(run) or view.is_cleaning_up(run):
+    if keeper is None or not run.needs_slot or view.may_use_kept_slot(run) or view.is_cleaning_up(run):
         return None
     if len(_in_ordinary_slots(run.queue, run, view)) + 1 < _queue(view, run.queue).slots:
         return None
@@ -346,7 +346,7 @@ def _kept_slot(run: Run, view: View) -> Blocker | None:
 
 
 def _counts_for_rate(run: Run, view: View) -> bool:
-    return run.has_command and not view.is_cleaning_up(run)
+    return run.needs_slot and not view.is_cleaning_up(run)
 
 
 def _rate(run: Run, view: View) -> Blocker | None:

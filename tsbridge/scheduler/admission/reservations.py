@@ -28,7 +28,7 @@ def keep_lock(run: Run, lock: str) -> None:
 
 
 def release_locks(cycle: "Cycle", run: Run) -> None:
-    if run.has_command and not run.definition.lock:
+    if run.needs_slot and not run.definition.lock:
         return
     if locks := [lock.name for lock in Lock.select().where(Lock.run == run.id)]:
         Lock.delete().where(Lock.run == run.id).execute()

@@ -16,7 +16,7 @@ from tsbridge.states import State, Waits
 def note(cycle: Cycle) -> None:
     active = tuned.ACTIVE_RUNS.rows(host=cycle.host.name)
     for queue in cycle.queues.values():
-        commands = [run for run in active if run.queue == queue.name and run.has_command]
+        commands = [run for run in active if run.queue == queue.name and run.needs_slot]
         running = [run.id for run in commands if run.state == State.RUNNING]
         if len(running) >= queue.definition.slots:
             in_line = [run.id for run in commands if run.state == State.QUEUED]
@@ -25,7 +25,7 @@ def note(cycle: Cycle) -> None:
 
 def _needing_only_a_slot(cycle: Cycle, queue: Queue) -> Iterator[int]:
     """The first of the ready order. Those among them that need a lock too are noted as waiting for that."""
-    for run in tuned.READY.rows(host=queue.host, queue=queue.name, has_command=True, limit=sizes.RUNS_ONE_BY_ONE):
+    for run in tuned.READY.rows(host=queue.host, queue=queue.name, needs_slot=True, limit=sizes.RUNS_ONE_BY_ONE):
         found = blocker(run, cycle.view) if run.definition.lock else None
         if found and found.kind == Waits.LOCK:
             transitions.note_lock(run, found)

@@ -87,7 +87,7 @@ class StoredView:
         ]
 
     def in_slots(self, queue: str) -> list[Run]:
-        return [run for run in self._active if run.queue == queue and run.has_command]
+        return [run for run in self._active if run.queue == queue and run.needs_slot]
 
     def holder(self, lock: str) -> Run | None:
         run = tuned.HOLDER_OF_LOCK.first(host=self.host, name=lock)
@@ -148,8 +148,8 @@ def _cut_off_around(run: Run) -> list[Run]:
 
 
 def _being_stopped(chain: Run) -> list[Run]:
-    return list(Run.select(Run.id, Run.has_command).where(Run.parent == chain.id, Run.stop.is_null(False)))
+    return list(Run.select(Run.id, Run.needs_slot).where(Run.parent == chain.id, Run.stop.is_null(False)))
 
 
 def _is_stopping_a_command(chain: Run) -> bool:
-    return any(step.has_command or _is_stopping_a_command(step) for step in _being_stopped(chain))
+    return any(step.needs_slot or _is_stopping_a_command(step) for step in _being_stopped(chain))

@@ -43,7 +43,7 @@ def for_turn(run: Run) -> WaitList:
     """Some runs of a job may pass its pause, its window or its locks, so those have lists of their own."""
     if run.precedence == Precedence.UNDER_WAY:
         group = "under way"
-    elif run.parent:
+    elif run.is_part:
         group = "steps"
     elif run.is_unconditional:
         group = "forced"

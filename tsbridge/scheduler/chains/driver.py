@@ -106,7 +106,7 @@ def _fitted_plan(cycle: Cycle, run: Run) -> ChainPlan:
     """The job may have lost steps since the run was asked for."""
     plan = run.plan or ChainPlan()
     steps = run.definition.steps
-    if run.parent:
+    if run.is_part:
         folder = (run.variables or {})["TSBRIDGE_SCRATCH"]
     elif plan.resumes and plan.scratch:
         folder = plan.scratch

@@ -23,7 +23,7 @@ from tsbridge.scheduler.chains import scratch
 from tsbridge.scheduler.context import Cycle
 from tsbridge.scheduler.transitions import Outcome
 from tsbridge.scheduler.triggers.new_runs import new_run
-from tsbridge.states import ITEM_VARIABLE, NOT_DONE, Origin, Precedence, State, exit_status
+from tsbridge.states import ITEM_VARIABLE, ITEMS_MARK, NOT_DONE, Origin, Precedence, State, exit_status
 from tsbridge.text import clip, printable
 
 NAMED = 3  # of the items that failed
@@ -31,7 +31,7 @@ NAMED = 3  # of the items that failed
 
 def begin(cycle: Cycle, run: Run, plan: ChainPlan) -> None:
     deadline = run.expires_at
-    name = f"{run.title[:40]}#{run.id}"
+    name = f"{run.title[:40]}{ITEMS_MARK}{run.id}"
     earlier = _resumed(run)
     if earlier and earlier.items:
         kept = earlier.items
@@ -56,10 +56,10 @@ def begin(cycle: Cycle, run: Run, plan: ChainPlan) -> None:
 
 def _resumed(run: Run) -> Run | None:
     """The earlier run whose list it keeps, if a resume repeats neither it from its start nor a step before it."""
-    whole = run_with_id(run.parent) if run.parent else run
+    whole = run_with_id(run.parent) if run.is_part else run
     while whole and whole.plan and whole.plan.resumes and (before := run_with_id(whole.plan.resumes)):
-        earlier = _step_of(before, run) if run.parent else before
-        if run.parent and _has_new_input(whole, run):
+        earlier = _step_of(before, run) if run.is_part else before
+        if run.is_part and _has_new_input(whole, run):
             return None
         if earlier and earlier.items and earlier.items.size is not None:
             return earlier

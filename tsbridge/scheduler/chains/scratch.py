@@ -11,7 +11,7 @@ from tsbridge.states import State
 
 
 def clear_after(cycle: Cycle, run: Run, state: State) -> None:
-    if run.parent is None and run.plan and run.plan.scratch:
+    if not run.is_part and run.plan and run.plan.scratch:
         for path in (run.plan.scratch, run.plan.scratch + LISTS):
             cycle.afterwards(_clear, path, state in (State.SUCCEEDED, State.SKIPPED))
 

@@ -21,7 +21,7 @@ from tsbridge.scheduler.dispatch import stops
 from tsbridge.scheduler.dispatch.survey import Load, Survey
 from tsbridge.scheduler.dispatch.workers import Handover, may_share_worker
 from tsbridge.spoolers.protocol import Spooler
-from tsbridge.states import Origin, Precedence
+from tsbridge.states import Kind, Origin, Precedence
 
 TICKET_SECONDS = 0.05  # of work on one ticket, which is the most that a power cut can lose
 
@@ -98,7 +98,7 @@ def _in_order(
         return place_of(runs[0])
 
     size = _ticket_size(queue, free, pace)
-    ready = admitting.ready(cycle, queue, has_command=True, expected=max(free, 0) * size + 1, has_slot=free > 0)
+    ready = admitting.ready(cycle, queue, needs_slot=True, expected=max(free, 0) * size + 1, has_slot=free > 0)
     return heapq.merge(sorted(([run] for run in unclaimed), key=place), _grouped(ready, size, spooler), key=place)
 
 
@@ -107,7 +107,7 @@ def _ticket_size(queue: Queue, free: int, pace: Pace) -> int:
     size = pace.ticket_size(queue.name)
     if size == 1 or free <= 0:
         return 1
-    waiting = tuned.READY_IDS.tuples(host=queue.host, queue=queue.name, has_command=True, limit=size * free)
+    waiting = tuned.READY_IDS.tuples(host=queue.host, queue=queue.name, needs_slot=True, limit=size * free)
     return min(size, math.ceil(len(waiting) / free)) or 1
 
 
@@ -128,7 +128,7 @@ def _grouped(ready: Iterator[Run], size: int, spooler: Spooler) -> Iterator[list
 
 def _is_one_of_many(run: Run) -> bool:
     """A one-off or an item."""
-    return run.origin == Origin.ONE_OFF or run.position is not None
+    return run.origin == Origin.ONE_OFF or run.kind == Kind.ITEM
 
 
 def _may_follow(before: Run, run: Run) -> bool:

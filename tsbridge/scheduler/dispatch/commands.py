@@ -64,7 +64,7 @@ class CommandMaker:
             watched_file=None if definition.cleans_up else run.file,  # a clean-up may be what frees a dead mount
             list_file=run.items.path if run.items else None,
             ok_codes=definition.ok_codes,
-            is_step=run.parent is not None,
+            is_step=run.is_part,
         )
 
 

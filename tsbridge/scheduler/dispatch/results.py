@@ -79,7 +79,7 @@ def _ending(cycle: Cycle, token: str, run: Run, result: Result) -> Ending:
     with cycle.handling(run):
         outcome = transitions.unless_it_has_failed(run, outcomes.outcome_of(run, result))
     run.started_at = result.started
-    transitions.take_outputs(run, outcome, result.outputs or {}, step_outputs.secrets_of(result))
+    transitions.take_outputs(run, outcome, result.outputs or {}, result.secrets or ())
     if run.items:
         statements.change(run, items=replace(run.items, size=result.items), secrets=result.secrets or None)
     if result.file_changed:

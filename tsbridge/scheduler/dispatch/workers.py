@@ -109,6 +109,6 @@ def _label(worker: NewWorker) -> str:
     first = worker.runs[0]
     if not worker.is_shared:
         return f"{first.title}#{first.id}"
-    if first.parent:
+    if first.is_part:
         return f"{first.chain_job}-steps#{first.id}+"
     return f"{first.job or 'one-offs'}#{first.id}+"

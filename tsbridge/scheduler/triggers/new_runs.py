@@ -31,7 +31,7 @@ def new_run(
     run.is_ad_hoc = origin == Origin.REQUEST
     run.queue = definition.queue
     run.priority = definition.priority
-    run.has_command = _has_command(definition)
+    run.needs_slot = _needs_slot(definition)
     run.precedence = PRECEDENCES.get(origin, Precedence.ORDINARY).value
     if start > now:
         run.waits = Waits.TIME
@@ -50,7 +50,7 @@ def new_run(
     return run
 
 
-def _has_command(definition: Definition) -> bool:
+def _needs_slot(definition: Definition) -> bool:
     return not (definition.is_chain or definition.for_each or definition.skip)
 
 
@@ -91,7 +91,7 @@ def redefine(host: str, job: str, definition: Definition, now: float) -> None:
     transitions.unblock_job(host, job)
     earlier: list[Run] = []
     for run in overlap.unfinished(host, job, with_backfills=True):
-        if run.state == State.PENDING and run.attempt == 1 and run.parent is None:
+        if run.state == State.PENDING and run.attempt == 1 and not run.is_part:
             _redefine(run, definition, now)
             if reason := overlap.why_skipped(run, earlier):
                 transitions.skip_for_overlap(run, reason, now)
@@ -114,7 +114,7 @@ def _redefine(run: Run, definition: Definition, now: float) -> None:
         definition=definition,
         queue=definition.queue,
         priority=definition.priority,
-        has_command=_has_command(definition),
+        needs_slot=_needs_slot(definition),
         params={**definition.params, **chosen} or None,
         ready_at=run.ready_at if definition.queue == run.queue else max(run.ready_at, now),
     )

@@ -37,7 +37,7 @@ def why_skipped(run: Run, earlier: Iterable[Run]) -> str | None:
 
 def _can_stand_for(waiting: Run, run: Run) -> bool:
     """Only a run that has yet to start, and will do the very same, can do another's work."""
-    if waiting.state == State.RUNNING or waiting.parent or (run.is_forced and not waiting.is_forced):
+    if waiting.state == State.RUNNING or waiting.is_part or (run.is_forced and not waiting.is_forced):
         return False
     if _is_given(waiting) or _is_given(run):
         return waiting.plan == run.plan and _has_same_values(waiting, run)
