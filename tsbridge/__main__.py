@@ -1,4 +1,4 @@
-"""The entry point. The tick and the background processes go round typer, which is slow to load."""
+"""The entry point of the `tsbridge` command. The tick and background processes skip typer, which is slow to load."""
 
 import gc
 import io

@@ -1,4 +1,4 @@
-"""Makes an application's forks safe. A child would wait for ever for what another thread was in the middle of.
+"""Makes it safe for an application to fork while another of its threads is inside a tsbridge call.
 
 So a thread holds `lock` while it uses the database or may import something, and a fork waits for the lock.
 """

@@ -1,4 +1,4 @@
-"""The host's own time zone, as far as an idle tick needs to know it."""
+"""Identifies the host's time zone cheaply, so that an idle tick can notice when it changes."""
 
 import zlib
 

@@ -1,4 +1,4 @@
-"""How much is done at once. These limits keep transactions short and memory flat.
+"""Limits on how many rows, runs or files are handled at once. They keep transactions short and memory flat.
 
 Read them as `sizes.NAME` at the time of use: tests set them all to 2 or 3, so that a few runs behave like a pile.
 """

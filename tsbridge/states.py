@@ -1,4 +1,4 @@
-"""The words for where a run stands. `scheduler.transitions` says which state may follow which."""
+"""The enums that describe a run: its state, kind, origin and reason to wait."""
 
 from enum import IntEnum, StrEnum
 

@@ -1,4 +1,4 @@
-"""Durations, times and users' text, read and written."""
+"""Parses and formats durations, times and sizes, and makes users' text safe to print."""
 
 import os
 import re

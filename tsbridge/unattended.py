@@ -1,4 +1,4 @@
-"""Where the tick, the hook's cycle and the background processes begin. Each loads only what it needs."""
+"""Entry points of the processes that nobody watches: the tick, the hook's cycle and the background processes."""
 
 import os
 import time

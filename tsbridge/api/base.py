@@ -1,4 +1,4 @@
-"""What all parts of the API share: the home, and the way into its database."""
+"""The base class of the API: it finds the home, opens the database and wakes the scheduler."""
 
 import os
 from collections.abc import Iterator, Sequence

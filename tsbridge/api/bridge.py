@@ -1,4 +1,4 @@
-"""The names at the top of the package: the types, `Bridge`, and the methods of a `Bridge` to the default home."""
+"""The public names of the package: the result types, `Bridge`, and functions that use the default home."""
 
 from tsbridge.api.define.crontab import Crontabs as _Crontabs
 from tsbridge.api.define.jobs import Definitions as _Definitions

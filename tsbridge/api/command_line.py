@@ -1,4 +1,4 @@
-"""What only the command line needs. None of it is on `Bridge`."""
+"""Calls that only the command line needs, and that are therefore not on `Bridge`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""Sets a host up, and looks after it."""
+"""The calls behind `init`, `doctor`, `tick`, `env` and `prune`."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Changes to some keys of one job, for `add` and `set`."""
+"""Merges changed keys into one job's definition, for `add` and `set`."""
 
 from collections.abc import Iterable, Mapping
 

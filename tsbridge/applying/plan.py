@@ -1,4 +1,4 @@
-"""Works out what a document would change, and what stands in the way. It writes nothing."""
+"""Works out the changes that a jobs file would make, and the problems that forbid them. It writes nothing."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping

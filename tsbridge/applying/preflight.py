@@ -1,4 +1,4 @@
-"""Looks for a job's programs, directories and files before it runs."""
+"""Checks that a job's programs, directories and files exist, before it first runs."""
 
 import os
 import re

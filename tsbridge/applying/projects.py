@@ -1,4 +1,4 @@
-"""A definition that belongs to a project is pruned or replaced only by a file that names that project."""
+"""Keeps projects apart: only a project's own jobs file may replace or prune its definitions."""
 
 from collections.abc import Mapping
 from dataclasses import replace

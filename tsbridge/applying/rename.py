@@ -1,4 +1,4 @@
-"""Gives a job another name, wherever the old one is kept."""
+"""Renames a job in every table that holds its name."""
 
 from peewee import chunked
 

@@ -1,4 +1,4 @@
-"""Finds the jobs that a file seems to have renamed, and that would run under both names."""
+"""Detects a job that a file has renamed, and that would run under both names."""
 
 import json
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""What the user is told of a document: its problems, its warnings, and the changes that it makes."""
+"""The report of `apply` and `check`: problems, warnings and changes."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field

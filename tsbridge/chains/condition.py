@@ -1,4 +1,4 @@
-"""What a rule's condition means, once its wording is gone.
+"""A rule's condition as a tree of tests, independent of how it was worded.
 
 A step's *value* is one bit: a state, or the exit code that it finished with. A set of values is a mask. Every
 condition comes down to tests of "this step's value is in this mask" under AND and OR. The parser folds NOT and SQL's

@@ -1,4 +1,4 @@
-"""One evaluation of a chain's rules. The runner and the prover both come to `holds` and `decide` for it."""
+"""Evaluates a chain's rules once. The scheduler and the prover both use this, so they cannot disagree."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from enum import StrEnum

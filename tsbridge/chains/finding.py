@@ -1,4 +1,4 @@
-"""What `check` has to say about a chain."""
+"""The type of an error or warning that `check` reports about a chain."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""Which steps are due next, under rules or under `after`.
+"""Works out which steps start next, whether a chain is ordered by rules or by `after`.
 
 Each is told of one step's change at a time, and looks only at what that change can affect. So a step costs the same
 in a long chain as in a short one. Both answer the same questions:

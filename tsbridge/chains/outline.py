@@ -1,4 +1,4 @@
-"""From a chain's definition to the order of its steps, whichever way that is written."""
+"""Turns a chain's definition into one form, whether it is ordered by rules or by `after`."""
 
 from functools import lru_cache
 

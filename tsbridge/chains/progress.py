@@ -1,4 +1,4 @@
-"""What the rows of a chain and of its steps say, beyond what any run's row does."""
+"""The data that chains, steps and lists store on their rows, beyond what every run has."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum

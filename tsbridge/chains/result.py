@@ -1,4 +1,4 @@
-"""The result of a chain whose steps have all ended, with a reason that says what became of them."""
+"""Works out a finished chain's state, exit code and reason from its steps."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""What a plan to begin a chain in the middle must know of the ways through it, under `after` or under rules."""
+"""Finds which steps can come before or after which, for a run that starts in the middle of a chain."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping

@@ -1,4 +1,4 @@
-"""The course of one run of a chain: it is told how steps ended, and says what to do next.
+"""The state machine of one run of a chain: it is told how steps ended, and says what to do next.
 
 It takes the ends one at a time, with one evaluation each. It keeps nothing that cannot be told to it again from the
 steps' rows, so any process can take over at any point.

@@ -74,7 +74,7 @@ def named(metavar: str, help: str) -> Any:
 Name = Annotated[str, named("NAME", "A job's name.")]
 Which = Annotated[str, named("RUN", "A run's id, or a job's name for its running or latest run.")]
 Json = Annotated[bool, switch("--json", "Print JSON.")]
-Reason = Annotated[str | None, option("Why; `changes` shows it.", "TEXT", "--reason")]
+Reason = Annotated[str | None, option("A note for `changes` to show.", "TEXT", "--reason")]
 Wait = Annotated[bool, switch("--wait", "Wait for the run, and exit with its code.")]
 AllHosts = Annotated[bool, switch("--all-hosts", "Include the other hosts that share the database.")]
 Limit = Annotated[int, Option(metavar="N", min=0, max=1 << 31, help="How many to show; 0 for all.")]

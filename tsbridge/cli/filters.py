@@ -9,7 +9,7 @@ from tsbridge.cli.options import expanded, parameter
 
 Runs = Annotated[list[str] | None, named("[RUN]...", "Runs' ids, or a job's name for its running or latest run.")]
 Failed = Annotated[list[str] | None, named("[RUN]...", "Runs' ids, or a job's name for all its open failures.")]
-DryRun = Annotated[bool, switch("--dry-run", "Print the ids of the runs that it would touch, and change nothing.")]
+DryRun = Annotated[bool, switch("--dry-run", "Only print the ids of the runs that would be affected.")]
 
 _OPTIONS = [
     parameter("job", Annotated[str | None, option("Only this job's runs.", "NAME", "--job")]),
@@ -17,7 +17,7 @@ _OPTIONS = [
     parameter("queue", Annotated[str | None, option("Only this queue's runs.", "QUEUE", "--queue")]),
     parameter(
         "since",
-        Annotated[str | None, option("Only runs not yet ended then: a time, or 24h for that long ago.", "TIME")],
+        Annotated[str | None, option("Leave out runs that ended before this time; 24h means that long ago.", "TIME")],
     ),
     parameter(
         "state", Annotated[list[str] | None, option("Only runs in this state. May be repeated.", "STATE", "--state")]

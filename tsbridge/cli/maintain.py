@@ -1,4 +1,4 @@
-"""Commands that set tsbridge up and look after it."""
+"""The commands `init`, `tick`, `env`, `doctor` and `prune`."""
 
 import shlex
 import textwrap
@@ -22,17 +22,19 @@ bridge = Setup()
 
 def init(
     db: Annotated[
-        str | None, option("The database. TSBRIDGE_DB keeps a password out of the process list.", "URL")
+        str | None, option("The database's URL. If it has a password, set TSBRIDGE_DB instead.", "URL")
     ] = None,
     host: Annotated[str | None, option("This host's name in a shared database.", "NAME")] = None,
     systemd: Annotated[bool, switch("--systemd", "Use a systemd user timer in place of cron.")] = False,
-    no_crontab: Annotated[bool, switch("--no-crontab", "Something else will call the tick.")] = False,
+    no_crontab: Annotated[
+        bool, switch("--no-crontab", "Leave the crontab alone; you will call the tick yourself.")
+    ] = False,
     remove: Annotated[bool, switch("--remove", "Take the tick out of your crontab, or remove its timer.")] = False,
-    forget: Annotated[str | None, option("Remove another host, which has gone for good, and its jobs.", "HOST")] = None,
+    forget: Annotated[str | None, option("Remove a retired host and its jobs from the database.", "HOST")] = None,
 ) -> None:
-    """Have the tick called each minute.
+    """Set tsbridge up for this user.
 
-    It goes into your crontab, and the settings and variables that it needs are saved.
+    Adds `tsbridge tick` to your crontab, and saves the settings and variables that it needs.
 
     Example: tsbridge init
     """
@@ -77,9 +79,9 @@ def _tell_uninstalled(uninstalled: Uninstalled) -> None:
 
 
 def tick() -> None:
-    """What cron calls each minute.
+    """Start the work that is due. Cron calls this every minute.
 
-    It makes due runs, recovers from what has died, and retries alerts. It is silent when all is well.
+    It also recovers from crashes and resends alerts. It prints nothing when all is well.
 
     Example: tsbridge tick
     """
@@ -87,7 +89,7 @@ def tick() -> None:
 
 
 def env(queue: Annotated[str, option("The queue.", "QUEUE", "--queue")] = "default") -> None:
-    """Print shell exports for plain ts: they point it at a queue and at the hook.
+    """Print shell exports for plain ts. Commands that you then queue with ts are recorded.
 
     Example: eval "$(tsbridge env)"
     """
@@ -96,7 +98,7 @@ def env(queue: Annotated[str, option("The queue.", "QUEUE", "--queue")] = "defau
 
 
 def doctor(json: Json = False) -> None:
-    """Check the set-up: all that a run depends on, and how to mend what is wrong.
+    """Check the set-up, and say how to fix problems.
 
     Example: tsbridge doctor
     """

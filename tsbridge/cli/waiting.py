@@ -1,4 +1,4 @@
-"""Waiting for runs on the command line, and saying how they ended."""
+"""Waits for runs on the command line, with a progress bar, and prints how they ended."""
 
 import codecs
 import os

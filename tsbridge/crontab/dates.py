@@ -1,4 +1,4 @@
-"""Keeps a line that tests the date from running at another time than the one that it was due for."""
+"""Stops an imported line that tests the date from running late, when it would test the wrong day."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Says one line of a crontab as a job's keys."""
+"""Converts one line of a crontab to a job's keys."""
 
 import re
 from collections.abc import Iterator, Mapping

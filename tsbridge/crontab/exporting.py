@@ -1,4 +1,4 @@
-"""Says jobs as a crontab, and says what is lost by that."""
+"""Converts jobs to a crontab, and lists what cron cannot express."""
 
 import re
 from collections import defaultdict

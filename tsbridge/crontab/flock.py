@@ -1,4 +1,4 @@
-"""Has a `flock -n` that gives way exit with a code of its own, since its usual 1 may also be the command's."""
+"""Adds `-E 199` to `flock -n`, so that a busy lock differs from a failed command."""
 
 import re
 

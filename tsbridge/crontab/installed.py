@@ -1,4 +1,4 @@
-"""Which cron is installed, and what it gives its commands. All is read from files: no cron has a safe way to ask."""
+"""Detects which cron is installed, and the environment that it gives its commands, by reading its files."""
 
 import os
 import re

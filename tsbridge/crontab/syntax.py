@@ -1,4 +1,4 @@
-"""Reads a crontab as the installed cron does, and says the same in a jobs file."""
+"""Parses a crontab as the installed cron does, and converts it to a jobs file."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""What the set-up of the tick's two callers, cron and systemd, has in common."""
+"""The command that cron or systemd runs as the tick, and how `crontab` and `systemctl` are called."""
 
 import os
 import shutil

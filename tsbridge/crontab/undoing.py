@@ -1,4 +1,4 @@
-"""Gives the lines that were moved back to cron."""
+"""Undoes an import: restores the crontab's lines, and removes their jobs."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 

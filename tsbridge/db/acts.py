@@ -1,4 +1,4 @@
-"""The record of what people did. Each entry is written in the transaction of the change that it tells of."""
+"""The audit log that `changes` prints. Each entry is written in the same transaction as its change."""
 
 import os
 import pwd

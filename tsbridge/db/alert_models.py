@@ -1,4 +1,4 @@
-"""The tables of alerts, and of what they are decided from."""
+"""The tables of alerts, of incidents, and of each job's statistics."""
 
 import json
 from dataclasses import astuple, dataclass

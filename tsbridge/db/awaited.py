@@ -1,4 +1,4 @@
-"""Which work waits for which through `after`: what retention must spare, and what would wait in a circle."""
+"""Finds the runs that others depend on through `after`, so that retention keeps them, and refuses cycles."""
 
 import json
 from collections.abc import Iterator, Sequence

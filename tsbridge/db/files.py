@@ -1,4 +1,4 @@
-"""The watcher's memory: which files are there, and which versions have had their runs.
+"""Records which files each `on_file` job has seen, and which versions of them have had their runs.
 
 A version is a path with a size and a modification time. One that goes is remembered for 90 days.
 """

@@ -1,4 +1,4 @@
-"""What is paused or silenced, now or at some time in the past."""
+"""Reads a host's pauses and silences, present and past. A stored pause or silence is called a hold."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""Transactions that cannot deadlock: each first locks the row of a host, or those of all hosts in order.
+"""Starts transactions that cannot deadlock: each first locks its host's row, or all hosts' rows in order.
 
 Such a transaction has that host's rows to itself, also against processes on other machines. On SQLite all writers
 take turns anyway. Whoever needs the home's cycle lock too takes that first.

@@ -1,4 +1,4 @@
-"""Finds what a user names, or says why it cannot."""
+"""Finds the job, queue or run that a user names, or raises an error that says why not."""
 
 import hashlib
 

@@ -1,4 +1,4 @@
-"""The plain look-ups that many parts need."""
+"""Small queries that many modules share, such as a run's steps or retries."""
 
 from collections.abc import Iterator
 

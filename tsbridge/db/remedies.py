@@ -1,4 +1,4 @@
-"""Which command would mend a failure, and what a resume of it would keep. Only a command that works is suggested."""
+"""Chooses the command to suggest for a failure (`retry`, `resume` or `ack`), and plans a resume."""
 
 from collections.abc import Sequence
 from dataclasses import replace

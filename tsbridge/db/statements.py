@@ -1,4 +1,4 @@
-"""Queries that peewee builds once.
+"""Caches the SQL of frequent queries, so that peewee builds each only once.
 
 Building a query takes peewee about 200 µs, which is ten times what SQLite needs to run it. A cycle has dozens, and a
 batch has two writes for each run, so those keep their SQL.

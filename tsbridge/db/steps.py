@@ -1,4 +1,4 @@
-"""Reads the rows of a chain's steps as the chain's rules see them."""
+"""Converts the row of a finished step to the result that its chain's rules see."""
 
 from tsbridge.chains.evaluate import STOPPED_STEP, completed
 from tsbridge.chains.state_machine import Ending

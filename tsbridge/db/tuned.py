@@ -1,4 +1,4 @@
-"""The one module with tuned SQL: what a cycle or a `submit` runs each time, and the hints to query planners."""
+"""The prepared statements of the cycle and of `submit`, written so that each uses the right index."""
 
 from peewee import SQL, ModelSelect, fn
 

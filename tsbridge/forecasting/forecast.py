@@ -1,4 +1,4 @@
-"""What will run when, and behind whom, if everything takes its usual time."""
+"""Estimates when each run will start and what it will wait for, if every job takes its usual time."""
 
 from collections import defaultdict
 from collections.abc import Iterator

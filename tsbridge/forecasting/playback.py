@@ -1,4 +1,4 @@
-"""Plays the queues forward, to estimate when each run will start. `forecast` reads its input from the database.
+"""Simulates the queues forward in time, to estimate when each run will start.
 
 It asks `blocker` why a run must wait, as the scheduler does. It knows no kept slots, and none of the finer tie-breaks.
 """

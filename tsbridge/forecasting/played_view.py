@@ -1,4 +1,4 @@
-"""What `blocker` is told while the forecast plays a host forward: what has been played, or else what is stored."""
+"""The simulated state that `blocker` consults during a forecast, in place of the database."""
 
 from bisect import insort
 from collections import defaultdict

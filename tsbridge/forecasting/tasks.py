@@ -1,4 +1,4 @@
-"""How long the work of a run should take, judged by the runs before it."""
+"""Splits a run into the commands that need slots, and estimates each one's duration from history."""
 
 from collections.abc import Iterator
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""What a channel is, and what a host's settings are. Both may hold a secret URL, or name a file that does."""
+"""The definitions of an alert channel and of a host's settings. Both may hold a secret URL."""
 
 import re
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""What a job, a step or a one-off is. A new key is one field of `Definition`."""
+"""The definition of a job, a step or a one-off. Each key of the jobs file is one field of `Definition`."""
 
 import json
 import re
@@ -85,33 +85,44 @@ class Definition(Written):
         None,
         values.words,
         on=On.JOB | On.ONE_OFF,
-        option=Option("TEXT", "What it is for. Alerts and `show` repeat it."),
+        option=Option("TEXT", "A note on its purpose, shown in alerts and by `show`."),
     )
     project: str | None = key(
-        None, values.short_name, on=On.JOB, option=Option("NAME", "Only this project's file may replace or prune it.")
+        None,
+        values.short_name,
+        on=On.JOB,
+        option=Option("NAME", "Its project. No other jobs file may replace or prune it."),
     )
     only_if: str | list[str] | None = key(
-        None, values.command, option=Option("COMMAND", "Runs first. If it exits with 1, the run is skipped.")
+        None, values.command, option=Option("COMMAND", "A test to run first. Exit code 1 skips the run.")
     )
     cwd: str | None = key(
-        None, values.words, inherited=True, option=Option("DIR", "The directory to run in. Default: this one.")
+        None, values.words, inherited=True, option=Option("DIR", "The working directory. Default: the current one.")
     )
     env: Mapping[str, str] = key(
-        {}, values.variables, inherited=True, option=Option("NAME=VALUE", "A variable for the command.", Takes.PAIRS)
+        {}, values.variables, inherited=True, option=Option("NAME=VALUE", "An environment variable.", Takes.PAIRS)
     )
     env_file: str | None = key(
-        None, values.words, inherited=True, option=Option("FILE", "A file of secret variables, read at the start.")
+        None,
+        values.words,
+        inherited=True,
+        option=Option("FILE", "A file of secret variables, read each time the command starts."),
     )
     params: Mapping[str, str] = key(
         {},
         values.parameters,
         on=On.JOB,
-        option=Option("NAME=VALUE", "A parameter and its default.", Takes.PAIRS, ("--param",)),
+        option=Option(
+            "NAME=VALUE", "A variable that `run --param` may set, with its default.", Takes.PAIRS, ("--param",)
+        ),
     )
     shell: str = key(
-        "/bin/sh", values.words, inherited=True, option=Option("PROGRAM", "The shell for a command of one string.")
+        "/bin/sh",
+        values.words,
+        inherited=True,
+        option=Option("PROGRAM", "The shell that runs a command given as one string."),
     )
-    stdin: str | None = key(None, values.string, option=Option("TEXT", "The command's input."))
+    stdin: str | None = key(None, values.string, option=Option("TEXT", "The command's standard input."))
 
     # When it is due. `triggers` and `schedules` give these their meaning.
     cron: tuple[str, ...] = key(
@@ -119,26 +130,32 @@ class Definition(Written):
         values.one_or_list_of(timing.check_cron),
         values.as_tuple,
         on=On.JOB,
-        option=Option("EXPR", "When it is due. Without a schedule it runs only when asked.", Takes.SEVERAL),
+        option=Option("EXPR", "The schedule. A job with no trigger runs only when asked.", Takes.SEVERAL),
     )
     every: float | None = key(
-        None, timing.check_every, seconds, on=On.JOB, option=Option("DURATION", "A true interval, in place of --cron.")
+        None,
+        timing.check_every,
+        seconds,
+        on=On.JOB,
+        option=Option("DURATION", "Run at this fixed interval, instead of --cron."),
     )
     on_file: tuple[str, ...] = key(
         (),
         patterns.check,
         values.as_tuple,
         on=On.JOB,
-        option=Option("GLOB", "Run once for each such file, in place of --cron. !GLOB excludes.", Takes.SEVERAL),
+        option=Option(
+            "GLOB", "Run once for each matching file, instead of --cron. !GLOB excludes files.", Takes.SEVERAL
+        ),
     )
     settle: float = key(
         60.0,
         values.delay,
         seconds,
         on=On.JOB,
-        option=Option("DURATION", "How long a file must stay the same before it is ready. Default: 1m."),
+        option=Option("DURATION", "Wait until a file has been unchanged this long. Default: 1m."),
     )
-    starts: str | None = key(None, timing.check_moment, on=On.JOB, option=Option("DATE", "The schedule's beginning."))
+    starts: str | None = key(None, timing.check_moment, on=On.JOB, option=Option("DATE", "The schedule's first day."))
     ends: str | None = key(None, timing.check_moment, on=On.JOB, option=Option("DATE", "The schedule's last day."))
     not_on: tuple[str, ...] = key(
         (),
@@ -148,7 +165,11 @@ class Definition(Written):
         option=Option("DAYS", "Skip these days: 2030-12-24, 12-25 or FIRST..LAST.", Takes.SEVERAL),
     )
     jitter: float | None = key(
-        None, values.limit, seconds, on=On.JOB, option=Option("DURATION", "Start late by a fixed part of this.")
+        None,
+        values.limit,
+        seconds,
+        on=On.JOB,
+        option=Option("DURATION", "Delay each start by up to this long, the same for each job and host."),
     )
     tz: str | None = key(
         None,
@@ -157,29 +178,31 @@ class Definition(Written):
         inherited=True,
         option=Option("ZONE", "The time zone of its schedule, its window and --at. Default: the host's."),
     )
-    enabled: bool = key(True, values.flag, on=On.JOB, option=Option("", "Whether its schedule is kept.", Takes.SWITCH))
+    enabled: bool = key(
+        True, values.flag, on=On.JOB, option=Option("", "A disabled job runs only with `run --force`.", Takes.SWITCH)
+    )
     overlap: Overlap = key(
         Overlap.QUEUE,
         values.choice(*Overlap),
         Overlap,
         on=On.JOB,
-        option=Option("POLICY", "queue (default), merge, skip or allow."),
+        option=Option("POLICY", "If the last run has not ended: queue (default), merge, skip or allow."),
     )
     catch_up: CatchUp = key(
         CatchUp.LATEST,
         values.choice(*CatchUp),
         CatchUp,
         on=On.JOB,
-        option=Option("POLICY", "After downtime: latest (default), all or none."),
+        option=Option("POLICY", "Which due times run after downtime: latest (default), all or none."),
     )
 
     # Where it runs.
-    queue: str = key("default", values.short_name, inherited=True, option=Option("QUEUE", "The queue."))
+    queue: str = key("default", values.short_name, inherited=True, option=Option("QUEUE", "The queue to run in."))
     priority: int = key(
         0,
         values.integer(-1_000_000, 1_000_000),
         inherited=True,
-        option=Option("N", "Higher goes first in its queue. Default: 0.", Takes.NUMBER),
+        option=Option("N", "Higher priorities start first in a queue. Default: 0.", Takes.NUMBER),
     )
     host: str | None = key(
         None, values.host_name, on=NOT_ON_STEPS, option=Option("NAME", "The host that runs it. Default: this one.")
@@ -190,21 +213,21 @@ class Definition(Written):
         (),
         values.one_or_list_of(values.name_or_id),
         values.as_tuple,
-        option=Option("NAME", "Wait for its success: a job's, or for a one-off a run's or a batch's.", Takes.SEVERAL),
+        option=Option("NAME", "Wait for this job to succeed. A one-off names a run's id or a batch.", Takes.SEVERAL),
     )
     lock: tuple[str, ...] = key(
         (),
         values.one_or_list_of(values.lock_name),
         values.as_tuple,
         on=NOT_ON_STEPS,
-        option=Option("NAME", "No two runs on a host have the same lock.", Takes.SEVERAL),
+        option=Option("NAME", "Never run at the same time as another run with this lock.", Takes.SEVERAL),
     )
     window: tuple[windows.Window, ...] = key(
         (),
         values.one_or_list_of(windows.check),
         windows.load,
         on=NOT_ON_STEPS,
-        option=Option("TIMES", "Start only within these: 22:00-06:00, or mon-fri 18:00-08:00.", Takes.SEVERAL),
+        option=Option("TIMES", "Start only in these hours: 22:00-06:00, or mon-fri 18:00-08:00.", Takes.SEVERAL),
     )
 
     # Its limits, and what counts as a failure.
@@ -216,21 +239,21 @@ class Definition(Written):
         values.delay,
         seconds,
         inherited=True,
-        option=Option("DURATION", "The time between TERM and KILL. Default: 10s."),
+        option=Option("DURATION", "When stopping it, the time between SIGTERM and SIGKILL. Default: 10s."),
     )
     deadline: float | None = key(
         None,
         values.limit,
         seconds,
         on=NOT_ON_STEPS,
-        option=Option("DURATION", "Missed if not started this long after it is due."),
+        option=Option("DURATION", "Give up, and alert, if it has not started this long after it was due."),
     )
     max_output: int = key(
         1 << 30,
         values.size,
         values.size_in_bytes,
         inherited=True,
-        option=Option("SIZE", "The most output to keep of an attempt. Default: 1GiB."),
+        option=Option("SIZE", "Keep at most this much output per attempt. Default: 1GiB."),
     )
     ok_codes: tuple[int, ...] = key(
         (0,),
@@ -243,13 +266,16 @@ class Definition(Written):
         values.one_or_list_of(values.integer(1, 255)),
         values.as_tuple,
         on=On.JOB,
-        option=Option("N", "An exit code that means that the run is skipped.", Takes.NUMBER | Takes.SEVERAL),
+        option=Option("N", "An exit code that marks the run as skipped.", Takes.NUMBER | Takes.SEVERAL),
     )
     retries: int = key(
-        0, values.integer(0, 1000), option=Option("N", "Further attempts after a failure. Default: 0.", Takes.NUMBER)
+        0, values.integer(0, 1000), option=Option("N", "How often to retry after a failure. Default: 0.", Takes.NUMBER)
     )
     retry_delay: float = key(
-        30.0, values.delay, seconds, option=Option("DURATION", "The first wait for a retry; it doubles. Default: 30s.")
+        30.0,
+        values.delay,
+        seconds,
+        option=Option("DURATION", "The delay before the first retry, doubled each time. Default: 30s."),
     )
     retry_on: tuple[int, ...] | None = key(
         None,
@@ -263,17 +289,23 @@ class Definition(Written):
         None,
         values.limit_or_never,
         values.seconds_or_never,
-        option=Option("DURATION", "Overdue if not ended by then, or never. Default: learnt."),
+        option=Option(
+            "DURATION", "Alert if not ended this long after it was due, or `never`. Default: from recent runs."
+        ),
     )
     stale_after: float | None = key(
-        None, values.limit, seconds, on=On.JOB, option=Option("DURATION", "Overdue after this long without a success.")
+        None,
+        values.limit,
+        seconds,
+        on=On.JOB,
+        option=Option("DURATION", "Alert if the job has not succeeded for this long."),
     )
     alert: AlertOn = key(
         AlertOn.FAILURE,
         values.choice(*AlertOn),
         AlertOn,
         on=NOT_ON_STEPS,
-        option=Option("WHEN", "failure (default), always, output or never."),
+        option=Option("WHEN", "When to alert: failure (default), always, output or never."),
     )
     alert_after: int = key(
         1,
@@ -286,18 +318,21 @@ class Definition(Written):
         values.list_of(values.short_name),
         tuple,
         on=NOT_ON_STEPS,
-        option=Option("NAME", "Alert only here.", Takes.SEVERAL, ("--channel", "--channels")),
+        option=Option("NAME", "Send alerts only to this channel.", Takes.SEVERAL, ("--channel", "--channels")),
     )
 
     # A run for each item of a list.
     for_each: str | list[str] | None = key(
-        None, values.command, on=On.JOB | On.STEP, option=Option("COMMAND", "Run once for each line that this prints.")
+        None,
+        values.command,
+        on=On.JOB | On.STEP,
+        option=Option("COMMAND", "Run the job's command once for each line that this prints."),
     )
     parallel: int | None = key(
         None,
         values.integer(1, 100_000),
         on=On.JOB | On.STEP,
-        option=Option("N", "The most items at once. Default: as the slots allow.", Takes.NUMBER),
+        option=Option("N", "With --for-each: run at most this many at once.", Takes.NUMBER),
     )
     part_of_list: ListPart | None = key(None, values.words, ListPart, on=On.NOTHING)
 

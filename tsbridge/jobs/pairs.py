@@ -1,4 +1,4 @@
-"""How the due times of a job fall beside those of a job that it comes `after`."""
+"""Compares the schedules of two jobs linked by `after`, to find clock changes that swap their order."""
 
 from bisect import bisect_right
 from datetime import datetime, timedelta

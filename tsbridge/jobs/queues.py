@@ -1,4 +1,4 @@
-"""What a queue is."""
+"""The definition of a queue: its slots, its rates and its engine."""
 
 import re
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Checks what one host's definitions say of each other."""
+"""Checks the references between definitions: that each queue, channel and job exists, with no cycle."""
 
 from collections.abc import Mapping
 from contextlib import suppress

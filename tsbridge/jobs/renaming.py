@@ -1,4 +1,4 @@
-"""What a job's new name means for the definitions that name it, and which jobs a file has renamed."""
+"""Detects the jobs that a file has renamed, and rewrites the definitions that refer to a renamed job."""
 
 import json
 from collections import defaultdict

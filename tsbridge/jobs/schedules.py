@@ -1,4 +1,4 @@
-"""What the keys beside a job's trigger mean, and how to say its schedule."""
+"""Works out a job's jitter and catch-up, and describes its schedule in words."""
 
 import math
 from itertools import islice

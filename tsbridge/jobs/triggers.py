@@ -1,4 +1,4 @@
-"""What makes a job due. A new kind of trigger is a subclass of `TriggerKind`, and a line in `_kinds`.
+"""The kinds of trigger that make a job due. A new one is a subclass of `TriggerKind`, listed in `_kinds`.
 
 A job's row has the trigger's cursor, `last_due`, and the time for its next look, `next_due`. Looking changes nothing:
 the tick stores the runs that it calls for, and moves both on in the same transaction.

@@ -1,4 +1,4 @@
-"""Checks of the values that users write. Each takes what came in, and returns it in the form that is stored."""
+"""Validators for the values that users write. Each returns the value in the form that is stored."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""Names the piece of work that a run does. Two runs of a job do the same work if they have the same name for it."""
+"""Gives each run an identifier for the work that it does, so that a later success can close a failure."""
 
 import hashlib
 import json

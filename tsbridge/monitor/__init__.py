@@ -1,1 +1,1 @@
-"""Who is told what: `health` finds work that is not getting done, and `alerts` decides, words and sends."""
+"""Monitoring: `health` finds work that is not getting done, and `alerts` tells people."""

@@ -1,4 +1,4 @@
-"""The page's stretch of time: where a moment lies on it, and how it is written."""
+"""The time axis of the page's timeline: positions, tick marks and labels."""
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta

@@ -1,4 +1,4 @@
-"""Who is expected to hold up whom."""
+"""Finds in the forecast the jobs that will delay other jobs."""
 
 from collections import defaultdict
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What the page says of a chosen run. With `no_output`, what must stay private never gets into these types."""
+"""Gathers what the page's panel shows of one run. With `no_output`, private text is left out here."""
 
 import re
 from collections import deque

@@ -1,4 +1,4 @@
-"""A line for each run that the page links to or lists. The script makes lists and short panels of them."""
+"""Makes a one-line summary of each run that the page links to, for the page's script to display."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator

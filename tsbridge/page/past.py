@@ -1,4 +1,4 @@
-"""Reads the runs that ended in a stretch of time: singly where they are few, and as bands where they are many."""
+"""Reads finished runs for the timeline: one by one where they are few, merged into bands where they are many."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping

@@ -1,4 +1,4 @@
-"""Lays the past, the present and the forecast out as marks in lanes, a lane to a job and queue."""
+"""Lays out past, running and forecast runs on the timeline, in one row for each job and queue."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence

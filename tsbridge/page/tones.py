@@ -1,4 +1,4 @@
-"""How a state looks. Each tone is a class in the style sheet, with a colour and a sign."""
+"""Maps a run's state to its colour and sign on the page. Each tone is a class in the style sheet."""
 
 from enum import StrEnum
 

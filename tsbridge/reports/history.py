@@ -1,4 +1,4 @@
-"""Runs as the API and `--json` show them."""
+"""The types in which the API and `--json` return runs, steps and attempts."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace

@@ -1,4 +1,4 @@
-"""How far the items of a run with `for_each` have come, at a size that does not grow with its list."""
+"""Summarises the items of a run with `for_each`: their counts, and the first few that failed."""
 
 from dataclasses import dataclass, replace
 

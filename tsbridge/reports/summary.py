@@ -1,4 +1,4 @@
-"""The history of some stretch of time, with a line for each job and each batch."""
+"""Totals the history for each job and each batch, for `history --summary`."""
 
 from collections import Counter
 from dataclasses import dataclass, field

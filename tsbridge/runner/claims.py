@@ -1,4 +1,4 @@
-"""The worker's side of a ticket: claiming it, and adding records to it."""
+"""How a worker claims a ticket, and appends its results to it."""
 
 import fcntl
 import os

@@ -1,4 +1,4 @@
-"""What a worker waits for: its command's output, the command's end, and signals."""
+"""A worker's event loop: it waits for its command's output, the command's exit, and signals."""
 
 import os
 import select

@@ -1,4 +1,4 @@
-"""The shortcuts that the worker and the hook take, since each starts a new Python.
+"""Light stand-ins for slow imports, for the worker and the hook, which each start a new Python.
 
 | In place of | They use | Which saves |
 |---|---|---|

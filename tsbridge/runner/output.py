@@ -1,4 +1,4 @@
-"""Keeps an attempt's output: all of it for the database if it is small, or else its ends there and more in a log."""
+"""Captures a command's output: in memory while it is small, and in a log file once it is large."""
 
 import os
 

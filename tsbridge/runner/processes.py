@@ -1,4 +1,4 @@
-"""What /proc says of processes, and the thorough kill. The worker imports this, so it is kept light."""
+"""Reads /proc, and kills a command with all its descendants. The worker imports this, so it stays light."""
 
 import os
 import select

@@ -1,4 +1,4 @@
-"""What the hook heard from ts, kept in a file until a cycle has recorded it."""
+"""Receipts: files in which the hook saves what ts told it, until a cycle has recorded that."""
 
 import os
 import time

@@ -1,4 +1,4 @@
-"""Records in files. Each has a checksum, so one that is half written is taken for the end of the file."""
+"""The format of tickets and receipts: checksummed records, so that a half-written one is ignored."""
 
 import marshal
 import os

@@ -1,4 +1,4 @@
-"""What the spooler runs. It runs the tickets that are addressed to it, saves each exact end, and decides nothing.
+"""The process that ts or Slurm starts. It runs the commands on its tickets, and saves their results.
 
 It waits for as long as a file in `tickets` has its name: a draft that is to be its first ticket, or the ticket that it
 has just finished, which the scheduler removes once it has written the next or has none.

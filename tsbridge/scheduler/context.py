@@ -1,4 +1,4 @@
-"""What all the parts of one cycle share, and its transaction."""
+"""The `Cycle` object: the state that one pass of the scheduler shares, and its transaction."""
 
 import math
 from collections import Counter, defaultdict

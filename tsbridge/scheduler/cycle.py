@@ -1,4 +1,4 @@
-"""The cycle: the one way in which every run moves on, whether the tick, the hook or the background process runs it.
+"""The scheduler's one pass, called a cycle. The tick, the hook and the background process all run it.
 
 It reads the tickets and receipts. Then, in one transaction, it records results, makes due runs, stops what must stop,
 moves chains on and picks the next runs. Only after the commit does it write their tickets and enqueue workers. It may

@@ -1,4 +1,4 @@
-"""The earlier tries of a run's work: its own attempts, and those before a `retry`, a `resume` or its chain's retry."""
+"""Finds an earlier failed attempt at a run's work, so that `only_if` cannot turn it into a skip."""
 
 from collections.abc import Iterator
 

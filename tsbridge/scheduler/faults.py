@@ -1,4 +1,4 @@
-"""Keeps one fault one fault: a run that the scheduler cannot handle fails, and the others go on."""
+"""Isolates faults: a run that the scheduler cannot handle fails, and the other runs go on."""
 
 import traceback
 

@@ -1,4 +1,4 @@
-"""The tick that has nothing to do, which is most of them. It finds that out without loading peewee.
+"""A fast path for a tick with nothing to do, which finds that out without loading peewee.
 
 It makes no decision of its own: at the least sign of work, or of anything unusual, it leaves all to the full tick.
 """

@@ -1,4 +1,4 @@
-"""When a run is late. The transitions store that time as `late_at`, and the run is overdue once it has passed.
+"""Computes `late_at`, the time after which a run is overdue.
 
 A written `warn_after` counts from when the run could first start. A learnt limit counts from its first command.
 """

@@ -1,4 +1,4 @@
-"""Lets go, or cancels, the runs of a list that was stored in parts."""
+"""Releases or cancels the runs of a very long `submit_many`, which is stored in several transactions."""
 
 from peewee import Expression, chunked
 

@@ -1,4 +1,4 @@
-"""The only module that writes where a run stands: how a run moves on, goes back to waiting, and ends."""
+"""Every change of a run's state: waiting, starting, retrying and ending. No other module writes those."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,1 +1,1 @@
-"""Sets a home up and changes what is defined in it: init, apply, hosts, doctor and the crontab move."""
+"""Sets a host up and checks it: `init`, `doctor`, and the systemd timer."""

@@ -1,4 +1,4 @@
-"""What `init` and `init --remove` do: the home's settings, what calls the tick, and the waiter."""
+"""Carries out `init` and `init --remove`: saves the home's settings, and installs or removes the tick."""
 
 import shutil
 from dataclasses import dataclass

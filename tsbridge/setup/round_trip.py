@@ -1,4 +1,4 @@
-"""Sends one command the way that all work takes: a row, the waiter, the background process, ts and a worker.
+"""The end-to-end test of `doctor`: it runs one command through the scheduler, ts and the hook.
 
 The caller only writes the row and wakes the waiter, so the tick's surroundings are tried, and not the caller's.
 The command has a queue of its own, so that it does not wait behind a long job, and it leaves no trace.

@@ -1,4 +1,4 @@
-"""What the scheduler asks of ts or Slurm. A method raises Unavailable when it gets no answer."""
+"""The interface between the scheduler and ts or Slurm. A method raises Unavailable if it gets no answer."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping

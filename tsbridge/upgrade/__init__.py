@@ -1,4 +1,4 @@
-"""All that knows the formats of earlier releases: 1 is that of 0.1.0, and so on. `db.migrations` calls it.
+"""Converts the data of earlier releases. Format 1 is that of 0.1.0, and so on.
 
 The steps name tables, columns and stored words as they were, so a change to the models changes nothing here.
 """

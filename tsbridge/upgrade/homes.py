@@ -1,4 +1,4 @@
-"""The files that an earlier release has left in a home. All of this is safe to run again.
+"""Converts the files that an earlier release has left in a home. It is safe to run again.
 
 What had not started loses its ticket, and so is handed over again. The tickets with results that are not recorded yet
 are rewritten in the present format.

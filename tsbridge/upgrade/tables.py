@@ -1,4 +1,4 @@
-"""The tables by their plain names, and the changes to their columns."""
+"""The tables without their models, and helpers that change their columns, for the upgrade steps."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""The calls that look at runs, and change nothing."""
+"""The calls that read runs, their history and their output."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""How all is going: the status, the metrics, the forecast and the page."""
+"""The calls behind `status`, `metrics`, `report`, and `next` without a name."""
 
 import os
 from typing import TYPE_CHECKING

@@ -1,4 +1,4 @@
-"""Reads a run's output in pieces, through its steps and retries, and follows it as it grows."""
+"""Streams a run's output, across its steps and attempts, and follows it while it grows."""
 
 from collections.abc import Iterator
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""Runs for due times in the past, and the holes that they leave when they fail."""
+"""Makes runs for a job's past due times, or acknowledges those that failed."""
 
 from dataclasses import dataclass
 from datetime import date, datetime

@@ -1,4 +1,4 @@
-"""Stores one-offs, however many. While a run has a key, a submit with that key stores nothing."""
+"""Inserts one-off runs, and deduplicates them by their keys."""
 
 from collections.abc import Iterable, Sequence
 

@@ -1,4 +1,4 @@
-"""Waits for runs by looking at the database now and then. It is cheap, since it shares the processor with the work."""
+"""Polls the database until runs have ended, at a pace that leaves the processor to the work."""
 
 import time
 from collections.abc import Callable, Collection, Iterable

@@ -1,4 +1,4 @@
-"""The calls that run work again. Each does what is still undone, so it is safe at any time, and more than once."""
+"""The calls `retry` and `resume`. They start only work that is still undone, so they are safe to repeat."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Unpack

@@ -1,4 +1,4 @@
-"""The calls that queue one-offs. Of a list, all run or none.
+"""The calls that queue one-off commands. A list of commands is queued entirely or not at all.
 
 A short list takes one transaction. A long one would keep other writers out for seconds, so its runs are stored in
 parts and blocked. Once its `LongList` row says that it is whole, they are let go in parts. If the caller dies on the

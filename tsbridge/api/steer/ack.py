@@ -1,4 +1,4 @@
-"""Closes the open failures that a person has seen. The runs keep their results."""
+"""Acknowledges open failures. The runs keep their results."""
 
 from collections.abc import Iterable, Sequence
 from typing import Unpack

@@ -1,4 +1,4 @@
-"""Walks through the runs that a chain can have, without visiting runs that the rules cannot tell apart.
+"""Explores every way that a chain can run, skipping ways that its rules cannot tell apart.
 
 - Exit codes that no condition separates are one outcome.
 - A step that has finished, or can no longer start, is folded into the conditions and forgotten. Pasts that leave the

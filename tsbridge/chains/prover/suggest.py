@@ -1,4 +1,4 @@
-"""Words a rule that ends a stalled run, and that changes no run which already ends."""
+"""Suggests a rule that fixes a stall, without changing any run that already ends."""
 
 from collections.abc import Iterator
 from contextlib import suppress

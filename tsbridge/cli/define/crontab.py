@@ -15,9 +15,9 @@ def import_crontab(
     file: Annotated[str | None, Argument(metavar="[FILE]", help="A crontab file. Default: your crontab.")] = None,
     system: Annotated[bool, switch("--system", "The file has a user column, like /etc/crontab.")] = False,
     apply: Annotated[bool, switch("--apply", "Load the jobs, and comment their lines out.")] = False,
-    undo: Annotated[bool, switch("--undo", "Give the moved lines back to cron, and remove their jobs.")] = False,
+    undo: Annotated[bool, switch("--undo", "Restore the imported lines, and remove their jobs.")] = False,
 ) -> None:
-    """Print a crontab as a jobs file, or move it over.
+    """Convert a crontab to jobs. Only --apply and --undo change anything.
 
     Example: tsbridge import-crontab
     """

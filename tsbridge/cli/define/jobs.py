@@ -25,15 +25,19 @@ bridge = Definitions()
 def add(
     context: Context,
     name: Name,
-    words: Annotated[list[str], Argument(metavar="-- COMMAND", help="One string for the shell, or several words.")],
-    replace: Annotated[bool, switch("--replace", "Replace a job that exists, even if it loses keys.")] = False,
+    words: Annotated[
+        list[str], Argument(metavar="-- COMMAND", help="One string for the shell, or a program and its arguments.")
+    ],
+    replace: Annotated[
+        bool, switch("--replace", "Replace an existing job even if that drops some of its settings.")
+    ] = False,
     reason: Reason = None,
     *,
     keys: dict[str, object],
 ) -> None:
     """Define a job.
 
-    A job that exists is replaced if the options cover all of its keys.
+    An existing job is replaced, unless it has a setting that you leave out.
 
     Example: tsbridge add backup --cron '30 2 * * *' --timeout 2h -- tar czf /tmp/etc.tgz /etc
     """
@@ -88,7 +92,7 @@ def rename(
 ) -> None:
     """Rename a job.
 
-    It keeps its history, its pause and its next due time, and the chains that name it follow.
+    It keeps its history, pause and next due time. Jobs that refer to it are updated.
 
     Example: tsbridge rename backup nightly-backup
     """
@@ -108,7 +112,9 @@ def remove(name: Name, reason: Reason = None) -> None:
 def queue(
     name: Annotated[str, Argument(metavar="QUEUE", help="The queue's name.")],
     slots: Annotated[int | None, option("How many commands it runs at once.", "N")] = None,
-    rate: Annotated[list[str] | None, option("The most starts: 10/s, 300/m, 1000/h, 500/d, or none.", "RATE")] = None,
+    rate: Annotated[
+        list[str] | None, option("Limit how often runs start: 10/s, 300/m, 1000/h, 500/d, or none.", "RATE")
+    ] = None,
     reason: Reason = None,
 ) -> None:
     """Define a queue, or change its slots or its rate at once.
@@ -187,10 +193,10 @@ def _print_values(change: ChangeInfo) -> None:
 
 def check(
     file: File,
-    prune: Annotated[bool, switch("--prune", "Say what apply --prune would.")] = False,
+    prune: Annotated[bool, switch("--prune", "Check it as `apply --prune` would.")] = False,
     json: Json = False,
 ) -> None:
-    """Validate a jobs file: it says all that apply would, and proves that no chain can stall.
+    """Validate a jobs file without loading it. This also proves that no chain can stall.
 
     Example: tsbridge check jobs.toml
     """

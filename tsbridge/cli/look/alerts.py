@@ -17,7 +17,7 @@ def alerts(
     limit: Limit = 20,
     json: Json = False,
 ) -> None:
-    """List alerts, or test the channels. The newest come first, with their delivery.
+    """List alerts, or test the channels. The list shows whether each was delivered.
 
     Example: tsbridge alerts --test
     """

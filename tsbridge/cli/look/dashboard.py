@@ -1,4 +1,4 @@
-"""What `status` prints: the verdict first, and then as much as fits."""
+"""Lays out the output of `status`: the verdict first, and then as many tables as fit."""
 
 import locale
 import os

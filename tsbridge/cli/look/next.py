@@ -17,10 +17,10 @@ def next_(
     count: Annotated[
         int | None, Option(metavar="N", min=0, max=MOST_TIMES, help="How many to print. Default: 5.")
     ] = None,
-    until: Annotated[str | None, option("For all jobs: how far to look. Default: 24h.", "TIME")] = None,
+    until: Annotated[str | None, option("Without a name: how far ahead to look. Default: 24h.", "TIME")] = None,
     json: Json = False,
 ) -> None:
-    """Print the next due times: of one schedule, or of all jobs with whom each will wait for.
+    """Print the next due times. Without a name, forecast all jobs and their waits.
 
     Example: tsbridge next '30 2 * * *' --tz Europe/Amsterdam
     """

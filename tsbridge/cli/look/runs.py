@@ -1,4 +1,4 @@
-"""Commands that show runs and change nothing."""
+"""The commands `history`, `show` and `log`."""
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -29,8 +29,10 @@ def history(
     *,
     chosen: Filters,
     problems: Annotated[bool, switch("--problems", "Only failed, timeout, lost, missed and stalled runs.")] = False,
-    open: Annotated[bool, switch("--open", "Only failures whose work is still undone. Lists them all.")] = False,
-    summary: Annotated[bool, switch("--summary", "A line for each job and batch. Default: the last 7d.")] = False,
+    open: Annotated[bool, switch("--open", "List all failures that are neither made good nor acknowledged.")] = False,
+    summary: Annotated[
+        bool, switch("--summary", "Print totals for each job and batch, by default for 7 days.")
+    ] = False,
     limit: Annotated[
         int | None, Option(metavar="N", min=0, max=1 << 31, help="How many to show; 0 for all. Default: 20.")
     ] = None,
@@ -249,7 +251,7 @@ def log(
     run: Which,
     step: Annotated[str | None, option("Only this step of a chain.", "STEP", "--step")] = None,
     attempt: Annotated[int | None, option("This attempt. Default: the latest.", "N")] = None,
-    follow: Annotated[bool, Option("--follow", "-f", help="Go on printing until the run ends.")] = False,
+    follow: Annotated[bool, Option("--follow", "-f", help="Keep printing until the run ends.")] = False,
 ) -> None:
     """Print a run's output: byte for byte when piped, and with control characters escaped on a terminal.
 

@@ -1,4 +1,4 @@
-"""The commands that say how all is going."""
+"""The commands `status`, `metrics` and `report`."""
 
 import sys
 import time
@@ -23,9 +23,9 @@ bridge = Reports()
 
 def status(
     json: Json = False,
-    check: Annotated[bool, switch("--check", "Exit with 1 unless all is well.")] = False,
+    check: Annotated[bool, switch("--check", "Exit with 1 if there is a problem.")] = False,
     watch: Annotated[bool, switch("--watch", "Refresh every two seconds.")] = False,
-    everything: Annotated[bool, switch("--all", "List every job, also past the terminal's height.")] = False,
+    everything: Annotated[bool, switch("--all", "List everything, even if it does not fit the screen.")] = False,
     all_hosts: AllHosts = False,
 ) -> None:
     """Show whether all is well: what runs, what waits and why, and each job's recent results.
@@ -75,7 +75,7 @@ def _lines(found: Status, json: bool, all_hosts: bool, room: int) -> list[str]:
 
 
 def metrics(
-    path: Annotated[str, option("Replace this file in one step, and print nothing.", "FILE", "--output", "-o")] = "-",
+    path: Annotated[str, option("Write to this file atomically, and print nothing.", "FILE", "--output", "-o")] = "-",
 ) -> None:
     """Print metrics in the Prometheus text format.
 
@@ -97,7 +97,7 @@ def report(
     until: Annotated[str, option("How far ahead the forecast goes. Default: 24h.", "TIME")] = "24h",
     no_output: Annotated[bool, switch("--no-output", "Leave out commands, parameters, reasons and output.")] = False,
 ) -> None:
-    """Write a web page: the verdict, a timeline with the forecast, the jobs and their runs.
+    """Write an HTML report. It has the status, a timeline with the forecast, the jobs and their runs.
 
     Example: tsbridge report -o tsbridge.html
     """

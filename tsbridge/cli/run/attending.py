@@ -1,4 +1,4 @@
-"""What a command does once it has made a run: it prints the id, says what holds the run up, and may wait."""
+"""Prints a new run's id and what holds it up, and waits for it if asked."""
 
 from collections.abc import Callable
 from typing import Annotated

@@ -13,12 +13,12 @@ def backfill(
     name: Name,
     first: Annotated[str, option("The first day, in the job's zone.", "DATE", "--from")],
     last: Annotated[str, option("The last day, which is included.", "DATE", "--to")],
-    again: Annotated[bool, switch("--again", "Also those that succeeded or are unfinished.")] = False,
+    again: Annotated[bool, switch("--again", "Also run due times that succeeded or have a run under way.")] = False,
     dry_run: Annotated[bool, switch("--dry-run", "Print the due times, and change nothing.")] = False,
     wait: Annotated[bool, switch("--wait", "Wait for the runs, and exit with 1 if any fails.")] = False,
-    give_up: Annotated[bool, switch("--give-up", "Run nothing, and stop reporting these days' holes.")] = False,
+    give_up: Annotated[bool, switch("--give-up", "Run nothing; acknowledge these days' failed back-fills.")] = False,
 ) -> None:
-    """Run a job for its due times in the past.
+    """Run a job for past due times.
 
     Example: tsbridge backfill etl --from 2027-03-01 --to 2027-03-07
     """

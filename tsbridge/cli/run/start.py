@@ -11,10 +11,10 @@ from tsbridge.errors import InvalidInput
 from tsbridge.text import quoted
 
 Start = Annotated[list[str] | None, option("Begin the chain at this step. May be repeated.", "STEP")]
-Mark = Annotated[list[str] | None, option("Count a step as succeeded, failed, or ended with a code.", "STEP=RESULT")]
-Force = Annotated[
-    bool, switch("--force", "Ignore its window, and that its job is paused or disabled. A paused queue still holds it.")
+Mark = Annotated[
+    list[str] | None, option("Do not run this step; count it as succeeded, failed or an exit code.", "STEP=RESULT")
 ]
+Force = Annotated[bool, switch("--force", "Start despite its window, its `after`, or a paused or disabled job.")]
 
 
 def marks_of(items: list[str] | None) -> dict[str, int]:
@@ -30,7 +30,7 @@ def marks_of(items: list[str] | None) -> dict[str, int]:
 def run(
     name: Name,
     param: Annotated[list[str] | None, option("A value for a parameter. May be repeated.", "NAME=VALUE")] = None,
-    env: Annotated[list[str] | None, option("A variable for the command. May be repeated.", "NAME=VALUE")] = None,
+    env: Annotated[list[str] | None, option("An environment variable. May be repeated.", "NAME=VALUE")] = None,
     start: Start = None,
     mark: Mark = None,
     force: Force = False,

@@ -28,16 +28,22 @@ inspecting = waiting.bridge
 def submit(
     context: Context,
     words: Annotated[
-        list[str] | None, Argument(metavar="-- COMMAND", help="One string for the shell, or several words.")
+        list[str] | None,
+        Argument(metavar="-- COMMAND", help="One string for the shell, or a program and its arguments."),
     ] = None,
-    source: Annotated[str | None, option("One shell command a line; - for standard input.", "FILE", "--from")] = None,
-    batch: Annotated[str | None, option("The batch to begin or join. A list always gets one.", "NAME")] = None,
-    at: Annotated[str | None, option("Start then: 09:00, an ISO 8601 time, or +15m.", "TIME")] = None,
+    source: Annotated[
+        str | None, option("Read one shell command per line; - is standard input.", "FILE", "--from")
+    ] = None,
+    batch: Annotated[str | None, option("Add to this batch. With --from, a new batch is the default.", "NAME")] = None,
+    at: Annotated[str | None, option("Start at this time: 09:00, an ISO 8601 time, or +15m.", "TIME")] = None,
     key: Annotated[
-        str | None, option("Queue nothing if a run with this key has not ended; print its id.", "KEY", "--key")
+        str | None,
+        option(
+            "Deduplication key. If an unfinished run has it, print that run's id and queue nothing.", "KEY", "--key"
+        ),
     ] = None,
     unique_for: Annotated[
-        str | None, option("With --key: nor if one was submitted this recently, and did not fail.", "DURATION")
+        str | None, option("Also deduplicate against runs submitted this recently, unless they failed.", "DURATION")
     ] = None,
     wait: Wait = False,
     follow: Follow = False,

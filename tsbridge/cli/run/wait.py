@@ -14,9 +14,11 @@ def wait(
     chosen: Filters,
     timeout: Annotated[str | None, option("Give up after this long. The runs go on.", "DURATION")] = None,
 ) -> None:
-    """Wait for runs to end. By default, for all that are due. Exit with 0 if all succeeded.
+    """Wait for runs to end. The default is all that are due.
 
-    If a job or a queue has nothing unfinished, its latest run decides. It is an error if no run matches.
+    Exits with 0 if all succeeded, 1 if not, and 124 after --timeout.
+
+    If a job or queue is idle, its latest run decides.
 
     Example: tsbridge wait --batch photos --timeout 1h
     """

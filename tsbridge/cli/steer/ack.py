@@ -9,7 +9,7 @@ from tsbridge.text import counted, some_ids
 
 @filters.with_filters
 def ack(runs: filters.Failed = None, *, chosen: Filters, reason: Reason = None) -> None:
-    """Acknowledge open failures. They leave `status` and the reminders, and stay in the history. The next one alerts.
+    """Acknowledge failures. `status` and reminders stop reporting them; a new failure alerts again.
 
     Example: tsbridge ack backup --reason 'the disk is on order'
     """

@@ -27,7 +27,7 @@ def cancel(
     no_cleanup: Annotated[bool, switch("--no-cleanup", "Do not run a chain's clean-up steps.")] = False,
     reason: Reason = None,
 ) -> None:
-    """Cancel waiting runs, and stop running ones. All that they started is stopped too.
+    """Cancel waiting runs, and stop running ones. Their child processes are stopped too.
 
     Example: tsbridge cancel --batch photos
     """

@@ -17,9 +17,9 @@ def pause(
     queue: PausedQueue = None,
     everything: Annotated[bool, switch("--all", "Every job and queue of this host.")] = False,
     duration: Annotated[str | None, option("End the pause after this long.", "DURATION", "--for")] = None,
-    reason: Annotated[str | None, option("Why; `status` shows it.", "TEXT")] = None,
+    reason: Annotated[str | None, option("A note for `status` to show.", "TEXT")] = None,
 ) -> None:
-    """Hold back a job, a queue or everything. Running work finishes, and a paused job's due times are skipped.
+    """Pause a job, a queue or everything. Running work finishes, and a paused job's due times are skipped.
 
     Example: tsbridge pause --all --for 2h --reason 'new disks'
     """
@@ -29,11 +29,11 @@ def pause(
 def unpause(
     name: Paused = None,
     queue: PausedQueue = None,
-    everything: Annotated[bool, switch("--all", "End `pause --all`. Other pauses stay.")] = False,
-    restored: Annotated[bool, switch("--restored", "Let go what was held after the database was restored.")] = False,
+    everything: Annotated[bool, switch("--all", "Undo `pause --all`. Other pauses stay.")] = False,
+    restored: Annotated[bool, switch("--restored", "Release the runs held since a database restore.")] = False,
     reason: Reason = None,
 ) -> None:
-    """Let what was paused go on.
+    """End a pause.
 
     Example: tsbridge unpause --queue default
     """
@@ -66,10 +66,10 @@ def _described(pause: Pause) -> str:
 def silence(
     job: Annotated[str | None, named("JOB", "A job's name. Default: all jobs and one-offs.")] = None,
     duration: Annotated[str | None, option("For how long.", "DURATION", "--for")] = None,
-    reason: Annotated[str | None, option("Why, for `status` to show.", "TEXT")] = None,
+    reason: Annotated[str | None, option("A note for `status` to show.", "TEXT")] = None,
     off: Annotated[bool, switch("--off", "End the job's silence, or with no name every silence.")] = False,
 ) -> None:
-    """Let jobs run, and hold back their alerts. What is still wrong at the end alerts then.
+    """Mute alerts for a while. Jobs still run, and problems that remain are sent afterwards.
 
     Example: tsbridge silence backup --for 2h
     """

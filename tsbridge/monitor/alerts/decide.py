@@ -1,4 +1,4 @@
-"""The scheduler's door to alerts: it says what has happened, and this decides who is told."""
+"""Decides which alerts to raise for the events that the scheduler reports."""
 
 from tsbridge.db.alert_models import ONE_OFFS, AlertKind, Incident
 from tsbridge.db.models import Run

@@ -1,4 +1,4 @@
-"""How long a run usually takes, and how long it may before it is overdue."""
+"""Learns how long each job usually takes, and how long it may take before it is overdue."""
 
 from tsbridge.db.alert_models import JobStats, step_subject
 from tsbridge.db.models import Run

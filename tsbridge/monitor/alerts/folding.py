@@ -1,4 +1,4 @@
-"""Which failures alert, and which fold into a reminder or a summary. All of it is pure."""
+"""Decides which failures alert at once, and which wait for a reminder or a summary. It does no I/O."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""What one cycle has counted and decided to tell. Nothing is written until `flush`."""
+"""Collects one cycle's alerts and changes to statistics, and writes them together in `flush`."""
 
 from collections.abc import Callable, Iterable
 from functools import partial

@@ -1,4 +1,4 @@
-"""Leaves a webhook alone for as long as its service has asked. A file's time says until when."""
+"""Honours a webhook's Retry-After. The time at which sending may go on is kept as a file's mtime."""
 
 import hashlib
 import os

@@ -1,4 +1,4 @@
-"""Whether the processes that a tick starts can live. If not, no job ends and no alert goes out.
+"""Detects that the processes a tick starts are killed or cannot run, which would stop all work.
 
 Every tick calls this, so it loads no database.
 """

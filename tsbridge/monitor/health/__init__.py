@@ -1,1 +1,1 @@
-"""Judges by outcomes whether work is getting done. Begin with `verdict`."""
+"""Works out whether work is getting done, and alerts when it is not. Begin with `verdict`."""

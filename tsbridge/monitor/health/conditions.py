@@ -1,4 +1,4 @@
-"""The one list of all that is wrong, other than failures. The verdict prints it, and each tick alerts from it."""
+"""Lists every current problem other than failed runs, for `status` and for the tick's alerts."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

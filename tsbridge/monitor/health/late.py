@@ -1,4 +1,4 @@
-"""Whether a run is late: its stored `late_at` has passed, or it has no such time and does not start."""
+"""Decides whether one run is overdue."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""What time alone brings up, though nothing runs. The rows say when, so that an idle tick can tell too."""
+"""Checks that are due by the clock alone: stale jobs, and weekly reminders of pauses."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""Whether a host's tick still comes. A host that has stopped cannot say so, so one that shares its database does."""
+"""Detects hosts whose tick has stopped. Another host on the same database reports them."""
 
 from tsbridge.db.models import Host, Job, Run
 from tsbridge.runner import wakeup

@@ -1,4 +1,4 @@
-"""Goes through a queue's ready runs in their order, and blocks those that need more than a slot.
+"""Goes through a queue's ready runs in order, and sets aside those that must wait for more than a slot.
 
 `blockers` decides, and this stores the answer. `unblocking` has blocked runs looked at again.
 """

@@ -1,4 +1,4 @@
-"""The one answer to "why can this run not start?", for the cycle, `status`, the forecast and the deadlock finder.
+"""Works out why a run cannot start. The cycle, `status`, the forecast and deadlock detection all ask here.
 
 It is pure: all that it knows of other runs comes from a `View`, which reads the database or is a simulation.
 """

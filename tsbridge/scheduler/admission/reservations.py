@@ -1,4 +1,4 @@
-"""Stores what runs take beside a slot: their locks, the slots of their clean-ups, and their share of a rate."""
+"""Stores what a run holds besides its slot: locks, a slot for its clean-up, and its share of a rate."""
 
 from collections.abc import Collection
 from typing import TYPE_CHECKING

@@ -1,4 +1,4 @@
-"""Notes on the runs that wait for a slot which run has it. Only the tick does, so a short wait costs nothing."""
+"""Records, for `show`, which run a waiting run was queued behind. Only the tick does this."""
 
 from collections.abc import Iterator
 

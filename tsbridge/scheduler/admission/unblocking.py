@@ -1,4 +1,4 @@
-"""Has blocked runs looked at again when what they wait for has changed. `wait_lists` names those things.
+"""Wakes blocked runs when what they wait for has changed.
 
 A job's turn and a lock go to one run at a time, so of each list only the first is unblocked, however many wait.
 """

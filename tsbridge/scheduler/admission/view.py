@@ -1,4 +1,4 @@
-"""What the database says of a host's unfinished runs, as `blocker` asks for it."""
+"""Answers the questions that `blocker` asks about other runs, from the database."""
 
 from collections.abc import Collection
 from functools import cached_property

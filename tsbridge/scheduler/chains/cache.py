@@ -1,4 +1,4 @@
-"""A running chain's progress, as this process last saw it.
+"""Caches each running chain's progress between cycles.
 
 Reading it from the steps' rows costs by their number, so it is kept between cycles. Every change raises the chain's
 `revision`, which shows when another process has moved the chain on.

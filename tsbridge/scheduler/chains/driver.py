@@ -1,4 +1,4 @@
-"""Carries out a chain's course. A chain's run holds no slot: only its steps, which are ordinary runs, do."""
+"""Starts, advances and ends chains. A chain holds no slot; its steps are ordinary runs, which do."""
 
 import os
 from dataclasses import replace

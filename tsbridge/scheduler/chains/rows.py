@@ -1,4 +1,4 @@
-"""The rows of a chain's steps, which are all the progress that a chain has: how they are read, and how made."""
+"""Builds the database rows of a chain's steps: started, skipped, marked, or kept by a resume."""
 
 from tsbridge.chains.progress import CONDITION_STEP, OPERATOR, Seen, StepCause
 from tsbridge.chains.state_machine import SkipStep, StartStep

@@ -1,4 +1,4 @@
-"""Turns a run into what its ticket says: the same command in the same surroundings, whoever asked for it."""
+"""Builds the command line, environment and limits that a run's ticket gives to its worker."""
 
 from datetime import UTC, datetime
 from functools import lru_cache

@@ -1,4 +1,4 @@
-"""What a worker's result means for its run."""
+"""Converts a worker's result to the run's final state, exit code and reason."""
 
 from tsbridge.db.models import Attempt, Run
 from tsbridge.runner import tickets

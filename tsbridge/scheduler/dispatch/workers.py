@@ -1,4 +1,4 @@
-"""Carries out what `dispatch` decides: it commits the runs as queued, and then gives their tickets to workers."""
+"""Hands runs over: commits them as queued, and then writes their tickets and enqueues workers."""
 
 from contextlib import suppress
 from typing import NamedTuple

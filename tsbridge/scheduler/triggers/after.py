@@ -1,4 +1,4 @@
-"""What follows from the end of a run for the work that comes `after` it. `blockers` says whether that may start."""
+"""Reacts to a run's end: makes the runs of jobs that follow it, and wakes runs that wait for it."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""Gives each version of a file of `on_file` one run. That is committed together with the note that it has had it."""
+"""Makes one run for each new or changed file that matches a job's `on_file`."""
 
 import os
 from collections.abc import Iterator

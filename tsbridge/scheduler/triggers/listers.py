@@ -1,4 +1,4 @@
-"""Lists each job's files in a process of its own, since a dead mount hangs whoever asks it.
+"""Lists each job's files in a child process, so that a dead mount cannot hang the tick.
 
 That process keeps its result's file locked. So one that hangs gets no company, and a slow one's result is used later.
 """

@@ -1,4 +1,4 @@
-"""Makes a pending run from a definition, and keeps it in step with that until it starts."""
+"""Builds a new pending run from a definition, and updates waiting runs when their job changes."""
 
 from collections.abc import Mapping
 
