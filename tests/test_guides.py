@@ -124,6 +124,65 @@ def test_a_cold_backup(read):
     reader.type("tsbridge apply")
 
 
+def test_backups_that_share_a_disk(read):
+    """The clock stays real. The jobs are moved to a zone in which it is day, and then to one in which it is night."""
+    reader = read("docs/guides/shared-disk.md")
+    site = reader.site
+    note = f'"$(basename "$2")" >> "{site.dir}/calls"'
+    site.program("rsync", f"echo start {note}; {site.gate()}; echo end {note}")
+    jobs = site.dir / "jobs.toml"
+    written = jobs.read_text()
+
+    def apply_at(hour):
+        hours_west = (time.gmtime().tm_hour - hour + 12) % 24 - 12
+        jobs.write_text(written.replace("Europe/Amsterdam", f"Etc/GMT{hours_west:+d}"))
+        reader.type("tsbridge apply")
+
+    apply_at(hour=12)
+    assert "window" in reader.type("tsbridge show")
+    site.release()
+    reader.type("--force")
+    assert site.lines("calls") == ["start wiki", "end wiki"]
+    assert site.state("backup-mail") == "pending"
+
+    for name in ("gate", "calls"):
+        (site.dir / name).unlink()
+    apply_at(hour=1)
+    until(lambda: site.lines("calls"))
+    reader.shell("tsbridge run backup-wiki --force")
+    assert site.wait(site.submit("true")).state == "succeeded"  # so a slot is free
+    assert site.state("backup-wiki") == "pending"
+    assert "backup-disk" in reader.shell("tsbridge show backup-wiki")
+    site.release()
+    assert site.wait("backup-wiki").state == "succeeded"
+    assert site.lines("calls") == ["start mail", "end mail", "start wiki", "end wiki"]
+
+
+def test_missed_days(read):
+    reader = read("docs/guides/missed-days.md")
+    site = reader.site
+    site.listen()
+    days = [f"2025-03-0{day}" for day in range(3, 8)]
+    bad_day = days[2]
+    # Today's own run is left out, since it may come due during the test.
+    note = f'case "$1" in 2025-03-0[3-7]) echo "$1" >> "{site.dir}/$(basename "$0").days"; esac'
+    site.program("fetch-sales", f'{note}; [ "$1" != {bad_day} ]')
+    site.program("sales-report", note)
+    reader.type("tsbridge backfill", code=1)
+    site.drain()
+    assert site.lines("fetch-sales.days") == days
+    assert site.lines("sales-report.days") == [day for day in days if day != bad_day]
+    until(lambda: [(alert["kind"], alert["job"]) for alert in site.alerts()] == [("failure", "fetch")])
+
+    site.program("fetch-sales", note)
+    assert bad_day in reader.type("tsbridge retry")
+    reader.type("tsbridge backfill")
+    site.drain()
+    assert site.lines("fetch-sales.days") == [*days, bad_day]
+    assert sorted(site.lines("sales-report.days")) == days
+    assert list(site.api.history(open=True)) == []
+
+
 def test_an_inbox_and_a_report(read):
     reader = read("docs/guides/inbox-and-report.md")
     site = reader.site
