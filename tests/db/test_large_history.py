@@ -83,3 +83,17 @@ def test_filters_find_the_same_runs_on_every_database(any_site):
         ({"problems": True, "state": "succeeded"}, []),
     ]:
         assert [run.id for run in site.api.history(**filters)] == expected, filters
+
+
+def test_a_summary_counts_the_same_runs_on_every_database(any_site):
+    api = any_site.api
+    any_site.define("job", "true")
+    api.wait_all([api.run("job"), *api.submit_many(["true", "false"], batch="b")], timeout=60)
+    api.submit("true", at="+1h")
+    counts = {(line.job, line.batch): line.counts for line in api.summary()}
+    assert counts == {
+        ("job", None): {"succeeded": 1},
+        (None, "b"): {"succeeded": 1, "failed": 1},
+        (None, None): {"pending": 1},
+    }
+    assert [line.counts for line in api.summary(since="now")] == [{"pending": 1}]

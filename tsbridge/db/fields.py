@@ -68,8 +68,8 @@ class _Json(TextField):
 
 
 class _Word(CharField):
-    def __init__(self, kind: type[Enum], null: bool, index: bool) -> None:
-        super().__init__(12, null=null, index=index)
+    def __init__(self, kind: type[Enum], null: bool) -> None:
+        super().__init__(12, null=null)
         self._members = {member.value: member for member in kind}
 
     def db_value(self, value: object) -> str | None:
@@ -81,13 +81,13 @@ class _Word(CharField):
         return self._members.get(value)
 
 
-def word_column(kind: type[E], null: bool = False, index: bool = False) -> "CharField[E]":
+def word_column(kind: type[E]) -> "CharField[E]":
     """A member of an enum of text."""
-    return cast("CharField[E]", _Word(kind, null, index))
+    return cast("CharField[E]", _Word(kind, null=False))
 
 
-def optional_word_column(kind: type[E], index: bool = False) -> "CharField[E | None]":
-    return cast("CharField[E | None]", _Word(kind, True, index))
+def optional_word_column(kind: type[E]) -> "CharField[E | None]":
+    return cast("CharField[E | None]", _Word(kind, null=True))
 
 
 def json_column(kind: type[T], column: str | None = None) -> "TextField[T | None]":

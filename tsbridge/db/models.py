@@ -2,8 +2,19 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Any
 
-from peewee import SQL, BigIntegerField, BlobField, BooleanField, CharField, DoubleField, Expression, IntegerField
+from peewee import (
+    SQL,
+    BigIntegerField,
+    BlobField,
+    BooleanField,
+    CharField,
+    DoubleField,
+    Expression,
+    Field,
+    IntegerField,
+)
 
 from tsbridge.chains.progress import ChainPlan, ItemList, Seen, StepCause
 from tsbridge.db.fields import (
@@ -20,6 +31,7 @@ from tsbridge.jobs.definitions import Definition
 from tsbridge.jobs.queues import QueueDefinition
 from tsbridge.runner.secrets import masker_of
 from tsbridge.states import FILE_VARIABLE, ITEM_VARIABLE, Kind, Origin, Precedence, SkippedBy, State, Waits
+from tsbridge.text import DAY
 
 
 class Version(Row):
@@ -117,8 +129,8 @@ class Run(Row):
     batch = CharField(64, null=True)
     position = BigIntegerField(null=True)  # in its batch, from 1
     key = json_column(str, "user_key")
-    key_hash = CharField(64, null=True, index=True)
-    open_key = CharField(64, null=True, unique=True, column_name="key")  # the hash again, until it ends or must stop
+    key_hash = CharField(64, null=True)
+    open_key = CharField(64, null=True, column_name="key")  # the hash again, until it ends or must stop
     retried_as = BigIntegerField(null=True)
     retry_of = BigIntegerField(null=True)  # the run that names this one in `retried_as`
 
@@ -137,19 +149,19 @@ class Run(Row):
     wait_thing = CharField(100, null=True)  # the thing of that kind whose change will unblock it
     wait_group = CharField(100, null=True)  # which of the lists of runs that wait for that thing it is in
     wait_place = DoubleField(null=True)  # the lower goes first in that list, and then the lower id
-    stop = optional_word_column(State, index=True)  # until it ends: the state that it has been asked to end in
+    stop = optional_word_column(State)  # until it ends: the state that it has been asked to end in
     attempt = IntegerField(default=1)
     token = CharField(80, null=True)  # names the ticket that it is on; one-offs may share a ticket
     ts_id = BigIntegerField(null=True)
     queued_at = DoubleField(null=True)  # when its attempt was first handed over
-    not_before = DoubleField(null=True, index=True)
-    expires_at = DoubleField(null=True, index=True)  # its deadline, or a chain's timeout
+    not_before = DoubleField(null=True)
+    expires_at = DoubleField(null=True)  # its deadline, or a chain's timeout
     late_at = DoubleField(null=True)  # until it ends; see `scheduler.lateness`
     clock_stopped_for = DoubleField(null=True)  # by the delays between its attempts
     waited_for = json_column(str)  # what held up its first attempt, in words that hold nothing private
     waited_behind = BigIntegerField(null=True)  # the run that was in its way then
     started_at = DoubleField(null=True)  # of its attempt; a chain's is that of its first command
-    ended_at = DoubleField(null=True, index=True)
+    ended_at = DoubleField(null=True)
     exit_code = IntegerField(null=True)
     signal = IntegerField(null=True)
     reason = json_column(str)
@@ -369,27 +381,42 @@ def is_step_in(chain: object) -> Expression:
     return (Run.parent == chain) & Run.position.is_null()
 
 
+def _index_where_set(name: str, *columns: "Field[Any]", unique: bool = False) -> None:
+    """Most runs leave the first column empty. They get no entry, so their commits have fewer pages to write."""
+    Run.add_index(Run.index(*columns, where=columns[0].is_null(False), unique=unique, name=f"tsbridge_run_{name}"))
+
+
 # No index on runs begins with the host: SQLite would choose it, and then sort the whole history.
 READY_ORDER = (Run.priority.desc(), Run.precedence.desc(), Run.ready_at, Run.id)
+LIST_ORDER = (Run.wait_group, Run.wait_place, Run.id)
 Run.add_index(Run.index(Run.waits, Run.host, Run.needs_slot, Run.queue, *READY_ORDER, name="tsbridge_run_line"))
 Run.add_index(Run.job, Run.waits, Run.id)
-Run.add_index(Run.job, Run.id)
-Run.add_index(Run.parent, Run.position)
-Run.add_index(Run.job, Run.due_at)
-Run.add_index(Run.job, Run.ended_at, where=Run.job.is_null(False) & (Run.ended_at > SQL("0")))
 Run.add_index(Run.origin, Run.waits, Run.host, Run.job, Run.id)
-LIST_ORDER = (Run.wait_group, Run.wait_place, Run.id)
-Run.add_index(
-    Run.index(Run.wait_thing, Run.host, *LIST_ORDER, where=Run.wait_thing.is_null(False), name="tsbridge_run_lists")
-)
-Run.add_index(Run.is_open, Run.host, Run.job, Run.work, where=Run.is_open.is_null(False))
-Run.add_index(Run.work, Run.job, Run.id, where=Run.work.is_null(False))
-Run.add_index(Run.late_at, where=Run.late_at > SQL("0"))
-Run.add_index(Run.batch, Run.state)
 Run.add_index(Run.state, Run.id)
+Run.add_index(Run.job, Run.ended_at, where=Run.job.is_null(False) & (Run.ended_at > SQL("0")))
+Run.add_index(Run.late_at, where=Run.late_at > SQL("0"))
+_index_where_set("of_job", Run.job, Run.id)
+_index_where_set("due", Run.job, Run.due_at)
+_index_where_set("parts", Run.parent, Run.position)
+_index_where_set("of_batch", Run.batch, Run.state)
+_index_where_set("lists", Run.wait_thing, Run.host, *LIST_ORDER)
+_index_where_set("open", Run.is_open, Run.host, Run.job, Run.work)
+_index_where_set("work", Run.work, Run.job, Run.id)
+_index_where_set("keys", Run.key_hash)
+_index_where_set("open_keys", Run.open_key, unique=True)
+_index_where_set("stops", Run.stop)
+_index_where_set("delays", Run.not_before)
+_index_where_set("deadlines", Run.expires_at)
+_index_where_set("ends", Run.ended_at)
 # These two serve the history's filters. Their condition keeps SQLite from choosing them for other queries.
-Run.add_index(Run.batch, Run.id, where=IS_WHOLE)
+Run.add_index(Run.batch, Run.id, where=IS_WHOLE & Run.batch.is_null(False), name="tsbridge_run_batch_history")
 Run.add_index(Run.queue, Run.id, where=IS_WHOLE)
+# SQLite groups rows by sorting them, unless an index has them in order. The servers need no such help.
+DAY_OF_END = SQL(f"ROUND(ended_at / {DAY})")
+TOTALLED_BY = (DAY_OF_END, Run.host, Run.job, Run.batch, Run.state)
+SUMMARY_INDEX = "tsbridge_run_summary"
+_TOTALLED = (Run.ended_at, Run.started_at, Run.times)
+Run.add_index(*TOTALLED_BY, *_TOTALLED, where=IS_WHOLE & Run.ended_at.is_null(False), name=SUMMARY_INDEX)
 Queue.add_index(Queue.host, Queue.name, unique=True)
 Act.add_index(Act.host, Act.id)
 Act.add_index(Act.job, Act.host, Act.id)

@@ -44,6 +44,8 @@ class Statement(Generic[R]):
         self._table = table
         self._build = build
         self._built: dict[str, tuple[str, list[object]]] = {}
+        self._columns: tuple[str, ...] = ()
+        self._columns_are_of: object = None  # the connection, since an upgraded table has another order
 
     def _execute(self, values: dict[str, object]) -> Any:
         dialect = _dialect()
@@ -54,7 +56,11 @@ class Statement(Generic[R]):
 
     def rows(self, **values: object) -> list[R]:
         cursor = self._execute(values)
-        return _as_rows(self._table, cursor)
+        if self._columns_are_of is not db.obj:  # asking takes psycopg longer than the query does
+            self._columns = tuple(column[0] for column in cursor.description)
+            self._columns_are_of = db.obj
+        found = cursor.fetchall()
+        return _as_rows(self._table, self._columns, found) if found else []
 
     def first(self, **values: object) -> R | None:
         return next(iter(self.rows(**values)), None)
@@ -75,11 +81,10 @@ class Statement(Generic[R]):
         return int(self._execute(values).rowcount)
 
 
-def _as_rows(table: type[R], cursor: Any) -> list[R]:
-    columns = tuple(column[0] for column in cursor.description)
+def _as_rows(table: type[R], columns: tuple[str, ...], found: Iterable[Sequence[object]]) -> list[R]:
     names, converters = _readers(table, columns)
     rows = []
-    for values in cursor.fetchall():
+    for values in found:
         data = dict(zip(names, values, strict=True))
         for name, convert in converters:
             if data[name] is not None:

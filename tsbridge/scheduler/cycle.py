@@ -149,7 +149,7 @@ class Scheduler:
 def _process_ready(cycle: Cycle, stopper: Stopper) -> None:
     """Do all that needs no spooler. One change can lead to another, so go on until nothing does."""
     while True:
-        if stopper.act() or _move_chains_on(cycle):
+        if _move_chains_on(cycle) or stopper.act():
             continue
         after.follow_ends(cycle)
         unblocking.unblock_changed(cycle)
@@ -180,6 +180,8 @@ def _move_chains_on(cycle: Cycle) -> bool:
 
 def _begin_chains(cycle: Cycle) -> bool:
     for queue in list(cycle.queues.values()):
+        if not tuned.READY_IDS.tuples(host=queue.host, queue=queue.name, needs_slot=False, limit=1):
+            continue  # a server's driver is slow to describe whole rows, even if there are none
         has_begun = False
         for run in islice(
             admitting.ready(cycle, queue, needs_slot=False, expected=sizes.CHAINS_AT_ONCE), sizes.CHAINS_AT_ONCE

@@ -1,6 +1,6 @@
 """Brings the tables to what the models say. Each change looks at what is there first, so it is safe to run again."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import peewee
 from peewee import SQL, Field, ModelIndex
@@ -50,22 +50,28 @@ def drop_old_indexes() -> None:
     """Those that the models no longer have, or have with other columns."""
     for table in TABLES:
         name = table._meta.table_name
-        wanted = {index._name: _columns(index) for index in table._meta.fields_to_index()}
+        wanted = {index._name: _columns(index) for index in _indexes_of(table)}
         for index in db.get_indexes(name):
-            columns = [column.strip('"') for column in index.columns]
+            columns = [column.strip('"') for column in index.columns if column]
             is_ours = index.name.startswith(("tsbridge_", f"{table.__name__.lower()}_"))
             if is_ours and columns not in (["id"], wanted.get(index.name)):
                 SchemaMigrator.from_database(db.obj).drop_index(name, index.name).run()
 
 
+def _indexes_of(table: type[Row]) -> list[Any]:
+    is_sqlite = isinstance(db.obj, Sqlite)
+    return [index for index in table._meta.fields_to_index() if is_sqlite or index._name != models.SUMMARY_INDEX]
+
+
 def _columns(index: ModelIndex) -> list[str]:
-    return [getattr(part, "node", part).column_name for part in index._expressions]  # type: ignore[attr-defined]
+    parts = [getattr(part, "node", part) for part in index._expressions]  # type: ignore[attr-defined]
+    return [part.column_name for part in parts if isinstance(part, peewee.Field)]
 
 
 def add_indexes() -> None:
     for table in TABLES:
         present = {index.name for index in db.get_indexes(table._meta.table_name)}
-        for index in table._meta.fields_to_index():
+        for index in _indexes_of(table):
             if index._name not in present:
                 copy = index.safe(db.safe_create_index)
                 if isinstance(db.obj, MariaDb):  # its indexes always have all rows
