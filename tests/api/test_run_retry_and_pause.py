@@ -116,7 +116,7 @@ def test_each_pause_is_ended_on_its_own(rig):
     assert (result.was_paused, [(left.job, left.reason) for left in result.remaining]) == (True, [("job", "for good")])
     assert rig.running() == []
     assert not rig.api.unpause(queue="default").was_paused
-    rig.api.pause("job", paused=False)
+    rig.api.unpause("job")
     assert rig.running() == [run]
 
 

@@ -9,7 +9,7 @@ from tsbridge.runner import wakeup
 from tsbridge.scheduler.cycle import Scheduler
 
 LINGER = 2.0  # so that a burst or a chain pays for the imports once
-GATHER = 0.03  # while callers keep asking for more, what they ask for in this time shares a cycle
+GATHER = 0.03  # while requests or results keep coming, those of this much time share a cycle
 LONGEST_WAIT = 1.0
 POLLING_WAIT = 0.2
 
@@ -36,7 +36,7 @@ def serve(home: Home, listener: wakeup.Listener, waiter_until: float) -> None:
             channels_checked_at = time.monotonic()
             _wake_channels(home)
         longest = POLLING_WAIT if result.needs_polling else LONGEST_WAIT
-        if listener.was_asked_meanwhile():
+        if result.is_in_burst or listener.was_asked_meanwhile():
             time.sleep(min(result.timer, GATHER))
         if listener.wait(min(result.timer, longest)) or result.needs_wakeup:
             busy_at = time.monotonic()

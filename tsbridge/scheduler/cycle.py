@@ -35,6 +35,7 @@ from tsbridge.scheduler.triggers import after
 from tsbridge.states import ACTIVE
 
 LOCK_GAP = 0.003  # in which a tick or a command that waits for the cycle lock gets it
+LONG_LINE = 8  # workers
 MOST_FAULTS = 3  # for one run: it is cut off, failed, and then abandoned
 
 
@@ -44,6 +45,7 @@ class CycleResult:
     timer: float  # the seconds until a delay, a deadline or a hold ends
     needs_polling: bool  # more work waits for results that wake nobody
     has_line: bool  # workers wait in a spooler's line, so more results will come
+    is_in_burst: bool  # jobs are ending while many more wait in a spooler's line, so no slot waits for a cycle
     has_more: bool  # another cycle should follow at once
     is_clearing: bool  # and many more after that, since very many runs must be blocked or ended
 
@@ -133,7 +135,7 @@ class Scheduler:
         for handover in sorted(handovers, key=lambda handover: handover.spooler.needs_polling):
             handover.tell_spooler(check_idle_slot=force)
         _record_errors(cycle, poll)
-        return _result(cycle, handovers)
+        return _result(cycle, handovers, has_receipts=bool(from_hook))
 
     def _signal(self, cycle: Cycle, stopping: list[Run]) -> None:
         """Once for each run, since a second TERM would interrupt the command's own clean-up."""
@@ -206,12 +208,13 @@ def _record_errors(cycle: Cycle, poll: Poll) -> None:
             statements.change(queue, error=None, retry_at=0)
 
 
-def _result(cycle: Cycle, handovers: list[Handover]) -> CycleResult:
+def _result(cycle: Cycle, handovers: list[Handover], has_receipts: bool) -> CycleResult:
     return CycleResult(
         errors={name: queue.error for name, queue in cycle.queues.items() if queue.error},
         timer=max(0, _next_timer(cycle) - cycle.home.now()),
         needs_polling=any(_needs_polling(handover) for handover in handovers),
         has_line=any(handover.load.unclaimed or handover.new_workers for handover in handovers),
+        is_in_burst=has_receipts and any(len(each.load.unclaimed) > LONG_LINE for each in handovers),
         has_more=cycle.has_more,
         is_clearing=cycle.is_clearing,
     )

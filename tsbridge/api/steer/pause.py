@@ -44,15 +44,8 @@ class Pausing(Base):
         all: bool = False,
         duration: Duration | None = None,
         reason: str | None = None,
-        paused: bool = True,
     ) -> Pause:
-        """Pause a job, a queue or everything, until `unpause` or for a `duration`. Running work finishes.
-
-        `paused=False` is the older way to say `unpause`.
-        """
-        if not paused:
-            self.unpause(job, queue=queue, all=all, reason=reason)
-            return Pause(job, queue, local(self.home.now()), reason)
+        """Pause a job, a queue or everything, until `unpause` or for a `duration`. Running work finishes."""
         with self._changing() as (home, host):
             pause = _target(host, job, queue, all)
             _begin(pause, home.now(), duration, reason)
