@@ -133,3 +133,14 @@ def test_a_project_alerts_to_its_own_channels_and_to_those_of_nobody(rig):
         "billing": ["free", "bill", "chosen", "post"],
         "shop": ["free", "sell", "post", "sell"],
     }
+
+
+def test_an_overdue_alert_does_not_show_the_command_of_another_project(rig):
+    rig.api.define("slow", "echo private", project="billing", params={"A": "private"}, warn_after="never")
+    rig.api.define("late", "true", project="shop", warn_after="1m")
+    rig.api.run("slow")
+    rig.api.run("late")
+    rig.cycle()
+    rig.tick(rig.now + 61)
+    (alert,) = rig.alerts()
+    assert "slow" in alert["title"] and "private" not in str(alert)

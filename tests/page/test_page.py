@@ -113,10 +113,10 @@ def test_the_file_is_private_at_first_and_is_replaced_whole(rig, tmp_path):
     path.chmod(0o644)
     (link := tmp_path / "link.html").symlink_to(path)
     with path.open() as reader:
-        rig.api.define("newcomer", "true")
+        rig.api.define("just.added", "true")
         rig.api.report(link)
         old = reader.read()
-    assert (old.endswith("</html>"), "newcomer" in old, "newcomer" in path.read_text()) == (True, False, True)
+    assert (old.endswith("</html>"), "just.added" in old, "just.added" in path.read_text()) == (True, False, True)
     assert (path.stat().st_mode & 0o777, link.is_symlink(), os.listdir(path.parent)) == (0o644, True, ["page.html"])
 
 

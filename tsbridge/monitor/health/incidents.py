@@ -5,6 +5,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tsbridge.db.alert_models import TROUBLE, AlertKind, Incident, Payload
+from tsbridge.db.models import Run
+from tsbridge.db.reads import chains_around
 from tsbridge.monitor.alerts import messages, outbox
 from tsbridge.monitor.alerts.decide import Alerter
 from tsbridge.monitor.alerts.folding import has_come
@@ -118,13 +120,14 @@ def _of_overdue(work: Snapshot, found: Overdue, is_repeat: bool) -> Payload:
     run = found.run
     job = run.owner if run else found.jobs[0].name
     in_queue = work.backlog[found.queue or ""]
+    shown = run if run and not _is_of_other_project(run, work, found) else None
     body = messages.facts(
         {
             "Job": job,
             "Host": work.host,
             "In the way": run and f"run {run.id} (tsbridge show {run.id})",
-            "Command": run and run.definition.command_line,
-            "Parameters": run and messages.parameters(run),
+            "Command": shown and shown.definition.command_line,
+            "Parameters": shown and messages.parameters(shown),
             "Started": run and run.started_at and stamp(run.started_at),
             "Error": found.detail,
             "Overdue": ", ".join(f"run {late.id} ({late.title})" for late in found.late[:NAMED]),
@@ -142,9 +145,15 @@ def _of_overdue(work: Snapshot, found: Overdue, is_repeat: bool) -> Payload:
         run=run.id,
         state=run.state.value,
         duration=work.now - run.started_at if run.started_at else None,
-        params=run.params or {},
+        params=(shown and shown.params) or {},
         waiting=[other.id for other in found.behind],
     )
+
+
+def _is_of_other_project(run: Run, work: Snapshot, found: Overdue) -> bool:
+    """Then its command and parameters are not for all who get the alert."""
+    project = chains_around(run)[-1].definition.project
+    return project is not None and any(late.project != project for _, late in audience_of(work, found))
 
 
 def _recovery(incident: Incident, now: float) -> Payload:
