@@ -10,7 +10,6 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parent.parent))
 
-from tests.support import servers
 from tests.support.harness import COMMAND, Site
 from tsbridge.db.alert_models import LastRun, new_stats
 from tsbridge.db.backend import connection
@@ -98,16 +97,3 @@ def add_history(site, count, jobs=200):
             stats.last = LastRun(run.id, run.state, run.exit_code, run.ended_at, run.duration)
             stats.last_success = run.ended_at
             stats.save()
-
-
-@contextmanager
-def server_of(kind):
-    """Yields a function that gives a new database's URL, or None for SQLite."""
-    if kind == "sqlite":
-        yield lambda: None
-        return
-    server = {"postgresql": servers.Postgres, "mariadb": servers.MariaDB}[kind]()
-    try:
-        yield server.new_url
-    finally:
-        server.close()

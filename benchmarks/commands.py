@@ -2,7 +2,9 @@
 
 import sys
 
-from bench import JOB, add_history, alternate, command, jobs_file, line_of_steps, scratch, server_of, timed
+from bench import JOB, add_history, alternate, command, jobs_file, line_of_steps, scratch, timed
+
+from tests.support.servers import server_of
 
 SIZES = {"small": (10, 1000, 5), "large": (10_000, 1_000_000, 500)}  # jobs, runs, steps in a chain
 
@@ -30,6 +32,7 @@ def measures(site, jobs, runs, steps):
         *(["alerts"], ["export"], ["check", file], ["apply", file], ["import-crontab", site.dir / "crontab"]),
         *(["add", "new", "--cron", "@yearly", "true"], ["pause", "j2"], ["unpause", "j2"], ["wait", 2], ["run", "j1"]),
         *(["next"], ["history", "--problems"], ["history", "--summary"], ["report", "-o", site.dir / "page"]),
+        *(["changes"], ["history", "--open"], ["ack", "j1"], ["cancel", "--job", "j2"], ["queue", "q", "--slots", 2]),
         *(["set", "j3", "--retries", 1], ["export", "j1"], ["silence", "j1", "--for", "1h"]),
         ["backfill", "j1", "--from", "2020-01-01", "--to", "2024-12-31", "--dry-run"],
         *(["retry", 2], ["submit", "true"], ["submit", "--from", site.dir / "list"], ["prune"], ["tick"]),

@@ -24,12 +24,12 @@ from bench import (
     line_of_steps,
     process,
     scratch,
-    server_of,
     timed,
 )
 from peers import Floor, Huey, Prefect, gnu_parallel
 
 import tsbridge
+from tests.support.servers import server_of
 from tsbridge.db.batches import last_run_id
 from tsbridge.db.models import Attempt, Job, Run
 
@@ -63,6 +63,14 @@ def burst(site, count=10_000):
     took = timed(lambda: (ids.extend(site.api.submit_many([JOB] * count)), site.api.wait_all(ids)))
     check(site, ids)
     return took / count
+
+
+def burst_of(site, commands):
+    idle(site)
+    failed = []
+    took = timed(lambda: failed.extend(site.api.wait_all(site.api.submit_many(commands))))
+    assert failed == []
+    return took / len(commands)
 
 
 def burst_by_command(site, commands, *options):
@@ -156,6 +164,9 @@ def batches():
             parallel=partial(gnu_parallel, site.dir, 2000),
         )
         report("10,000 one-offs, a run", figures)
+        different = [f"echo {number}" for number in range(3000)]
+        figures = alternate(5, tsbridge=partial(burst_of, site, different), Huey=partial(huey.work, different))
+        report("3,000 different commands, a run", figures)
         figures = alternate(5, tsbridge=partial(one_by_one, site), Huey=partial(huey.burst, 1000))
         report("1,000 separate submits, a run", figures)
 

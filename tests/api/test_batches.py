@@ -232,7 +232,7 @@ def test_a_wait_for_a_queue_or_a_job_takes_the_chains_that_use_it(rig):
     rig.api.define("outer", steps={"a": {"job": "inner"}})
     chain = rig.api.run("outer")
     rig.cycle()
-    assert rig.api._ids(queue="video") == rig.api._ids(job="encode") == rig.api.ids() == [chain]
+    assert rig.api._ids(queue="video") == rig.api._ids(job="encode") == rig.api._ids() == [chain]
 
 
 @pytest.mark.parametrize("name", ["\udcff", "default ", 5])

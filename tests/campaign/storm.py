@@ -1,18 +1,22 @@
-"""Runs work under random faults, and checks the promises: python -m tests.campaign.storm [RUNS] [FAULTS] [SEED]"""
+"""Runs work under random faults, and checks the promises: python -m tests.campaign.storm [RUNS] [FAULTS] [SEED]
+
+A fourth argument, postgresql or mariadb, runs it on a server of its own.
+"""
 
 import random
 import signal
-import sqlite3
 import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import closing, suppress
+from contextlib import suppress
 
 from tests.campaign.audit import SLOTS, Campaign
 from tests.support.harness import Site, kill, until
+from tests.support.servers import server_of
 from tsbridge import InvalidInput
+from tsbridge.db import locks
 from tsbridge.db.backend import connection
 from tsbridge.db.models import Run
 from tsbridge.runner import processes
@@ -151,8 +155,7 @@ class Storm(Campaign):
                 socket.unlink(missing_ok=True)
                 return existed
             case "lock":
-                with closing(sqlite3.connect(self.site.home / "tsbridge.db", timeout=60)) as other:
-                    other.execute("BEGIN IMMEDIATE")
+                with self.site.session(), locks.all_hosts():
                     time.sleep(self.chance.random() / 2)
             case "hook":
                 return self._kill_a_hook()
@@ -230,12 +233,12 @@ class Storm(Campaign):
         until(lambda: self.site.tick(code=None) and condition(), timeout=180)
 
 
-def main(runs=2000, faults=300, seed=1):
-    with tempfile.TemporaryDirectory() as folder:
-        site = Site(folder)
+def main(runs=2000, faults=300, seed=1, database="sqlite"):
+    with tempfile.TemporaryDirectory() as folder, server_of(database) as new_url:
+        site = Site(folder, db=new_url())
         try:
-            storm = Storm(site, seed)
-            storm.blow(runs, faults)
+            storm = Storm(site, int(seed))
+            storm.blow(int(runs), int(faults))
             breaches = storm.calm()
         finally:
             connection.close()
@@ -247,4 +250,4 @@ def main(runs=2000, faults=300, seed=1):
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    sys.exit(main(*sys.argv[1:]))

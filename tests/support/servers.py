@@ -251,3 +251,16 @@ class Cluster:
         for name in reversed(list(self.daemons)):
             self.stop(name)
         shutil.rmtree(self.dir)
+
+
+@contextmanager
+def server_of(kind):
+    """Yields a function that gives a new database's URL, or None for SQLite."""
+    if kind == "sqlite":
+        yield lambda: None
+        return
+    server = {"postgresql": Postgres, "mariadb": MariaDB}[kind]()
+    try:
+        yield server.new_url
+    finally:
+        server.close()
