@@ -224,3 +224,10 @@ def test_doctor_notices_a_hook_that_cannot_run(site, monkeypatch):
     (site.home / "bin/on_finish").chmod(0o600)
     with pytest.raises(Unavailable, match="did not run the hook"):
         round_trip.check(home)
+
+
+def test_doctor_fails_as_soon_as_the_tick_is_removed(site):
+    site.cli("init")
+    site.tick()
+    site.cli("init", "--remove")
+    assert "FAIL  crontab" in site.cli("doctor", code=1).stdout

@@ -286,6 +286,7 @@ def test_an_upgrade_that_is_interrupted_again_and_again_ends_as_a_new_database_b
             ("step", None, "outer", -3, 3, True, None, None),
             ("step", None, "outer", 0, 1, False, "skip_key", None),
         ]
+        assert [run.id for run in Run.select().where(Run.is_ad_hoc).order_by(Run.id)] == [2, 4]
         one_off = Run.get_by_id(5)
         assert (one_off.token, one_off.key_hash, one_off.ready_at) == (None, "hash", 6000.5)
         assert Run.get_by_id(6).definition.written == {"command": "true"}
@@ -382,7 +383,7 @@ def let_commands_end_unrecorded(site):
 def check_that_all_ran_once(site, runs):
     ids = [runs[name] for name in ("chain", "one", "two", "again")] + runs["batch"]
     site.api.wait_all(ids, timeout=60)
-    assert {site.state(run) for run in ids} == {"succeeded"}
+    assert {site.api.get(run).result for run in ids} == {"succeeded"}
     assert site.state(runs["resting"]) == "pending"
     ran = ["make", "use x/hunter2hunter2", "one", "one", "two", *(f"b{number}" for number in range(30))]
     assert Counter(site.lines("ledger")) == Counter(ran)
@@ -394,7 +395,8 @@ def check_that_all_ran_once(site, runs):
 def test_work_under_way_in_the_second_release_is_neither_lost_nor_doubled(kind, in_place, make_site, server_of, second):
     site, fresh = (make_site(name, db=kind != "sqlite" and server_of(kind).new_url()) for name in "ab")
     runs = busy_under_second(site, second)
-    assert "0.2.0 is still running run" in site.cli("init", code=1).stderr
+    refusal = site.cli("init", code=1).stderr
+    assert "0.2.0 is still running" in refusal and refusal.count("in process") == 2
     assert len(second.cli(site, "history", "--json").stdout) > 100  # it can still read its database
     let_commands_end_unrecorded(site)
     if in_place:

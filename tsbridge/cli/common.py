@@ -72,7 +72,7 @@ def named(metavar: str, help: str) -> Any:
 
 
 Name = Annotated[str, named("NAME", "A job's name.")]
-Which = Annotated[str, named("RUN", "A run's id, or a job's name for its running or latest run.")]
+Which = Annotated[str, named("RUN", "A run's id, or a job's name for its running run, open failure or latest run.")]
 Json = Annotated[bool, switch("--json", "Print JSON.")]
 Reason = Annotated[str | None, option("A note for `changes` to show.", "TEXT", "--reason")]
 Wait = Annotated[bool, switch("--wait", "Wait for the run, and exit with its code.")]

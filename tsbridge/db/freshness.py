@@ -189,7 +189,7 @@ def _lack_by(job: Job, run: Run) -> Lack:
         return Lack(job.name, f"whose run {run.id} has not ended", unfinished=run)
     if run.is_partial:
         return Lack(job.name, f"whose run {run.id} left out steps")
-    return Lack(job.name, f"whose run {run.id} is {run.state}")
+    return Lack(job.name, f"whose run {run.id} ended as {run.state}")
 
 
 def _read(query: Statement[Run], job: Job, **values: object) -> Iterator[Run]:

@@ -176,7 +176,7 @@ class Definition(Written):
         values.zone,
         on=NOT_ON_STEPS,
         inherited=True,
-        option=Option("ZONE", "The time zone of its schedule, its window and --at. Default: the host's."),
+        option=Option("ZONE", "The time zone of its other options. Default: the host's."),
     )
     enabled: bool = key(
         True, values.flag, on=On.JOB, option=Option("", "A disabled job runs only with `run --force`.", Takes.SWITCH)
@@ -213,7 +213,9 @@ class Definition(Written):
         (),
         values.one_or_list_of(values.name_or_id),
         values.as_tuple,
-        option=Option("NAME", "Wait for this job to succeed. A one-off names a run's id or a batch.", Takes.SEVERAL),
+        option=Option(
+            "NAME", "Wait for this to succeed: a job, or with `submit` a run's id or a batch.", Takes.SEVERAL
+        ),
     )
     lock: tuple[str, ...] = key(
         (),

@@ -11,7 +11,7 @@ from tsbridge.db.models import Attempt, Run
 from tsbridge.db.reads import steps_of
 from tsbridge.jobs.definitions import command_line
 from tsbridge.reports.items import ItemsInfo, items_info
-from tsbridge.states import Origin, SkippedBy, State, exit_status, is_done, result_in_words
+from tsbridge.states import Origin, SkippedBy, State, Waits, exit_status, is_done, result_in_words
 from tsbridge.text import clip, local, printable, tell_apart, zone
 
 NOT_STARTED = "not_started"
@@ -184,7 +184,7 @@ def _step_info(name: str, row: Run | None) -> StepInfo:
         ended_at=local(row.ended_at),
         duration=row.duration,
         started_by=row.cause.started_by,
-        reason=row.reason,
+        reason=f"attempt {row.attempt - 1} failed, and it will be retried" if row.waits == Waits.RETRY else row.reason,
         outputs=row.masked_outputs,
     )
 

@@ -112,7 +112,7 @@ def _background(home: Home) -> str:
 
 
 def _crontab_line(home: Home, host: Host) -> str:
-    is_ticking = not health.tick_problem(host, home.now())
+    is_ticking = not health.tick_problem(host, home.now()) and wakeup.is_ticking(home.path)  # not after --remove
     if is_ticking and not shutil.which("crontab"):
         return "there is none, but something else has just called the tick"
     lines = storage.lines(storage.read())
@@ -133,7 +133,7 @@ def _tick(home: Home, host: Host) -> str:
     if health.first_tick_is_due(home, host, home.now()):
         return "it was just installed; in a minute, run this again to see that it comes"
     if late := health.tick_problem(host, home.now()):
-        advice = "if it has been installed for a minute, start cron, and try `tsbridge tick` by hand"
+        advice = "check that cron is running, and try `tsbridge tick` by hand"
         raise Unavailable(f"{late[0].lower()}{late[1:]}; {advice}")
     if renamed := home.check_machine():
         raise Unavailable(renamed)
@@ -153,7 +153,7 @@ def _jobs(defined: Document, now: float) -> list[Finding]:
     looker = preflight.Preflight(defined.queues)
     found = [Finding(f"job {name}", False, fault) for name, job in defined.jobs.items() for fault in looker.faults(job)]
     found += [Finding(f"job {name}", False, cause) for (name, _), cause in references.swaps(defined.jobs, now).items()]
-    return found or [Finding("jobs", True, "every program and directory is there")]
+    return found or [Finding("jobs", True, "every program and working directory is there")]
 
 
 def _last_error(home: Home) -> Iterator[Finding]:

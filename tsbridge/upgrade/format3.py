@@ -27,6 +27,8 @@ def convert_rows(db: Database) -> None:
         run.step.is_null(False) | (run.retry_of > 0) | (run.caused_by > 0) | (run.origin == "backfill")
     )
     RUN.update(made_at=run.ready_at).where(has_due_time_of_other_work).execute(db)
+    asked_for = run.origin == "request", run.retry_of.is_null(), ~run.is_ad_hoc
+    RUN.update(is_ad_hoc=True).where(*asked_for).execute(db)  # formats 1 and 2 did not mark these
     _set_late_times(db)
     _name_work_of_jobs(db)
     _name_work_of_one_offs(db)

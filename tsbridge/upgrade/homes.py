@@ -4,7 +4,6 @@ What had not started loses its ticket, and so is handed over again. The tickets 
 are rewritten in the present format.
 """
 
-import fcntl
 import marshal
 import os
 import shutil
@@ -58,21 +57,20 @@ class _Ticket:
         self._path = path
         self._run = int(path.name.split(".")[1])
         with open(path, "rb") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise _still_running("0.1.0", self._run, "or kill its command") from None
+            self.is_running = tickets.is_locked(file.fileno())
             data = file.read()
         statuses = [marshal.loads(body) for body in _bodies(data[:STATUS_SIZE])]
         rest = [marshal.loads(body) for body in _bodies(data[STATUS_SIZE:])]
         self._status = statuses[0] if statuses else {}
         self._secrets = rest[1] if len(rest) > 1 else []
+        self.description = _described(self._run, self._status.get("command"))
         if "code" in self._status:
             return
-        if processes.pid_of(self._status.get("command")):  # it has outlived its worker
-            raise _still_running("0.1.0", self._run, "or kill its command")
+        if processes.pid_of(self._status.get("command")):  # it may have outlived its worker
+            self.is_running = True
         if rest and not rest[0]["local"] and path.suffix == ".running":  # a lock on another machine may not show
-            raise _still_running("0.1.0", self._run, f"or if Slurm no longer has it, rename {path} to end in .done")
+            self.is_running = True
+            self.description += f" (if Slurm no longer has it, rename {path} to end in .done)"
 
     def rewrite(self) -> None:
         status, token = self._status, renamed(self._path.stem)
@@ -116,18 +114,28 @@ def _claimed(home: Path) -> list[Path]:
 
 def _finished_tickets(home: Path) -> list[_Ticket]:
     """Those of format 1. Raises Unavailable if a ticket of either format is not finished."""
-    for path in _claimed(home):
-        ticket = None if is_format_1(path.stem) else tickets.look(str(home), path.stem)
-        if ticket and ticket.is_alive and not ticket.is_finished:
-            run = ticket.current.run if ticket.current else min(ticket.commands)
-            raise _still_running("0.2.0", run, "or kill its command")
-    return [_Ticket(home, path) for path in _claimed(home) if is_format_1(path.stem)]
+    first = [_Ticket(home, path) for path in _claimed(home) if is_format_1(path.stem)]
+    _refuse_if_any("0.1.0", [ticket.description for ticket in first if ticket.is_running])
+    second = [tickets.look(str(home), path.stem) for path in _claimed(home) if not is_format_1(path.stem)]
+    running = [ticket for ticket in second if ticket and ticket.is_alive and not ticket.is_finished]
+    _refuse_if_any("0.2.0", [_described(_run_in_hand(ticket), ticket.process) for ticket in running])
+    return first
 
 
-def _still_running(release: str, run: int, otherwise: str) -> Unavailable:
-    return Unavailable(
-        f"tsbridge {release} is still running run {run}, so nothing was upgraded; let it end, {otherwise}"
-    )
+def _run_in_hand(ticket: tickets.Ticket) -> int:
+    return ticket.current.run if ticket.current else min(ticket.commands)
+
+
+def _described(run: int, process: str | None) -> str:
+    return f"run {run} in process {processes.pid_in(process)}" if process else f"run {run}"
+
+
+def _refuse_if_any(release: str, running: list[str]) -> None:
+    if running:
+        raise Unavailable(
+            f"tsbridge {release} is still running {', '.join(running)}, so nothing was upgraded. Let those end, or "
+            "kill them. Until then this version starts no work, not even a chain's clean-up"
+        )
 
 
 def _list_secrets(home: Path, path: Path) -> None:

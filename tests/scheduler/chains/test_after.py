@@ -194,3 +194,10 @@ def test_a_step_needs_the_same_queries_in_a_long_chain_as_in_a_short_one(rig, or
         return len(read)
 
     assert 0 < rows_read_by_a_step(40) <= rows_read_by_a_step(6)
+
+
+def test_a_chain_says_that_its_step_waits_for_a_retry(rig):
+    rig.api.define("chain", steps={"a": {"command": "false", "retries": 1}})
+    chain = rig.api.run("chain")
+    rig.finish(rig.running()[0], 1)
+    assert rig.api.get(chain).steps[0].reason == "attempt 1 failed, and it will be retried"

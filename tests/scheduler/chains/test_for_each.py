@@ -41,7 +41,7 @@ def test_items_stay_text_and_hand_files_on(any_site):
 @pytest.mark.parametrize(
     ("lister", "code", "reason"),
     [
-        ("echo a; exit 3", 3, "its for_each is failed"),
+        ("echo a; exit 3", 3, "its for_each command ended as failed"),
         ("yes", 1, "more than 100,000 items"),
         ("yes $(seq -s, 10000)", 1, "larger than 100 MiB"),
         ("yes | tr -d '\\n'", 1, "longer than 100,000 bytes"),

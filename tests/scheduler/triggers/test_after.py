@@ -51,7 +51,7 @@ def test_a_report_waits_for_all_and_a_retry_releases_it(rig, six):
     failed = finish(rig, "export", 1)
     tick_at(rig, six)
     (waiting,) = rig.api.status().waiting
-    assert waiting.why == f"it waits for export, whose run {failed} is failed"
+    assert waiting.why == f"it waits for export, whose run {failed} ended as failed"
     rig.api.retry(failed)
     finish(rig, "export")
     assert running(rig) == ["load"]
@@ -284,7 +284,7 @@ def test_a_report_waits_for_failed_and_settling_files(rig, inbox, remedy):
     failed = finish(rig, "load", 1)
     finish(rig, "load")
     arrive(rig, inbox, "c.csv", at=0)
-    assert rig.api.status().waiting[0].why == f"it waits for load, whose run {failed} is failed"
+    assert rig.api.status().waiting[0].why == f"it waits for load, whose run {failed} ended as failed"
     getattr(rig.api, remedy)(failed)
     rig.drain()
     assert rig.api.status().waiting[0].why == "it waits for load, which has a file that is still settling"

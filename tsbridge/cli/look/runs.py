@@ -41,6 +41,8 @@ def history(
 ) -> None:
     """List runs, newest first.
 
+    In the state, `x3` counts due times, and `>195` names the retry.
+
     Example: tsbridge history --problems --since 24h
     """
     ids = [word for word in words or () if word.isdecimal()] or None

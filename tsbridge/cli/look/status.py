@@ -30,6 +30,8 @@ def status(
 ) -> None:
     """Show whether all is well: what runs, what waits and why, and each job's recent results.
 
+    Under RECENT, `.` is a success, `x` a failure, and `-` any other end.
+
     Example: tsbridge status --check
     """
     if watch and check:

@@ -79,9 +79,8 @@ def _folders(host: Host) -> Iterator[Condition]:
         if job.trouble:
             brief = f"The files of {job.name} cannot be looked at"
             title = f"the files of the job {job.name} cannot be looked at"
-            yield Condition(
-                f"{brief}: {job.trouble}.", f"{brief}.", None, f"{TROUBLE}files {job.id}", title, job.trouble
-            )
+            body = f"{job.trouble}\nIts files there get their runs once the folder can be read again."
+            yield Condition(f"{brief}: {job.trouble}.", f"{brief}.", None, f"{TROUBLE}files {job.id}", title, body)
 
 
 def _machine(home: Home) -> Iterator[Condition]:

@@ -158,7 +158,7 @@ def _is_of_other_project(run: Run, work: Snapshot, found: Overdue) -> bool:
 
 def _recovery(incident: Incident, now: float) -> Payload:
     if incident.cause.startswith(TROUBLE):
-        title = f"no longer so: {incident.title}"
+        title = f"resolved: {incident.title}"
     elif incident.job and incident.cause.endswith(f" {incident.job}"):
         title = f"{incident.job} is no longer overdue"
     else:

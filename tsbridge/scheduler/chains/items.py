@@ -146,7 +146,7 @@ def _take_list(cycle: Cycle, run: Run) -> bool:
     elif child.state in (State.MISSED, State.SKIPPED):
         outcome = Outcome(child.state, cycle.now, reason=child.reason, skipped_by=child.skipped_by)
     else:
-        reason = f"its for_each is {child.state}" + (f": {child.reason}" if child.reason else "")
+        reason = f"its for_each command ended as {child.state}" + (f": {child.reason}" if child.reason else "")
         outcome = Outcome(State.FAILED, cycle.now, exit_status(child.state, child.exit_code), reason=reason)
     _end(cycle, run, outcome)
     return False
