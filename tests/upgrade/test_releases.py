@@ -419,7 +419,9 @@ def test_a_home_is_upgraded_though_another_host_has_upgraded_the_database(make_s
     url = server_of("postgresql").new_url()
     site = make_site(db=url, host="late")
     runs = busy_under_second(site, second)
-    make_site("early", db=url, host="early").open()
+    with Home(str(site.home)).cycle_lock():  # a cycle of 0.2.0 that is under way cannot cope with a change of tables
+        kill(site.processes("waiter") + site.processes("background"))
+        make_site("early", db=url, host="early").open()
     let_commands_end_unrecorded(site)
     site.cli("init")
     site.tick()
