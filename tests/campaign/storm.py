@@ -244,6 +244,8 @@ def main(runs=2000, faults=300, seed=1, database="sqlite"):
             connection.close()
             site.close()
     print(f"{len(storm.runs)} runs; attempts: {dict(storm.states)}")
+    reports = Counter(str(run.state) for run in storm.runs.values() if run.job == "report")
+    print(f"runs with `after`: {dict(reports)}")
     print(f"{storm.faults.total()} faults: {dict(storm.faults)}")
     print("\n".join(breaches) or "No promise was broken.")
     return bool(breaches)

@@ -99,3 +99,16 @@ def test_the_audit_notices_a_missing_clean_up(campaign_without):
     campaign.cancel(chain)
     campaign.site.wait(chain)
     assert f"no clean-up: {chain}" in campaign.breaches(may_lose=0)
+
+
+def test_the_audit_notices_a_report_that_starts_too_early(campaign_without):
+    campaign = campaign_without("scheduler/admission/blockers.py", "_restore, _after_jobs,", "_restore,")
+    site = campaign.site
+    site.api.pause("load")
+    campaign.put_a_file()
+    campaign.make_due("report")
+    site.tick()
+    site.wait("report")
+    site.api.unpause("load")
+    until(lambda: not campaign.unfinished())
+    assert any(found.startswith("started too early") for found in campaign.breaches(may_lose=0))
