@@ -290,28 +290,23 @@ def test_a_container(read):
     check_health = image["HEALTHCHECK"].removeprefix("CMD ")
     reader.shell(check_health)
     site.cli("run", "tidy", "--wait")
-    cut_off = site.block()
-    site.reboot()
-    container.wait()
-
-    container = start()
-    site.reach(cut_off, "lost")
-    until(lambda: "lost" in "".join(site.lines("alerts")))
-    assert site.runs("tidy")[0].state == "succeeded"
     assert not site.crontab.exists()
-    site.api.ack(cut_off)
 
     good = jobs.read_text()
     for text, code in ((good.replace("cron =", "corn ="), 1), (good, 0)):
+        cut_off_check = site.block(f"check-{code}", key="jobs.toml")
         site.reboot()
         container.wait()
         jobs.write_text(text)
         container = start()
         until(has_ticked)
         site.drain()
+        assert site.state(cut_off_check) == "lost"
+        site.api.ack(cut_off_check)
+        assert site.api.get(key="jobs.toml").state == ("failed" if code else "succeeded")
+        until(lambda: all(news in "".join(site.lines("alerts")) for news in ("lost", "corn")))
         reader.shell(check_health, code)
         site.cli("run", "tidy", "--wait")
-    assert any("corn" in alert["body"] for alert in map(json.loads, site.lines("alerts")))
     site.reboot()
     container.wait()
 
