@@ -8,6 +8,7 @@ import statistics
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, suppress
 from datetime import date, timedelta
 from functools import partial
@@ -445,4 +446,6 @@ PARTS = {
 if __name__ == "__main__":
     print(f"{os.cpu_count()} {platform.machine()} cores, Python {platform.python_version()}; (xN) is tsbridge / that")
     for name in sys.argv[1:] or PARTS:
-        (PARTS | {"without_prefect": partial(chains, with_prefect=False)})[name]()
+        part = (PARTS | {"without_prefect": partial(chains, with_prefect=False)})[name]
+        with ProcessPoolExecutor(1) as apart:  # Prefect keeps its first server's address for as long as a process lives
+            apart.submit(part).result()
