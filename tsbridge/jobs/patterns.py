@@ -14,6 +14,7 @@ from tsbridge.jobs import values
 from tsbridge.text import quoted
 
 ANY_FOLDERS = "**"
+MOST_BRACES = 100  # in one pattern; many thousands would take seconds to read
 MOST_EXPANSIONS = 1000  # of one pattern's braces
 
 Matcher = Callable[[str], bool]
@@ -41,6 +42,7 @@ def check(value: object) -> object:
 
 def _check_one(value: object) -> str:
     pattern = values.words(value)
+    values.require(pattern.count("{") <= MOST_BRACES, f"it has more than the limit of {MOST_BRACES} braces")
     _without_braces(pattern)
     if pattern.endswith("/") and not pattern.startswith("!") and not literal(pattern):
         raise InvalidInput(f"it matches only folders; for the files in them, write {quoted(pattern + '*')}")

@@ -292,7 +292,12 @@ def test_a_relative_pattern_works_from_inside_a_folder_with_brackets(rig, monkey
 
 @pytest.mark.parametrize(
     ("pattern", "message"),
-    [("!*.csv", "only excludes"), ("in/*/", r'write "in/\*/\*"'), ("{a,b}" * 40, "limit of 1,000")],
+    [
+        ("!*.csv", "only excludes"),
+        ("in/*/", r'write "in/\*/\*"'),
+        ("{a,b}" * 40, "limit of 1,000"),
+        ("{a" * 101, "limit of 100 braces"),
+    ],
 )
 def test_patterns_that_are_refused(rig, pattern, message):
     with pytest.raises(tsbridge.InvalidInput, match=message):
