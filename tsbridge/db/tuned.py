@@ -1,4 +1,4 @@
-"""The prepared statements of the cycle and of `submit`, written so that each uses the right index."""
+"""The prepared statements of the most frequent queries, written so that each uses the right index."""
 
 from peewee import SQL, ModelSelect, fn
 
@@ -284,11 +284,14 @@ GROW_BATCH = Statement(
 LATEST_RUN = Statement(
     Run, lambda: Run.select().where(Run.job == given("job"), Run.host == given("host")).order_by(Run.id.desc()).limit(1)
 )
+LATEST_IDS = Statement(Run, lambda: Run.select(Run.id).where(_OF_JOB).order_by(Run.id.desc()).limit(given("limit")))
 STATS = Statement(
     JobStats, lambda: JobStats.select().where(JobStats.subject == given("subject"), JobStats.host == given("host"))
 )
-LAST_ATTEMPT = Statement(
-    Attempt, lambda: Attempt.select().where(Attempt.run == given("run")).order_by(Attempt.id.desc()).limit(1)
+_OF_RUN = Attempt.run == given("run")
+ATTEMPT = Statement(Attempt, lambda: Attempt.select().where(_OF_RUN, Attempt.number == given("number")))
+LAST_ATTEMPTS = Statement(
+    Attempt, lambda: Attempt.select().where(_OF_RUN).order_by(Attempt.id.desc()).limit(given("limit"))
 )
 # Without a second bound on each range, SQLite would read the whole table.
 STATS_TO_REVIEW = Statement(

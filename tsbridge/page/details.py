@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from tsbridge.chains.graph import layout
-from tsbridge.db import remedies
+from tsbridge.db import remedies, tuned
 from tsbridge.db.batches import BatchProgress
-from tsbridge.db.models import Attempt, Run
+from tsbridge.db.models import Run
 from tsbridge.db.reads import chains_around, failed_items, steps_of
 from tsbridge.errors import InvalidInput
 from tsbridge.forecasting.playback import name_of
@@ -98,7 +98,7 @@ class Reader:
             if number in seen:
                 continue
             seen.add(number)
-            run = Run.get_or_none(Run.id == number)
+            run = tuned.RUN_BY_ID.first(id=number)
             if run is None:  # it has been pruned
                 continue
             notable = _notable_steps(run)
@@ -110,7 +110,7 @@ class Reader:
             yield details
 
     def _details(self, run: Run, notable: list[Run]) -> Details:
-        latest = Attempt.select().where(Attempt.run == run.id).order_by(Attempt.id.desc()).limit(MOST_ATTEMPTS)
+        latest = tuned.LAST_ATTEMPTS.rows(run=run.id, limit=MOST_ATTEMPTS)
         attempts = [attempt_info(row) for row in latest][::-1]
         steps = infos([run])[0].steps if run.definition.is_chain else None
         facts = facts_of(run, attempts, self.work.now, zoned)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from peewee import ModelSelect, chunked
 
 from tsbridge import sizes
+from tsbridge.db import tuned
 from tsbridge.db.models import IS_WHOLE, Run
 from tsbridge.forecasting.playback import name_of
 from tsbridge.page.tones import Tone, tone_of_run
@@ -56,9 +57,10 @@ def linked_from(html: str) -> set[int]:
 
 def listed(host: str, jobs: Collection[str], batches: Collection[str]) -> Iterator[int]:
     """The latest runs of each job, and the failures and latest runs of each batch."""
-    newest = Run.select(Run.id).where(Run.host == host).order_by(Run.id.desc())
     for job in jobs:
-        yield from _ids(newest.where(Run.job == job), min(MOST_OF_A_JOB, MOST_OF_ALL_JOBS // len(jobs)))
+        most = min(MOST_OF_A_JOB, max(1, MOST_OF_ALL_JOBS // len(jobs)))
+        yield from (number for (number,) in tuned.LATEST_IDS.tuples(host=host, job=job, limit=most))
+    newest = Run.select(Run.id).where(Run.host == host).order_by(Run.id.desc())
     for batch in batches:
         most = min(MOST_OF_A_BATCH, MOST_OF_ALL_BATCHES // len(batches))
         yield from _ids(newest.where(Run.batch == batch, Run.state << FAILURES), most)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 
+from tsbridge.db import tuned
 from tsbridge.db.models import Attempt, Run
 from tsbridge.home import Home
 from tsbridge.runner import tickets
@@ -13,8 +14,7 @@ TAIL = 16 * 1024
 
 
 def stored_attempt(run: int, number: int) -> Attempt | None:
-    stored: Attempt | None = Attempt.get_or_none(Attempt.run == run, Attempt.number == number)
-    return stored
+    return tuned.ATTEMPT.first(run=run, number=number)
 
 
 def latest_attempt(run: Run) -> int:
@@ -35,7 +35,7 @@ def tail(home: Home, run: Run) -> bytes:
 
 def ends(run: Run) -> bytes:
     """What the database has of the last attempt that ended: all of its output, or the beginning and the end."""
-    stored = Attempt.select().where(Attempt.run == run.id).order_by(Attempt.id.desc()).first()
+    stored = tuned.LAST_ATTEMPTS.first(run=run.id, limit=1)
     return bytes(stored.output) if stored else b""
 
 

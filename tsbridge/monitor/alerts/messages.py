@@ -178,7 +178,7 @@ def _parts_of_list(run: Run, wants_all: bool) -> list[Run]:
 
 
 def _tail(run: Run, most: int | None) -> str:
-    attempt = tuned.LAST_ATTEMPT.first(run=run.id)
+    attempt = tuned.LAST_ATTEMPTS.first(run=run.id, limit=1)
     if attempt is None:
         return ""
     output = bytes(attempt.output)
