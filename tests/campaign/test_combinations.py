@@ -48,7 +48,7 @@ def test_no_promise_is_broken_when_a_few_runs_are_a_pile(monkeypatch, size):
     play(rich_files, QUICK[rich_files] // 2, SEED + size)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [*range(4), 308])  # the last restores a backup from before a file was moved
 def test_no_report_starts_on_old_work_and_no_file_runs_twice(seed):
     nights.play(seed)
 

@@ -71,6 +71,7 @@ class Night:
         self.asked_for = set()  # the ids of retries
         self.backfills = set()  # the due times of the report that were back-filled
         self.were_unmounted = set()  # before they had their runs, so that for all anybody could tell they had gone
+        self.moved_since_backup = []  # moving a loaded file out and in is a request, which a restore forgets like any
         self.reports = 0
         self.has_backup = False
         self.events_seen = 0
@@ -189,6 +190,7 @@ class Night:
                 continue
             (self.rig.dir / name).rename(self.inbox / name)
             self.versions[name] = Version(self.latest_time)
+            self.moved_since_backup.append(self.versions[name])
 
     def unmount_or_mount(self):
         if self.away.exists():
@@ -228,6 +230,7 @@ class Night:
 
     def back_up(self):
         self.has_backup = self.rig.now >= self.latest_time
+        self.moved_since_backup = []
         self.rig.back_up()
 
     def restore(self):
@@ -237,6 +240,8 @@ class Night:
         self.has_backup = False
         self.rig.power_off()
         self.rig.restore()
+        for version in self.moved_since_backup:
+            version.is_settled = True
         self.asked_for &= {run.id for run in self.api.history(limit=0)}
         self.tick(MINUTE)
         with self.rig.session():
