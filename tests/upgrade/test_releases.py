@@ -166,7 +166,7 @@ def test_a_busy_home_goes_on_whole(make_site, url, in_place, old):
         assert len(old.cli(site, "history", "--json").stdout) > 100  # it can still read its database
 
     with Home(str(site.home)).cycle_lock():  # so that 0.1.0 records none of these ends
-        kill(site.processes("client") + site.processes("server"))
+        kill(site.processes("server") + site.processes("client"))  # the server first, or it would fill the slots
         site.release("meanwhile")
         site.release("go")
         orphan = json.loads((site.dir / "killed.pid").read_text())
@@ -374,7 +374,7 @@ def busy_under_second(site, second):
 
 def let_commands_end_unrecorded(site):
     with Home(str(site.home)).cycle_lock():
-        kill(site.processes("client") + site.processes("server") + site.processes("waiter"))
+        kill(site.processes("server") + site.processes("client") + site.processes("waiter"))
         site.release("go")
         until(lambda: not site.processes("worker"))
         site.reboot()
