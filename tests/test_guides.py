@@ -302,6 +302,7 @@ def test_a_container(read):
         until(has_ticked)
         site.drain()
         assert site.state(cut_off_check) == "lost"
+        assert site.runs("tidy")[0].state == "succeeded"
         site.api.ack(cut_off_check)
         assert site.api.get(key="jobs.toml").state == ("failed" if code else "succeeded")
         until(lambda: all(news in "".join(site.lines("alerts")) for news in ("lost", "corn")))
