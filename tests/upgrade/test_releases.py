@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import time
 from collections import Counter
+from functools import cache
 
 import psutil
 import pytest
@@ -123,20 +124,20 @@ with session(home := Home()) as host:
 """
 
 
-def source_of(release, tmp_path_factory, need):
-    source = releases.unpack(release, tmp_path_factory.mktemp("release"))
-    need(source, "git, and the project's history")
-    return source
-
-
 @pytest.fixture(scope="session")
-def first_release(tmp_path_factory, need):
-    return source_of(releases.FIRST, tmp_path_factory, need)
+def source_of(tmp_path_factory, need):
+    @cache
+    def unpacked(release):
+        source = releases.unpack(release, tmp_path_factory.mktemp("release"))
+        need(source, "git, and the project's history")
+        return source
+
+    return unpacked
 
 
 @pytest.fixture
-def old(first_release, tmp_path):
-    return releases.Environment(tmp_path / "environment", first_release)
+def old(source_of, tmp_path):
+    return releases.Environment(tmp_path / "environment", source_of(releases.FIRST))
 
 
 @pytest.mark.parametrize(
@@ -313,14 +314,9 @@ def test_racing_processes_upgrade_once(make_site, url, old):
         assert (Hold.select().count(), Run.get_by_id(5).priority) == (2, 2)
 
 
-@pytest.fixture(scope="session")
-def second_release(tmp_path_factory, need):
-    return source_of(releases.SECOND, tmp_path_factory, need)
-
-
 @pytest.fixture
-def second(second_release, tmp_path):
-    return releases.Environment(tmp_path / "environment", second_release)
+def second(source_of, tmp_path):
+    return releases.Environment(tmp_path / "environment", source_of(releases.SECOND))
 
 
 SECOND_JOBS = """
@@ -428,14 +424,9 @@ def test_a_home_is_upgraded_though_another_host_has_upgraded_the_database(make_s
     check_that_all_ran_once(site, runs)
 
 
-@pytest.fixture(scope="session")
-def third_release(tmp_path_factory, need):
-    return source_of(releases.THIRD, tmp_path_factory, need)
-
-
 @pytest.fixture
-def third(third_release, tmp_path):
-    return releases.Environment(tmp_path / "environment", third_release)
+def third(source_of, tmp_path):
+    return releases.Environment(tmp_path / "environment", source_of(releases.THIRD))
 
 
 # This runs under 0.3.0. It leaves a command running, and runs blocked by its lock, their job and its end.
