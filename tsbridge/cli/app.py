@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import typer
-from typer.core import TyperCommand, TyperGroup
+from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from tsbridge.cli.common import AFTER_DASHES
 from tsbridge.errors import InvalidInput
@@ -104,13 +104,14 @@ class Strict(TyperCommand):
             ctx.meta[AFTER_DASHES] = args[args.index("--") + 1 :]
         _, _, given = self.make_parser(ctx).parse_args(list(args))
         for option, times in Counter(given).items():
-            if times > 1 and _keeps_only_last(option) and not ctx.resilient_parsing:
+            is_dropped = times > 1 and isinstance(option, TyperOption) and _keeps_only_last(option)
+            if is_dropped and not ctx.resilient_parsing:
                 names = "/".join([option.opts[0], *option.secondary_opts])
                 raise InvalidInput(f"{names} is given more than once; it can have only one value")
         return super().parse_args(ctx, args)
 
 
-def _keeps_only_last(option: Any) -> bool:
+def _keeps_only_last(option: TyperOption) -> bool:
     is_plain_switch = option.is_flag and not option.secondary_opts
     return not option.multiple and not is_plain_switch
 

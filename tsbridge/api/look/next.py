@@ -54,7 +54,8 @@ class Schedules(Base):
     def _rests_on(self, job: Job, due: datetime) -> list[str]:
         with self._opened():
             run = due_run(job, due.timestamp())
-            return [_in_words(Need(run, name, jobs_of(job.host)), due) for name in job.definition.after]
+            job_named = jobs_of(job.host)
+            return [_in_words(Need(run, name, job_named), due) for name in job.definition.after]
 
 
 def _in_words(need: Need, due: datetime) -> str:
